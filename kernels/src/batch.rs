@@ -1,0 +1,63 @@
+use std::ops::Range;
+
+/// Tokens in one block of the KV pool.
+pub const BLOCK_TOKENS: usize = 16;
+
+/// What the KV pool stores for each token. Keys and values are kept as float16.
+#[derive(Clone, Copy, Debug)]
+pub struct KvShape {
+    pub layers: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+}
+
+impl KvShape {
+    pub fn bytes_per_token(self) -> usize {
+        self.layers * self.kv_heads * self.head_dim * 2 * size_of::<half::f16>()
+    }
+}
+
+/// One step's work: consecutive tokens of several sequences, laid out flat.
+#[derive(Default)]
+pub struct Batch {
+    pub tokens: Vec<u32>,
+    pub spans: Vec<Span>,
+    /// The block tables of all spans, end to end.
+    pub blocks: Vec<u32>,
+    /// The rows whose logits are wanted, in ascending order.
+    pub wanted: Vec<u32>,
+}
+
+/// The part of a batch that belongs to one sequence.
+#[derive(Clone, Debug)]
+pub struct Span {
+    pub rows: Range<usize>,
+    /// The position in the sequence of the first row.
+    pub position: usize,
+    /// Where in [`Batch::blocks`] the sequence's block table starts.
+    pub table: usize,
+}
+
+impl Batch {
+    pub fn clear(&mut self) {
+        self.tokens.clear();
+        self.spans.clear();
+        self.blocks.clear();
+        self.wanted.clear();
+    }
+
+    /// Adds `tokens`, which start at `position`, and asks for the logits of the last `wanted`.
+    pub fn push(&mut self, tokens: &[u32], position: usize, table: &[u32], wanted: usize) {
+        let rows = self.tokens.len()..self.tokens.len() + tokens.len();
+        self.wanted.extend((rows.end - wanted..rows.end).map(|row| row as u32));
+        self.spans.push(Span { rows, position, table: self.blocks.len() });
+        self.tokens.extend_from_slice(tokens);
+        self.blocks.extend_from_slice(&table[..(position + tokens.len()).div_ceil(BLOCK_TOKENS)]);
+    }
+
+    /// The position in its sequence of the token in `row`, and that sequence's block table.
+    pub(crate) fn locate(&self, row: usize) -> (usize, &[u32]) {
+        let span = &self.spans[self.spans.partition_point(|span| span.rows.end <= row)];
+        (span.position + row - span.rows.start, &self.blocks[span.table..])
+    }
+}

@@ -1,0 +1,87 @@
+use std::fmt;
+use std::str::FromStr;
+
+use anyhow::{Result, anyhow, ensure};
+
+/// An instruction set that the CPU kernels are compiled for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Isa {
+    Scalar,
+    Avx2,
+    Avx512,
+    /// Rounds activations to bfloat16 where the weights are bfloat16.
+    Avx512Bf16,
+}
+
+impl Isa {
+    pub const ALL: [Self; 4] = [Self::Scalar, Self::Avx2, Self::Avx512, Self::Avx512Bf16];
+
+    /// The fastest that this processor has.
+    pub fn best() -> Self {
+        // The bfloat16 dot product doubles AMD's arithmetic, but is no faster than two FMAs on Intel.
+        let pays = |isa: &Self| *isa != Self::Avx512Bf16 || is_amd();
+        Self::ALL.into_iter().filter(pays).rfind(|isa| isa.is_available()).unwrap_or(Self::Scalar)
+    }
+
+    pub fn is_available(self) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        {
+            use std::arch::is_x86_feature_detected as has;
+            match self {
+                Self::Scalar => true,
+                Self::Avx2 => has!("avx2") && has!("fma") && has!("f16c"),
+                Self::Avx512 => Self::Avx2.is_available() && has!("avx512f"),
+                Self::Avx512Bf16 => Self::Avx512.is_available() && has!("avx512bf16"),
+            }
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        (self == Self::Scalar)
+    }
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Scalar => "scalar",
+            Self::Avx2 => "avx2",
+            Self::Avx512 => "avx512",
+            Self::Avx512Bf16 => "avx512bf16",
+        }
+    }
+}
+
+fn is_amd() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth";
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
+impl fmt::Display for Isa {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl FromStr for Isa {
+    type Err = anyhow::Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        Self::ALL.into_iter().find(|isa| isa.name().eq_ignore_ascii_case(name)).ok_or_else(|| {
+            anyhow!("unknown instruction set `{name}`; use one of {}", Self::ALL.map(Self::name).join(", "))
+        })
+    }
+}
+
+/// Proof that this processor has an instruction set.
+#[derive(Clone, Copy)]
+pub(super) struct Supported(Isa);
+
+impl Supported {
+    pub(super) fn new(isa: Isa) -> Result<Self> {
+        ensure!(isa.is_available(), "this processor lacks {isa}; the best that it has is {}", Isa::best());
+        Ok(Self(isa))
+    }
+
+    pub(super) fn get(self) -> Isa {
+        self.0
+    }
+}

@@ -1,0 +1,277 @@
+//! Activations times weights.
+//!
+//! Each output is one running sum over the inputs in order, in its own lane. So a row's result has
+//! the same bits whatever the other rows, the tile shape or the number of threads.
+
+use std::ops::Range;
+
+use half::bf16;
+
+use super::isa::Supported;
+use super::matrix::{Matrix, PANEL_GROUP, panel_words};
+use super::pool::{Disjoint, Pool};
+use super::simd::{LANES, Simd, prefetch, tile_rows_of, vectorised, with_rows};
+use super::{Isa, Rows};
+use crate::Dtype;
+
+/// Weights that are multiplied by every tile of rows before moving on: they stay in the second-level
+/// cache, beside one tile and the weights that come next.
+const SLAB_BYTES: usize = 128 << 10;
+/// How far ahead of a lone tile its weights are fetched.
+const STREAM_AHEAD_BYTES: usize = 1024;
+
+/// Rows, split as evenly as can be into tiles that fit the registers.
+#[derive(Clone, Copy)]
+struct Tiles {
+    rows: usize,
+    count: usize,
+}
+
+impl Tiles {
+    #[inline(always)]
+    fn range(self, tile: usize) -> Range<usize> {
+        tile * self.rows / self.count..(tile + 1) * self.rows / self.count
+    }
+}
+
+struct Product<'a> {
+    /// Tile after tile; within one, for each pair of inputs, every row's pair.
+    x: &'a [f32],
+    tiles: Tiles,
+    weights: &'a Matrix,
+    /// Panels that one call of the inner loop covers.
+    panels: usize,
+    out: Disjoint<'a, f32>,
+}
+
+pub(super) fn matmul(
+    isa: Supported,
+    pool: &mut Pool,
+    packed: &mut Vec<f32>,
+    x: &Rows,
+    weights: &Matrix,
+    out: &mut Rows,
+) {
+    assert_eq!((x.width, out.width), (weights.inputs, weights.outputs));
+    let out = Disjoint::new(out.resize(x.len));
+    if x.len == 0 {
+        return;
+    }
+    let tiles = Tiles { rows: x.len, count: x.len.div_ceil(tile_rows_of(isa)) };
+    let rounded = isa.get() == Isa::Avx512Bf16 && weights.dtype == Dtype::Bf16;
+    let row_len = x.width.div_ceil(2) * if rounded { 1 } else { 2 };
+    let packed = super::scratch(packed, x.len * row_len);
+    let target = Disjoint::new(packed);
+    pool.run(tiles.count, |range, _| {
+        for rows in range.map(|tile| tiles.range(tile)) {
+            // SAFETY: tiles do not share rows.
+            let tile = unsafe { target.slice(rows.start * row_len, rows.len() * row_len) };
+            if rounded {
+                pack(x, rows, tile, |pair| [round_pair(pair)]);
+            } else {
+                pack(x, rows, tile, |pair| pair);
+            }
+        }
+    });
+
+    let panels = panels_of(isa, tiles.rows.div_ceil(tiles.count));
+    let product = Product { x: packed, tiles, weights, panels, out };
+    pool.run(weights.outputs.div_ceil(panels * LANES), |strips, _| multiply(isa, &product, strips));
+}
+
+fn pack<const N: usize>(
+    x: &Rows,
+    rows: Range<usize>,
+    tile: &mut [f32],
+    encode: impl Fn([f32; 2]) -> [f32; N],
+) {
+    let (height, slots) = (rows.len(), tile.as_chunks_mut::<N>().0);
+    for (i, row) in rows.enumerate() {
+        let (pairs, odd) = x.row(row).as_chunks::<2>();
+        for (column, pair) in slots.chunks_exact_mut(height).zip(pairs) {
+            column[i] = encode(*pair);
+        }
+        if let [last] = odd {
+            slots[pairs.len() * height + i] = encode([*last, 0.0]);
+        }
+    }
+}
+
+/// Two values as bfloat16, in the bits of one float.
+fn round_pair(pair: [f32; 2]) -> f32 {
+    let [low, high] = pair.map(|value| u32::from(bf16::from_f32(value).to_bits()));
+    f32::from_bits(high << 16 | low)
+}
+
+/// Few rows take several panels at once: their sums hide the latency of the FMA, and each panel is
+/// a stream of its own from memory.
+const fn panels_for<S: Simd>(rows: usize) -> usize {
+    match (S::REGISTERS >= 32, rows) {
+        (true, ..=4) | (false, ..=1) => PANEL_GROUP,
+        (true, _) | (false, 2) => 2,
+        (false, _) => 1,
+    }
+}
+
+vectorised! {
+    fn panels_of<S>(rows: usize) -> usize {
+        panels_for::<S>(rows)
+    }
+}
+
+vectorised! {
+    /// Computes all rows for some strips, each of `product.panels` panels.
+    fn multiply<S>(product: &Product, strips: Range<usize>) {
+        match product.weights.dtype {
+            Dtype::Bf16 => multiply_as::<S, Bf16>(product, strips),
+            Dtype::F16 => multiply_as::<S, F16>(product, strips),
+            Dtype::F32 => multiply_as::<S, F32>(product, strips),
+        }
+    }
+}
+
+#[inline(always)]
+fn multiply_as<S: Simd, F: Format>(product: &Product, strips: Range<usize>) {
+    let Product { tiles, weights, panels, .. } = *product;
+    let strip_bytes = panels * panel_words(weights.dtype, weights.inputs) * 4;
+    let slab = (SLAB_BYTES / strip_bytes).max(1);
+    let base = weights.data.words().as_ptr().cast::<u8>();
+    for first in strips.clone().step_by(slab) {
+        let end = strips.end.min(first + slab);
+        for tile in 0..tiles.count {
+            for strip in first..end {
+                let ahead = if tiles.count == 1 && panels > 1 {
+                    Ahead {
+                        at: base.wrapping_add(strip * strip_bytes + STREAM_AHEAD_BYTES),
+                        step: F::WORDS * 4,
+                    }
+                } else {
+                    // Each tile fetches its share of the next slab, so memory works all the while.
+                    let share = tile * strip_bytes / panels / tiles.count;
+                    let next = (strip + end - first) * strip_bytes;
+                    Ahead { at: base.wrapping_add(next + share), step: (F::WORDS * 4).div_ceil(tiles.count) }
+                };
+                let rows = tiles.range(tile);
+                with_rows!(rows.len(), tile_by_strip::<S, F>(product, rows.start, strip, ahead));
+            }
+        }
+    }
+}
+
+/// Where the inner loop prefetches for its first panel, and how many bytes it moves on each turn.
+#[derive(Clone, Copy)]
+struct Ahead {
+    at: *const u8,
+    step: usize,
+}
+
+#[inline(always)]
+fn tile_by_strip<S: Simd, F: Format, const R: usize>(
+    product: &Product,
+    row: usize,
+    strip: usize,
+    ahead: Ahead,
+) {
+    match product.panels {
+        4 if const { panels_for::<S>(R) >= 4 } => kernel::<S, F, R, 4>(product, row, strip * 4, ahead),
+        2 if const { panels_for::<S>(R) >= 2 } => kernel::<S, F, R, 2>(product, row, strip * 2, ahead),
+        1 if const { S::REGISTERS < 32 } => kernel::<S, F, R, 1>(product, row, strip, ahead),
+        panels => unreachable!("{R} rows by {panels} panels"),
+    }
+}
+
+#[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
+fn kernel<S: Simd, F: Format, const R: usize, const P: usize>(
+    product: &Product,
+    row: usize,
+    panel: usize,
+    mut ahead: Ahead,
+) {
+    let Matrix { inputs, outputs, data, .. } = product.weights;
+    let pairs = inputs.div_ceil(2);
+    let dot = S::DOT_BF16 && F::IS_BF16;
+    let (x_step, stride) = (if dot { 1 } else { 2 }, pairs * F::WORDS);
+    let mut x = product.x[row * pairs * x_step..][..R * pairs * x_step].as_ptr();
+    let mut w = data.words()[panel * stride..][..P * stride].as_ptr();
+
+    let mut sums = [[S::splat(0.0); P]; R];
+    for _ in 0..pairs {
+        for p in 0..P {
+            prefetch(ahead.at.wrapping_add(p * stride * 4));
+        }
+        ahead.at = ahead.at.wrapping_add(ahead.step);
+        // SAFETY: `x` and `w` walk the two slices cut above, which hold `pairs` steps each.
+        unsafe {
+            for half in 0..x_step {
+                let mut weights = [S::splat(0.0); P];
+                for p in 0..P {
+                    let at = w.add(p * stride);
+                    weights[p] = if dot { S::load(at.cast()) } else { F::load(at, half) };
+                }
+                for r in 0..R {
+                    let input = S::splat(*x.add(r * x_step + half));
+                    for p in 0..P {
+                        let sum = sums[r][p];
+                        sums[r][p] =
+                            if dot { sum.dot_bf16(input, weights[p]) } else { sum.fma(input, weights[p]) };
+                    }
+                }
+            }
+            (x, w) = (x.add(R * x_step), w.add(F::WORDS));
+        }
+    }
+
+    for p in 0..P {
+        let column = ((panel + p) * LANES).min(*outputs);
+        let width = LANES.min(outputs - column);
+        for r in 0..R {
+            // SAFETY: each strip, and so each column, belongs to one thread.
+            sums[r][p].write(unsafe { product.out.slice((row + r) * outputs + column, width) });
+        }
+    }
+}
+
+/// How one pair of inputs of a panel is stored.
+trait Format {
+    const WORDS: usize;
+    const IS_BF16: bool = false;
+    /// The weights for the pair's first (0) or second (1) input.
+    ///
+    /// # Safety
+    /// `WORDS` words are readable at `p`.
+    unsafe fn load<S: Simd>(p: *const u32, half: usize) -> S;
+}
+
+struct Bf16;
+struct F16;
+struct F32;
+
+impl Format for Bf16 {
+    const WORDS: usize = LANES;
+    const IS_BF16: bool = true;
+    #[inline(always)]
+    unsafe fn load<S: Simd>(p: *const u32, half: usize) -> S {
+        // SAFETY: the caller's promise.
+        let pairs = unsafe { S::load(p.cast()) };
+        if half == 0 { pairs.low_bf16() } else { pairs.high_bf16() }
+    }
+}
+
+impl Format for F16 {
+    const WORDS: usize = LANES;
+    #[inline(always)]
+    unsafe fn load<S: Simd>(p: *const u32, half: usize) -> S {
+        // SAFETY: the caller's promise.
+        unsafe { S::load_f16(p.cast::<u16>().add(half * LANES)) }
+    }
+}
+
+impl Format for F32 {
+    const WORDS: usize = 2 * LANES;
+    #[inline(always)]
+    unsafe fn load<S: Simd>(p: *const u32, half: usize) -> S {
+        // SAFETY: the caller's promise.
+        unsafe { S::load(p.add(half * LANES).cast()) }
+    }
+}

@@ -1,0 +1,209 @@
+//! The CPU device. Its results do not depend on the batch or on the number of threads.
+
+// Vector instructions, unchecked inner loops, and threads that write parts of one buffer.
+#![allow(unsafe_code)]
+
+mod attention;
+mod isa;
+mod kv;
+mod matmul;
+mod matrix;
+mod memory;
+mod pool;
+mod rowwise;
+mod sample;
+mod simd;
+
+use std::num::NonZeroUsize;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use anyhow::{Context, Result};
+use memmap2::MmapMut;
+
+use self::attention::Attention;
+pub use self::isa::Isa;
+use self::isa::Supported;
+use self::kv::KvPool;
+use self::matrix::Matrix;
+use self::pool::{Disjoint, Pool};
+use crate::{Batch, Device, Draw, Drawn, KvShape, Tensor};
+
+pub struct Cpu {
+    isa: Supported,
+    pool: Pool,
+    arena: memory::Arena,
+    packed: Vec<f32>,
+    tiles: Vec<attention::Tile>,
+    /// Working space for each thread.
+    buffers: Vec<Mutex<Vec<f32>>>,
+}
+
+impl Cpu {
+    pub fn new(isa: Isa, threads: NonZeroUsize) -> Result<Self> {
+        Ok(Self {
+            isa: Supported::new(isa)?,
+            pool: Pool::new(threads.get()).with_context(|| format!("cannot start {threads} threads"))?,
+            arena: memory::Arena::default(),
+            packed: Vec::new(),
+            tiles: Vec::new(),
+            buffers: (0..threads.get()).map(|_| Mutex::default()).collect(),
+        })
+    }
+}
+
+pub struct Rows {
+    data: MmapMut,
+    len: usize,
+    width: usize,
+}
+
+impl Rows {
+    #[inline(always)]
+    fn row(&self, row: usize) -> &[f32] {
+        &self.values()[row * self.width..][..self.width]
+    }
+
+    #[inline(always)]
+    fn values(&self) -> &[f32] {
+        &bytemuck::cast_slice(&self.data)[..self.len * self.width]
+    }
+
+    fn values_mut(&mut self) -> &mut [f32] {
+        &mut bytemuck::cast_slice_mut(&mut self.data)[..self.len * self.width]
+    }
+
+    /// Sets the number of rows in use, and returns their values.
+    fn resize(&mut self, len: usize) -> &mut [f32] {
+        self.len = len;
+        self.values_mut()
+    }
+}
+
+/// `len` values of working space, on a cache line. The buffer only ever grows, so steps soon stop
+/// allocating.
+fn scratch(buffer: &mut Vec<f32>, len: usize) -> &mut [f32] {
+    if buffer.len() < len + simd::LANES {
+        buffer.resize(len + simd::LANES, 0.0);
+    }
+    let start = buffer.as_ptr().align_offset(64);
+    &mut buffer[start..][..len]
+}
+
+/// Working space holds nothing that a panic could leave half done.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Device for Cpu {
+    type Matrix = Matrix;
+    type Rows = Rows;
+    type KvPool = KvPool;
+
+    fn free_memory(&self) -> Result<u64> {
+        memory::available()
+    }
+
+    fn matrix(&mut self, parts: &[&dyn Tensor]) -> Result<Matrix> {
+        Matrix::pack(parts, &mut self.arena, &mut self.pool)
+    }
+
+    fn upload(&mut self, values: &[f32], width: usize) -> Result<Rows> {
+        let mut rows = self.rows(values.len() / width, width)?;
+        rows.resize(values.len() / width).copy_from_slice(values);
+        Ok(rows)
+    }
+
+    fn rows(&mut self, capacity: usize, width: usize) -> Result<Rows> {
+        Ok(Rows { data: memory::map(capacity * width * size_of::<f32>())?, len: 0, width })
+    }
+
+    fn kv_pool(&mut self, shape: KvShape, blocks: usize) -> Result<KvPool> {
+        KvPool::new(shape, blocks)
+    }
+
+    fn embed(&mut self, table: &Matrix, batch: &Batch, out: &mut Rows) {
+        let out = out.resize(batch.tokens.len());
+        self.pool.each_chunk(out, table.inputs, |row, out, _| table.row(batch.tokens[row] as usize, out));
+    }
+
+    fn add_norm(
+        &mut self,
+        residual: &mut Rows,
+        delta: Option<&Rows>,
+        weight: &Rows,
+        epsilon: f32,
+        out: &mut Rows,
+    ) {
+        let (isa, width) = (self.isa, residual.width);
+        assert_eq!([out.width, weight.width, delta.map_or(width, |delta| delta.width)], [width; 3]);
+        let out = Disjoint::new(out.resize(residual.len));
+        self.pool.each_chunk(residual.values_mut(), width, |row, residual, _| {
+            // SAFETY: each row is handed out once.
+            let out = unsafe { out.slice(row * width, width) };
+            rowwise::add_norm(isa, residual, delta.map(|delta| delta.row(row)), weight.row(0), epsilon, out);
+        });
+    }
+
+    fn matmul(&mut self, x: &Rows, weights: &Matrix, out: &mut Rows) {
+        matmul::matmul(self.isa, &mut self.pool, &mut self.packed, x, weights, out);
+    }
+
+    fn rotations(&mut self, frequencies: &Rows, batch: &Batch, out: &mut Rows) {
+        assert_eq!(out.width, 2 * frequencies.width);
+        self.pool.each_chunk(out.resize(batch.tokens.len()), 2 * frequencies.width, |row, out, _| {
+            rowwise::rotation(frequencies.row(0), batch.locate(row).0, out);
+        });
+    }
+
+    fn rope_and_store(
+        &mut self,
+        qkv: &mut Rows,
+        rotations: &Rows,
+        batch: &Batch,
+        kv: &mut KvPool,
+        layer: usize,
+    ) {
+        kv::rope_and_store(self.isa, &mut self.pool, qkv, rotations, batch, kv, layer);
+    }
+
+    fn attention(&mut self, qkv: &Rows, batch: &Batch, kv: &KvPool, layer: usize, out: &mut Rows) {
+        Attention { qkv, batch, kv, layer }.run(
+            self.isa,
+            &mut self.pool,
+            &mut self.tiles,
+            &self.buffers,
+            out,
+        );
+    }
+
+    fn gated_silu(&mut self, x: &Rows, out: &mut Rows) {
+        let (isa, width) = (self.isa, out.width);
+        assert_eq!(x.width, 2 * width);
+        self.pool
+            .each_chunk(out.resize(x.len), width, |row, out, _| rowwise::gated_silu(isa, x.row(row), out));
+    }
+
+    fn keep_wanted(&mut self, x: &mut Rows, batch: &Batch) {
+        let (width, values) = (x.width, x.values_mut());
+        for (to, from) in batch.wanted.iter().map(|row| *row as usize).enumerate() {
+            values.copy_within(from * width..(from + 1) * width, to * width);
+        }
+        x.len = batch.wanted.len();
+    }
+
+    fn sample(&mut self, logits: &mut Rows, draws: &[Draw], out: &mut [Option<Drawn>]) -> Result<()> {
+        assert_eq!([draws.len(), out.len()], [logits.len; 2]);
+        let (isa, width, buffers) = (self.isa, logits.width, &self.buffers);
+        let logits = Disjoint::new(logits.values_mut());
+        self.pool.each_chunk(out, 1, |row, out, thread| {
+            // SAFETY: each row is handed out once.
+            let logits = unsafe { logits.slice(row * width, width) };
+            out[0] = sample::sample(isa, logits, &draws[row], &mut lock(&buffers[thread]));
+        });
+        Ok(())
+    }
+
+    fn download(&mut self, x: &Rows) -> Result<Vec<f32>> {
+        Ok(x.values().to_vec())
+    }
+}

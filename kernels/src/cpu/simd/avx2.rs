@@ -1,0 +1,81 @@
+//! AVX2 with FMA and F16C: two registers to a vector.
+//!
+//! Every `unsafe` block here needs those instructions, which [`Simd`] explains, and a transmute is
+//! between plain numbers of one size.
+
+use std::arch::x86_64::*;
+use std::mem::transmute;
+
+use super::{LANES, Simd};
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct Avx2(__m256, __m256);
+
+/// Evaluates `$body` for each half of the named vectors.
+macro_rules! halves {
+    ($($name:ident = $value:expr),+ => $body:expr) => {
+        unsafe { Avx2({ let ($($name,)+) = ($($value.0,)+); $body }, { let ($($name,)+) = ($($value.1,)+); $body }) }
+    };
+}
+
+macro_rules! binary {
+    ($($name:ident $intrinsic:ident),+) => {$(
+        #[inline(always)]
+        fn $name(self, other: Self) -> Self {
+            halves!(a = self, b = other => $intrinsic(a, b))
+        }
+    )+};
+}
+
+impl Simd for Avx2 {
+    const REGISTERS: usize = 8;
+
+    binary!(add _mm256_add_ps, sub _mm256_sub_ps, mul _mm256_mul_ps, div _mm256_div_ps);
+    binary!(max _mm256_max_ps, min _mm256_min_ps);
+
+    #[inline(always)]
+    fn splat(x: f32) -> Self {
+        unsafe { Self(_mm256_set1_ps(x), _mm256_set1_ps(x)) }
+    }
+    #[inline(always)]
+    unsafe fn load(p: *const f32) -> Self {
+        unsafe { Self(_mm256_loadu_ps(p), _mm256_loadu_ps(p.add(8))) }
+    }
+    #[inline(always)]
+    unsafe fn load_f16(p: *const u16) -> Self {
+        unsafe {
+            let (low, high) = (_mm_loadu_si128(p.cast()), _mm_loadu_si128(p.add(8).cast()));
+            Self(_mm256_cvtph_ps(low), _mm256_cvtph_ps(high))
+        }
+    }
+    #[inline(always)]
+    fn array(self) -> [f32; LANES] {
+        unsafe { transmute(self) }
+    }
+    #[inline(always)]
+    fn narrow(self) -> [u16; LANES] {
+        const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT;
+        unsafe { transmute([_mm256_cvtps_ph::<NEAREST>(self.0), _mm256_cvtps_ph::<NEAREST>(self.1)]) }
+    }
+    #[inline(always)]
+    fn fma(self, a: Self, b: Self) -> Self {
+        halves!(sum = self, a = a, b = b => _mm256_fmadd_ps(a, b, sum))
+    }
+    #[inline(always)]
+    fn at_least(self, floor: Self, value: Self) -> Self {
+        halves!(x = self, floor = floor, value = value => _mm256_and_ps(_mm256_cmp_ps::<_CMP_GE_OQ>(x, floor), value))
+    }
+    #[inline(always)]
+    fn low_bf16(self) -> Self {
+        halves!(x = self => _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_castps_si256(x))))
+    }
+    #[inline(always)]
+    fn high_bf16(self) -> Self {
+        halves!(x = self => _mm256_and_ps(x, _mm256_castsi256_ps(_mm256_set1_epi32(!0xffff))))
+    }
+    #[inline(always)]
+    fn to_exponent(self) -> Self {
+        halves!(x = self => _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(x))))
+    }
+}

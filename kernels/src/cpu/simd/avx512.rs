@@ -1,0 +1,81 @@
+//! AVX-512F, and with `BF16` its bfloat16 dot product.
+//!
+//! Every `unsafe` block here needs those instructions, which [`Simd`] explains, and a transmute is
+//! between plain numbers of one size.
+
+use std::arch::x86_64::*;
+use std::mem::transmute;
+
+use super::{LANES, Simd};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Avx512<const BF16: bool>(__m512);
+
+macro_rules! binary {
+    ($($name:ident $intrinsic:ident),+) => {$(
+        #[inline(always)]
+        fn $name(self, other: Self) -> Self {
+            unsafe { Self($intrinsic(self.0, other.0)) }
+        }
+    )+};
+}
+
+impl<const BF16: bool> Simd for Avx512<BF16> {
+    const REGISTERS: usize = 32;
+    const DOT_BF16: bool = BF16;
+
+    binary!(add _mm512_add_ps, sub _mm512_sub_ps, mul _mm512_mul_ps, div _mm512_div_ps);
+    binary!(max _mm512_max_ps, min _mm512_min_ps);
+
+    #[inline(always)]
+    fn splat(x: f32) -> Self {
+        unsafe { Self(_mm512_set1_ps(x)) }
+    }
+    #[inline(always)]
+    unsafe fn load(p: *const f32) -> Self {
+        unsafe { Self(_mm512_loadu_ps(p)) }
+    }
+    #[inline(always)]
+    unsafe fn load_f16(p: *const u16) -> Self {
+        unsafe { Self(_mm512_cvtph_ps(_mm256_loadu_si256(p.cast()))) }
+    }
+    #[inline(always)]
+    fn array(self) -> [f32; LANES] {
+        unsafe { transmute(self.0) }
+    }
+    #[inline(always)]
+    fn narrow(self) -> [u16; LANES] {
+        unsafe { transmute(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0)) }
+    }
+    #[inline(always)]
+    fn fma(self, a: Self, b: Self) -> Self {
+        unsafe { Self(_mm512_fmadd_ps(a.0, b.0, self.0)) }
+    }
+    #[inline(always)]
+    fn at_least(self, floor: Self, value: Self) -> Self {
+        unsafe { Self(_mm512_maskz_mov_ps(_mm512_cmp_ps_mask::<_CMP_GE_OQ>(self.0, floor.0), value.0)) }
+    }
+    #[inline(always)]
+    fn low_bf16(self) -> Self {
+        unsafe { Self(_mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_castps_si512(self.0)))) }
+    }
+    #[inline(always)]
+    fn high_bf16(self) -> Self {
+        unsafe {
+            let high = _mm512_and_si512(_mm512_castps_si512(self.0), _mm512_set1_epi32(!0xffff));
+            Self(_mm512_castsi512_ps(high))
+        }
+    }
+    #[inline(always)]
+    fn to_exponent(self) -> Self {
+        unsafe { Self(_mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(self.0)))) }
+    }
+    #[inline(always)]
+    fn dot_bf16(self, a: Self, b: Self) -> Self {
+        assert!(BF16);
+        unsafe {
+            let (a, b) = (transmute::<__m512, __m512bh>(a.0), transmute::<__m512, __m512bh>(b.0));
+            Self(_mm512_dpbf16_ps(self.0, a, b))
+        }
+    }
+}

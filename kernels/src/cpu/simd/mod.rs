@@ -1,0 +1,183 @@
+//! Kernels are written once, over vectors of sixteen floats, and compiled for each instruction set.
+
+#[cfg(target_arch = "x86_64")]
+pub(super) mod avx2;
+#[cfg(target_arch = "x86_64")]
+pub(super) mod avx512;
+pub(super) mod scalar;
+
+pub(super) const LANES: usize = 16;
+
+/// Sixteen floats. Values of such a type are only made inside [`vectorised!`], which runs on a
+/// processor that has the type's instructions: that is why the arithmetic is safe to call.
+pub(super) trait Simd: Copy {
+    /// Vectors that fit in the registers at once.
+    const REGISTERS: usize;
+    /// Whether [`Simd::dot_bf16`] exists.
+    const DOT_BF16: bool = false;
+
+    fn splat(x: f32) -> Self;
+    /// # Safety
+    /// Sixteen values are readable at `p`; it need not be aligned.
+    unsafe fn load(p: *const f32) -> Self;
+    /// # Safety
+    /// As for [`Simd::load`].
+    unsafe fn load_f16(p: *const u16) -> Self;
+    fn array(self) -> [f32; LANES];
+    /// The nearest float16 of each lane.
+    fn narrow(self) -> [u16; LANES];
+    fn add(self, other: Self) -> Self;
+    fn sub(self, other: Self) -> Self;
+    fn mul(self, other: Self) -> Self;
+    fn div(self, other: Self) -> Self;
+    /// Where either is NaN, the result is `other`. The same holds for [`Simd::min`].
+    fn max(self, other: Self) -> Self;
+    fn min(self, other: Self) -> Self;
+    /// `self + a * b`
+    fn fma(self, a: Self, b: Self) -> Self;
+    /// `value` in the lanes where `self` is at least `floor`, zero elsewhere.
+    fn at_least(self, floor: Self, value: Self) -> Self;
+    /// Reads each lane as two bfloat16 numbers, and widens the first.
+    fn low_bf16(self) -> Self;
+    fn high_bf16(self) -> Self;
+    /// Shifts the lowest bits of each lane into the exponent.
+    fn to_exponent(self) -> Self;
+    /// `self` plus the dot products of the bfloat16 pairs in `a` and `b`.
+    fn dot_bf16(self, _a: Self, _b: Self) -> Self {
+        unreachable!("this instruction set has no bfloat16 dot product")
+    }
+
+    /// Reads up to sixteen values; lanes past the end of `values` hold `pad`.
+    #[inline(always)]
+    fn read(values: &[f32], pad: f32) -> Self {
+        if values.len() >= LANES {
+            // SAFETY: the length was just checked.
+            return unsafe { Self::load(values.as_ptr()) };
+        }
+        let mut lanes = [pad; LANES];
+        lanes[..values.len()].copy_from_slice(values);
+        // SAFETY: the array has sixteen values.
+        unsafe { Self::load(lanes.as_ptr()) }
+    }
+
+    /// Writes as many lanes as `out` has room for.
+    #[inline(always)]
+    fn write(self, out: &mut [f32]) {
+        match out.first_chunk_mut() {
+            Some(whole) => *whole = self.array(),
+            None => out.copy_from_slice(&self.array()[..out.len()]),
+        }
+    }
+
+    #[inline(always)]
+    fn total(self) -> f32 {
+        let lanes = self.array();
+        let fours: [f32; 4] =
+            std::array::from_fn(|i| (lanes[i] + lanes[i + 8]) + (lanes[i + 4] + lanes[i + 12]));
+        (fours[0] + fours[2]) + (fours[1] + fours[3])
+    }
+
+    #[inline(always)]
+    fn largest(self) -> f32 {
+        self.array().into_iter().fold(f32::NEG_INFINITY, |a, b| if b > a { b } else { a })
+    }
+
+    /// `e` to each lane, within three parts in ten million; exactly zero at -88 and below.
+    #[inline(always)]
+    fn exp(self) -> Self {
+        // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits; 127 is the bias.
+        let magic = Self::splat(12_582_912.0 + 127.0);
+        let x = Self::splat(88.0).min(Self::splat(-88.0).max(self));
+        let biased = magic.fma(x, Self::splat(std::f32::consts::LOG2_E));
+        let n = biased.sub(magic);
+        // ln 2 in two parts, the first exact when multiplied by n.
+        let r = x.fma(n, Self::splat(-355.0 / 512.0)).fma(n, Self::splat(2.121_944_4e-4));
+        let mut series = Self::splat(1.0 / 720.0);
+        for coefficient in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
+            series = Self::splat(coefficient).fma(series, r);
+        }
+        series.mul(biased.to_exponent())
+    }
+}
+
+/// Asks for the cache line at `p`, which need not be a valid address.
+#[inline(always)]
+pub(super) fn prefetch<T>(p: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(p.cast())
+    };
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = p;
+}
+
+/// Turns a function that is generic over [`Simd`] into one that takes a [`Supported`] instruction
+/// set first. All that it calls with vectors must be `#[inline(always)]`, and no closure: code that
+/// is not inlined is compiled without the instructions.
+///
+/// [`Supported`]: super::isa::Supported
+macro_rules! vectorised {
+    ($(#[$doc:meta])* $vis:vis fn $name:ident<$S:ident>($($arg:ident: $ty:ty),* $(,)?) $(-> $ret:ty)? $body:block) => {
+        $(#[$doc])*
+        $vis fn $name(isa: $crate::cpu::isa::Supported, $($arg: $ty),*) $(-> $ret)? {
+            use $crate::cpu::{Isa, simd};
+
+            #[inline(always)]
+            fn generic<$S: simd::Simd>($($arg: $ty),*) $(-> $ret)? $body
+
+            #[cfg(target_arch = "x86_64")]
+            {
+                #[target_feature(enable = "avx2,fma,f16c")]
+                fn avx2($($arg: $ty),*) $(-> $ret)? {
+                    generic::<simd::avx2::Avx2>($($arg),*)
+                }
+                #[target_feature(enable = "avx512f")]
+                fn avx512($($arg: $ty),*) $(-> $ret)? {
+                    generic::<simd::avx512::Avx512<false>>($($arg),*)
+                }
+                #[target_feature(enable = "avx512f,avx512bf16")]
+                fn avx512_bf16($($arg: $ty),*) $(-> $ret)? {
+                    generic::<simd::avx512::Avx512<true>>($($arg),*)
+                }
+                // SAFETY: a `Supported` exists only for instructions that this processor has.
+                match isa.get() {
+                    Isa::Avx2 => return unsafe { avx2($($arg),*) },
+                    Isa::Avx512 => return unsafe { avx512($($arg),*) },
+                    Isa::Avx512Bf16 => return unsafe { avx512_bf16($($arg),*) },
+                    Isa::Scalar => {}
+                }
+            }
+            debug_assert_eq!(isa.get(), Isa::Scalar);
+            generic::<simd::scalar::Scalar>($($arg),*)
+        }
+    };
+}
+pub(super) use vectorised;
+
+/// Calls `$function::<$S, N>` with the constant `N` that equals `$count`.
+macro_rules! with_rows {
+    ($count:expr, $function:ident::<$($T:ty),+>$args:tt) => {
+        with_rows!(@ $count, $function, [$($T),+], $args, 1 2 3 4 5 6 7 8 9 10 11 12)
+    };
+    (@ $count:expr, $function:ident, $types:tt, $args:tt, $($n:literal)+) => {
+        match $count {
+            $($n if const { $n <= $crate::cpu::simd::tile_rows::<S>() } => with_rows!(@call $function, $types, $n, $args),)+
+            rows => unreachable!("a tile of {rows} rows"),
+        }
+    };
+    (@call $function:ident, [$($T:ty),+], $n:literal, $args:tt) => { $function::<$($T),+, $n>$args };
+}
+pub(super) use with_rows;
+
+/// The most rows whose sums one inner loop keeps in registers.
+pub(super) const fn tile_rows<S: Simd>() -> usize {
+    if S::REGISTERS >= 32 { MAX_TILE_ROWS } else { 6 }
+}
+pub(super) const MAX_TILE_ROWS: usize = 12;
+
+vectorised! {
+    pub(super) fn tile_rows_of<S>() -> usize {
+        tile_rows::<S>()
+    }
+}

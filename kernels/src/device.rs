@@ -1,0 +1,105 @@
+use anyhow::Result;
+
+use crate::{Batch, Draw, Drawn, KvShape};
+
+/// The number format of a stored weight.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dtype {
+    Bf16,
+    F16,
+    F32,
+}
+
+impl Dtype {
+    pub fn bytes(self) -> usize {
+        match self {
+            Self::Bf16 | Self::F16 => 2,
+            Self::F32 => 4,
+        }
+    }
+
+    /// The value of one little-endian number of this type.
+    pub fn widen(self, bytes: &[u8]) -> f32 {
+        match self {
+            Self::Bf16 => half::bf16::from_le_bytes([bytes[0], bytes[1]]).to_f32(),
+            Self::F16 => half::f16::from_le_bytes([bytes[0], bytes[1]]).to_f32(),
+            Self::F32 => f32::from_le_bytes([bytes[0], bytes[1], bytes[2], bytes[3]]),
+        }
+    }
+}
+
+/// A stored matrix, one row per output. A device reads it piece by piece into its own layout, so
+/// the weights are never in memory twice.
+pub trait Tensor: Sync {
+    fn dtype(&self) -> Dtype;
+    /// Rows and columns.
+    fn shape(&self) -> (usize, usize);
+    /// Fills `out` with whole rows, from `first_row` on.
+    fn read(&self, first_row: usize, out: &mut [u8]) -> std::io::Result<()>;
+}
+
+/// What a model needs from a processor.
+///
+/// Operations submit work and cannot fail; a fault surfaces in [`Device::sample`], which waits for
+/// the results. Shapes that do not fit each other are a bug in the model, and panic.
+pub trait Device: Send + 'static {
+    /// Weights, in the layout that suits the device.
+    type Matrix: Send;
+    /// Float32 activations: one row per token of a step.
+    type Rows: Send;
+    type KvPool: Send;
+
+    /// Bytes that could still be allocated.
+    fn free_memory(&self) -> Result<u64>;
+    /// Stacks `parts`, which share their type and width, into one matrix.
+    fn matrix(&mut self, parts: &[&dyn Tensor]) -> Result<Self::Matrix>;
+    /// Rows that hold `values`, `width` to a row.
+    fn upload(&mut self, values: &[f32], width: usize) -> Result<Self::Rows>;
+    /// Room for `capacity` rows of `width` values.
+    fn rows(&mut self, capacity: usize, width: usize) -> Result<Self::Rows>;
+    fn kv_pool(&mut self, shape: KvShape, blocks: usize) -> Result<Self::KvPool>;
+
+    /// Looks up the row of `table` for each token.
+    fn embed(&mut self, table: &Self::Matrix, batch: &Batch, out: &mut Self::Rows);
+    /// Adds `delta` to `residual`, then writes the RMS norm of the sum, scaled by `weight`.
+    fn add_norm(
+        &mut self,
+        residual: &mut Self::Rows,
+        delta: Option<&Self::Rows>,
+        weight: &Self::Rows,
+        epsilon: f32,
+        out: &mut Self::Rows,
+    );
+    /// `x` times the transpose of `weights`.
+    fn matmul(&mut self, x: &Self::Rows, weights: &Self::Matrix, out: &mut Self::Rows);
+    /// For each token, the cosines and then the sines of its position times `frequencies`.
+    fn rotations(&mut self, frequencies: &Self::Rows, batch: &Batch, out: &mut Self::Rows);
+    /// Rotates the two halves of each query and key head against each other, and stores the keys
+    /// and values. A row of `qkv` is all query heads, then all key heads, then all value heads.
+    fn rope_and_store(
+        &mut self,
+        qkv: &mut Self::Rows,
+        rotations: &Self::Rows,
+        batch: &Batch,
+        kv: &mut Self::KvPool,
+        layer: usize,
+    );
+    /// Causal attention of each token's queries over its sequence's stored keys and values.
+    fn attention(
+        &mut self,
+        qkv: &Self::Rows,
+        batch: &Batch,
+        kv: &Self::KvPool,
+        layer: usize,
+        out: &mut Self::Rows,
+    );
+    /// SiLU of the first half of each row, times the second half.
+    fn gated_silu(&mut self, x: &Self::Rows, out: &mut Self::Rows);
+    /// Drops every row whose logits the batch does not want.
+    fn keep_wanted(&mut self, x: &mut Self::Rows, batch: &Batch);
+    /// Draws one token from each row of `logits`, which it overwrites. A row whose logits are not
+    /// numbers yields `None`.
+    fn sample(&mut self, logits: &mut Self::Rows, draws: &[Draw], out: &mut [Option<Drawn>]) -> Result<()>;
+    /// Copies rows to the host.
+    fn download(&mut self, x: &Self::Rows) -> Result<Vec<f32>>;
+}

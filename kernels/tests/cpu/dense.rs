@@ -1,0 +1,126 @@
+use half::{bf16, f16};
+use roundhouse_kernels::{Batch, Cpu, Device, Dtype, Isa, Tensor};
+
+use crate::{assert_agrees, cpu, noise};
+
+const DTYPES: [Dtype; 3] = [Dtype::Bf16, Dtype::F16, Dtype::F32];
+
+struct Stored {
+    dtype: Dtype,
+    columns: usize,
+    bytes: Vec<u8>,
+}
+
+impl Stored {
+    fn random(dtype: Dtype, rows: usize, columns: usize) -> Self {
+        let bytes = noise(rows as u64, rows * columns).into_iter().flat_map(|x| match dtype {
+            Dtype::Bf16 => bf16::from_f32(x).to_le_bytes().to_vec(),
+            Dtype::F16 => f16::from_f32(x).to_le_bytes().to_vec(),
+            Dtype::F32 => x.to_le_bytes().to_vec(),
+        });
+        Self { dtype, columns, bytes: bytes.collect() }
+    }
+
+    fn values(&self) -> Vec<f32> {
+        self.bytes.chunks(self.dtype.bytes()).map(|bytes| self.dtype.widen(bytes)).collect()
+    }
+}
+
+impl Tensor for Stored {
+    fn dtype(&self) -> Dtype {
+        self.dtype
+    }
+    fn shape(&self) -> (usize, usize) {
+        (self.bytes.len() / self.dtype.bytes() / self.columns, self.columns)
+    }
+    fn read(&self, first_row: usize, out: &mut [u8]) -> std::io::Result<()> {
+        out.copy_from_slice(&self.bytes[first_row * self.columns * self.dtype.bytes()..][..out.len()]);
+        Ok(())
+    }
+}
+
+fn multiply(cpu: &mut Cpu, x: &[f32], parts: &[&dyn Tensor]) -> Vec<f32> {
+    let (outputs, inputs) = (parts.iter().map(|part| part.shape().0).sum(), parts[0].shape().1);
+    let (weights, mut out) = (cpu.matrix(parts).unwrap(), cpu.rows(x.len() / inputs, outputs).unwrap());
+    let x = cpu.upload(x, inputs).unwrap();
+    cpu.matmul(&x, &weights, &mut out);
+    cpu.download(&out).unwrap()
+}
+
+pub fn matmul_agrees_for_awkward_shapes(isa: Isa) {
+    let shapes =
+        (1..=13).map(|rows| (rows, 37, 70)).chain([(1, 1, 1), (25, 129, 17), (3, 64, 128), (14, 1200, 131)]);
+    for (dtype, (rows, inputs, outputs)) in shapes.flat_map(|shape| DTYPES.map(|dtype| (dtype, shape))) {
+        // Values that bfloat16 holds exactly, so that rounding them changes nothing.
+        let x: Vec<f32> = noise(1, rows * inputs).into_iter().map(|x| bf16::from_f32(x).to_f32()).collect();
+        let (top, bottom) = (Stored::random(dtype, outputs, inputs), Stored::random(dtype, 5, inputs));
+        let weights = [top.values(), bottom.values()].concat();
+        let dot =
+            |x: &[f32], w: &[f32]| x.iter().zip(w).map(|(x, w)| f64::from(*x) * f64::from(*w)).sum::<f64>();
+        let formula: Vec<f32> =
+            x.chunks(inputs).flat_map(|x| weights.chunks(inputs).map(move |w| dot(x, w) as f32)).collect();
+        assert_agrees(isa, |mut cpu| multiply(&mut cpu, &x, &[&top, &bottom]), &formula, 1e-4);
+    }
+}
+
+pub fn matmul_gives_a_row_the_same_bits_in_any_batch(isa: Isa) {
+    let (inputs, outputs) = (75, 100);
+    for dtype in DTYPES {
+        let (x, weights) = (noise(2, 27 * inputs), Stored::random(dtype, outputs, inputs));
+        let alone: Vec<f32> =
+            x.chunks(inputs).flat_map(|x| multiply(&mut cpu(isa, 1), x, &[&weights])).collect();
+        let mut cpu = cpu(isa, 3);
+        for rows in 2..=27 {
+            assert_eq!(multiply(&mut cpu, &x[..rows * inputs], &[&weights]), alone[..rows * outputs]);
+        }
+    }
+}
+
+pub fn embed_returns_the_stored_rows(isa: Isa) {
+    for dtype in DTYPES {
+        let (mut cpu, stored, tokens) = (cpu(isa, 2), Stored::random(dtype, 35, 131), [34, 0, 16, 15]);
+        let (table, mut out) = (cpu.matrix(&[&stored]).unwrap(), cpu.rows(4, 131).unwrap());
+        let mut batch = Batch::default();
+        batch.push(&tokens, 0, &[0], 2);
+        cpu.embed(&table, &batch, &mut out);
+        let expected = tokens.map(|token| stored.values()[token as usize * 131..][..131].to_vec());
+        assert_eq!(cpu.download(&out).unwrap(), expected.concat());
+        cpu.keep_wanted(&mut out, &batch);
+        assert_eq!(cpu.download(&out).unwrap(), expected[2..].concat());
+    }
+}
+
+pub fn add_norm_agrees(isa: Isa) {
+    for width in [1, 15, 16, 100] {
+        let (x, delta, weight) = (noise(1, 3 * width), noise(2, 3 * width), noise(3, width));
+        let sums: Vec<f32> = x.iter().zip(&delta).map(|(x, delta)| x + delta).collect();
+        let normed = sums.chunks(width).flat_map(|row| {
+            let rms = (row.iter().map(|x| x * x).sum::<f32>() / width as f32 + 0.01).sqrt();
+            row.iter().zip(&weight).map(move |(x, weight)| x / rms * weight)
+        });
+        let kernel = |mut cpu: Cpu| {
+            let [mut x, delta, weight] =
+                [&x, &delta, &weight].map(|values| cpu.upload(values, width).unwrap());
+            let mut out = cpu.rows(3, width).unwrap();
+            cpu.add_norm(&mut x, Some(&delta), &weight, 0.01, &mut out);
+            [cpu.download(&x).unwrap(), cpu.download(&out).unwrap()].concat()
+        };
+        assert_agrees(isa, kernel, &sums.iter().copied().chain(normed).collect::<Vec<_>>(), 1e-5);
+    }
+}
+
+pub fn gated_silu_agrees(isa: Isa) {
+    for (width, scale) in [(1, 1.0), (16, 5.0), (203, 20.0), (203, 300.0)] {
+        let x: Vec<f32> = noise(4, 4 * width).iter().map(|x| x * scale).collect();
+        let formula: Vec<f32> = x
+            .chunks(2 * width)
+            .flat_map(|row| (0..width).map(move |i| row[i] / (1.0 + (-row[i]).exp()) * row[width + i]))
+            .collect();
+        let kernel = |mut cpu: Cpu| {
+            let (x, mut out) = (cpu.upload(&x, 2 * width).unwrap(), cpu.rows(2, width).unwrap());
+            cpu.gated_silu(&x, &mut out);
+            cpu.download(&out).unwrap()
+        };
+        assert_agrees(isa, kernel, &formula, 2e-6);
+    }
+}
