@@ -1,0 +1,191 @@
+//! The handle to a running engine.
+
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::thread::{self, JoinHandle};
+
+use anyhow::{Result, anyhow};
+use tokio::sync::Semaphore;
+
+use crate::models::Model;
+use crate::scheduler::{Capacity, Scheduler};
+use crate::sequence::{CHANNEL, Sequence};
+use crate::worker::Worker;
+use crate::{Job, Outputs};
+
+pub struct Engine {
+    limits: Limits,
+    /// Bounded by `places`.
+    arrivals: mpsc::Sender<Sequence>,
+    places: Arc<Semaphore>,
+    load: Arc<Mutex<Load>>,
+    /// After `arrivals`, so that the worker wakes to find that channel closed.
+    worker: WakeOnDrop,
+}
+
+struct WakeOnDrop(JoinHandle<()>);
+
+impl Drop for WakeOnDrop {
+    fn drop(&mut self) {
+        self.0.thread().unpark();
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub vocabulary: usize,
+    /// The longest sequence: the model's window, or the KV pool if that is smaller.
+    pub context: usize,
+    pub kv_tokens: usize,
+    /// Running and waiting together.
+    pub sequences: usize,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Load {
+    pub running: usize,
+    pub waiting: usize,
+    /// Room held by sequences; prefixes that are only cached do not count.
+    pub kv_tokens: usize,
+    pub preemptions: u64,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Refusal {
+    EmptyPrompt,
+    UnknownToken(u32),
+    TooLong,
+    QueueFull,
+    Stopped,
+}
+
+impl Engine {
+    pub(crate) fn start(model: impl Model, capacity: Capacity, limits: Limits) -> Result<Self> {
+        let mut secret = [0; 32];
+        getrandom::fill(&mut secret).map_err(|error| anyhow!("the system has no random numbers: {error}"))?;
+        let ((arrivals, inbox), load) = (mpsc::channel(), Arc::<Mutex<Load>>::default());
+        let worker = Worker {
+            model,
+            scheduler: Scheduler::new(capacity),
+            arrivals: inbox,
+            load: load.clone(),
+            secret,
+        };
+        let worker = thread::Builder::new().name("engine".into()).spawn(move || {
+            if let Err(error) = worker.run() {
+                tracing::error!("the engine has stopped: {error:#}");
+            }
+        })?;
+        let places = Arc::new(Semaphore::new(limits.sequences.min(Semaphore::MAX_PERMITS)));
+        Ok(Self { limits, arrivals, places, load, worker: WakeOnDrop(worker) })
+    }
+
+    pub fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    /// `None` if the engine's thread has died.
+    pub fn current_load(&self) -> Option<Load> {
+        (!self.worker.0.is_finished()).then(|| *self.load.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    pub fn submit(&self, mut job: Job) -> Result<Outputs, Refusal> {
+        let biased = job.sampler.logit_bias.iter().map(|(token, _)| token);
+        let mut tokens = job.prompt.iter().chain(&job.stop_tokens).chain(&job.banned_tokens).chain(biased);
+        if let Some(token) = tokens.find(|token| **token as usize >= self.limits.vocabulary) {
+            return Err(Refusal::UnknownToken(*token));
+        }
+        if job.prompt.is_empty() {
+            return Err(Refusal::EmptyPrompt);
+        }
+        let room = self.limits.context.checked_sub(job.prompt.len()).ok_or(Refusal::TooLong)?;
+        job.max_tokens = job.max_tokens.min(room);
+
+        let place = self.places.clone().try_acquire_owned().map_err(|_| Refusal::QueueFull)?;
+        let (sender, receiver) = tokio::sync::mpsc::channel(CHANNEL);
+        self.arrivals.send(Sequence::new(job, sender, place)).map_err(|_| Refusal::Stopped)?;
+        let worker = self.worker.0.thread().clone();
+        worker.unpark();
+        Ok(Outputs { receiver, worker })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use roundhouse_kernels::{Batch, Draw, Drawn, Sampler};
+
+    use super::*;
+    use crate::{Ending, Output};
+
+    const PANICS: u32 = 1;
+    const LOSES_THE_DEVICE: u32 = 2;
+
+    /// Always draws zero, unless a token of the batch tells it to fail.
+    #[derive(Default)]
+    struct Faulty {
+        lost: bool,
+    }
+
+    impl Model for Faulty {
+        fn forward(&mut self, batch: &Batch) {
+            assert!(!batch.tokens.contains(&PANICS));
+            self.lost = batch.tokens.contains(&LOSES_THE_DEVICE);
+        }
+        fn sample(&mut self, _: &[Draw], out: &mut [Option<Drawn>]) -> Result<()> {
+            anyhow::ensure!(!self.lost, "the device is lost");
+            out.fill(Some(Drawn::default()));
+            Ok(())
+        }
+    }
+
+    /// An engine that runs one sequence in a step.
+    fn engine() -> Engine {
+        let limits = Limits { vocabulary: 3, context: 320, kv_tokens: 640, sequences: 4 };
+        Engine::start(Faulty::default(), Capacity { blocks: 40, step_tokens: 8, sequences: 1 }, limits)
+            .unwrap()
+    }
+
+    fn job(token: u32) -> Job {
+        Job {
+            prompt: vec![token],
+            max_tokens: 300,
+            min_tokens: 0,
+            stop_tokens: vec![],
+            banned_tokens: vec![],
+            sampler: Sampler::GREEDY,
+            seed: 0,
+            logprobs: None,
+            score_prompt: false,
+            cache_salt: String::new(),
+        }
+    }
+
+    async fn ending(mut outputs: Outputs) -> Ending {
+        loop {
+            if let Output::Ended(ending) = outputs.next().await {
+                return ending;
+            }
+        }
+    }
+
+    #[tokio::test]
+    async fn a_panicking_step_fails_its_own_jobs_and_the_rest_go_on() {
+        let engine = engine();
+        let [before, bad, after] = [0, PANICS, 0].map(|token| engine.submit(job(token)).unwrap());
+        assert_eq!(ending(bad).await, Ending::Failed("a step of the engine failed"));
+        assert_eq!([ending(before).await, ending(after).await], [Ending::Length; 2]);
+        assert_eq!(engine.current_load(), Some(Load::default()));
+    }
+
+    #[tokio::test]
+    async fn a_dead_worker_fails_every_job_and_shows_in_the_load() {
+        let engine = engine();
+        for outputs in [0, LOSES_THE_DEVICE].map(|token| engine.submit(job(token)).unwrap()).into_iter().rev()
+        {
+            assert_eq!(ending(outputs).await, Ending::Failed("the engine has stopped"));
+        }
+        while engine.current_load().is_some() {
+            thread::yield_now();
+        }
+        assert_eq!(engine.submit(job(0)).err(), Some(Refusal::Stopped));
+    }
+}

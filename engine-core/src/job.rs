@@ -1,0 +1,69 @@
+//! What goes into the engine, and what comes out.
+
+use std::thread::Thread;
+
+use roundhouse_kernels::{Drawn, Sampler};
+use tokio::sync::mpsc;
+
+/// One sequence to generate.
+#[derive(Clone, Debug)]
+pub struct Job {
+    pub prompt: Vec<u32>,
+    /// Cut to what the context has room for.
+    pub max_tokens: usize,
+    /// Until there are this many, none of `stop_tokens` can be drawn.
+    pub min_tokens: usize,
+    pub stop_tokens: Vec<u32>,
+    /// Never drawn.
+    pub banned_tokens: Vec<u32>,
+    pub sampler: Sampler,
+    pub seed: u64,
+    /// Report logprobs, with this many alternatives.
+    pub logprobs: Option<u8>,
+    /// Report them for the prompt too.
+    pub score_prompt: bool,
+    /// Jobs share cached prefixes only if their salts are equal.
+    pub cache_salt: String,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Output {
+    /// The prompt is computed. If it was scored, `scores` has every token but the first.
+    Prefilled {
+        cached_tokens: usize,
+        scores: Vec<Drawn>,
+    },
+    Token(Drawn),
+    /// The last output of a job.
+    Ended(Ending),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Ending {
+    /// The last token was a stop token.
+    Stop,
+    Length,
+    Failed(&'static str),
+}
+
+/// A job's outputs. The job pauses while they go unread, and is cancelled when this is dropped.
+pub struct Outputs {
+    pub(crate) receiver: mpsc::Receiver<Output>,
+    pub(crate) worker: Thread,
+}
+
+impl Outputs {
+    pub async fn next(&mut self) -> Output {
+        let output = self.receiver.recv().await;
+        // The worker may be asleep because this channel was full.
+        self.worker.unpark();
+        output.unwrap_or(Output::Ended(Ending::Failed("the engine has stopped")))
+    }
+}
+
+impl Drop for Outputs {
+    fn drop(&mut self) {
+        self.receiver.close();
+        self.worker.unpark();
+    }
+}

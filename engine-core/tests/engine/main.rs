@@ -1,0 +1,66 @@
+//! The whole engine, on tiny models that the tests generate.
+
+mod batching;
+mod formula;
+mod loading;
+mod sampling;
+mod tiny;
+
+use roundhouse_engine::{Drawn, Ending, Engine, Job, Options, Output, Outputs, Sampler};
+use tiny::{Tiny, VOCABULARY};
+
+fn start(model: &Tiny, options: Options) -> anyhow::Result<Engine> {
+    let folder = tempfile::tempdir()?;
+    model.write(folder.path());
+    Engine::load(folder.path(), Options { threads: options.threads.or(2.try_into().ok()), ..options })
+}
+
+fn engine() -> Engine {
+    start(&Tiny::new(), Options::default()).unwrap()
+}
+
+/// A greedy job with logprobs, on a random prompt.
+fn job(seed: u64, prompt_len: usize, max_tokens: usize) -> Job {
+    let mut rng = fastrand::Rng::with_seed(seed);
+    Job {
+        prompt: (0..prompt_len).map(|_| rng.u32(0..VOCABULARY as u32)).collect(),
+        max_tokens,
+        min_tokens: 0,
+        stop_tokens: vec![],
+        banned_tokens: vec![],
+        sampler: Sampler::GREEDY,
+        seed,
+        logprobs: Some(3),
+        score_prompt: false,
+        cache_salt: String::new(),
+    }
+}
+
+#[derive(Debug, PartialEq)]
+struct Reply {
+    cached: usize,
+    scores: Vec<Drawn>,
+    tokens: Vec<Drawn>,
+    ending: Ending,
+}
+
+impl Reply {
+    fn ids(&self) -> Vec<u32> {
+        self.tokens.iter().map(|drawn| drawn.token).collect()
+    }
+}
+
+async fn read(mut outputs: Outputs) -> Reply {
+    let (mut cached, mut scores, mut tokens) = (0, vec![], vec![]);
+    loop {
+        match outputs.next().await {
+            Output::Prefilled { cached_tokens, scores: all } => (cached, scores) = (cached_tokens, all),
+            Output::Token(drawn) => tokens.push(drawn),
+            Output::Ended(ending) => return Reply { cached, scores, tokens, ending },
+        }
+    }
+}
+
+async fn run(engine: &Engine, job: &Job) -> Reply {
+    read(engine.submit(job.clone()).unwrap()).await
+}
