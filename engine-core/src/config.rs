@@ -55,6 +55,12 @@ pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
         .with_context(|| format!("{} is not valid", path.display()))
 }
 
+/// Whether the engine can run the model that `folder`'s config describes. It needs no weights, so
+/// it can be asked before they are downloaded.
+pub fn check_config(folder: &Path) -> Result<()> {
+    Config::read(folder).map(drop)
+}
+
 impl Config {
     pub(crate) fn read(folder: &Path) -> Result<Self> {
         let path = folder.join("config.json");

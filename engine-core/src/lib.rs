@@ -12,6 +12,7 @@ mod sequence;
 mod weights;
 mod worker;
 
+pub use config::check_config;
 pub use engine::{Engine, Limits, Load, Refusal};
 pub use job::{Ending, Job, Output, Outputs};
 pub use load::Options;

@@ -1,1 +1,101 @@
+//! The [`Backend`] over Roundhouse's own engine.
 
+use std::path::Path;
+use std::time::Duration;
+
+use async_stream::try_stream;
+use async_trait::async_trait;
+use roundhouse_api::{
+    Backend, Error, ErrorKind, Features, FinishReason, Generation, Load, Output, Outputs, Scores, Status,
+    Token,
+};
+use roundhouse_engine::{self as engine, Drawn, Ending, Engine, Job, Refusal, Sampler};
+pub use roundhouse_engine::{Isa, Options, check_config};
+
+pub struct Native(Engine);
+
+impl Native {
+    /// Loads the model in `folder`. This blocks.
+    pub fn load(folder: &Path, options: Options) -> anyhow::Result<Self> {
+        Engine::load(folder, options).map(Self)
+    }
+
+    fn refusal(&self, refusal: Refusal) -> Error {
+        match refusal {
+            Refusal::QueueFull => {
+                let message = format!("the engine is full, with {} sequences", self.0.limits().sequences);
+                Error::new(ErrorKind::Overloaded, message).retry_after(Duration::from_secs(1))
+            }
+            Refusal::Stopped => Error::new(ErrorKind::Unavailable, "the engine has stopped"),
+            Refusal::EmptyPrompt | Refusal::UnknownToken(_) | Refusal::TooLong => {
+                Error::new(ErrorKind::Invalid, format!("the engine refused the request: {refusal:?}"))
+            }
+        }
+    }
+}
+
+#[async_trait]
+impl Backend for Native {
+    async fn probe(&self) -> Result<Status, Error> {
+        let engine::Load { running, waiting, kv_tokens, preemptions } =
+            self.0.current_load().ok_or_else(|| self.refusal(Refusal::Stopped))?;
+        let limits = self.0.limits();
+        Ok(Status {
+            context: limits.context,
+            vocabulary: Some(limits.vocabulary),
+            features: Features { min_tokens: true, prompt_logprobs: true, cache_salt: true, every_id: true },
+            load: Some(Load { running, waiting, kv_tokens, kv_capacity: limits.kv_tokens, preemptions }),
+        })
+    }
+
+    async fn generate(&self, generation: Generation) -> Result<Outputs, Error> {
+        let mut outputs = self.0.submit(job(generation)).map_err(|refusal| self.refusal(refusal))?;
+        Ok(Box::pin(try_stream! {
+            let ending = loop {
+                yield match outputs.next().await {
+                    engine::Output::Prefilled { cached_tokens, scores: drawn } => {
+                        Output::Prefilled { cached_tokens, scores: drawn.into_iter().filter_map(scores).collect() }
+                    }
+                    engine::Output::Token(drawn) => {
+                        Output::Token(Token { count: 1, id: Some(drawn.token), bytes: None, scores: scores(drawn) })
+                    }
+                    engine::Output::Ended(ending) => break ending,
+                };
+            };
+            yield Output::Finished(match ending {
+                Ending::Stop => FinishReason::Stop,
+                Ending::Length => FinishReason::Length,
+                Ending::Failed(cause) => Err(Error::new(ErrorKind::Internal, cause))?,
+            });
+        }))
+    }
+}
+
+fn job(generation: Generation) -> Job {
+    let sampling = generation.sampling;
+    Job {
+        prompt: generation.prompt,
+        max_tokens: generation.max_tokens,
+        min_tokens: generation.min_tokens,
+        stop_tokens: generation.stop_tokens,
+        banned_tokens: generation.banned_end_tokens,
+        sampler: Sampler {
+            repetition_penalty: sampling.repetition_penalty as f32,
+            presence_penalty: sampling.presence_penalty as f32,
+            frequency_penalty: sampling.frequency_penalty as f32,
+            logit_bias: generation.logit_bias.into_iter().map(|(token, bias)| (token, bias as f32)).collect(),
+            temperature: sampling.temperature as f32,
+            top_k: sampling.top_k,
+            top_p: sampling.top_p as f32,
+            min_p: sampling.min_p as f32,
+        },
+        seed: generation.seed,
+        logprobs: generation.logprobs,
+        score_prompt: generation.prompt_logprobs,
+        cache_salt: generation.cache_salt.to_string(),
+    }
+}
+
+fn scores(drawn: Drawn) -> Option<Scores> {
+    Some(Scores { logprob: drawn.logprob?, top: drawn.top })
+}

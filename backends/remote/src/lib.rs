@@ -1,1 +1,7 @@
+//! Backends over HTTP, one file per engine.
 
+mod client;
+mod llamacpp;
+
+pub use client::{Client, Url};
+pub use llamacpp::LlamaCpp;

@@ -69,7 +69,6 @@ vectorised! {
 }
 
 #[inline(always)]
-#[expect(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
 fn attend_rows<S: Simd, const R: usize>(
     attention: &Attention,
     tile: &Tile,

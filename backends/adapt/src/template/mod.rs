@@ -1,0 +1,123 @@
+//! Chat templates, rendered as transformers renders them.
+
+#[cfg(test)]
+mod tests;
+mod tojson;
+
+use jiff::ZonedDateTime;
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::Serde;
+use minijinja::{AutoEscape, Environment, ErrorKind::InvalidOperation};
+use regex::Regex;
+use roundhouse_api::{Conversation, Error, Message, Role};
+use serde_json::{Map, Value, json};
+
+use crate::model::SPECIAL_TOKENS;
+use crate::shield::Shield;
+
+/// Instructions that one rendering may take: hundreds for each message of the longest conversation.
+const FUEL: u64 = 50_000_000;
+/// What `chat_template_kwargs` may not replace, beside the special tokens.
+const RESERVED: [&str; 5] = ["messages", "tools", "chat_template", "raise_exception", "strftime_now"];
+
+pub(crate) struct Template {
+    environment: Environment<'static>,
+    special_tokens: Map<String, Value>,
+    knows_developer: bool,
+    knows_effort: bool,
+}
+
+impl Template {
+    pub(crate) fn compile(source: &str, special_tokens: Map<String, Value>) -> anyhow::Result<Self> {
+        let mut environment = Environment::new();
+        environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+        environment.set_auto_escape_callback(|_| AutoEscape::None);
+        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        environment.set_fuel(Some(FUEL));
+        environment.set_debug(false);
+        environment.add_filter("tojson", tojson::tojson);
+        environment.add_function("raise_exception", |message: String| {
+            Err::<String, _>(minijinja::Error::new(InvalidOperation, message))
+        });
+        environment.add_function("strftime_now", |format: &str| strftime(&ZonedDateTime::now(), format));
+
+        // `{% generation %}` only marks text for training. Jinja reads every line ending as a line feed.
+        let source =
+            Regex::new(r"(\{%[-+]?\s*)generation(\s*[-+]?%\})")?.replace_all(source, "${1}if true${2}");
+        let source = Regex::new(r"(\{%[-+]?\s*)endgeneration\b")?
+            .replace_all(&source, "${1}endif")
+            .replace("\r\n", "\n");
+        let knows_developer = source.contains("'developer'") || source.contains("\"developer\"");
+        let knows_effort = source.contains("reasoning_effort");
+        environment.add_template_owned("chat", source)?;
+        Ok(Self { environment, special_tokens, knows_developer, knows_effort })
+    }
+
+    pub(crate) fn render(&self, conversation: &Conversation, shield: &Shield) -> Result<String, Error> {
+        let Conversation { messages, tools, reasoning_effort, template_variables } = conversation;
+        let is_reserved =
+            |name: &&String| RESERVED.iter().chain(&SPECIAL_TOKENS).any(|reserved| reserved == name);
+        if let Some(name) = template_variables.keys().find(is_reserved) {
+            return Err(Error::invalid("chat_template_kwargs", format!("cannot replace `{name}`")));
+        }
+        let mut variables = json!({
+            "messages": messages.iter().map(|message| self.message(message)).collect::<Value>(),
+            "tools": (!tools.is_empty()).then_some(tools),
+            "documents": null,
+            "add_generation_prompt": true,
+        });
+        match reasoning_effort.as_deref() {
+            Some(effort) if self.knows_effort => variables["reasoning_effort"] = effort.into(),
+            Some("none") => variables["enable_thinking"] = false.into(),
+            Some(_) => {
+                return Err(Error::unsupported(
+                    "reasoning_effort",
+                    "this model's chat template has no such setting",
+                ));
+            }
+            None => {}
+        }
+        template_variables.iter().for_each(|(name, value)| variables[name] = value.clone());
+        let mut variables = shield.protect(variables);
+        self.special_tokens.iter().for_each(|(name, token)| variables[name] = token.clone());
+
+        let rendered =
+            self.environment.get_template("chat").and_then(|template| template.render(Serde(&variables)));
+        rendered.map_err(|error| {
+            let cause = error.detail().map_or_else(|| error.kind().to_string(), str::to_owned);
+            Error::invalid("messages", format!("cannot be rendered by the model's chat template: {cause}"))
+        })
+    }
+
+    fn message(&self, message: &Message) -> Value {
+        let role = if message.role == Role::Developer && !self.knows_developer {
+            Role::System
+        } else {
+            message.role
+        };
+        let mut value = json!({"role": role, "content": message.content});
+        let optional = [
+            ("name", &message.name),
+            ("tool_call_id", &message.tool_call_id),
+            ("reasoning_content", &message.reasoning),
+        ];
+        for (key, text) in optional {
+            text.iter().for_each(|text| value[key] = text.as_str().into());
+        }
+        if !message.tool_calls.is_empty() {
+            let calls = message.tool_calls.iter().map(|call| {
+                // Templates expect an object, and encode it themselves.
+                let text = if call.arguments.trim().is_empty() { "{}" } else { &call.arguments };
+                let arguments = serde_json::from_str(text).unwrap_or_else(|_| Value::from(text));
+                json!({"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}})
+            });
+            value["tool_calls"] = calls.collect();
+        }
+        value
+    }
+}
+
+fn strftime(time: &ZonedDateTime, format: &str) -> Result<String, minijinja::Error> {
+    jiff::fmt::strtime::format(format, time)
+        .map_err(|error| minijinja::Error::new(InvalidOperation, error.to_string()))
+}

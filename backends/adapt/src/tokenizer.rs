@@ -1,0 +1,149 @@
+//! Text to ids and back.
+
+use anyhow::{Result, anyhow, bail};
+use roundhouse_api::{Error, ErrorKind};
+use serde_json::Value;
+use tokenizers::{DecoderWrapper, Model, OffsetType, PreTokenizer};
+
+use crate::shield::{self, Shield};
+
+/// Text longer than this is first counted in pieces of this size, since tokenizing takes over a
+/// hundred times the text's size in memory.
+const PIECE_BYTES: usize = 256 << 10;
+
+pub(crate) struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    /// Byte-level tokens spell each byte as one character; the others are SentencePiece's.
+    byte_level: bool,
+    size: usize,
+    pub(crate) shield: Shield,
+}
+
+impl Tokenizer {
+    pub(crate) fn parse(json: &str) -> Result<Self> {
+        let mut inner: tokenizers::Tokenizer = json.parse().map_err(|error| anyhow!("{error}"))?;
+        // Some files keep the settings of their training run, which would cut prompts in silence.
+        inner.with_padding(None).with_truncation(None).map_err(|error| anyhow!("{error}"))?;
+        let decoder =
+            inner.get_decoder().map_or(Ok(Value::Null), serde_json::to_value::<&DecoderWrapper>)?.to_string();
+        let byte_level = decoder.contains("ByteLevel");
+        if !byte_level && !decoder.contains('▁') {
+            bail!("its decoder is neither byte-level nor SentencePiece's, the two kinds that are supported");
+        }
+        let added = inner.get_added_tokens_decoder();
+        let size = added.keys().map(|id| *id as usize + 1).fold(inner.get_vocab_size(false), usize::max);
+        // DeepSeek's role markers are not flagged as special, but have the usual shape.
+        let barred = |text: &str| ["<|", "<｜"].iter().any(|opening| text.starts_with(opening));
+        let control = added.into_values().filter(|token| token.special || barred(&token.content));
+        Ok(Self {
+            shield: Shield::new(control.map(|token| token.content).collect())?,
+            inner,
+            byte_level,
+            size,
+        })
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.size
+    }
+
+    pub(crate) fn id(&self, token: &str) -> Option<u32> {
+        self.inner.token_to_id(token)
+    }
+
+    /// A raw prompt's ids, with the tokenizer's usual BOS, and the character that each starts at.
+    pub(crate) fn encode_raw(&self, text: &str) -> Result<(Vec<u32>, Vec<usize>), Error> {
+        let encoding = self.inner.encode_char_offsets(text, true).map_err(failure)?;
+        let mut end = 0;
+        let starts = encoding.get_offsets().iter().map(|offsets| {
+            // Offsets may leave out a token's leading space, which the previous token's end does not.
+            let start = if offsets.1 == 0 { end } else { offsets.0.min(end) };
+            end = end.max(offsets.1);
+            start
+        });
+        Ok((encoding.get_ids().to_vec(), starts.collect()))
+    }
+
+    /// A template's output. It prints its own BOS, and what the [`Shield`] marked stays text.
+    pub(crate) fn encode_rendered(&self, text: &str) -> Result<Vec<u32>, Error> {
+        let encode = || {
+            let mut splits =
+                self.inner.get_added_vocabulary().extract_and_normalize(self.inner.get_normalizer(), text);
+            if text.contains(shield::MARK) {
+                splits.normalize(|split| {
+                    split.filter(shield::unmark());
+                    Ok(())
+                })?;
+            }
+            if let Some(pre_tokenizer) = self.inner.get_pre_tokenizer() {
+                pre_tokenizer.pre_tokenize(&mut splits)?;
+            }
+            splits.tokenize(|split| self.inner.get_model().tokenize(split.get()))?;
+            splits.into_encoding(None, 0, OffsetType::None)
+        };
+        Ok(encode().map_err(failure)?.get_ids().to_vec())
+    }
+
+    /// If `text` is long and far beyond `limit` tokens, a number of tokens that it exceeds.
+    pub(crate) fn far_beyond(&self, mut text: &str, limit: usize) -> Result<Option<usize>, Error> {
+        let mut count = 0;
+        while text.len() > PIECE_BYTES {
+            let (piece, rest) = text.split_at(text.floor_char_boundary(PIECE_BYTES));
+            // A cut can add a token or two.
+            count += self.encode_rendered(piece)?.len().saturating_sub(8);
+            if count > limit {
+                return Ok(Some(count));
+            }
+            text = rest;
+        }
+        Ok(None)
+    }
+
+    /// Special tokens leave no text in a reply.
+    pub(crate) fn is_special(&self, id: u32) -> bool {
+        self.inner
+            .get_added_vocabulary()
+            .get_added_tokens_decoder()
+            .get(&id)
+            .is_some_and(|token| token.special)
+    }
+
+    /// What a token spells, which may be part of a character. The rows that pad a model's vocabulary
+    /// spell nothing.
+    pub(crate) fn bytes(&self, id: u32) -> Vec<u8> {
+        if let Some(added) = self.inner.get_added_vocabulary().get_added_tokens_decoder().get(&id) {
+            return if self.byte_level || added.special {
+                added.content.clone().into()
+            } else {
+                piece_bytes(&added.content)
+            };
+        }
+        let token = self.inner.get_model().id_to_token(id).unwrap_or_default();
+        if self.byte_level {
+            token.chars().map(byte_of).collect::<Option<_>>().unwrap_or_else(|| token.into_bytes())
+        } else {
+            piece_bytes(&token)
+        }
+    }
+}
+
+fn failure(error: tokenizers::Error) -> Error {
+    Error::new(ErrorKind::Invalid, format!("the prompt cannot be tokenized: {error}"))
+}
+
+fn piece_bytes(piece: &str) -> Vec<u8> {
+    let hex = piece.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>'));
+    match hex.and_then(|hex| u8::from_str_radix(hex, 16).ok()) {
+        Some(byte) => vec![byte],
+        None => piece.replace('▁', " ").into_bytes(),
+    }
+}
+
+/// In a byte-level vocabulary a printable byte stands for itself, and the others, in order, for the
+/// characters from U+0100 on.
+fn byte_of(c: char) -> Option<u8> {
+    match u32::from(c) {
+        code @ ..=0xff => Some(code as u8),
+        code => (0..=0x20).chain(0x7f..=0xa0).chain([0xad]).nth(code as usize - 0x100),
+    }
+}

@@ -1,0 +1,79 @@
+use std::fmt;
+use std::time::Duration;
+
+/// Decides an error's status, and whether another backend is worth trying.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ErrorKind {
+    Invalid,
+    /// A valid request for something that cannot be honoured here.
+    Unsupported,
+    ContextLength,
+    Unauthorized,
+    Forbidden,
+    UnknownModel,
+    UnknownRoute,
+    WrongMethod,
+    TooLarge,
+    /// A tenant's own limit.
+    RateLimited,
+    /// The engine's queue is full.
+    Overloaded,
+    Unavailable,
+    /// The engine failed, or said something that makes no sense.
+    BadBackend,
+    Timeout,
+    Internal,
+}
+
+impl ErrorKind {
+    /// Whether the request itself is at fault, so that sending it again cannot help.
+    pub fn is_callers_fault(self) -> bool {
+        matches!(self, Self::Invalid | Self::Unsupported | Self::ContextLength)
+    }
+
+    /// Whether the same request could succeed on another backend.
+    pub fn is_backend_specific(self) -> bool {
+        use ErrorKind::*;
+        matches!(self, Unsupported | ContextLength | Overloaded | Unavailable | BadBackend | Timeout)
+    }
+}
+
+/// The message is shown to the caller. It never holds a key or a backend's address.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Error {
+    pub kind: ErrorKind,
+    pub message: String,
+    pub param: Option<String>,
+    pub retry_after: Option<Duration>,
+}
+
+impl Error {
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into(), param: None, retry_after: None }
+    }
+
+    /// `problem` goes on from the parameter's name: "must be ...".
+    pub fn invalid(param: &str, problem: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Invalid, format!("`{param}` {problem}")).about(param)
+    }
+
+    pub fn unsupported(param: &str, reason: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Unsupported, format!("`{param}` is not supported: {reason}")).about(param)
+    }
+
+    pub fn about(self, param: &str) -> Self {
+        Self { param: Some(param.to_owned()), ..self }
+    }
+
+    pub fn retry_after(self, wait: Duration) -> Self {
+        Self { retry_after: Some(wait), ..self }
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}

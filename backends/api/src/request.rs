@@ -1,0 +1,52 @@
+use std::sync::Arc;
+
+use serde_json::{Map, Value};
+
+use crate::{Conversation, SamplingOverrides};
+
+/// Who is asking.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Caller {
+    pub tenant: Arc<str>,
+    /// Callers share cached prefixes only if their salts are equal.
+    pub cache_salt: Arc<str>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Prompt {
+    Tokens(Vec<u32>),
+    Text(String),
+    Chat(Conversation),
+}
+
+impl Prompt {
+    /// The parameter that an error about this prompt names.
+    pub fn param(&self) -> &'static str {
+        if matches!(self, Self::Chat(_)) { "messages" } else { "prompt" }
+    }
+}
+
+/// What a caller wants generated, whichever API it came by. Its values are within their ranges.
+#[derive(Clone, Debug, Default)]
+pub struct Request {
+    pub caller: Caller,
+    pub model: String,
+    pub prompts: Vec<Prompt>,
+    /// Choices for each prompt. They are numbered prompt by prompt.
+    pub n: usize,
+    /// `None` is the rest of the context.
+    pub max_tokens: Option<usize>,
+    pub min_tokens: usize,
+    pub sampling: SamplingOverrides,
+    pub seed: Option<u64>,
+    pub logit_bias: Vec<(u32, f64)>,
+    pub stop: Vec<String>,
+    pub stop_token_ids: Vec<u32>,
+    pub ignore_eos: bool,
+    /// Report logprobs, with this many alternatives.
+    pub logprobs: Option<u8>,
+    /// Start each choice with its prompt.
+    pub echo: bool,
+    /// Fields unknown to the gateway, which the operator has it pass to the engine.
+    pub forwarded: Map<String, Value>,
+}

@@ -1,0 +1,132 @@
+//! The one place that names drivers: their settings, and how each becomes a backend.
+
+use std::num::{NonZeroU32, NonZeroUsize};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use clap::ValueEnum;
+use roundhouse_api::Backend;
+use roundhouse_native::{Isa, Native, Options};
+use roundhouse_remote::{Client, LlamaCpp, Url};
+use serde::Deserialize;
+use toml::Spanned;
+use toml::de::ValueDeserializer;
+
+use crate::config::{Fault, Text, parsed};
+use crate::hub::Source;
+
+#[derive(Clone)]
+pub enum Driver {
+    Native(NativeSettings),
+    LlamaCpp(RemoteSettings),
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct NativeSettings {
+    pub model: Text,
+    #[serde(default, deserialize_with = "parsed")]
+    pub device: Option<Device>,
+    pub threads: Option<NonZeroUsize>,
+    #[serde(default, deserialize_with = "parsed")]
+    pub isa: Option<Isa>,
+    pub kv_cache_tokens: Option<NonZeroUsize>,
+    pub step_tokens: Option<NonZeroUsize>,
+    pub max_running: Option<NonZeroUsize>,
+    pub max_queued: Option<usize>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Device {
+    Auto,
+    Cpu,
+    Cuda,
+    Hip,
+}
+
+impl std::str::FromStr for Device {
+    type Err = &'static str;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        ValueEnum::from_str(name, true).map_err(|_| "`device` must be auto, cpu, cuda or hip")
+    }
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct RemoteSettings {
+    #[serde(deserialize_with = "url")]
+    url: Url,
+    model: Option<Text>,
+    api_key: Option<Text>,
+    timeout_seconds: Option<NonZeroU32>,
+}
+
+fn url<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Url, D::Error> {
+    Text::deserialize(input)?.0.parse().map_err(serde::de::Error::custom)
+}
+
+impl Driver {
+    pub fn from_config(name: &Spanned<String>, settings: ValueDeserializer) -> Result<Self, Fault> {
+        Ok(match name.get_ref().to_ascii_lowercase().as_str() {
+            "native" => Self::Native(NativeSettings::deserialize(settings)?),
+            "llamacpp" => Self::LlamaCpp(RemoteSettings::deserialize(settings)?),
+            _ => {
+                return Err(Fault::at(
+                    name,
+                    format!("there is no driver `{name}`; use one of native, llamacpp"),
+                ));
+            }
+        })
+    }
+
+    /// A local backend runs in this process, brings its own tokenizer, and is part of `/health`.
+    pub fn is_local(&self) -> bool {
+        matches!(self, Self::Native(_))
+    }
+
+    /// Where a local backend's model is.
+    pub fn source(&self, base: &Path) -> Result<Option<Source>> {
+        match self {
+            Self::Native(settings) => Source::find(&settings.model.0, base).map(Some),
+            Self::LlamaCpp(_) => Ok(None),
+        }
+    }
+
+    /// Downloads a local backend's model if need be, and returns its folder.
+    pub async fn fetch(&self, base: &Path) -> Result<Option<PathBuf>> {
+        let Some(source) = self.source(base)? else { return Ok(None) };
+        source.model(roundhouse_native::check_config).await.map(Some)
+    }
+
+    /// `folder` is what [`Driver::fetch`] returned. This blocks while a model loads.
+    pub fn open(self, folder: Option<&Path>) -> Result<Arc<dyn Backend>> {
+        match (self, folder) {
+            (Self::Native(settings), Some(folder)) => {
+                let NativeSettings {
+                    device,
+                    threads,
+                    isa,
+                    kv_cache_tokens,
+                    step_tokens,
+                    max_running,
+                    max_queued,
+                    ..
+                } = settings;
+                if matches!(device, Some(Device::Cuda | Device::Hip)) {
+                    bail!("this version runs models on the CPU only; use the device `cpu` or `auto`");
+                }
+                let options = Options { threads, isa, kv_cache_tokens, step_tokens, max_running, max_queued };
+                Ok(Arc::new(Native::load(folder, options)?))
+            }
+            (Self::Native(_), None) => bail!("the model has not been fetched"),
+            (Self::LlamaCpp(RemoteSettings { url, model, api_key, timeout_seconds }), _) => {
+                let silence = Duration::from_secs(timeout_seconds.map_or(600, NonZeroU32::get).into());
+                let client = Client::new(url, api_key.as_ref().map(|key| key.0.as_str()), silence)?;
+                Ok(Arc::new(LlamaCpp::new(client, model.map(|model| model.0))))
+            }
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! Reads a JSON request field by field. Each error names its parameter and the allowed values, `null`
+//! means absent, and whatever is not read is reported.
+
+use std::ops::RangeInclusive;
+
+use roundhouse_api::Error;
+use serde_json::{Map, Value};
+
+/// A value, and its path in the request.
+pub(super) struct Field {
+    pub(super) path: String,
+    pub(super) value: Value,
+}
+
+/// An object that is being read.
+pub(super) struct Fields {
+    /// With a trailing dot, unless this is the request itself.
+    prefix: String,
+    map: Map<String, Value>,
+    known: Vec<&'static str>,
+}
+
+/// A field that nobody asked for.
+pub(super) struct Unknown {
+    pub(super) field: Field,
+    /// The nearest known name, for the first few.
+    pub(super) nearest: Option<&'static str>,
+}
+
+impl Fields {
+    pub(super) fn root(map: Map<String, Value>) -> Self {
+        Self { prefix: String::new(), map, known: Vec::new() }
+    }
+
+    pub(super) fn take(&mut self, name: &'static str) -> Option<Field> {
+        self.known.push(name);
+        // The entry stays, emptied, so that the rest keep their order.
+        let value = self.map.get_mut(name).map(Value::take).filter(|value| !value.is_null())?;
+        Some(Field { path: format!("{}{name}", self.prefix), value })
+    }
+
+    pub(super) fn require(&mut self, name: &'static str) -> Result<Field, Error> {
+        self.take(name).ok_or_else(|| Error::invalid(&format!("{}{name}", self.prefix), "is required"))
+    }
+
+    /// Reads a field with `read`, if it is there.
+    pub(super) fn get<T>(
+        &mut self,
+        name: &'static str,
+        read: impl FnOnce(Field) -> Result<T, Error>,
+    ) -> Result<Option<T>, Error> {
+        self.take(name).map(read).transpose()
+    }
+
+    pub(super) fn flag(&mut self, name: &'static str) -> Result<bool, Error> {
+        Ok(self.get(name, Field::boolean)?.unwrap_or(false))
+    }
+
+    /// Refuses a known field that cannot be honoured, unless its value is `harmless`.
+    pub(super) fn refuse(
+        &mut self,
+        name: &'static str,
+        harmless: &[Value],
+        reason: &str,
+    ) -> Result<(), Error> {
+        match self.take(name).filter(|field| !harmless.contains(&field.value)) {
+            Some(field) => Err(Error::unsupported(&field.path, reason)),
+            None => Ok(()),
+        }
+    }
+
+    pub(super) fn finish(self, unknown: &mut Vec<Unknown>) {
+        for (name, value) in self.map.into_iter().filter(|(_, value)| !value.is_null()) {
+            let distance = |known: &&str| strsim::damerau_levenshtein(&name.to_lowercase(), known);
+            let worth_it = unknown.len() < 64 && name.len() < 64;
+            let nearest = self.known.iter().copied().filter(|_| worth_it).min_by_key(distance);
+            unknown.push(Unknown { field: Field { path: format!("{}{name}", self.prefix), value }, nearest });
+        }
+    }
+}
+
+impl Field {
+    /// `expected` goes on from "must be".
+    pub(super) fn wrong(&self, expected: impl std::fmt::Display) -> Error {
+        Error::invalid(&self.path, format!("must be {expected}"))
+    }
+
+    pub(super) fn boolean(self) -> Result<bool, Error> {
+        self.value.as_bool().ok_or_else(|| self.wrong("true or false"))
+    }
+
+    pub(super) fn string(self) -> Result<String, Error> {
+        match self.value {
+            Value::String(text) => Ok(text),
+            _ => Err(self.wrong("a string")),
+        }
+    }
+
+    pub(super) fn one_of<T: Copy>(self, allowed: &[(&str, T)]) -> Result<T, Error> {
+        let found = allowed.iter().find(|(name, _)| self.value == *name).map(|(_, meaning)| *meaning);
+        found.ok_or_else(|| {
+            self.wrong(format!("one of {}", Vec::from_iter(allowed.iter().map(|(name, _)| *name)).join(", ")))
+        })
+    }
+
+    pub(super) fn number(self, range: RangeInclusive<f64>) -> Result<f64, Error> {
+        let number = self.value.as_f64().filter(|number| range.contains(number));
+        number.ok_or_else(|| self.wrong(format!("a number from {} to {}", range.start(), range.end())))
+    }
+
+    /// `3.0` counts, as it does in JSON Schema.
+    pub(super) fn integer(self, range: RangeInclusive<i64>) -> Result<i64, Error> {
+        let whole = || self.value.as_f64().filter(|number| number.fract() == 0.0).map(|number| number as i64);
+        self.value.as_i64().or_else(whole).filter(|integer| range.contains(integer)).ok_or_else(
+            || match range.into_inner() {
+                (least, i64::MAX) => self.wrong(format!("an integer of at least {least}")),
+                (least, most) => self.wrong(format!("an integer from {least} to {most}")),
+            },
+        )
+    }
+
+    pub(super) fn token_id(self) -> Result<u32, Error> {
+        Ok(self.integer(0..=u32::MAX.into())? as u32)
+    }
+
+    /// Reads each item of a list whose length is in `range`.
+    pub(super) fn list<T>(
+        self,
+        range: RangeInclusive<usize>,
+        mut read: impl FnMut(Field) -> Result<T, Error>,
+    ) -> Result<Vec<T>, Error> {
+        match self.value {
+            Value::Array(items) if range.contains(&items.len()) => {
+                let field = |(index, value)| Field { path: format!("{}[{index}]", self.path), value };
+                items.into_iter().enumerate().map(field).map(&mut read).collect()
+            }
+            _ => Err(self.wrong(format!("a list of {} to {} items", range.start(), range.end()))),
+        }
+    }
+
+    pub(super) fn map(self) -> Result<Map<String, Value>, Error> {
+        match self.value {
+            Value::Object(map) => Ok(map),
+            _ => Err(self.wrong("an object")),
+        }
+    }
+
+    pub(super) fn object(self) -> Result<Fields, Error> {
+        Ok(Fields { prefix: format!("{}.", self.path), map: self.map()?, known: Vec::new() })
+    }
+}

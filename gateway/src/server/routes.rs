@@ -1,0 +1,144 @@
+//! Which paths exist, and who may call each. A route needs a key unless it says otherwise here.
+
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use http::header::AUTHORIZATION;
+use http::request::Parts;
+use http::{HeaderMap, Method};
+use percent_encoding::percent_decode_str;
+use roundhouse_api::{Caller, Error, ErrorKind};
+use roundhouse_policies::Identity;
+use serde_json::json;
+use tokio::sync::watch;
+
+use super::browser::{self, Cors};
+use super::{Body, Response};
+use crate::config::{Config, UnknownFields};
+use crate::gateway::Gateway;
+use crate::{metrics, openai};
+
+/// What all listeners share.
+pub struct App {
+    /// Set once the models have loaded.
+    gateway: OnceLock<Gateway>,
+    identity: Identity,
+    local_only: bool,
+    unknown_fields: UnknownFields,
+    pub(super) cors: Cors,
+    pub(super) max_body_bytes: usize,
+    pub(super) write_timeout: Duration,
+    /// Each open request holds a receiver.
+    pub(super) open_requests: watch::Sender<()>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Scope {
+    Everything,
+    /// `/metrics` without a key, `/health`, and nothing else.
+    Metrics,
+}
+
+/// A request that may go ahead.
+pub(super) enum Route {
+    Health,
+    Metrics,
+    Preflight(Response),
+    Models(Caller),
+    Model(Caller, String),
+    Generate(Caller, openai::Api),
+}
+
+impl App {
+    pub fn new(config: &Config, local_only: bool) -> Self {
+        Self {
+            gateway: OnceLock::new(),
+            identity: Identity::new(
+                &config.tenants(),
+                config.admin_key.as_ref().map(|key| key.get_ref().0.as_str()),
+            ),
+            local_only,
+            unknown_fields: config.unknown_fields.unwrap_or(UnknownFields::Ignore),
+            cors: Cors(config.cors_origins.iter().map(|origin| origin.get_ref().0.clone()).collect()),
+            max_body_bytes: config.max_body_bytes.get(),
+            write_timeout: Duration::from_secs(config.write_timeout_seconds.get().into()),
+            open_requests: watch::Sender::new(()),
+        }
+    }
+
+    pub fn open(&self, gateway: Gateway) {
+        self.gateway.get_or_init(|| gateway);
+    }
+
+    /// Returns when no request is open.
+    pub async fn idle(&self) {
+        self.open_requests.closed().await;
+    }
+
+    /// Decides from the head alone, so that a caller without a key cannot make us read a body.
+    pub(super) fn route(&self, request: &Parts, scope: Scope) -> Result<Route, Error> {
+        let (path, key) = (request.uri.path().trim_end_matches('/'), bearer(&request.headers));
+        let method = if request.method == Method::HEAD { &Method::GET } else { &request.method };
+        let unknown =
+            || Error::new(ErrorKind::UnknownRoute, format!("there is no route {:.200}", request.uri.path()));
+        if self.local_only && scope == Scope::Everything {
+            browser::require_local(&request.headers)?;
+        }
+        let (expected, route) = match (path, scope) {
+            ("/health", _) => (Method::GET, Route::Health),
+            ("/metrics", Scope::Metrics) => (Method::GET, Route::Metrics),
+            (_, Scope::Metrics) => return Err(unknown()),
+            ("/metrics", _) => (Method::GET, self.identity.operator(key).map(|()| Route::Metrics)?),
+            _ if method == Method::OPTIONS && self.cors.allowed_origin(&request.headers).is_some() => {
+                (Method::OPTIONS, Route::Preflight(browser::preflight(&request.headers)))
+            }
+            _ => {
+                let caller = self.identity.caller(key)?;
+                match path {
+                    "/v1/chat/completions" => (Method::POST, Route::Generate(caller, openai::Api::Chat)),
+                    "/v1/completions" => (Method::POST, Route::Generate(caller, openai::Api::Completions)),
+                    "/v1/models" => (Method::GET, Route::Models(caller)),
+                    _ => {
+                        let id = path.strip_prefix("/v1/models/").ok_or_else(unknown)?;
+                        (
+                            Method::GET,
+                            Route::Model(caller, percent_decode_str(id).decode_utf8_lossy().into_owned()),
+                        )
+                    }
+                }
+            }
+        };
+        if *method == expected {
+            Ok(route)
+        } else {
+            Err(Error::new(ErrorKind::WrongMethod, format!("{path:.200} takes {expected}")))
+        }
+    }
+
+    pub(super) async fn respond(&self, route: Route, id: &str, body: Vec<u8>) -> Result<Response, Error> {
+        let loading = || {
+            Error::new(ErrorKind::Unavailable, "the models are loading").retry_after(Duration::from_secs(1))
+        };
+        let gateway = self.gateway.get().ok_or_else(loading);
+        match route {
+            Route::Preflight(response) => Ok(response),
+            Route::Health => gateway?.health().await.map(|()| Response::json(&json!({"status": "ok"}))),
+            Route::Metrics => {
+                let text = metrics::render(gateway?)
+                    .await
+                    .map_err(|error| Error::new(ErrorKind::Internal, error.to_string()))?;
+                Ok(Response::new("text/plain; version=0.0.4; charset=utf-8", Body::Whole(text.into())))
+            }
+            Route::Models(caller) => Ok(openai::models(gateway?, &caller)),
+            Route::Model(caller, model) => openai::model(gateway?, &caller, &model),
+            Route::Generate(caller, api) => {
+                openai::generate(gateway?, api, caller, id, body, self.unknown_fields).await
+            }
+        }
+    }
+}
+
+fn bearer(headers: &HeaderMap) -> Option<&str> {
+    let (scheme, key) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then_some(key.trim())
+}

@@ -1,0 +1,151 @@
+//! One request and its response on a pingora connection.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures::StreamExt;
+use http::header::{CACHE_CONTROL, CONTENT_LENGTH, EXPECT, TRANSFER_ENCODING};
+use http::{Method, Version};
+use pingora_core::ErrorType;
+use pingora_core::apps::{HttpPersistentSettings, HttpServerApp, ReusedHttpStream};
+use pingora_core::protocols::http::ServerSession;
+use pingora_core::server::ShutdownWatch;
+use pingora_http::ResponseHeader;
+use roundhouse_api::{Error, ErrorKind};
+use tokio::time::{sleep, timeout};
+
+use super::routes::Route;
+use super::{App, Body, Response, Scope, browser};
+use crate::openai;
+
+/// For an idle connection, and the head of its next request. Longer than load balancers' usual 60 s.
+const KEEP_ALIVE: Duration = Duration::from_secs(75);
+const BODY_TIMEOUT: Duration = Duration::from_secs(120);
+/// How long the body of a refused request is read and dropped. Most clients send all of it before
+/// they look for an answer, and would otherwise see a reset instead of the error.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
+/// A silent stream gets a comment this often, so that proxies keep it open.
+const HEARTBEAT: Duration = Duration::from_secs(15);
+
+pub(super) struct Listener {
+    pub(super) app: Arc<App>,
+    pub(super) scope: Scope,
+}
+
+#[async_trait]
+impl HttpServerApp for Listener {
+    async fn process_new_http(
+        self: &Arc<Self>,
+        mut session: ServerSession,
+        stopping: &ShutdownWatch,
+    ) -> Option<ReusedHttpStream> {
+        match timeout(KEEP_ALIVE, session.read_request()).await.ok()? {
+            Ok(true) => {}
+            Err(error) if *error.etype() == ErrorType::InvalidHTTPHeader => {
+                session.respond_error(400).await.ok()?;
+                return None;
+            }
+            Ok(false) | Err(_) => return None,
+        }
+        let _open = self.app.open_requests.subscribe();
+        let keep_alive = session.get_keepalive().filter(|_| !*stopping.borrow());
+        session.set_keepalive(keep_alive.map(|_| KEEP_ALIVE.as_secs()));
+        session.set_write_timeout(Some(self.app.write_timeout));
+        session.set_total_drain_timeout(Some(DRAIN_TIMEOUT));
+
+        let id = format!("{:032x}", fastrand::u128(..));
+        let mut response =
+            self.answer(&mut session, &id).await?.unwrap_or_else(|error| openai::error_response(&error));
+        if let Some(origin) = self.app.cors.allowed_origin(&session.req_header().headers) {
+            response = browser::share(response, &origin);
+        }
+        let request = session.req_header();
+        tracing::debug!(id, method = %request.method, path = ?request.uri.path(), status = response.status.as_u16());
+        write(&mut session, response.with("x-request-id", id)).await?;
+
+        session.drain_request_body().await.ok()?;
+        let settings = HttpPersistentSettings::for_session(&session);
+        Some(ReusedHttpStream::from_reusable_stream(session.finish().await.ok()??, settings))
+    }
+}
+
+impl Listener {
+    /// `None` if the client has left, which cancels the work.
+    async fn answer(&self, session: &mut ServerSession, id: &str) -> Option<Result<Response, Error>> {
+        let route = match self.app.route(session.req_header(), self.scope) {
+            Ok(route @ Route::Generate(..)) => route,
+            Ok(route) => return Some(self.app.respond(route, id, Vec::new()).await),
+            Err(error) => return Some(Err(error)),
+        };
+        let body = match timeout(BODY_TIMEOUT, read_body(session, self.app.max_body_bytes)).await.ok()? {
+            Ok(body) => body,
+            Err(error) => return Some(Err(error)),
+        };
+        tokio::select! {
+            biased;
+            response = self.app.respond(route, id, body) => Some(response),
+            _ = session.read_body_or_idle(true) => None,
+        }
+    }
+}
+
+async fn read_body(session: &mut ServerSession, limit: usize) -> Result<Vec<u8>, Error> {
+    let too_large =
+        || Error::new(ErrorKind::TooLarge, format!("the request's body is over the limit of {limit} bytes"));
+    let broken = |_| Error::new(ErrorKind::Invalid, "the request's body broke off, or its framing is wrong");
+    let announced =
+        session.get_header(CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse::<usize>().ok());
+    if announced.is_some_and(|length| length > limit) {
+        return Err(too_large());
+    }
+    if session.get_header_bytes(EXPECT).eq_ignore_ascii_case(b"100-continue") {
+        session.write_continue_response().await.map_err(broken)?;
+    }
+    let mut body = Vec::new();
+    while let Some(part) = session.read_request_body().await.map_err(broken)? {
+        if body.len() + part.len() > limit {
+            return Err(too_large());
+        }
+        body.extend_from_slice(&part);
+    }
+    Ok(body)
+}
+
+/// `None` if the client has left or has stopped reading.
+async fn write(session: &mut ServerSession, Response { status, headers, body }: Response) -> Option<()> {
+    let mut head = ResponseHeader::build(status, Some(headers.len() + 4)).ok()?;
+    for (name, value) in &headers {
+        head.append_header(name, value).ok()?;
+    }
+    let mut events = match body {
+        Body::Whole(bytes) => {
+            head.insert_header(CONTENT_LENGTH, bytes.len()).ok()?;
+            session.write_response_header(Box::new(head)).await.ok()?;
+            if session.req_header().method != Method::HEAD {
+                session.write_response_body(bytes, true).await.ok()?;
+            }
+            return session.finish_body().await.ok();
+        }
+        Body::Events(events) => events.ready_chunks(32),
+    };
+    if session.req_header().version == Version::HTTP_11 {
+        head.insert_header(TRANSFER_ENCODING, "chunked").ok()?;
+    } else {
+        session.set_keepalive(None);
+    }
+    head.insert_header(CACHE_CONTROL, "no-cache").ok()?;
+    head.insert_header("x-accel-buffering", "no").ok()?;
+    session.write_response_header(Box::new(head)).await.ok()?;
+    loop {
+        let text = tokio::select! {
+            ready = events.next() => ready.map(|events| events.concat()),
+            _ = session.read_body_or_idle(true) => return None,
+            () = sleep(HEARTBEAT) => Some(":\n\n".to_owned()),
+        };
+        let Some(text) = text else { break };
+        session.write_response_body(Bytes::from(text), false).await.ok()?;
+    }
+    session.finish_body().await.ok()
+}

@@ -1,0 +1,103 @@
+//! Counts requests and tokens, however a reply ends. It sits behind [`crate::Access`], so that its
+//! labels are names from the config.
+
+use std::time::Instant;
+
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::Registry;
+use roundhouse_api::{Error, ErrorKind, Event, Request, Usage};
+
+use crate::{Permit, Policy};
+
+type Labels<const N: usize> = [(&'static str, String); N];
+
+#[derive(Clone)]
+pub struct Meter {
+    requests: Family<Labels<3>, Counter>,
+    tokens: Family<Labels<3>, Counter>,
+    in_flight: Family<Labels<2>, Gauge>,
+    first_token: Family<Labels<2>, Histogram>,
+}
+
+impl Meter {
+    pub fn new(registry: &mut Registry) -> Self {
+        let meter = Self {
+            requests: Family::default(),
+            tokens: Family::default(),
+            in_flight: Family::default(),
+            first_token: Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.01, 2.0, 14))),
+        };
+        registry.register("requests", "Generation requests, by how they ended", meter.requests.clone());
+        registry.register(
+            "tokens",
+            "Tokens of ended requests; cached ones are among the prompt's",
+            meter.tokens.clone(),
+        );
+        registry.register("requests_in_flight", "Requests that have not ended", meter.in_flight.clone());
+        registry.register(
+            "time_to_first_token_seconds",
+            "From admission to the first token",
+            meter.first_token.clone(),
+        );
+        meter
+    }
+}
+
+impl Policy for Meter {
+    type Permit = Reading;
+
+    fn admit(&self, request: &Request) -> Result<Reading, Error> {
+        let labels = [("tenant", request.caller.tenant.to_string()), ("model", request.model.clone())];
+        self.in_flight.get_or_create(&labels).inc();
+        Ok(Reading {
+            meter: self.clone(),
+            labels,
+            admitted: Some(Instant::now()),
+            usage: Usage::default(),
+            outcome: "cancelled",
+        })
+    }
+}
+
+pub struct Reading {
+    meter: Meter,
+    labels: Labels<2>,
+    /// Until the first token.
+    admitted: Option<Instant>,
+    usage: Usage,
+    outcome: &'static str,
+}
+
+impl Permit for Reading {
+    fn observe(&mut self, event: Result<&Event, &Error>) {
+        match event.map_err(|error| error.kind) {
+            Ok(Event::Done) => self.outcome = "done",
+            Ok(event) => self.usage.count(event),
+            Err(ErrorKind::RateLimited | ErrorKind::Overloaded) => self.outcome = "limited",
+            Err(kind) if kind.is_callers_fault() => self.outcome = "refused",
+            Err(_) => self.outcome = "failed",
+        }
+        if let Some(admitted) = self.admitted.take_if(|_| self.usage.output_tokens > 0) {
+            self.meter.first_token.get_or_create(&self.labels).observe(admitted.elapsed().as_secs_f64());
+        }
+    }
+}
+
+impl Drop for Reading {
+    fn drop(&mut self) {
+        let Self { meter, labels, usage, .. } = &*self;
+        let with = |name, value: &str| [labels[0].clone(), labels[1].clone(), (name, value.to_owned())];
+        for (kind, count) in [
+            ("prompt", usage.prompt_tokens),
+            ("cached", usage.cached_tokens),
+            ("output", usage.output_tokens),
+        ] {
+            meter.tokens.get_or_create(&with("kind", kind)).inc_by(count as u64);
+        }
+        meter.requests.get_or_create(&with("outcome", self.outcome)).inc();
+        meter.in_flight.get_or_create(labels).dec();
+    }
+}
