@@ -101,6 +101,8 @@ async fn read_body(session: &mut ServerSession, limit: usize) -> Result<Vec<u8>,
         return Err(too_large());
     }
     if session.get_header_bytes(EXPECT).eq_ignore_ascii_case(b"100-continue") {
+        // Pingora would take this for an early answer, and close the connection afterwards.
+        session.set_close_on_response_before_downstream_finish(false);
         session.write_continue_response().await.map_err(broken)?;
     }
     let mut body = Vec::new();

@@ -1,0 +1,41 @@
+//! Against real things: SmolLM2, transformers' outputs, OpenAI's schemas and client, and llama-server.
+
+mod llama_server;
+mod reference;
+mod schema;
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use crate::support::Server;
+
+const SMOL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+
+fn shared(path: &str) -> String {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared").join(path);
+    std::fs::read_to_string(&path).unwrap_or_else(|error| panic!("{}: {error}", path.display()))
+}
+
+fn given(variable: &str) -> PathBuf {
+    std::env::var_os(variable).unwrap_or_else(|| panic!("{variable} is not set; see .ci/run")).into()
+}
+
+/// The binary, with the user's own cache and hub.
+fn serve(arguments: &[&str]) -> Server {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_roundhouse"));
+    command.arg("serve").args(arguments);
+    Server::spawn(command, tempfile::tempdir().unwrap())
+}
+
+#[test]
+#[ignore = "needs SmolLM2, and OPENAI_PYTHON: a Python with the openai package"]
+fn the_official_client_works() {
+    let server = serve(&[SMOL]);
+    let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/server/real/openai_client.py");
+    let output = Command::new(given("OPENAI_PYTHON"))
+        .arg(script)
+        .arg(format!("http://{}/v1", server.address))
+        .output()
+        .unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+}

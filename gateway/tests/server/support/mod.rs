@@ -1,0 +1,32 @@
+mod fake;
+mod model;
+mod server;
+#[path = "../../../../engine-core/tests/engine/tiny.rs"]
+mod tiny;
+
+use std::time::{Duration, Instant};
+
+pub use fake::{Fake, Script, finished, token};
+pub use model::*;
+use serde_json::{Value, json};
+pub use server::{Reply, Server, roundhouse};
+
+/// Waits for something that another process does. The limit only keeps a failure from hanging.
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < Duration::from_secs(60), "this never happened: {what}");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+/// `base` with the fields of `extra` added.
+pub fn merged(mut base: Value, extra: Value) -> Value {
+    base.as_object_mut().unwrap().extend(extra.as_object().unwrap().clone());
+    base
+}
+
+pub fn says(text: &str) -> Value {
+    json!([{"role": "user", "content": text}])
+}
