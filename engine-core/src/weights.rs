@@ -30,6 +30,7 @@ struct Entry {
     info: TensorInfo,
 }
 
+#[derive(Clone)]
 pub(crate) struct Stored {
     file: Arc<File>,
     offset: u64,
@@ -141,6 +142,10 @@ impl Tensor for Stored {
 
     fn shape(&self) -> (usize, usize) {
         self.shape
+    }
+
+    fn share(&self) -> Option<Box<dyn Tensor + Send>> {
+        Some(Box::new(self.clone()))
     }
 
     fn read(&self, first_row: usize, out: &mut [u8]) -> std::io::Result<()> {

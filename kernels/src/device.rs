@@ -36,6 +36,10 @@ pub trait Tensor: Sync {
     fn shape(&self) -> (usize, usize);
     /// Fills `out` with whole rows, from `first_row` on.
     fn read(&self, first_row: usize, out: &mut [u8]) -> std::io::Result<()>;
+    /// A handle that a device may keep, so as to start work before it has read everything.
+    fn share(&self) -> Option<Box<dyn Tensor + Send>> {
+        None
+    }
 }
 
 /// What a model needs from a processor.

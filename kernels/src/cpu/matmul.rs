@@ -7,11 +7,10 @@ use std::ops::Range;
 
 use half::bf16;
 
-use super::isa::Supported;
-use super::matrix::{Matrix, PANEL_GROUP, panel_words};
-use super::pool::{Disjoint, Pool};
+use super::matrix::{Matrix, PANEL_GROUP, Shape};
+use super::pool::Disjoint;
 use super::simd::{LANES, Simd, prefetch, tile_rows_of, vectorised, with_rows};
-use super::{Isa, Rows};
+use super::{Cpu, Isa, Rows};
 use crate::Dtype;
 
 /// Weights that are multiplied by every tile of rows before moving on: they stay in the second-level
@@ -34,31 +33,29 @@ impl Tiles {
     }
 }
 
+#[derive(Clone, Copy)]
 struct Product<'a> {
     /// Tile after tile; within one, for each pair of inputs, every row's pair.
     x: &'a [f32],
     tiles: Tiles,
-    weights: &'a Matrix,
+    shape: Shape,
+    /// The panels from `first_panel` on, aligned to a cache line.
+    weights: &'a [u32],
+    first_panel: usize,
     /// Panels that one call of the inner loop covers.
     panels: usize,
-    out: Disjoint<'a, f32>,
+    out: &'a Disjoint<'a, f32>,
 }
 
-pub(super) fn matmul(
-    isa: Supported,
-    pool: &mut Pool,
-    packed: &mut Vec<f32>,
-    x: &Rows,
-    weights: &Matrix,
-    out: &mut Rows,
-) {
-    assert_eq!((x.width, out.width), (weights.inputs, weights.outputs));
+pub(super) fn matmul(cpu: &mut Cpu, x: &Rows, matrix: &Matrix, out: &mut Rows) {
+    let (isa, shape, Cpu { pool, packed, packer, buffers, .. }) = (cpu.isa, matrix.shape, cpu);
+    assert_eq!((x.width, out.width), (shape.inputs, shape.outputs));
     let out = Disjoint::new(out.resize(x.len));
     if x.len == 0 {
         return;
     }
     let tiles = Tiles { rows: x.len, count: x.len.div_ceil(tile_rows_of(isa)) };
-    let rounded = isa.get() == Isa::Avx512Bf16 && weights.dtype == Dtype::Bf16;
+    let rounded = isa.get() == Isa::Avx512Bf16 && shape.dtype == Dtype::Bf16;
     let row_len = x.width.div_ceil(2) * if rounded { 1 } else { 2 };
     let packed = super::scratch(packed, x.len * row_len);
     let target = Disjoint::new(packed);
@@ -75,8 +72,18 @@ pub(super) fn matmul(
     });
 
     let panels = panels_of(isa, tiles.rows.div_ceil(tiles.count));
-    let product = Product { x: packed, tiles, weights, panels, out };
-    pool.run(weights.outputs.div_ceil(panels * LANES), |strips, _| multiply(isa, &product, strips));
+    let product = Product { x: packed, tiles, shape, weights: &[], first_panel: 0, panels, out: &out };
+    pool.run(shape.outputs.div_ceil(panels * LANES), |strips, thread| {
+        if let Some(weights) = matrix.packed() {
+            return multiply(isa, &Product { weights, ..product }, strips);
+        }
+        let (mut buffer, mut rows) = (super::lock(&buffers[thread]), Vec::new());
+        let weights = bytemuck::cast_slice_mut(super::scratch(&mut buffer, panels * shape.panel_words()));
+        for strip in strips {
+            packer.note(matrix.pack(strip * panels, &mut rows, weights));
+            multiply(isa, &Product { weights, first_panel: strip * panels, ..product }, strip..strip + 1);
+        }
+    });
 }
 
 fn pack<const N: usize>(
@@ -122,7 +129,7 @@ vectorised! {
 vectorised! {
     /// Computes all rows for some strips, each of `product.panels` panels.
     fn multiply<S>(product: &Product, strips: Range<usize>) {
-        match product.weights.dtype {
+        match product.shape.dtype {
             Dtype::Bf16 => multiply_as::<S, Bf16>(product, strips),
             Dtype::F16 => multiply_as::<S, F16>(product, strips),
             Dtype::F32 => multiply_as::<S, F32>(product, strips),
@@ -132,10 +139,10 @@ vectorised! {
 
 #[inline(always)]
 fn multiply_as<S: Simd, F: Format>(product: &Product, strips: Range<usize>) {
-    let Product { tiles, weights, panels, .. } = *product;
-    let strip_bytes = panels * panel_words(weights.dtype, weights.inputs) * 4;
+    let Product { tiles, shape, weights, panels, .. } = *product;
+    let strip_bytes = panels * shape.panel_words() * 4;
     let slab = (SLAB_BYTES / strip_bytes).max(1);
-    let base = weights.data.words().as_ptr().cast::<u8>();
+    let base = weights.as_ptr().wrapping_sub(product.first_panel * shape.panel_words()).cast::<u8>();
     for first in strips.clone().step_by(slab) {
         let end = strips.end.min(first + slab);
         for tile in 0..tiles.count {
@@ -172,11 +179,15 @@ fn tile_by_strip<S: Simd, F: Format, const R: usize>(
     strip: usize,
     ahead: Ahead,
 ) {
-    match product.panels {
-        4 if const { panels_for::<S>(R) >= 4 } => kernel::<S, F, R, 4>(product, row, strip * 4, ahead),
-        2 if const { panels_for::<S>(R) >= 2 } => kernel::<S, F, R, 2>(product, row, strip * 2, ahead),
-        1 if const { S::REGISTERS < 32 } => kernel::<S, F, R, 1>(product, row, strip, ahead),
-        panels => unreachable!("{R} rows by {panels} panels"),
+    // Only the shapes that can occur are compiled.
+    if const { panels_for::<S>(R) >= 4 } && product.panels == 4 {
+        kernel::<S, F, R, 4>(product, row, strip * 4, ahead)
+    } else if const { panels_for::<S>(R) >= 2 } && product.panels == 2 {
+        kernel::<S, F, R, 2>(product, row, strip * 2, ahead)
+    } else if const { S::REGISTERS < 32 } && product.panels == 1 {
+        kernel::<S, F, R, 1>(product, row, strip, ahead)
+    } else {
+        unreachable!("{R} rows by {} panels", product.panels)
     }
 }
 
@@ -188,12 +199,12 @@ fn kernel<S: Simd, F: Format, const R: usize, const P: usize>(
     panel: usize,
     mut ahead: Ahead,
 ) {
-    let Matrix { inputs, outputs, data, .. } = product.weights;
+    let Shape { inputs, outputs, .. } = product.shape;
     let pairs = inputs.div_ceil(2);
     let dot = S::DOT_BF16 && F::IS_BF16;
     let (x_step, stride) = (if dot { 1 } else { 2 }, pairs * F::WORDS);
     let mut x = product.x[row * pairs * x_step..][..R * pairs * x_step].as_ptr();
-    let mut w = data.words()[panel * stride..][..P * stride].as_ptr();
+    let mut w = product.weights[(panel - product.first_panel) * stride..][..P * stride].as_ptr();
 
     let mut sums = [[S::splat(0.0); P]; R];
     for _ in 0..pairs {
@@ -223,7 +234,7 @@ fn kernel<S: Simd, F: Format, const R: usize, const P: usize>(
     }
 
     for p in 0..P {
-        let column = ((panel + p) * LANES).min(*outputs);
+        let column = ((panel + p) * LANES).min(outputs);
         let width = LANES.min(outputs - column);
         for r in 0..R {
             // SAFETY: each strip, and so each column, belongs to one thread.
@@ -239,7 +250,7 @@ trait Format {
     /// The weights for the pair's first (0) or second (1) input.
     ///
     /// # Safety
-    /// `WORDS` words are readable at `p`.
+    /// `WORDS` words are readable at `p`, which is aligned to a cache line.
     unsafe fn load<S: Simd>(p: *const u32, half: usize) -> S;
 }
 
@@ -253,8 +264,7 @@ impl Format for Bf16 {
     #[inline(always)]
     unsafe fn load<S: Simd>(p: *const u32, half: usize) -> S {
         // SAFETY: the caller's promise.
-        let pairs = unsafe { S::load(p.cast()) };
-        if half == 0 { pairs.low_bf16() } else { pairs.high_bf16() }
+        unsafe { if half == 0 { S::load(p.cast()).low_bf16() } else { S::reload(p.cast()).high_bf16() } }
     }
 }
 

@@ -8,77 +8,128 @@
 //! | float16 | 16: all outputs' first weights, then their second |
 //! | float32 | 32: all outputs' first weights, then their second |
 
-use std::sync::Mutex;
+use std::io;
+use std::ops::Deref;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, ensure};
 
 use super::memory::{Arena, Region};
-use super::pool::Pool;
+use super::packer::Packer;
 use super::simd::LANES;
 use crate::{Dtype, Tensor};
 
 /// Matrices are padded with zeros to a multiple of this many panels, the widest that a kernel takes.
 pub(super) const PANEL_GROUP: usize = 4;
 
+/// Until a [`Packer`] has filled `packed`, kernels pack what they need from `source` as they go. The
+/// results are the same.
 pub struct Matrix {
+    pub(super) shape: Shape,
+    packed: Arc<OnceLock<Region>>,
+    source: Arc<[Box<dyn Tensor + Send>]>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Shape {
     pub(super) dtype: Dtype,
     pub(super) outputs: usize,
     pub(super) inputs: usize,
-    pub(super) data: Region,
 }
 
 impl Matrix {
-    pub(super) fn pack(parts: &[&dyn Tensor], arena: &mut Arena, pool: &mut Pool) -> Result<Self> {
+    pub(super) fn new(parts: &[&dyn Tensor], arena: &mut Arena, packer: &mut Packer) -> Result<Self> {
         let (dtype, inputs) = (parts[0].dtype(), parts[0].shape().1);
         let alike = parts.iter().all(|part| (part.dtype(), part.shape().1) == (dtype, inputs));
         ensure!(alike, "matrices that are multiplied together differ in type or width");
-        let outputs: usize = parts.iter().map(|part| part.shape().0).sum();
-        let (panels, words) = (outputs.div_ceil(LANES), panel_words(dtype, inputs));
-        let mut data = arena.allocate(panels.next_multiple_of(PANEL_GROUP) * words)?;
+        let shape = Shape { dtype, outputs: parts.iter().map(|part| part.shape().0).sum(), inputs };
+        let panels = shape.outputs.div_ceil(LANES).next_multiple_of(PANEL_GROUP);
+        let mut region = arena.allocate(panels * shape.panel_words())?;
 
-        let row_bytes = inputs * dtype.bytes();
-        let buffers: Vec<_> = (0..pool.threads()).map(|_| Mutex::new(Vec::new())).collect();
-        let failure = Mutex::new(Ok(()));
-        pool.each_chunk(&mut data.words_mut()[..panels * words], words, |panel, out, thread| {
-            let mut rows = super::lock(&buffers[thread]);
-            rows.resize(LANES * row_bytes, 0);
-            match read_stacked(parts, panel * LANES, row_bytes, &mut rows) {
-                Ok(()) if dtype == Dtype::F16 => interleave::<2>(&rows, bytemuck::cast_slice_mut(out)),
-                Ok(()) => interleave::<4>(&rows, bytemuck::cast_slice_mut(out)),
-                failed => *super::lock(&failure) = failed,
-            }
-        });
-        std::mem::replace(&mut *super::lock(&failure), Ok(()))?;
-        Ok(Self { dtype, outputs, inputs, data })
+        let Some(source) = parts.iter().map(|part| part.share()).collect::<Option<Arc<[_]>>>() else {
+            shape.pack(parts, 0, &mut Vec::new(), region.words_mut())?;
+            return Ok(Self { shape, packed: Arc::new(region.into()), source: Arc::new([]) });
+        };
+        let matrix = Self { shape, packed: Arc::default(), source: source.clone() };
+        let packed = matrix.packed.clone();
+        packer.later(move || {
+            shape.pack(&source, 0, &mut Vec::new(), region.words_mut())?;
+            packed.get_or_init(|| region);
+            Ok(())
+        })?;
+        Ok(matrix)
+    }
+
+    /// All panels, once they are there.
+    pub(super) fn packed(&self) -> Option<&[u32]> {
+        self.packed.get().map(Region::words)
+    }
+
+    /// Fills `out` with panels from the source, from `first` on. `rows` is working space.
+    pub(super) fn pack(&self, first: usize, rows: &mut Vec<u8>, out: &mut [u32]) -> io::Result<()> {
+        self.shape.pack(&self.source, first, rows, out)
     }
 
     /// Widens the weights of one output.
-    pub(super) fn row(&self, output: usize, out: &mut [f32]) {
-        assert!(output < self.outputs && out.len() == self.inputs);
-        let words = panel_words(self.dtype, self.inputs);
-        let panel: &[u8] = bytemuck::cast_slice(&self.data.words()[output / LANES * words..][..words]);
+    pub(super) fn row(&self, output: usize, out: &mut [f32]) -> io::Result<()> {
+        let Shape { dtype, outputs, inputs } = self.shape;
+        assert!(output < outputs && out.len() == inputs);
+        let Some(packed) = self.packed() else {
+            let mut row = vec![0; inputs * dtype.bytes()];
+            read_stacked(&self.source, output, row.len(), &mut row)?;
+            out.iter_mut()
+                .zip(row.chunks(dtype.bytes()))
+                .for_each(|(value, bytes)| *value = dtype.widen(bytes));
+            return Ok(());
+        };
+        let panel: &[u8] = bytemuck::cast_slice(&packed[output / LANES * self.shape.panel_words()..]);
         let lane = output % LANES;
         for (input, value) in out.iter_mut().enumerate() {
-            let index = match self.dtype {
+            let index = match dtype {
                 Dtype::Bf16 => (input / 2 * LANES + lane) * 2 + input % 2,
                 Dtype::F16 | Dtype::F32 => input * LANES + lane,
             };
-            *value = self.dtype.widen(&panel[index * self.dtype.bytes()..]);
+            *value = dtype.widen(&panel[index * dtype.bytes()..]);
         }
+        Ok(())
     }
 }
 
-pub(super) fn panel_words(dtype: Dtype, inputs: usize) -> usize {
-    inputs.div_ceil(2) * LANES * dtype.bytes() / 2
+impl Shape {
+    pub(super) fn panel_words(self) -> usize {
+        self.inputs.div_ceil(2) * LANES * self.dtype.bytes() / 2
+    }
+
+    fn pack(
+        self,
+        parts: &[impl Deref<Target: Tensor>],
+        first: usize,
+        rows: &mut Vec<u8>,
+        out: &mut [u32],
+    ) -> io::Result<()> {
+        let row_bytes = self.inputs * self.dtype.bytes();
+        rows.resize(LANES * row_bytes, 0);
+        for (panel, out) in (first..).zip(out.chunks_exact_mut(self.panel_words())) {
+            read_stacked(parts, panel * LANES, row_bytes, rows)?;
+            // Where the inputs are odd in number, this leaves the last pair's second weights zero.
+            let last_pair = out.len() - self.panel_words() / self.inputs.div_ceil(2);
+            out[last_pair..].fill(0);
+            match self.dtype {
+                Dtype::F16 => interleave::<2>(rows, bytemuck::cast_slice_mut(out)),
+                Dtype::Bf16 | Dtype::F32 => interleave::<4>(rows, bytemuck::cast_slice_mut(out)),
+            }
+        }
+        Ok(())
+    }
 }
 
 /// Fills `out` with the rows from `first` on of the stacked `parts`, and zeros past their end.
 fn read_stacked(
-    parts: &[&dyn Tensor],
+    parts: &[impl Deref<Target: Tensor>],
     mut first: usize,
     row_bytes: usize,
     mut out: &mut [u8],
-) -> std::io::Result<()> {
+) -> io::Result<()> {
     for part in parts {
         let rows = part.shape().0;
         let bytes = (rows.saturating_sub(first) * row_bytes).min(out.len());

@@ -4,11 +4,13 @@
 #![allow(unsafe_code)]
 
 mod attention;
+mod ceiling;
 mod isa;
 mod kv;
 mod matmul;
 mod matrix;
 mod memory;
+mod packer;
 mod pool;
 mod rowwise;
 mod sample;
@@ -25,6 +27,7 @@ pub use self::isa::Isa;
 use self::isa::Supported;
 use self::kv::KvPool;
 use self::matrix::Matrix;
+use self::packer::Packer;
 use self::pool::{Disjoint, Pool};
 use crate::{Batch, Device, Draw, Drawn, KvShape, Tensor};
 
@@ -32,6 +35,7 @@ pub struct Cpu {
     isa: Supported,
     pool: Pool,
     arena: memory::Arena,
+    packer: Packer,
     packed: Vec<f32>,
     tiles: Vec<attention::Tile>,
     /// Working space for each thread.
@@ -44,6 +48,7 @@ impl Cpu {
             isa: Supported::new(isa)?,
             pool: Pool::new(threads.get()).with_context(|| format!("cannot start {threads} threads"))?,
             arena: memory::Arena::default(),
+            packer: Packer::new(threads.get().div_ceil(2)),
             packed: Vec::new(),
             tiles: Vec::new(),
             buffers: (0..threads.get()).map(|_| Mutex::default()).collect(),
@@ -104,7 +109,7 @@ impl Device for Cpu {
     }
 
     fn matrix(&mut self, parts: &[&dyn Tensor]) -> Result<Matrix> {
-        Matrix::pack(parts, &mut self.arena, &mut self.pool)
+        Matrix::new(parts, &mut self.arena, &mut self.packer)
     }
 
     fn upload(&mut self, values: &[f32], width: usize) -> Result<Rows> {
@@ -123,7 +128,9 @@ impl Device for Cpu {
 
     fn embed(&mut self, table: &Matrix, batch: &Batch, out: &mut Rows) {
         let out = out.resize(batch.tokens.len());
-        self.pool.each_chunk(out, table.inputs, |row, out, _| table.row(batch.tokens[row] as usize, out));
+        self.pool.each_chunk(out, table.shape.inputs, |row, out, _| {
+            self.packer.note(table.row(batch.tokens[row] as usize, out))
+        });
     }
 
     fn add_norm(
@@ -145,7 +152,7 @@ impl Device for Cpu {
     }
 
     fn matmul(&mut self, x: &Rows, weights: &Matrix, out: &mut Rows) {
-        matmul::matmul(self.isa, &mut self.pool, &mut self.packed, x, weights, out);
+        matmul::matmul(self, x, weights, out);
     }
 
     fn rotations(&mut self, frequencies: &Rows, batch: &Batch, out: &mut Rows) {
@@ -200,10 +207,10 @@ impl Device for Cpu {
             let logits = unsafe { logits.slice(row * width, width) };
             out[0] = sample::sample(isa, logits, &draws[row], &mut lock(&buffers[thread]));
         });
-        Ok(())
+        self.packer.check()
     }
 
     fn download(&mut self, x: &Rows) -> Result<Vec<f32>> {
-        Ok(x.values().to_vec())
+        self.packer.check().map(|()| x.values().to_vec())
     }
 }

@@ -1,3 +1,5 @@
+use std::sync::{Arc, RwLock};
+
 use half::{bf16, f16};
 use roundhouse_kernels::{Batch, Cpu, Device, Dtype, Isa, Tensor};
 
@@ -122,5 +124,60 @@ pub fn gated_silu_agrees(isa: Isa) {
             cpu.download(&out).unwrap()
         };
         assert_agrees(isa, kernel, &formula, 2e-6);
+    }
+}
+
+/// Can be kept by the device, but lets no packer finish: that thread waits here for `gate`.
+#[derive(Clone)]
+struct Slow {
+    stored: Arc<Stored>,
+    gate: Arc<RwLock<()>>,
+    fails: bool,
+}
+
+impl Tensor for Slow {
+    fn dtype(&self) -> Dtype {
+        self.stored.dtype
+    }
+    fn shape(&self) -> (usize, usize) {
+        self.stored.shape()
+    }
+    fn share(&self) -> Option<Box<dyn Tensor + Send>> {
+        Some(Box::new(self.clone()))
+    }
+    fn read(&self, first_row: usize, out: &mut [u8]) -> std::io::Result<()> {
+        let _open = (std::thread::current().name() == Some("packer")).then(|| self.gate.read());
+        if self.fails {
+            Err(std::io::ErrorKind::UnexpectedEof.into())
+        } else {
+            self.stored.read(first_row, out)
+        }
+    }
+}
+
+pub fn weights_that_are_not_packed_yet_give_the_same_bits(isa: Isa) {
+    let gate = Arc::new(RwLock::new(()));
+    let _closed = gate.write();
+    let (mut cpu, mut batch) = (cpu(isa, 2), Batch::default());
+    batch.push(&[99], 0, &[0], 0);
+    for (dtype, inputs) in DTYPES.into_iter().flat_map(|dtype| [(dtype, 76), (dtype, 75)]) {
+        let slow =
+            Slow { stored: Stored::random(dtype, 100, inputs).into(), gate: gate.clone(), fails: false };
+        for x in [1, 2, 15].map(|rows| noise(3, rows * inputs)) {
+            assert_eq!(
+                multiply(&mut cpu, &x, &[&slow, &slow]),
+                multiply(&mut cpu, &x, &[&*slow.stored, &*slow.stored])
+            );
+        }
+        let mut embed = |tensor: &Slow| {
+            let (mut cpu, mut out) = (crate::cpu(isa, 1), cpu.rows(1, inputs).unwrap());
+            let table = cpu.matrix(&[tensor]).unwrap();
+            cpu.embed(&table, &batch, &mut out);
+            cpu.download(&out)
+        };
+        assert_eq!(embed(&slow).unwrap(), slow.stored.values()[99 * inputs..]);
+        assert!(
+            embed(&Slow { fails: true, ..slow }).unwrap_err().to_string().contains("cannot read the weights")
+        );
     }
 }

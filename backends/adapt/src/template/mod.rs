@@ -35,6 +35,11 @@ impl Template {
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.set_fuel(Some(FUEL));
         environment.set_debug(false);
+        // In Python `None` is not iterable, and whatever has a length and items is a sequence.
+        environment
+            .add_test("iterable", |value: &minijinja::Value| !value.is_none() && value.try_iter().is_ok());
+        environment
+            .add_test("sequence", |value: &minijinja::Value| value.is_undefined() || value.len().is_some());
         environment.add_filter("tojson", tojson::tojson);
         environment.add_function("raise_exception", |message: String| {
             Err::<String, _>(minijinja::Error::new(InvalidOperation, message))

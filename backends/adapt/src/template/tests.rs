@@ -32,6 +32,10 @@ fn python_idioms_render_as_in_python() {
             "{{ messages[0].content.strip().split(' ')[-1].upper() }}{{ 'ab'.startswith(('x', 'a')) }}",
             "ÉTrue",
         ),
+        (
+            "{{ [none is iterable, x is iterable, 'a' is sequence, 1 is sequence] }}",
+            "[False, True, True, False]",
+        ),
         ("{{ strftime_now('%d %b %Y') }}", "02 Jan 2026"),
         (
             "{{ x | tojson(ensure_ascii=False) }}",

@@ -43,6 +43,10 @@ impl Simd for Avx2 {
         unsafe { Self(_mm256_loadu_ps(p), _mm256_loadu_ps(p.add(8))) }
     }
     #[inline(always)]
+    unsafe fn reload(p: *const f32) -> Self {
+        unsafe { Self(p.cast::<__m256>().read_volatile(), p.cast::<__m256>().add(1).read_volatile()) }
+    }
+    #[inline(always)]
     unsafe fn load_f16(p: *const u16) -> Self {
         unsafe {
             let (low, high) = (_mm_loadu_si128(p.cast()), _mm_loadu_si128(p.add(8).cast()));

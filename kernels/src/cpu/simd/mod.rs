@@ -47,6 +47,17 @@ pub(super) trait Simd: Copy {
         unreachable!("this instruction set has no bfloat16 dot product")
     }
 
+    /// Loads again what was just loaded. Left to itself the compiler would keep the first copy, and
+    /// spill a sum to make room for it.
+    ///
+    /// # Safety
+    /// As for [`Simd::load`], and `p` is aligned to a cache line.
+    #[inline(always)]
+    unsafe fn reload(p: *const f32) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { Self::load(p) }
+    }
+
     /// Reads up to sixteen values; lanes past the end of `values` hold `pad`.
     #[inline(always)]
     fn read(values: &[f32], pad: f32) -> Self {
@@ -162,7 +173,12 @@ macro_rules! with_rows {
     };
     (@ $count:expr, $function:ident, $types:tt, $args:tt, $($n:literal)+) => {
         match $count {
-            $($n if const { $n <= $crate::cpu::simd::tile_rows::<S>() } => with_rows!(@call $function, $types, $n, $args),)+
+            // A constant `if`, unlike a guard, keeps tiles that are too tall from being compiled.
+            $($n => if const { $n <= $crate::cpu::simd::tile_rows::<S>() } {
+                with_rows!(@call $function, $types, $n, $args)
+            } else {
+                unreachable!()
+            },)+
             rows => unreachable!("a tile of {rows} rows"),
         }
     };

@@ -1,0 +1,52 @@
+//! Loops that do nothing but read, or nothing but multiply: what the kernels are measured against.
+
+use std::hint::black_box;
+
+use super::Cpu;
+use super::matrix::Matrix;
+use super::simd::{LANES, prefetch, tile_rows, vectorised};
+
+#[doc(hidden)]
+impl Cpu {
+    /// Reads the matrix once, on all threads.
+    pub fn only_read(&mut self, matrix: &Matrix) {
+        let (isa, values) = (self.isa, bytemuck::cast_slice(matrix.packed().unwrap_or_default()));
+        let share = values.len() / self.pool.threads();
+        self.pool
+            .run(self.pool.threads(), |range, _| read(isa, &values[range.start * share..range.end * share]));
+    }
+
+    /// Does `operations` multiplications and additions in registers, on all threads.
+    pub fn only_multiply(&mut self, operations: usize) {
+        let (isa, share) = (self.isa, operations / self.pool.threads());
+        self.pool.run(self.pool.threads(), |range, _| multiply(isa, share * range.len()));
+    }
+}
+
+vectorised! {
+    /// One core reads fastest from several prefetched streams.
+    fn read<S>(values: &[f32]) {
+        let mut sums = [S::splat(0.0); 4];
+        let stream = values.len() / sums.len();
+        for at in (0..stream).step_by(LANES) {
+            for (index, sum) in sums.iter_mut().enumerate() {
+                let rest = &values[index * stream + at..];
+                prefetch(rest.as_ptr().wrapping_add(256));
+                *sum = sum.add(S::read(rest, 0.0));
+            }
+        }
+        black_box(sums);
+    }
+}
+
+vectorised! {
+    fn multiply<S>(operations: usize) {
+        let (mut sums, factor) = (black_box([S::splat(1.0); 12]), black_box(S::splat(1e-9)));
+        for _ in 0..operations / (2 * LANES * tile_rows::<S>()) {
+            for sum in &mut sums[..tile_rows::<S>()] {
+                *sum = sum.fma(factor, factor);
+            }
+        }
+        black_box(sums);
+    }
+}
