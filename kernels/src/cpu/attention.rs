@@ -14,6 +14,9 @@ use super::simd::{LANES, Simd, prefetch, tile_rows_of, vectorised, with_rows};
 use super::{Rows, lock, scratch};
 use crate::{BLOCK_TOKENS, Batch, Span};
 
+/// Blocks between the one that is read and the one that is prefetched.
+const AHEAD: usize = 2;
+
 /// Queries are counted through a span token by token, and within a token through the head's group.
 pub(super) struct Tile {
     span: usize,
@@ -99,10 +102,10 @@ fn attend_rows<S: Simd, const R: usize>(
 
     // Scores lie block by block, and within a block query by query.
     for (index, scores) in scores.chunks_exact_mut(R * LANES).enumerate() {
-        let keys = &kv.page(table[index], layer, tile.kv_head)[..layout.keys_len()];
-        let next = match table.get(index + 1) {
-            Some(block) => kv.page(*block, layer, tile.kv_head),
-            None => &kv.page(table[0], layer, tile.kv_head)[layout.keys_len()..],
+        let (keys, _) = kv.head(table[index], layer, tile.kv_head);
+        let next = match table.get(index + AHEAD) {
+            Some(block) => kv.head(*block, layer, tile.kv_head).0,
+            None => kv.head(table[(index + AHEAD) % table.len()], layer, tile.kv_head).1,
         };
         let mut dots = [S::splat(0.0); R];
         for (d, (keys, queries)) in keys.chunks_exact(LANES).zip(queries.chunks_exact(R)).enumerate() {
@@ -125,9 +128,8 @@ fn attend_rows<S: Simd, const R: usize>(
 
     sums.fill(0.0);
     for (index, weights) in scores.chunks_exact(R * LANES).enumerate() {
-        let values = &kv.page(table[index], layer, tile.kv_head)[layout.keys_len()..];
-        let next = kv.page(table[(index + 1).min(table.len() - 1)], layer, tile.kv_head)[layout.keys_len()..]
-            .as_ptr();
+        let (_, values) = kv.head(table[index], layer, tile.kv_head);
+        let next = kv.head(table[(index + AHEAD).min(table.len() - 1)], layer, tile.kv_head).1.as_ptr();
         let visible = length.map(|length| length.saturating_sub(index * BLOCK_TOKENS).min(BLOCK_TOKENS));
         mix::<S, R>(sums, weights, values, 0..visible[0], next);
         // A weight of zero would not hide a later token's NaN, so each query stops at its own end.

@@ -15,9 +15,9 @@ use crate::Dtype;
 
 /// Weights that are multiplied by every tile of rows before moving on: they stay in the second-level
 /// cache, beside one tile and the weights that come next.
-const SLAB_BYTES: usize = 128 << 10;
-/// How far ahead of a lone tile its weights are fetched.
-const STREAM_AHEAD_BYTES: usize = 1024;
+const SLAB_BYTES: usize = 64 << 10;
+/// How far ahead of a lone tile its weights are fetched, over all its panels.
+const STREAM_AHEAD_BYTES: usize = 4096;
 
 /// Rows, split as evenly as can be into tiles that fit the registers.
 #[derive(Clone, Copy)]
@@ -147,9 +147,9 @@ fn multiply_as<S: Simd, F: Format>(product: &Product, strips: Range<usize>) {
         let end = strips.end.min(first + slab);
         for tile in 0..tiles.count {
             for strip in first..end {
-                let ahead = if tiles.count == 1 && panels > 1 {
+                let ahead = if tiles.count == 1 {
                     Ahead {
-                        at: base.wrapping_add(strip * strip_bytes + STREAM_AHEAD_BYTES),
+                        at: base.wrapping_add(strip * strip_bytes + STREAM_AHEAD_BYTES / panels),
                         step: F::WORDS * 4,
                     }
                 } else {
