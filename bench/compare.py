@@ -101,6 +101,15 @@ def serving(command: Sequence[str]) -> Iterator[tuple[Server, float]]:
             process.kill()
 
 
+def kv_mib(folder: Path, rounds: int) -> float:
+    """The KV of all the requests, which Roundhouse keeps as its prefix cache."""
+    config = json.loads((folder / "config.json").read_text())
+    head = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    per_token = 4 * config["num_hidden_layers"] * config["num_key_value_heads"] * head
+    tokens = sum(work.streams * ((work.tokens_in + work.tokens_out - 1) // 16 * 16) for work in WORKLOADS)
+    return float(rounds * tokens * per_token / MIB)
+
+
 def compare(folder: Path, gguf: Path, options: argparse.Namespace) -> None:
     threads = str(options.threads)
     ours = [str(ROOT / "target/release/roundhouse"), "serve", str(folder), "--name", "bench", "--device", "cpu"]
@@ -116,15 +125,19 @@ def compare(folder: Path, gguf: Path, options: argparse.Namespace) -> None:
         with serving(command) as (_, seconds):
             return seconds
 
+    # Both start from the page cache.
+    for file in [gguf, *folder.glob("*.safetensors")]:
+        subprocess.run(["cat", file], stdout=subprocess.DEVNULL, check=True)
     starts = [[start_time(command) for command in (ours, peer)] for _ in range(options.rounds)]
-    row("start to first token, s", [min(column) for column in zip(*starts)], 2)
+    row("start to first token, s", [min(column) for column in zip(*starts, strict=True)], 2)
     with ExitStack() as stack:
         servers = [stack.enter_context(serving(command))[0] for command in (ours, peer)]
         for work in WORKLOADS:
             rounds = [[server.tokens_a_second(work) for server in servers] for _ in range(options.rounds)]
-            row(f"{work.name}, tokens/s", [max(column) for column in zip(*rounds)], 1)
+            row(f"{work.name}, tokens/s", [max(column) for column in zip(*rounds, strict=True)], 1)
         weights = sum(file.stat().st_size for file in folder.glob("*.safetensors")) / MIB
-        row(f"peak memory, MiB (weights: {weights:.0f})", [server.peak_mib() for server in servers], 0)
+        kv = kv_mib(folder, options.rounds)
+        row(f"peak memory, MiB (weights {weights:.0f}, our KV {kv:.0f})", [server.peak_mib() for server in servers], 0)
 
 
 def main() -> None:

@@ -76,6 +76,11 @@ pub trait Device: Send + 'static {
     );
     /// `x` times the transpose of `weights`.
     fn matmul(&mut self, x: &Self::Rows, weights: &Self::Matrix, out: &mut Self::Rows);
+    /// The product that yields logits. A device that otherwise rounds `x` for speed may keep it
+    /// exact here, where the error would go straight into the logprobs.
+    fn logits(&mut self, x: &Self::Rows, weights: &Self::Matrix, out: &mut Self::Rows) {
+        self.matmul(x, weights, out);
+    }
     /// For each token, the cosines and then the sines of its position times `frequencies`.
     fn rotations(&mut self, frequencies: &Self::Rows, batch: &Batch, out: &mut Self::Rows);
     /// Rotates the two halves of each query and key head against each other, and stores the keys

@@ -66,7 +66,7 @@ impl<D: Device> Model for Llama<D> {
             device.matmul(&x.gated, &layer.down, &mut x.delta);
         }
         device.add_norm(&mut x.residual, Some(&x.delta), &self.final_norm, epsilon, &mut x.normed);
-        device.matmul(&x.normed, self.head.as_ref().unwrap_or(&self.embedding), &mut x.logits);
+        device.logits(&x.normed, self.head.as_ref().unwrap_or(&self.embedding), &mut x.logits);
     }
 
     fn sample(&mut self, draws: &[Draw], out: &mut [Option<Drawn>]) -> Result<()> {

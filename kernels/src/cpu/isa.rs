@@ -81,6 +81,10 @@ impl Supported {
         Ok(Self(isa))
     }
 
+    pub(super) fn without_rounding(self) -> Self {
+        if self.0 == Isa::Avx512Bf16 { Self(Isa::Avx512) } else { self }
+    }
+
     pub(super) fn get(self) -> Isa {
         self.0
     }

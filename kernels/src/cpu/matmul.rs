@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use half::bf16;
 
+use super::isa::Supported;
 use super::matrix::{Matrix, PANEL_GROUP, Shape};
 use super::pool::Disjoint;
 use super::simd::{LANES, Simd, prefetch, tile_rows_of, vectorised, with_rows};
@@ -47,8 +48,8 @@ struct Product<'a> {
     out: &'a Disjoint<'a, f32>,
 }
 
-pub(super) fn matmul(cpu: &mut Cpu, x: &Rows, matrix: &Matrix, out: &mut Rows) {
-    let (isa, shape, Cpu { pool, packed, packer, buffers, .. }) = (cpu.isa, matrix.shape, cpu);
+pub(super) fn matmul(cpu: &mut Cpu, isa: Supported, x: &Rows, matrix: &Matrix, out: &mut Rows) {
+    let (shape, Cpu { pool, packed, packer, buffers, .. }) = (matrix.shape, cpu);
     assert_eq!((x.width, out.width), (shape.inputs, shape.outputs));
     let out = Disjoint::new(out.resize(x.len));
     if x.len == 0 {

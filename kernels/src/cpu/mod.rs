@@ -152,7 +152,11 @@ impl Device for Cpu {
     }
 
     fn matmul(&mut self, x: &Rows, weights: &Matrix, out: &mut Rows) {
-        matmul::matmul(self, x, weights, out);
+        matmul::matmul(self, self.isa, x, weights, out);
+    }
+
+    fn logits(&mut self, x: &Rows, weights: &Matrix, out: &mut Rows) {
+        matmul::matmul(self, self.isa.without_rounding(), x, weights, out);
     }
 
     fn rotations(&mut self, frequencies: &Rows, batch: &Batch, out: &mut Rows) {

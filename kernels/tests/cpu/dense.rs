@@ -78,6 +78,19 @@ pub fn matmul_gives_a_row_the_same_bits_in_any_batch(isa: Isa) {
     }
 }
 
+pub fn logits_never_round_their_input(isa: Isa) {
+    let (x, stored) = (noise(1, 50), Stored::random(Dtype::Bf16, 20, 50));
+    let formula =
+        Vec::from_iter(stored.values().chunks(50).map(|w| w.iter().zip(&x).map(|(w, x)| w * x).sum::<f32>()));
+    let kernel = |mut cpu: Cpu| {
+        let (x, weights, mut out) =
+            (cpu.upload(&x, 50).unwrap(), cpu.matrix(&[&stored]).unwrap(), cpu.rows(1, 20).unwrap());
+        cpu.logits(&x, &weights, &mut out);
+        cpu.download(&out).unwrap()
+    };
+    assert_agrees(isa, kernel, &formula, 1e-5);
+}
+
 pub fn embed_returns_the_stored_rows(isa: Isa) {
     for dtype in DTYPES {
         let (mut cpu, stored, tokens) = (cpu(isa, 2), Stored::random(dtype, 35, 131), [34, 0, 16, 15]);

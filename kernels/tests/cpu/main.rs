@@ -17,6 +17,7 @@ fn main() {
         dense::matmul_agrees_for_awkward_shapes,
         dense::matmul_gives_a_row_the_same_bits_in_any_batch,
         dense::weights_that_are_not_packed_yet_give_the_same_bits,
+        dense::logits_never_round_their_input,
         dense::embed_returns_the_stored_rows,
         dense::add_norm_agrees,
         dense::gated_silu_agrees,
