@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Context, Result};
+use futures::TryStreamExt;
 use roundhouse_adapt::{Defaults, Model};
 use roundhouse_api::{Backend, Error, ErrorKind, Reply, Request, SamplingOverrides};
 use tokio::task::spawn_blocking;
@@ -69,7 +70,12 @@ impl Router {
             let (name, model) = &route.targets[index];
             let engine = &self.engines[name];
             let error = match model.clone().serve(engine.backend.clone(), request.clone()).await {
-                Ok(events) => return Ok(Reply { backend: engine.name.clone(), events }),
+                Ok(events) => {
+                    let backend = engine.name.clone();
+                    let events =
+                        events.inspect_err(move |error| tracing::warn!(backend = &*backend, "{error}"));
+                    return Ok(Reply { backend: engine.name.clone(), events: Box::pin(events) });
+                }
                 Err(error) if error.kind.is_backend_specific() => error,
                 Err(error) => return Err(error),
             };
