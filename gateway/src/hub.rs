@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
@@ -12,7 +13,10 @@ use hf_hub::{HFClient, HFError, HFRepository, RepoTypeModel};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use roundhouse_adapt::TOKENIZER_FILES;
 use serde::Deserialize;
+use tokio::time::timeout;
 
+/// How long a model that is in the cache waits to hear of a file that the cache knows nothing about.
+const PATIENCE_WHEN_CACHED: Duration = Duration::from_secs(2);
 const INDEX: &str = "model.safetensors.index.json";
 
 pub enum Source {
@@ -103,7 +107,11 @@ impl Snapshot {
     async fn with_tokenizer(self) -> Result<Self> {
         self.required(TOKENIZER_FILES[0]).await?;
         for file in &TOKENIZER_FILES[1..] {
-            match self.optional(file).await {
+            let patience = if self.known { PATIENCE_WHEN_CACHED } else { Duration::MAX };
+            match timeout(patience, self.optional(file))
+                .await
+                .unwrap_or_else(|_| Err(anyhow!("it is silent")))
+            {
                 Err(error) if self.known => {
                     tracing::warn!(
                         "using the cached files, since the hub cannot say whether there is a {file}: {error:#}"

@@ -28,7 +28,6 @@ impl Model {
         let end_tokens: Vec<u32> =
             self.end_tokens.iter().copied().filter(|id| (*id as usize) < vocabulary).collect();
         let (ending, banned) = if request.ignore_eos { (vec![], end_tokens) } else { (end_tokens, vec![]) };
-        let seed = request.seed.unwrap_or_else(|| fastrand::u64(..));
         let prepare = |prompt: &Prompt| {
             let (param, context) = (prompt.param(), status.context);
             let (ids, echo) = self.tokenize(prompt, request.echo, context)?;
@@ -44,7 +43,7 @@ impl Model {
                 max_tokens: request.max_tokens.map_or(room, |wanted| wanted.min(room)),
                 min_tokens: request.min_tokens,
                 sampling: request.sampling.over(self.defaults),
-                seed,
+                seed: request.seed.unwrap_or_else(|| fastrand::u64(..)),
                 logit_bias: request.logit_bias.clone(),
                 stop_tokens: [&request.stop_token_ids[..], &ending].concat(),
                 banned_end_tokens: banned.clone(),
@@ -58,7 +57,14 @@ impl Model {
         request.prompts.iter().map(prepare).collect()
     }
 
-    fn check_features(&self, request: &Request, Status { features, .. }: Status) -> Result<(), Error> {
+    fn check_features(&self, request: &Request, status: Status) -> Result<(), Error> {
+        let Status { features, max_sequences, .. } = status;
+        if let Some(most) = max_sequences.filter(|most| request.n * request.prompts.len() > *most) {
+            return Err(Error::unsupported(
+                "n",
+                format!("this model's engine takes at most {most} choices at once"),
+            ));
+        }
         if request.min_tokens > 0 && !features.min_tokens {
             return Err(Error::unsupported("min_tokens", "this model's engine cannot enforce it"));
         }

@@ -1,16 +1,24 @@
 //! One request on one backend: a job for each choice, and their events merged.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use async_stream::try_stream;
 use futures::stream::{self, FuturesUnordered};
 use futures::{FutureExt, StreamExt, TryFutureExt};
 use roundhouse_api::{
-    Backend, Error, ErrorKind, Event, Events, FinishReason, Generation, Output, Outputs, Request,
+    Backend, Error, ErrorKind, Event, Events, FinishReason, Generation, Output, Outputs, Prompt, Request,
 };
+use tokio::sync::Semaphore;
 
 use crate::Model;
 use crate::choice::Choice;
+
+/// Requests heavier than this take turns to be prepared. That work cannot be cancelled, and must not
+/// occupy every blocking thread while light requests wait.
+const HEAVY: usize = 64 << 10;
+static HEAVY_TURNS: LazyLock<Semaphore> = LazyLock::new(|| {
+    Semaphore::new(std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2)))
+});
 
 impl Model {
     /// Returns once the backend has accepted the request.
@@ -21,7 +29,13 @@ impl Model {
     ) -> Result<Events, Error> {
         let status = backend.probe().await?;
         let (model, shared) = (self.clone(), request.clone());
-        let prompts = tokio::task::spawn_blocking(move || model.prepare(&shared, status)).await;
+        let is_heavy = request.prompts.iter().map(Prompt::weight).sum::<usize>() > HEAVY;
+        let turn = if is_heavy { HEAVY_TURNS.acquire().await.ok() } else { None };
+        let prompts = tokio::task::spawn_blocking(move || {
+            let _turn = turn;
+            model.prepare(&shared, status)
+        });
+        let prompts = prompts.await;
         let prompts =
             prompts.map_err(|_| Error::new(ErrorKind::Internal, "preparing the prompt failed"))??;
 

@@ -24,29 +24,30 @@ impl Shield {
         Ok(Self { finder: AhoCorasick::new(&tokens)?, tokens })
     }
 
-    /// Marks every string in `value`, keys included.
-    pub(crate) fn protect(&self, value: Value) -> Value {
+    /// Marks every string in `value`, keys included. `deleted` is what the template cuts out of strings.
+    pub(crate) fn protect(&self, value: Value, deleted: &[String]) -> Value {
         match value {
-            Value::String(text) => self.mark(&text).into(),
-            Value::Array(items) => items.into_iter().map(|item| self.protect(item)).collect(),
-            Value::Object(map) => {
-                map.into_iter().map(|(key, item)| (self.mark(&key), self.protect(item))).collect()
-            }
+            Value::String(text) => self.mark(&text, deleted).into(),
+            Value::Array(items) => items.into_iter().map(|item| self.protect(item, deleted)).collect(),
+            Value::Object(map) => map
+                .into_iter()
+                .map(|(key, item)| (self.mark(&key, deleted), self.protect(item, deleted)))
+                .collect(),
             other => other,
         }
     }
 
-    fn mark(&self, text: &str) -> String {
+    fn mark(&self, text: &str, deleted: &[String]) -> String {
         let mut starts: Vec<usize> =
             self.finder.find_overlapping_iter(text).map(|found| found.start()).collect();
-        // A template may print the next string right after this one, and so complete a token.
-        let tail = text.ceil_char_boundary(text.len().saturating_sub(self.finder.max_pattern_len()));
-        starts.extend(
-            text[tail..]
-                .char_indices()
-                .map(|(at, _)| tail + at)
-                .filter(|at| self.begins_a_token(&text[*at..])),
-        );
+        // The start of a token is completed if the template puts the rest beside it: from the next
+        // string, or from beyond a part that it deletes.
+        let cuts = deleted.iter().flat_map(|part| text.match_indices(part.as_str()).map(|(at, _)| at));
+        for end in cuts.chain([text.len()]) {
+            let tail = (end.saturating_sub(self.finder.max_pattern_len())..end)
+                .filter(|at| text.is_char_boundary(*at));
+            starts.extend(tail.filter(|at| self.begins_a_token(&text[*at..end])));
+        }
         starts.sort_unstable();
 
         let mut marked = String::with_capacity(text.len());
@@ -84,14 +85,18 @@ mod tests {
         let tokens = ["<s>", "<|a|>", "s><"];
         let shield = Shield::new(tokens.map(str::to_owned).into()).unwrap();
         let mut rng = fastrand::Rng::with_seed(1);
-        let parts = ["<", "s", ">", "|", "a", "<s>", "<|a", "é", "\u{fdd0}"];
+        let parts = ["<", "s", ">", "|", "a", "<s>", "<|a", "é", "\u{fdd0}", "/x"];
         for _ in 0..5000 {
             let texts = [(); 2]
                 .map(|()| (0..rng.usize(0..6)).map(|_| parts[rng.usize(..parts.len())]).collect::<String>());
-            let marked = texts.each_ref().map(|text| shield.mark(text)).concat();
+            let marked =
+                texts.each_ref().map(|text| shield.mark(text, &["/x".into()]).replace("/x", "")).concat();
             assert!(!tokens.iter().any(|token| marked.contains(token)), "{marked:?}");
             let keep = unmark();
-            assert_eq!(marked.chars().filter(|c| keep(*c)).collect::<String>(), texts.concat());
+            assert_eq!(
+                marked.chars().filter(|c| keep(*c)).collect::<String>(),
+                texts.concat().replace("/x", "")
+            );
         }
     }
 }

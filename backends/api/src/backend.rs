@@ -21,6 +21,8 @@ pub struct Status {
     pub context: usize,
     /// `None` if the engine does not say.
     pub vocabulary: Option<usize>,
+    /// Running and queued together. `None` if the queue has no limit.
+    pub max_sequences: Option<usize>,
     pub features: Features,
     pub load: Option<Load>,
 }

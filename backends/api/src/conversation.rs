@@ -11,6 +11,20 @@ pub struct Conversation {
     pub template_variables: Map<String, Value>,
 }
 
+impl Conversation {
+    pub(crate) fn weight(&self) -> usize {
+        let message = |message: &Message| {
+            let texts = [&message.name, &message.reasoning, &message.tool_call_id].into_iter().flatten();
+            let calls = message.tool_calls.iter().flat_map(|call| [&call.id, &call.name, &call.arguments]);
+            // Even an empty string costs a template some work.
+            texts.chain(calls).chain([&message.content]).map(|text| 64 + text.len()).sum::<usize>()
+        };
+        let json =
+            self.tools.iter().chain(self.template_variables.values()).map(|value| value.to_string().len());
+        self.messages.iter().map(message).chain(json).sum()
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Role {

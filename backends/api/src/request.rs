@@ -20,6 +20,15 @@ pub enum Prompt {
 }
 
 impl Prompt {
+    /// Roughly its size in bytes, as a measure of the work to prepare it.
+    pub fn weight(&self) -> usize {
+        match self {
+            Self::Tokens(ids) => ids.len(),
+            Self::Text(text) => text.len(),
+            Self::Chat(chat) => chat.weight(),
+        }
+    }
+
     /// The parameter that an error about this prompt names.
     pub fn param(&self) -> &'static str {
         if matches!(self, Self::Chat(_)) { "messages" } else { "prompt" }

@@ -43,6 +43,7 @@ impl Backend for Native {
         Ok(Status {
             context: limits.context,
             vocabulary: Some(limits.vocabulary),
+            max_sequences: Some(limits.sequences),
             features: Features { min_tokens: true, prompt_logprobs: true, cache_salt: true, every_id: true },
             load: Some(Load { running, waiting, kv_tokens, kv_capacity: limits.kv_tokens, preemptions }),
         })

@@ -18,10 +18,12 @@ use crate::client::{bad_backend, parse};
 /// How long a probe's answer is trusted. The server may come back with another context size.
 const STATUS_LIFE: Duration = Duration::from_secs(5);
 
+type Remembered = (Instant, Result<Status, Error>);
+
 pub struct LlamaCpp {
     client: Client,
     model: Option<String>,
-    status: Mutex<Option<(Instant, Status)>>,
+    status: Mutex<Option<Remembered>>,
 }
 
 impl LlamaCpp {
@@ -30,8 +32,23 @@ impl LlamaCpp {
         Self { client, model, status: Mutex::default() }
     }
 
-    fn remembered(&self) -> std::sync::MutexGuard<'_, Option<(Instant, Status)>> {
+    fn remembered(&self) -> std::sync::MutexGuard<'_, Option<Remembered>> {
         self.status.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    async fn ask(&self) -> Result<Status, Error> {
+        let (props, models): (Value, Value) =
+            futures::try_join!(self.client.get("/props", refusal), self.client.get("/v1/models", refusal))?;
+        let context = props["default_generation_settings"]["n_ctx"].as_u64().filter(|context| *context > 0);
+        let context =
+            context.ok_or_else(|| bad_backend("this is not a llama-server with one model loaded"))?;
+        Ok(Status {
+            context: context as usize,
+            vocabulary: models["data"][0]["meta"]["n_vocab"].as_u64().map(|size| size as usize),
+            features: Features::default(),
+            max_sequences: None,
+            load: None,
+        })
     }
 
     fn body(&self, job: Generation) -> Value {
@@ -85,22 +102,15 @@ impl LlamaCpp {
 #[async_trait]
 impl Backend for LlamaCpp {
     async fn probe(&self) -> Result<Status, Error> {
-        if let Some((_, status)) = self.remembered().filter(|(at, _)| at.elapsed() < STATUS_LIFE) {
-            return Ok(status);
+        if let Some((_, answer)) = self.remembered().clone().filter(|(at, _)| at.elapsed() < STATUS_LIFE) {
+            return answer;
         }
-        let (props, models): (Value, Value) =
-            futures::try_join!(self.client.get("/props", refusal), self.client.get("/v1/models", refusal))?;
-        let context = props["default_generation_settings"]["n_ctx"].as_u64().filter(|context| *context > 0);
-        let context =
-            context.ok_or_else(|| bad_backend("this is not a llama-server with one model loaded"))?;
-        let status = Status {
-            context: context as usize,
-            vocabulary: models["data"][0]["meta"]["n_vocab"].as_u64().map(|size| size as usize),
-            features: Features::default(),
-            load: None,
-        };
-        *self.remembered() = Some((Instant::now(), status));
-        Ok(status)
+        let (asked, answer) = (Instant::now(), self.ask().await);
+        // A quick failure is worth asking again; a slow one would delay every request's fallback.
+        if answer.is_ok() || asked.elapsed() > Duration::from_secs(1) {
+            *self.remembered() = Some((Instant::now(), answer.clone()));
+        }
+        answer
     }
 
     async fn generate(&self, job: Generation) -> Result<Outputs, Error> {

@@ -10,7 +10,8 @@ use super::messages::messages;
 const MAX_N: i64 = 128;
 /// Prompts times `n`.
 const MAX_CHOICES: usize = 512;
-const MAX_PROMPT_IDS: usize = 1 << 24;
+/// In one body; most of them may be the ids of a prompt.
+const MAX_VALUES: usize = 2_000_000;
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
 const MAX_STOP_IDS: usize = 1024;
@@ -30,6 +31,12 @@ pub(super) struct Decoded {
 
 pub(super) fn decode(api: Api, body: &[u8]) -> Result<Decoded, Error> {
     let malformed = |problem: String| Error::new(ErrorKind::Invalid, format!("the request's body {problem}"));
+    if body.len() > MAX_VALUES && count_values(body) > MAX_VALUES {
+        return Err(Error::new(
+            ErrorKind::TooLarge,
+            format!("the request's body has over {MAX_VALUES} JSON values"),
+        ));
+    }
     let json = serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body));
     let Value::Object(map) = json.map_err(|error| malformed(format!("is not valid JSON: {error}")))? else {
         return Err(malformed("must be a JSON object".into()));
@@ -55,6 +62,17 @@ pub(super) fn decode(api: Api, body: &[u8]) -> Result<Decoded, Error> {
     }
     fields.finish(&mut unknown);
     Ok(Decoded { request, stream, include_usage, unknown })
+}
+
+/// Every value but the outermost follows a comma or an opening bracket.
+fn count_values(json: &[u8]) -> usize {
+    let (mut quoted, mut escaped) = (false, false);
+    let opens_a_value = |byte: &&u8| {
+        quoted ^= **byte == b'"' && !escaped;
+        escaped = **byte == b'\\' && !escaped;
+        !quoted && b",[{".contains(byte)
+    };
+    json.iter().filter(opens_a_value).count()
 }
 
 /// The fields that both APIs have.
@@ -181,13 +199,14 @@ fn completion(fields: &mut Fields, request: &mut Request) -> Result<(), Error> {
 fn prompt(field: Field) -> Result<Prompt, Error> {
     match field.value {
         Value::String(text) => Ok(Prompt::Text(text)),
-        Value::Array(_) => field.list(1..=MAX_PROMPT_IDS, Field::token_id).map(Prompt::Tokens),
+        Value::Array(_) => field.list(1..=MAX_VALUES, Field::token_id).map(Prompt::Tokens),
         _ => Err(field.wrong("a string, a list of token ids, or a list of either")),
     }
 }
 
 fn seed(field: Field) -> Result<u64, Error> {
-    field.value.as_u64().map_or_else(|| Ok(field.integer(i64::MIN..=i64::MAX)? as u64), Ok)
+    let (unsigned, wrong) = (field.value.as_u64(), field.wrong("a 64-bit integer"));
+    unsigned.or_else(|| Some(field.integer(i64::MIN..=i64::MAX).ok()? as u64)).ok_or(wrong)
 }
 
 fn stops(field: Field) -> Result<Vec<String>, Error> {

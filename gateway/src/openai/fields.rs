@@ -63,7 +63,11 @@ impl Fields {
         harmless: &[Value],
         reason: &str,
     ) -> Result<(), Error> {
-        match self.take(name).filter(|field| !harmless.contains(&field.value)) {
+        let mut field = self.take(name);
+        if let Some(Field { value: Value::Object(map), .. }) = &mut field {
+            map.retain(|_, value| !value.is_null());
+        }
+        match field.filter(|field| !harmless.contains(&field.value)) {
             Some(field) => Err(Error::unsupported(&field.path, reason)),
             None => Ok(()),
         }

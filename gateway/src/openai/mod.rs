@@ -8,6 +8,7 @@ mod messages;
 
 use roundhouse_api::{Caller, Error};
 use serde_json::{Value, json};
+use tokio::sync::Mutex;
 
 use self::decode::{Decoded, decode};
 use self::encode::Encoder;
@@ -17,8 +18,10 @@ use crate::config::UnknownFields;
 use crate::gateway::{Gateway, unix_time};
 use crate::server::{Body, Response, header_text};
 
-/// Larger bodies are decoded off the threads that serve streams.
+/// Larger bodies are decoded off the threads that serve streams, and one at a time: parsed, they can
+/// take many times their size.
 const LARGE_BODY: usize = 256 << 10;
+static LARGE_TURN: Mutex<()> = Mutex::const_new(());
 /// Keeps the header of ignored fields within what proxies pass on.
 const MAX_IGNORED_BYTES: usize = 2048;
 
@@ -51,6 +54,7 @@ pub async fn generate(
     policy: UnknownFields,
 ) -> Result<Response, Error> {
     let Decoded { mut request, stream, include_usage, mut unknown } = if body.len() > LARGE_BODY {
+        let _turn = LARGE_TURN.lock().await;
         tokio::task::block_in_place(move || decode(api, &body))
     } else {
         decode(api, &body)

@@ -21,6 +21,16 @@ fn text_and_ids_one_or_many_give_the_same_choices() {
     assert_eq!(server.complete(json!({"max_tokens": null, "ignore_eos": true})).usage()[2], 16);
 }
 
+/// C15
+#[test]
+fn copies_of_a_prompt_are_alike_only_with_a_seed() {
+    let server = Server::of(&Model::random());
+    for seed in [None, Some(1)] {
+        let reply = server.complete(json!({"prompt": ["A", "A"], "temperature": 1, "seed": seed, "ignore_eos": true, "max_tokens": 30}));
+        assert_eq!(reply.choice(0) == reply.choice(1), seed.is_some());
+    }
+}
+
 /// A12
 #[test]
 fn echo_scores_every_prompt_token_even_when_it_is_cached() {
@@ -73,6 +83,13 @@ fn a_prompt_beyond_a_small_pool_is_refused_and_the_next_is_served() {
     let server = Server::native(&Model::random(), "", "kv_cache_tokens = 512");
     server.complete(json!({"prompt": vec![1; 900], "stream": true})).error(400, "is 512 tokens");
     server.complete(json!({})).ok();
+}
+
+#[test]
+fn more_choices_than_the_engine_could_ever_hold_are_not_worth_a_retry() {
+    let server = Server::native(&Model::random(), "", "max_running = 2\nmax_queued = 1");
+    assert_eq!(server.complete(json!({"n": 4})).error(400, "at most 3")["param"], "n");
+    server.complete(json!({"n": 3})).ok();
 }
 
 /// C22

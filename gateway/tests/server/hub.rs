@@ -89,6 +89,18 @@ fn a_model_is_downloaded_once_and_then_needs_no_hub() {
 }
 
 #[test]
+fn a_cached_model_starts_although_the_hub_is_silent() {
+    let hub = Hub::of(&Model::random());
+    let cached = hub.home.path().join("cache/models--owner--tiny");
+    Model::random().write(&cached.join("snapshots").join(COMMIT));
+    std::fs::create_dir(cached.join("refs")).unwrap();
+    std::fs::write(cached.join("refs/main"), COMMIT).unwrap();
+    let mut command = hub.serve("none");
+    command.env("HF_ENDPOINT", Fake::listen(|_, _, socket| socket.peek(&mut [0]).map(drop)));
+    assert!(Server::spawn(command, tempfile::tempdir().unwrap()).log().contains("using the cached files"));
+}
+
+#[test]
 fn a_gated_or_unsupported_model_fails_before_its_weights_are_downloaded() {
     let mut model = Model::random();
     model.weights.config["model_type"] = json!("mamba");

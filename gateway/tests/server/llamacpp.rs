@@ -1,5 +1,8 @@
 //! The llama.cpp driver against a scripted server, for what a real one cannot be made to do.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -121,6 +124,24 @@ fn backends_take_turns_and_a_fallback_serves_what_they_cannot() {
     assert_eq!([(); 2].map(|()| served_by(json!({}))), ["b", "b"]);
     b.play(Script::Status(500, String::new()));
     assert_eq!(served_by(json!({})), "local");
+}
+
+#[test]
+fn an_engine_that_hangs_is_not_waited_for_by_every_request() {
+    let asked = Arc::new(AtomicUsize::new(0));
+    let count = asked.clone();
+    let url = Fake::listen(move |head, _, socket| {
+        count.fetch_add(head.contains("/props").into(), SeqCst);
+        socket.peek(&mut [0]).map(drop)
+    });
+    let config = format!(
+        "backends.old = {{ driver = 'llamacpp', url = '{url}' }}\nmodels.m = {{ backends = ['old'], tokenizer = 'tiny' }}"
+    );
+    let server = Server::with_config(&Model::random(), &config);
+    for _ in 0..4 {
+        server.chat(json!({})).error(504, "said nothing");
+    }
+    assert!(asked.load(SeqCst) < 4);
 }
 
 #[test]

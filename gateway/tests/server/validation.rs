@@ -81,7 +81,7 @@ fn nulls_and_fields_that_change_nothing_are_accepted() {
     let server = Server::over(&Fake::agreeable(), "unknown_fields = 'refuse'", "");
     let harmless = json!({
         "user": "u", "metadata": {"a": "b"}, "store": true, "service_tier": "auto", "prompt_cache_key": "k", "tools": [],
-        "tool_choice": "auto", "parallel_tool_calls": false, "response_format": {"type": "text"}, "modalities": ["text"],
+        "tool_choice": "auto", "parallel_tool_calls": false, "response_format": {"type": "text", "json_schema": null}, "modalities": ["text"],
         "stop": null, "n": 1.0, "seed": u64::MAX, "top_k": -1, "audio": null, "no_such_field": null,
         "messages": [{"role": "assistant", "content": "Hi", "refusal": null, "annotations": [], "tool_calls": null}],
     });
@@ -150,6 +150,9 @@ fn a_large_body_is_taken_up_to_the_limit() {
     let padded = |megabytes: usize| json!({"metadata": {"padding": "x".repeat(megabytes << 20)}});
     let server = Server::over(&Fake::agreeable(), "", "");
     server.chat(padded(5)).ok();
+    server.chat(json!({"user": "\\\",".repeat(2_100_000)})).ok();
+    let zeros = format!(r#"{{"user": "\\", "x": [{}0]}}"#, "0,".repeat(2_000_000));
+    server.request("POST", "/v1/completions", &[], zeros).error(413, "2000000 JSON values");
     server.chat(padded(16)).error(413, "16777216 bytes");
 
     let server = Server::over(&Fake::agreeable(), "max_body_bytes = 1000", "");

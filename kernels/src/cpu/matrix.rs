@@ -14,7 +14,7 @@ use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, ensure};
 
-use super::memory::{Arena, Region};
+use super::memory::{Arena, Promise, Region};
 use super::packer::Packer;
 use super::simd::LANES;
 use crate::{Dtype, Tensor};
@@ -51,10 +51,11 @@ impl Matrix {
             return Ok(Self { shape, packed: Arc::new(region.into()), source: Arc::new([]) });
         };
         let matrix = Self { shape, packed: Arc::default(), source: source.clone() };
-        let packed = matrix.packed.clone();
+        let (packed, promise) = (matrix.packed.clone(), Promise::new(size_of_val(region.words())));
         packer.later(move || {
             shape.pack(&source, 0, &mut Vec::new(), region.words_mut())?;
             packed.get_or_init(|| region);
+            drop(promise);
             Ok(())
         })?;
         Ok(matrix)

@@ -1,6 +1,7 @@
 //! Memory straight from the system: zeroed, aligned, and resident only once it is touched.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use anyhow::{Context, Result};
 use memmap2::{MmapMut, MmapOptions, MmapRaw};
@@ -12,7 +13,25 @@ pub(super) fn available() -> Result<u64> {
     system.refresh_memory();
     // A cgroup's own "free" figure counts the page cache, which it would give up.
     let allowed = system.cgroup_limits().map(|group| group.total_memory.saturating_sub(group.rss));
-    Ok(system.available_memory().min(allowed.unwrap_or(u64::MAX)))
+    Ok(system.available_memory().min(allowed.unwrap_or(u64::MAX)).saturating_sub(PROMISED.load(Relaxed)))
+}
+
+static PROMISED: AtomicU64 = AtomicU64::new(0);
+
+/// Memory that is about to be touched, and that the system still counts as free.
+pub(super) struct Promise(u64);
+
+impl Promise {
+    pub(super) fn new(bytes: usize) -> Self {
+        PROMISED.fetch_add(bytes as u64, Relaxed);
+        Self(bytes as u64)
+    }
+}
+
+impl Drop for Promise {
+    fn drop(&mut self) {
+        PROMISED.fetch_sub(self.0, Relaxed);
+    }
 }
 
 pub(super) fn map(bytes: usize) -> Result<MmapMut> {
@@ -66,5 +85,18 @@ impl Region {
     pub(super) fn words_mut(&mut self) -> &mut [u32] {
         // SAFETY: as in `words`.
         unsafe { std::slice::from_raw_parts_mut(self.chunk.as_mut_ptr().add(self.start).cast(), self.words) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn promised_memory_is_not_available() {
+        let promise = Promise::new(1 << 50);
+        assert_eq!(available().unwrap(), 0);
+        drop(promise);
+        assert!(available().unwrap() > 0);
     }
 }

@@ -6,7 +6,7 @@ mod tojson;
 
 use jiff::ZonedDateTime;
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Serde;
+use minijinja::value::{Serde, ValueKind};
 use minijinja::{AutoEscape, Environment, ErrorKind::InvalidOperation};
 use regex::Regex;
 use roundhouse_api::{Conversation, Error, Message, Role};
@@ -23,6 +23,8 @@ const RESERVED: [&str; 5] = ["messages", "tools", "chat_template", "raise_except
 pub(crate) struct Template {
     environment: Environment<'static>,
     special_tokens: Map<String, Value>,
+    /// What it replaces by nothing.
+    deleted: Vec<String>,
     knows_developer: bool,
     knows_effort: bool,
 }
@@ -40,6 +42,8 @@ impl Template {
             .add_test("iterable", |value: &minijinja::Value| !value.is_none() && value.try_iter().is_ok());
         environment
             .add_test("sequence", |value: &minijinja::Value| value.is_undefined() || value.len().is_some());
+        environment.set_formatter(|out, _, value| Ok(out.write_str(&printed(value))?));
+        environment.add_filter("string", |value: &minijinja::Value| printed(value));
         environment.add_filter("tojson", tojson::tojson);
         environment.add_function("raise_exception", |message: String| {
             Err::<String, _>(minijinja::Error::new(InvalidOperation, message))
@@ -52,10 +56,12 @@ impl Template {
         let source = Regex::new(r"(\{%[-+]?\s*)endgeneration\b")?
             .replace_all(&source, "${1}endif")
             .replace("\r\n", "\n");
+        let deletion = Regex::new(r#"replace\(\s*['"]([^'"]+)['"]\s*,\s*(?:''|"")"#)?;
+        let deleted = deletion.captures_iter(&source).map(|found| found[1].replace("\\n", "\n")).collect();
         let knows_developer = source.contains("'developer'") || source.contains("\"developer\"");
         let knows_effort = source.contains("reasoning_effort");
         environment.add_template_owned("chat", source)?;
-        Ok(Self { environment, special_tokens, knows_developer, knows_effort })
+        Ok(Self { environment, special_tokens, deleted, knows_developer, knows_effort })
     }
 
     pub(crate) fn render(&self, conversation: &Conversation, shield: &Shield) -> Result<String, Error> {
@@ -83,7 +89,7 @@ impl Template {
             None => {}
         }
         template_variables.iter().for_each(|(name, value)| variables[name] = value.clone());
-        let mut variables = shield.protect(variables);
+        let mut variables = shield.protect(variables, &self.deleted);
         self.special_tokens.iter().for_each(|(name, token)| variables[name] = token.clone());
 
         let rendered =
@@ -120,6 +126,12 @@ impl Template {
         }
         value
     }
+}
+
+fn printed(value: &minijinja::Value) -> String {
+    let float =
+        (value.kind() == ValueKind::Number && !value.is_integer()).then(|| f64::try_from(value.clone()));
+    float.and_then(Result::ok).map_or_else(|| value.to_string(), tojson::python_float)
 }
 
 fn strftime(time: &ZonedDateTime, format: &str) -> Result<String, minijinja::Error> {
