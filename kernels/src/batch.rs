@@ -26,6 +26,9 @@ pub struct Batch {
     pub blocks: Vec<u32>,
     /// The rows whose logits are wanted, in ascending order.
     pub wanted: Vec<u32>,
+    /// Rows whose token the host does not know yet, each with the draw of the previous step that yields
+    /// it. Only after [`Device::start_sample`](crate::Device::start_sample).
+    pub carried: Vec<(usize, usize)>,
 }
 
 /// The part of a batch that belongs to one sequence.
@@ -44,6 +47,7 @@ impl Batch {
         self.spans.clear();
         self.blocks.clear();
         self.wanted.clear();
+        self.carried.clear();
     }
 
     /// Adds `tokens`, which start at `position`, and asks for the logits of the last `wanted`.

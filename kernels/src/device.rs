@@ -1,4 +1,4 @@
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use crate::{Batch, Draw, Drawn, KvShape};
 
@@ -26,6 +26,22 @@ impl Dtype {
             Self::F32 => f32::from_le_bytes([bytes[0], bytes[1], bytes[2], bytes[3]]),
         }
     }
+
+    /// Writes the number of this type that is nearest to `value`.
+    pub fn narrow(self, value: f32, out: &mut [u8]) {
+        match self {
+            Self::Bf16 => out.copy_from_slice(&half::bf16::from_f32(value).to_le_bytes()),
+            Self::F16 => out.copy_from_slice(&half::f16::from_f32(value).to_le_bytes()),
+            Self::F32 => out.copy_from_slice(&value.to_le_bytes()),
+        }
+    }
+}
+
+/// The value of a float8 number with four exponent bits (E4M3).
+pub fn widen_fp8(code: u8) -> f32 {
+    // Its bits, placed in a float16, are too small by the difference of the exponents' biases.
+    let bits = u16::from(code & 0x80) << 8 | u16::from(code & 0x7f) << 7;
+    if code & 0x7f == 0x7f { f32::NAN } else { half::f16::from_bits(bits).to_f32() * 256.0 }
 }
 
 /// A stored matrix, one row per output. A device reads it piece by piece into its own layout, so
@@ -40,6 +56,14 @@ pub trait Tensor: Sync {
     fn share(&self) -> Option<Box<dyn Tensor + Send>> {
         None
     }
+    /// The scale of each row, if the matrix is stored as float8 (E4M3). [`Tensor::read`] then widens it.
+    fn fp8_scales(&self) -> Option<&[f32]> {
+        None
+    }
+    /// Like [`Tensor::read`], for the bytes of such a matrix as they are stored.
+    fn read_fp8(&self, _first_row: usize, _out: &mut [u8]) -> std::io::Result<()> {
+        Err(std::io::ErrorKind::Unsupported.into())
+    }
 }
 
 /// What a model needs from a processor.
@@ -49,7 +73,7 @@ pub trait Tensor: Sync {
 pub trait Device: Send + 'static {
     /// Weights, in the layout that suits the device.
     type Matrix: Send;
-    /// Float32 activations: one row per token of a step.
+    /// Activations: one row per token of a step.
     type Rows: Send;
     type KvPool: Send;
 
@@ -57,12 +81,25 @@ pub trait Device: Send + 'static {
     fn free_memory(&self) -> Result<u64>;
     /// Stacks `parts`, which share their type and width, into one matrix.
     fn matrix(&mut self, parts: &[&dyn Tensor]) -> Result<Self::Matrix>;
+    fn has_fp8(&self) -> bool {
+        false
+    }
+    /// Like [`Device::matrix`], but kept as float8 with a scale for each output.
+    fn fp8_matrix(&mut self, _parts: &[&dyn Tensor]) -> Result<Self::Matrix> {
+        bail!("this device has no FP8")
+    }
     /// Rows that hold `values`, `width` to a row.
     fn upload(&mut self, values: &[f32], width: usize) -> Result<Self::Rows>;
-    /// Room for `capacity` rows of `width` values.
+    /// Room for `capacity` rows of `width` float32 values.
     fn rows(&mut self, capacity: usize, width: usize) -> Result<Self::Rows>;
+    /// Rows on their way into or out of a matrix, which the device may round to 16 bits.
+    fn narrow_rows(&mut self, capacity: usize, width: usize) -> Result<Self::Rows> {
+        self.rows(capacity, width)
+    }
     fn kv_pool(&mut self, shape: KvShape, blocks: usize) -> Result<Self::KvPool>;
 
+    /// Opens a step. Until the next, every operation is given this same batch.
+    fn begin(&mut self, _batch: &Batch) {}
     /// Looks up the row of `table` for each token.
     fn embed(&mut self, table: &Self::Matrix, batch: &Batch, out: &mut Self::Rows);
     /// Adds `delta` to `residual`, then writes the RMS norm of the sum, scaled by `weight`.
@@ -109,6 +146,15 @@ pub trait Device: Send + 'static {
     /// Draws one token from each row of `logits`, which it overwrites. A row whose logits are not
     /// numbers yields `None`.
     fn sample(&mut self, logits: &mut Self::Rows, draws: &[Draw], out: &mut [Option<Drawn>]) -> Result<()>;
+    /// Submits the draws and returns at once, so that one more step can be submitted before
+    /// [`Device::finish_sample`]. False, with nothing done, on a device that does not work on its own.
+    fn start_sample(&mut self, _logits: &mut Self::Rows, _draws: &[Draw]) -> bool {
+        false
+    }
+    /// Waits for the oldest draws that were started.
+    fn finish_sample(&mut self, _out: &mut [Option<Drawn>]) -> Result<()> {
+        bail!("no draws were started")
+    }
     /// Copies rows to the host.
     fn download(&mut self, x: &Self::Rows) -> Result<Vec<f32>>;
 }

@@ -3,11 +3,14 @@
 //! This crate knows no model: only matrices, rows of activations and a paged KV pool.
 
 mod batch;
+pub mod check;
 mod cpu;
 mod device;
 mod draw;
+mod gpu;
 
 pub use batch::{BLOCK_TOKENS, Batch, KvShape, Span};
 pub use cpu::{Cpu, Isa};
-pub use device::{Device, Dtype, Tensor};
+pub use device::{Device, Dtype, Tensor, widen_fp8};
 pub use draw::{Draw, Drawn, MAX_TOP_LOGPROBS, Sampler};
+pub use gpu::{Api, Gpu, Variant};

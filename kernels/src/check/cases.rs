@@ -1,0 +1,221 @@
+//! Each case runs operations on seeded inputs, and returns all that they wrote.
+
+use anyhow::Result;
+
+use super::values::{Values, noise};
+use crate::{BLOCK_TOKENS, Batch, Device, Draw, Dtype, KvShape, Sampler, Tensor};
+
+/// A batch whose tokens count up from zero. Each span is a position and a number of tokens; the
+/// sequences' blocks lie interleaved and backwards.
+fn batch(spans: impl ExactSizeIterator<Item = (usize, usize)>, blocks_each: usize) -> Batch {
+    let (mut batch, sequences) = (Batch::default(), spans.len());
+    for (sequence, (position, len)) in spans.enumerate().filter(|(_, (_, len))| *len > 0) {
+        let tokens: Vec<u32> = (batch.tokens.len() as u32..).take(len).collect();
+        let table: Vec<u32> =
+            (0..blocks_each).rev().map(|block| (block * sequences + sequence) as u32).collect();
+        batch.push(&tokens, position, &table, 0);
+    }
+    batch
+}
+
+/// Begins a step, and embeds its tokens: the only way to give narrow rows exact values.
+fn embedded<D: Device>(device: &mut D, values: &Values, batch: &Batch) -> Result<D::Rows> {
+    let (table, mut rows) =
+        (device.matrix(&[values])?, device.narrow_rows(batch.tokens.len(), values.shape().1)?);
+    device.begin(batch);
+    device.embed(&table, batch, &mut rows);
+    Ok(rows)
+}
+
+fn in_order(rows: usize) -> Batch {
+    batch([(0, rows)].into_iter(), rows.div_ceil(BLOCK_TOKENS))
+}
+
+fn narrow<D: Device>(device: &mut D, values: &Values) -> Result<D::Rows> {
+    embedded(device, values, &in_order(values.shape().0))
+}
+
+pub(super) fn embed_and_keep<D: Device>(
+    device: &mut D,
+    dtype: Dtype,
+    rows: usize,
+    width: usize,
+) -> Result<Vec<f32>> {
+    let mut batch = in_order(rows);
+    batch.tokens.reverse();
+    batch.wanted = (0..rows as u32).filter(|row| row % 3 != 1).collect();
+    let mut x = embedded(device, &Values::noise(dtype, rows, width, 1.0), &batch)?;
+    let all = device.download(&x)?;
+    device.keep_wanted(&mut x, &batch);
+    Ok([all, device.download(&x)?].concat())
+}
+
+pub(super) fn add_norm<D: Device>(
+    device: &mut D,
+    dtype: Dtype,
+    rows: usize,
+    width: usize,
+) -> Result<Vec<f32>> {
+    let delta = narrow(device, &Values::noise(dtype, rows, width, 1.0))?;
+    let mut residual = device.upload(&noise((rows + 1) * width, 2.0)[width..], width)?;
+    let (weight, mut out) = (device.upload(&noise(width, 2.0), width)?, device.narrow_rows(rows, width)?);
+    let mut results = Vec::new();
+    for delta in [None, Some(&delta)] {
+        device.add_norm(&mut residual, delta, &weight, 0.1, &mut out);
+        results.extend([device.download(&residual)?, device.download(&out)?].concat());
+    }
+    Ok(results)
+}
+
+pub(super) fn gated_silu<D: Device>(
+    device: &mut D,
+    dtype: Dtype,
+    rows: usize,
+    width: usize,
+) -> Result<Vec<f32>> {
+    // The last size has gates whose exponential overflows.
+    let x = narrow(device, &Values::noise(dtype, rows, 2 * width, if width > 1000 { 128.0 } else { 4.0 }))?;
+    let mut out = device.narrow_rows(rows, width)?;
+    device.gated_silu(&x, &mut out);
+    device.download(&out)
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Kind {
+    Narrow,
+    /// With a float32 result, as for logits.
+    Wide,
+    /// With float8 weights where the device has them; the oracle multiplies the exact values.
+    Fp8,
+}
+
+pub(super) fn matmul<D: Device>(
+    device: &mut D,
+    x: &Values,
+    parts: &[Values; 2],
+    kind: Kind,
+) -> Result<Vec<f32>> {
+    let (rows, outputs) = (x.shape().0, parts[0].shape().0 + parts[1].shape().0);
+    let parts = parts.each_ref().map(|part| part as &dyn Tensor);
+    let weights = if kind == Kind::Fp8 && device.has_fp8() {
+        device.fp8_matrix(&parts)
+    } else {
+        device.matrix(&parts)
+    }?;
+    let mut out =
+        if kind == Kind::Wide { device.rows(rows, outputs) } else { device.narrow_rows(rows, outputs) }?;
+    let x = narrow(device, x)?;
+    device.matmul(&x, &weights, &mut out);
+    device.download(&out)
+}
+
+/// The same chain of operations on new tokens, often enough for a device to record and replay it.
+pub(super) fn repeated_steps<D: Device>(device: &mut D, dtype: Dtype) -> Result<Vec<f32>> {
+    const WIDTH: usize = 64;
+    let table = device.matrix(&[&Values::noise(dtype, 20, WIDTH, 1.0)])?;
+    let weights = device.matrix(&[&Values::noise(dtype, WIDTH, WIDTH, 0.125)])?;
+    let (weight, mut residual) = (device.upload(&noise(WIDTH, 1.0), WIDTH)?, device.rows(40, WIDTH)?);
+    let (mut normed, mut delta, mut results) =
+        (device.narrow_rows(40, WIDTH)?, device.narrow_rows(40, WIDTH)?, Vec::new());
+    for (step, rows) in [3, 4, 3, 38, 39, 40].into_iter().enumerate() {
+        let mut batch = Batch::default();
+        (0..rows).for_each(|row| batch.push(&[(step + row) as u32 % 20], 0, &[0], 1));
+        device.begin(&batch);
+        device.embed(&table, &batch, &mut residual);
+        for layer in 0..4 {
+            device.add_norm(&mut residual, (layer > 0).then_some(&delta), &weight, 0.1, &mut normed);
+            device.matmul(&normed, &weights, &mut delta);
+        }
+        results.extend(device.download(&delta)?);
+    }
+    Ok(results)
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Heads {
+    pub(super) queries: usize,
+    pub(super) kv: usize,
+    pub(super) dim: usize,
+}
+
+/// Stores each sequence's earlier tokens in one step, and attends to them from its new ones in the next.
+pub(super) fn attention<D: Device>(
+    device: &mut D,
+    dtype: Dtype,
+    heads: Heads,
+    spans: &[(usize, usize)],
+) -> Result<Vec<f32>> {
+    let blocks_each =
+        spans.iter().map(|(stored, new)| (stored + new).div_ceil(BLOCK_TOKENS)).max().unwrap_or(1);
+    let mut kv = device
+        .kv_pool(KvShape { layers: 2, kv_heads: heads.kv, head_dim: heads.dim }, blocks_each * spans.len())?;
+    let frequencies: Vec<f32> = (0..heads.dim / 2).map(|pair| 0.8f32.powi(pair as i32)).collect();
+    let frequencies = device.upload(&frequencies, heads.dim / 2)?;
+    let mut store = |device: &mut D, batch: &Batch| {
+        let rows = batch.tokens.len();
+        let mut qkv = embedded(
+            device,
+            &Values::noise(dtype, rows, (heads.queries + 2 * heads.kv) * heads.dim, 2.0),
+            batch,
+        )?;
+        let mut rotations = device.rows(rows, heads.dim)?;
+        device.rotations(&frequencies, batch, &mut rotations);
+        device.rope_and_store(&mut qkv, &rotations, batch, &mut kv, 1);
+        anyhow::Ok(qkv)
+    };
+    store(device, &batch(spans.iter().map(|(stored, _)| (0, *stored)), blocks_each))?;
+    let batch = batch(spans.iter().copied(), blocks_each);
+    let qkv = store(device, &batch)?;
+    let mut out = device.narrow_rows(batch.tokens.len(), heads.queries * heads.dim)?;
+    device.attention(&qkv, &batch, &kv, 1, &mut out);
+    device.download(&out)
+}
+
+/// Each draw's token and logprobs, or -1 if it failed.
+pub(super) fn sample<D: Device>(device: &mut D, vocabulary: usize) -> Result<Vec<f32>> {
+    let row: Vec<f32> = noise(vocabulary, 1.0).iter().map(|x| 9.0 * x.powi(31) + x).collect();
+    let mut ranked: Vec<u32> = (0..vocabulary as u32).collect();
+    ranked.sort_by(|a, b| row[*b as usize].total_cmp(&row[*a as usize]));
+    let warm = || Sampler { temperature: 0.8, ..Sampler::GREEDY };
+    let samplers = [
+        Sampler::GREEDY,
+        warm(),
+        Sampler { top_k: 4, ..warm() },
+        Sampler { top_p: 0.6, ..warm() },
+        Sampler { min_p: 0.2, ..warm() },
+        Sampler { top_k: 40, top_p: 0.9, ..warm() },
+        Sampler { repetition_penalty: 3.0, ..Sampler::GREEDY },
+        Sampler { presence_penalty: 1.0, frequency_penalty: 2.0, ..Sampler::GREEDY },
+        Sampler { logit_bias: vec![(ranked[6], 5.0), (0, -1.0), (ranked[6], 5.0)], ..Sampler::GREEDY },
+    ];
+    let seen = [(ranked[0], 3), (ranked[1], 0), (ranked[2], 1)];
+    let plain =
+        |sampler, random| Draw { sampler, seen: &seen, banned: &[], random, forced: None, logprobs: None };
+    let mut draws: Vec<Draw> = samplers.iter().map(|sampler| plain(sampler, 0.97)).collect();
+    draws.extend(samplers[1..6].iter().map(|sampler| plain(sampler, 0.41)));
+    draws.extend([
+        Draw { logprobs: Some(20), banned: &ranked[..2], ..plain(&samplers[8], 0.5) },
+        Draw { logprobs: Some(0), forced: Some(3), ..plain(&samplers[0], 0.5) },
+        Draw { logprobs: Some(3), banned: &ranked[..1], ..plain(&samplers[0], 0.5) },
+        Draw { banned: &ranked, ..plain(&samplers[1], 0.5) },
+    ]);
+    let mut logits = row.repeat(draws.len());
+    // A tie, a token that is impossible, and two rows that cannot be drawn from.
+    for special in [row[ranked[0] as usize], f32::NEG_INFINITY, f32::INFINITY, f32::NAN] {
+        draws.push(Draw { logprobs: Some(8), ..plain(&samplers[0], 0.5) });
+        logits.extend(
+            row.iter()
+                .enumerate()
+                .map(|(token, logit)| if token == ranked[5] as usize { special } else { *logit }),
+        );
+    }
+
+    let (mut logits, mut drawn) = (device.upload(&logits, vocabulary)?, vec![None; draws.len()]);
+    device.sample(&mut logits, &draws, &mut drawn)?;
+    let numbers = drawn.into_iter().flat_map(|drawn| {
+        let Some(drawn) = drawn else { return vec![-1.0] };
+        let top = drawn.top.into_iter().flat_map(|(token, logprob)| [token as f32, logprob]);
+        [drawn.token as f32].into_iter().chain(drawn.logprob).chain(top).collect()
+    });
+    Ok(numbers.collect())
+}

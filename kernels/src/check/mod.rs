@@ -1,0 +1,186 @@
+//! Each operation of a device against the CPU's scalar version, over awkward shapes.
+
+mod cases;
+mod values;
+
+use std::fmt;
+use std::num::NonZeroUsize;
+
+use anyhow::{Context, Result};
+
+use self::cases::{Heads, Kind};
+use self::values::Values;
+use crate::{Cpu, Device, Dtype, Isa};
+
+/// What to check.
+pub struct Scope<'a> {
+    pub weights: Dtype,
+    pub head_dims: &'a [usize],
+}
+
+/// The worst case of one operation.
+#[derive(Clone, Debug)]
+pub struct Finding {
+    pub operation: &'static str,
+    pub case: String,
+    pub error: f32,
+    pub bound: f32,
+}
+
+impl Finding {
+    pub fn passed(&self) -> bool {
+        self.error <= self.bound
+    }
+}
+
+impl fmt::Display for Finding {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Self { operation, case, error, bound } = self;
+        write!(f, "{operation}: error {error:.1e}, bound {bound:.1e} ({case})")
+    }
+}
+
+/// The largest difference. A value that is missing or not a number makes it infinite.
+pub fn absolute_error(got: &[f32], expected: &[f32]) -> f32 {
+    worst(got, expected, 1, |got, expected| (got[0] - expected[0]).abs())
+}
+
+/// For the worst row, the length of the difference over the length of the row.
+fn relative_error(got: &[f32], expected: &[f32], width: usize) -> f32 {
+    worst(got, expected, width, |got, expected| {
+        let difference: f32 = got.iter().zip(expected).map(|(got, expected)| (got - expected).powi(2)).sum();
+        (difference / expected.iter().map(|x| x * x).sum::<f32>()).sqrt()
+    })
+}
+
+fn worst(got: &[f32], expected: &[f32], width: usize, error: impl Fn(&[f32], &[f32]) -> f32) -> f32 {
+    if got.len() != expected.len() || got.is_empty() {
+        return f32::INFINITY;
+    }
+    let errors = got.chunks(width).zip(expected.chunks(width)).map(|(got, expected)| error(got, expected));
+    errors.map(|error| if error.is_nan() { f32::INFINITY } else { error }).fold(0.0, f32::max)
+}
+
+/// One finding for each operation. An error means that the device could not run one.
+pub fn operations<D: Device>(device: &mut D, scope: &Scope) -> Result<Vec<Finding>> {
+    let (oracle, mut findings) = (&mut Cpu::new(Isa::Scalar, NonZeroUsize::MIN)?, Vec::<Finding>::new());
+    // Runs a case on both devices. With a width, the error is relative to each row.
+    macro_rules! compare {
+        ($operation:expr, $bound:expr, $width:expr, $case:expr, $run:ident($($argument:expr),*)) => {{
+            let (operation, case) = ($operation, $case);
+            let got = cases::$run(device, $($argument),*).with_context(|| format!("{operation} ({case})"))?;
+            let expected = cases::$run(oracle, $($argument),*)?;
+            let error = match $width {
+                Some(width) => relative_error(&got, &expected, width),
+                None => absolute_error(&got, &expected),
+            };
+            let finding = Finding { operation, case, error, bound: $bound };
+            match findings.iter_mut().find(|known| known.operation == operation) {
+                Some(known) if known.error < error => *known = finding,
+                Some(_) => {}
+                None => findings.push(finding),
+            }
+        }};
+    }
+    let dtype = scope.weights;
+    // Twice the largest error of rounding once to the 16-bit type.
+    let rounding = if dtype == Dtype::F16 { 1e-3 } else { 8e-3 };
+
+    for (rows, width) in [(1, 8), (5, 200), (9, 4104)] {
+        let case = || format!("{rows} rows of {width}");
+        compare!("embed, keep_wanted", 0.0, None, case(), embed_and_keep(dtype, rows, width));
+        compare!("add_norm", rounding, Some(width), case(), add_norm(dtype, rows, width));
+        compare!("gated_silu", rounding, Some(width), case(), gated_silu(dtype, rows, width));
+    }
+
+    // On both sides of each count of rows at which another kernel takes over.
+    let shapes = [
+        (1, 16, 16),
+        (1, 1552, 144),
+        (3, 80, 272),
+        (8, 528, 48),
+        (9, 2064, 32),
+        (23, 144, 160),
+        (32, 1040, 48),
+        (33, 96, 80),
+    ];
+    for (rows, inputs, outputs) in shapes {
+        let case = |inputs, outputs| format!("{rows} by {inputs} by {outputs}");
+        let x = Values::noise(dtype, rows, inputs + 8, 1.0);
+        let parts = [outputs, 3].map(|outputs| Values::noise(dtype, outputs, inputs + 8, 1.0));
+        compare!(
+            "matmul",
+            rounding,
+            Some(outputs + 3),
+            case(inputs + 8, outputs + 3),
+            matmul(&x, &parts, Kind::Narrow)
+        );
+        compare!(
+            "matmul to float32",
+            1e-4,
+            Some(outputs + 3),
+            case(inputs + 8, outputs + 3),
+            matmul(&x, &parts, Kind::Wide)
+        );
+        if device.has_fp8() {
+            // Rows that float8 holds exactly give the same result whether or not they are rounded to it.
+            let (x, case, width) =
+                (Values::fp8(rows, inputs), || case(inputs, outputs + 16), Some(outputs + 16));
+            let parts = [outputs, 16].map(|outputs| Values::fp8(outputs, inputs));
+            compare!("matmul, stored FP8", 2.0 * rounding, width, case(), matmul(&x, &parts, Kind::Fp8));
+            let parts = [outputs, 16].map(|outputs| Values::noise(dtype, outputs, inputs, 1.0));
+            compare!("matmul, made FP8", 5e-2, width, case(), matmul(&x, &parts, Kind::Fp8));
+        }
+    }
+
+    compare!("repeated steps", 2.0 * rounding, Some(64), "3 to 40 rows".to_owned(), repeated_steps(dtype));
+
+    // For each sequence: the tokens that are stored already, and those that are new.
+    let decode = &[(0, 1), (15, 1), (16, 1), (300, 1), (77, 1)][..];
+    let mixed = &[(200, 1), (0, 70), (37, 133), (45, 3), (0, 17)][..];
+    for (&dim, (queries, kv, spans)) in scope.head_dims.iter().flat_map(|dim| {
+        [(8, 2, decode), (3, 1, mixed), (2, 2, &mixed[2..]), (18, 1, &[(530, 1)])].map(|shape| (dim, shape))
+    }) {
+        let (heads, case) =
+            (Heads { queries, kv, dim }, format!("{queries} and {kv} heads of {dim}, {spans:?}"));
+        compare!(
+            "rope, attention",
+            2.0 * rounding,
+            Some(queries * dim),
+            case,
+            attention(dtype, heads, spans)
+        );
+    }
+
+    for vocabulary in [7, 5003] {
+        compare!("sample", 1e-4, None, format!("{vocabulary} logits"), sample(vocabulary));
+    }
+    Ok(findings)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_wrong_missing_or_undefined_value_shows_in_the_error() {
+        let expected = [3.0, 4.0, 30.0, 40.0];
+        assert_eq!(relative_error(&[3.0, 4.5, 30.0, 40.0], &expected, 2), 0.1);
+        assert_eq!(absolute_error(&[3.0, 4.5, 30.0, 42.0], &expected), 2.0);
+        for got in [&[3.0, 4.0, 30.0][..], &[f32::NAN, 4.0, 30.0, 40.0]] {
+            assert_eq!(
+                [absolute_error(got, &expected), relative_error(got, &expected, 2)],
+                [f32::INFINITY; 2]
+            );
+        }
+    }
+
+    #[test]
+    fn float8_has_its_published_values() {
+        assert_eq!(
+            [0x01, 0x08, 0x38, 0x7e, 0xc4].map(crate::widen_fp8),
+            [1.0 / 512.0, 1.0 / 64.0, 1.0, 448.0, -3.0]
+        );
+        assert!(crate::widen_fp8(0xff).is_nan());
+    }
+}

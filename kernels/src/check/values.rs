@@ -1,0 +1,65 @@
+//! Seeded random matrices that a device can load.
+
+use crate::{Dtype, Tensor, widen_fp8};
+
+/// Uniform in `-size..size`.
+pub(super) fn noise(len: usize, size: f32) -> Vec<f32> {
+    let mut rng = fastrand::Rng::with_seed(len as u64);
+    (0..len).map(|_| (rng.f32() * 2.0 - 1.0) * size).collect()
+}
+
+pub(super) struct Values {
+    dtype: Dtype,
+    columns: usize,
+    values: Vec<f32>,
+    /// The same as float8: the codes, and a scale for each row.
+    fp8: Option<(Vec<u8>, Vec<f32>)>,
+}
+
+impl Values {
+    /// Rounded so that both 16-bit types hold them exactly.
+    pub(super) fn noise(dtype: Dtype, rows: usize, columns: usize, size: f32) -> Self {
+        let values = noise(rows * columns, 128.0).iter().map(|x| x.round() / 128.0 * size).collect();
+        Self { dtype, columns, values, fp8: None }
+    }
+
+    /// Each row holds the largest code, so that quantising it again changes nothing.
+    pub(super) fn fp8(rows: usize, columns: usize) -> Self {
+        let mut rng = fastrand::Rng::with_seed((rows * columns) as u64);
+        let code = |i| if i % columns == 0 { 0x7e } else { rng.u8(..0x7f) | rng.u8(..2) << 7 };
+        let codes: Vec<u8> = (0..rows * columns).map(code).collect();
+        let scales: Vec<f32> = (0..rows).map(|row| 0.5f32.powi(8 + row as i32 % 3)).collect();
+        let values =
+            codes.iter().enumerate().map(|(i, code)| widen_fp8(*code) * scales[i / columns]).collect();
+        Self { dtype: Dtype::Bf16, columns, values, fp8: Some((codes, scales)) }
+    }
+}
+
+impl Tensor for Values {
+    fn dtype(&self) -> Dtype {
+        self.dtype
+    }
+
+    fn shape(&self) -> (usize, usize) {
+        (self.values.len() / self.columns, self.columns)
+    }
+
+    fn read(&self, first_row: usize, out: &mut [u8]) -> std::io::Result<()> {
+        for (out, value) in
+            out.chunks_exact_mut(self.dtype.bytes()).zip(&self.values[first_row * self.columns..])
+        {
+            self.dtype.narrow(*value, out);
+        }
+        Ok(())
+    }
+
+    fn fp8_scales(&self) -> Option<&[f32]> {
+        self.fp8.as_ref().map(|(_, scales)| &scales[..])
+    }
+
+    fn read_fp8(&self, first_row: usize, out: &mut [u8]) -> std::io::Result<()> {
+        let (codes, _) = self.fp8.as_ref().ok_or(std::io::ErrorKind::Unsupported)?;
+        out.copy_from_slice(&codes[first_row * self.columns..][..out.len()]);
+        Ok(())
+    }
+}

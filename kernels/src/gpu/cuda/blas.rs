@@ -1,0 +1,133 @@
+//! Large products, through cuBLASLt.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+
+use anyhow::{Context, Result, ensure};
+use cudarc::cublaslt::{result, sys};
+
+use super::WORKSPACE_BYTES;
+use crate::gpu::driver::{Format, Handle, Product, ProductShape};
+
+/// `CUBLAS_OP_T`, which is declared with cuBLAS.
+const TRANSPOSED: i32 = 1;
+
+pub(super) fn version() -> Result<String> {
+    // SAFETY: the call takes nothing, and is made only if the library is there.
+    let version = unsafe {
+        ensure!(
+            sys::is_culib_present(),
+            "cuBLASLt was not found: install the CUDA toolkit or the `nvidia-cublas` wheel, \
+             and put the folder of libcublasLt.so.13 or .12 in LD_LIBRARY_PATH"
+        );
+        sys::cublasLtGetVersion()
+    };
+    Ok(format!("{}.{}.{}", version / 10_000, version / 100 % 100, version % 100))
+}
+
+/// One of the library's descriptors, with the function that destroys it.
+struct Descriptor<T>(*mut T, unsafe fn(*mut T) -> Result<(), result::CublasError>);
+
+impl<T> Drop for Descriptor<T> {
+    fn drop(&mut self) {
+        // SAFETY: this is its only owner.
+        let _ = unsafe { self.1(self.0) };
+    }
+}
+
+// SAFETY: cuBLASLt's objects are not tied to a thread.
+unsafe impl<T> Send for Descriptor<T> {}
+
+struct Plan {
+    operation: Descriptor<sys::cublasLtMatmulDescOpaque_t>,
+    /// Of the weights, the rows and the result.
+    layouts: [Descriptor<sys::cublasLtMatrixLayoutOpaque_t>; 3],
+    algorithm: sys::cublasLtMatmulAlgo_t,
+}
+
+pub(super) struct Blas {
+    /// Bounded by the sizes that rows are padded to.
+    plans: HashMap<ProductShape, Plan>,
+    handle: Descriptor<sys::cublasLtContext>,
+}
+
+impl Blas {
+    pub(super) fn new() -> Result<Self> {
+        let handle = result::create_handle().context("cuBLASLt does not start")?;
+        Ok(Self { plans: HashMap::new(), handle: Descriptor(handle, result::destroy_handle) })
+    }
+
+    pub(super) fn multiply(&mut self, product: &Product, workspace: Handle, stream: Handle) -> Result<()> {
+        let Plan { operation, layouts: [weights, x, out], algorithm } = match self.plans.entry(product.shape)
+        {
+            Entry::Occupied(plan) => plan.into_mut(),
+            Entry::Vacant(place) => place.insert(plan(self.handle.0, product.shape)?),
+        };
+        let (alpha, beta) = (1f32, 0f32);
+        // SAFETY: the descriptors are alive, and the host reads only the two factors.
+        unsafe {
+            result::matmul(
+                self.handle.0,
+                operation.0,
+                (&raw const alpha).cast(),
+                (&raw const beta).cast(),
+                product.weights as _,
+                weights.0,
+                product.x as _,
+                x.0,
+                product.out as _,
+                out.0,
+                product.out as _,
+                out.0,
+                algorithm,
+                workspace as _,
+                WORKSPACE_BYTES,
+                stream as _,
+            )
+            .context("cuBLASLt refuses the product")
+        }
+    }
+}
+
+fn plan(handle: sys::cublasLtHandle_t, shape: ProductShape) -> Result<Plan> {
+    let layout = |format, rows: usize, columns: usize| {
+        let format = match format {
+            Format::Fp8 => sys::cudaDataType::CUDA_R_8F_E4M3,
+            Format::Bf16 => sys::cudaDataType::CUDA_R_16BF,
+            Format::F16 => sys::cudaDataType::CUDA_R_16F,
+            Format::F32 => sys::cudaDataType::CUDA_R_32F,
+        };
+        let layout = result::create_matrix_layout(format, rows as u64, columns as u64, rows as i64)?;
+        anyhow::Ok(Descriptor(layout, result::destroy_matrix_layout))
+    };
+    let weights = layout(shape.operands, shape.inputs, shape.outputs)?;
+    let (x, out) =
+        (layout(shape.operands, shape.inputs, shape.rows)?, layout(shape.result, shape.outputs, shape.rows)?);
+    let operation = result::create_matmul_desc(
+        sys::cublasComputeType_t::CUBLAS_COMPUTE_32F,
+        sys::cudaDataType::CUDA_R_32F,
+    )?;
+    let operation = Descriptor(operation, result::destroy_matmul_desc);
+    let preference = Descriptor(result::create_matmul_pref()?, result::destroy_matmul_pref);
+    let (transposed, workspace) = (TRANSPOSED, WORKSPACE_BYTES as u64);
+    // SAFETY: the descriptors are alive, and each attribute has the type that cuBLASLt documents.
+    let choice = unsafe {
+        let attribute = sys::cublasLtMatmulDescAttributes_t::CUBLASLT_MATMUL_DESC_TRANSA;
+        result::set_matmul_desc_attribute(
+            operation.0,
+            attribute,
+            (&raw const transposed).cast(),
+            size_of::<i32>(),
+        )?;
+        let attribute = sys::cublasLtMatmulPreferenceAttributes_t::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES;
+        result::set_matmul_pref_attribute(
+            preference.0,
+            attribute,
+            (&raw const workspace).cast(),
+            size_of::<u64>(),
+        )?;
+        result::get_matmul_algo_heuristic(handle, operation.0, weights.0, x.0, out.0, out.0, preference.0)
+    };
+    let algorithm = choice.with_context(|| format!("cuBLASLt has no kernel for {shape:?}"))?.algo;
+    Ok(Plan { operation, layouts: [weights, x, out], algorithm })
+}

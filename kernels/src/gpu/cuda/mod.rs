@@ -1,0 +1,260 @@
+//! NVIDIA's driver.
+//!
+//! The calls are sound because each pointer is to a local that outlives its call, or is a handle that
+//! the caller vouches for.
+
+mod blas;
+pub(super) mod nvrtc;
+
+use std::ffi::CStr;
+use std::sync::{Mutex, PoisonError};
+
+use anyhow::{Context, Result, bail, ensure};
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attribute, CUresult};
+
+use self::blas::Blas;
+use super::driver::{Driver, Handle, Info, Launch, Library, Product, Resource, text, written};
+
+/// For cuBLASLt: what NVIDIA advises for Hopper.
+const WORKSPACE_BYTES: usize = 32 << 20;
+
+fn check(status: CUresult) -> Result<()> {
+    if status == CUresult::CUDA_SUCCESS {
+        return Ok(());
+    }
+    let mut message = std::ptr::null();
+    // SAFETY: the driver gives a static string, or null.
+    let message = unsafe {
+        sys::cuGetErrorString(status, &raw mut message);
+        if message.is_null() { c"unknown" } else { CStr::from_ptr(message) }
+    };
+    bail!("{} (CUDA error {})", message.to_string_lossy(), status as u32)
+}
+
+pub(super) fn devices() -> Result<usize> {
+    // SAFETY: see above; cudarc would panic on a call into a library that is not there.
+    unsafe {
+        ensure!(sys::is_culib_present(), "no NVIDIA driver is installed (libcuda.so.1 was not found)");
+        check(sys::cuInit(0)).context("the NVIDIA driver does not start")?;
+        let count = written(|count| check(sys::cuDeviceGetCount(count)))?;
+        ensure!(count > 0, "the NVIDIA driver finds no GPU");
+        Ok(count as usize)
+    }
+}
+
+pub(super) struct Cuda {
+    info: Info,
+    device: sys::CUdevice,
+    context: Handle,
+    stream: Handle,
+    /// Always there once the device is open.
+    blas: Option<(Mutex<Blas>, Handle)>,
+}
+
+fn describe(device: sys::CUdevice) -> Result<Info> {
+    let mut name = [0u8; 256];
+    // SAFETY: see above.
+    let driver = unsafe {
+        check(sys::cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32, device))?;
+        written(|version| check(sys::cuDriverGetVersion(version)))?
+    };
+    // SAFETY: see above.
+    let get =
+        |attribute| written(|value| check(unsafe { sys::cuDeviceGetAttribute(value, attribute, device) }));
+    let major = get(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+    let minor = get(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+    let (name, driver) = (text(&name), (driver / 1000, driver % 1000 / 10));
+    ensure!(
+        major >= 8,
+        "{name} is too old: its compute capability is {major}.{minor}, and 8.0 (Ampere) is needed"
+    );
+    let compiler = nvrtc::version()?;
+    ensure!(
+        driver.0 >= compiler.0,
+        "the NVIDIA driver is too old: it runs CUDA {}.{}, and NVRTC {}.{} needs CUDA {2}",
+        driver.0,
+        driver.1,
+        compiler.0,
+        compiler.1
+    );
+    let library = blas::version()?;
+    Ok(Info {
+        name,
+        architecture: format!("sm_{major}{minor}"),
+        versions: format!(
+            "CUDA {}.{}, NVRTC {}.{}, cuBLASLt {library}",
+            driver.0, driver.1, compiler.0, compiler.1
+        ),
+        warp: 32,
+        multiprocessors: get(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+        tensor_cores: true,
+        fp8: (major, minor) >= (8, 9),
+        // Graphs keep such launches from CUDA 12.3 on.
+        early_start: major >= 9 && driver >= (12, 3),
+        library: Library::Anywhere,
+    })
+}
+
+impl Cuda {
+    pub(super) fn open(index: usize) -> Result<Self> {
+        // SAFETY: see above.
+        unsafe {
+            let device = written(|device| check(sys::cuDeviceGet(device, index as i32)))?;
+            let info = describe(device)?;
+            let context = written(|context| check(sys::cuDevicePrimaryCtxRetain(context, device)))?;
+            let mut cuda = Self { info, device, context: context as Handle, stream: 0, blas: None };
+            let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+            cuda.stream = written(|stream| cuda.call(|| sys::cuStreamCreate(stream, flags)))? as Handle;
+            let blas = Mutex::new(Blas::new()?);
+            cuda.blas = Some((blas, cuda.allocate(WORKSPACE_BYTES).context("the GPU's memory is full")?));
+            Ok(cuda)
+        }
+    }
+
+    /// The context belongs to a thread, and the device moves between threads.
+    fn bind(&self) -> Result<()> {
+        // SAFETY: the context lives as long as `self`.
+        check(unsafe { sys::cuCtxSetCurrent(self.context as _) })
+    }
+
+    fn call(&self, call: impl FnOnce() -> CUresult) -> Result<()> {
+        self.bind().and_then(|()| check(call()))
+    }
+}
+
+impl Drop for Cuda {
+    fn drop(&mut self) {
+        // SAFETY: the queue has waited for all work, and nothing else holds these.
+        unsafe {
+            if let Some((_, workspace)) = self.blas.take() {
+                self.release(Resource::Memory, workspace);
+            }
+            if self.stream != 0 {
+                let _ = self.call(|| sys::cuStreamDestroy_v2(self.stream as _));
+            }
+            sys::cuDevicePrimaryCtxRelease_v2(self.device);
+        }
+    }
+}
+
+impl Driver for Cuda {
+    fn info(&self) -> &Info {
+        &self.info
+    }
+
+    fn free_memory(&self) -> Result<u64> {
+        Ok(written(|free| self.call(|| unsafe { sys::cuMemGetInfo_v2(free, &mut 0) }))? as u64)
+    }
+
+    fn compile(&self, source: &CStr) -> Result<Vec<u8>> {
+        nvrtc::compile(source, &self.info.architecture, &[]).map(|(image, _)| image)
+    }
+
+    unsafe fn load(&self, image: &[u8]) -> Result<Handle> {
+        Ok(written(|module| self.call(|| unsafe { sys::cuModuleLoadData(module, image.as_ptr().cast()) }))?
+            as Handle)
+    }
+
+    fn function(&self, module: Handle, name: &CStr, shared_bytes: u32) -> Result<Handle> {
+        let function = written(|out| {
+            self.call(|| unsafe { sys::cuModuleGetFunction(out, module as _, name.as_ptr()) })
+        })?;
+        for (attribute, value) in [
+            (CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes as i32),
+            // Kernels can share a multiprocessor only if they divide its cache alike.
+            (CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100),
+        ] {
+            self.call(|| unsafe { sys::cuFuncSetAttribute(function, attribute, value) })?;
+        }
+        Ok(function as Handle)
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Handle> {
+        written(|address| self.call(|| unsafe { sys::cuMemAlloc_v2(address, bytes) }))
+    }
+
+    fn pin(&self, bytes: usize) -> Result<Handle> {
+        Ok(written(|address| self.call(|| unsafe { sys::cuMemHostAlloc(address, bytes, 0) }))? as Handle)
+    }
+
+    fn event(&self) -> Result<Handle> {
+        let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
+        Ok(written(|event| self.call(|| unsafe { sys::cuEventCreate(event, flags) }))? as Handle)
+    }
+
+    fn capture(&self, submit: &dyn Fn() -> Result<()>) -> Result<Handle> {
+        let (stream, mode) = (self.stream as _, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED);
+        self.call(|| unsafe { sys::cuStreamBeginCapture_v2(stream, mode) })?;
+        let submitted = submit();
+        let graph = written(|graph| self.call(|| unsafe { sys::cuStreamEndCapture(stream, graph) }));
+        let graph = submitted.and(graph)?;
+        let ready =
+            written(|ready| self.call(|| unsafe { sys::cuGraphInstantiateWithFlags(ready, graph, 0) }));
+        self.call(|| unsafe { sys::cuGraphDestroy(graph) })?;
+        Ok(ready? as Handle)
+    }
+
+    unsafe fn release(&self, resource: Resource, handle: Handle) {
+        // After a fault these fail too, and there is nothing more to do.
+        let _ = self.call(|| unsafe {
+            match resource {
+                Resource::Memory => sys::cuMemFree_v2(handle),
+                Resource::Pinned => sys::cuMemFreeHost(handle as _),
+                Resource::Module => sys::cuModuleUnload(handle as _),
+                Resource::Graph => sys::cuGraphExecDestroy(handle as _),
+                Resource::Event => sys::cuEventDestroy_v2(handle as _),
+            }
+        });
+    }
+
+    unsafe fn copy(&self, to: Handle, from: Handle, bytes: usize) -> Result<()> {
+        self.call(|| unsafe { sys::cuMemcpyAsync(to, from, bytes, self.stream as _) })
+    }
+
+    fn launch(&self, launch: &Launch, early: bool) -> Result<()> {
+        let mut attribute = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue { pad: [0; 64] },
+        };
+        attribute.value.programmaticStreamSerializationAllowed = 1;
+        let config = sys::CUlaunchConfig {
+            gridDimX: launch.grid[0],
+            gridDimY: launch.grid[1],
+            gridDimZ: 1,
+            blockDimX: launch.kernel.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: launch.kernel.shared_bytes,
+            hStream: self.stream as _,
+            attrs: &raw mut attribute,
+            numAttrs: (early && self.info.early_start).into(),
+        };
+        let (function, mut arguments) = (launch.kernel.function as _, launch.pointers());
+        self.call(|| unsafe {
+            sys::cuLaunchKernelEx(&config, function, arguments.as_mut_ptr(), std::ptr::null_mut())
+        })
+    }
+
+    fn multiply(&self, product: &Product) -> Result<()> {
+        let (blas, workspace) = self.blas.as_ref().context("cuBLASLt is not open")?;
+        self.bind()?;
+        blas.lock().unwrap_or_else(PoisonError::into_inner).multiply(product, *workspace, self.stream)
+    }
+
+    fn replay(&self, graph: Handle) -> Result<()> {
+        self.call(|| unsafe { sys::cuGraphLaunch(graph as _, self.stream as _) })
+    }
+
+    fn record(&self, event: Handle) -> Result<()> {
+        self.call(|| unsafe { sys::cuEventRecord(event as _, self.stream as _) })
+    }
+
+    fn wait(&self, event: Handle) -> Result<()> {
+        self.call(|| unsafe { sys::cuEventSynchronize(event as _) })
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        self.call(|| unsafe { sys::cuStreamSynchronize(self.stream as _) })
+    }
+}

@@ -1,0 +1,160 @@
+//! The little that differs between CUDA and HIP on the host.
+
+use std::ffi::{CStr, c_void};
+
+use anyhow::Result;
+
+use crate::Dtype;
+
+/// An address, or whatever else the driver names a resource by.
+pub(super) type Handle = u64;
+
+pub(super) const MAX_ARGUMENTS: usize = 9;
+
+/// What the host code needs to know of a device.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Info {
+    pub(super) name: String,
+    /// The compiler's name for it, such as `sm_90` or `gfx942`.
+    pub(super) architecture: String,
+    /// Of the driver, the compiler and the matrix library.
+    pub(super) versions: String,
+    pub(super) warp: usize,
+    pub(super) multiprocessors: usize,
+    pub(super) tensor_cores: bool,
+    pub(super) fp8: bool,
+    /// Whether a kernel can start before the previous one ends.
+    pub(super) early_start: bool,
+    pub(super) library: Library,
+}
+
+/// The vendor's matrix library.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) enum Library {
+    #[default]
+    Missing,
+    /// It may allocate during a call, which a graph cannot record.
+    OutsideGraphs,
+    Anywhere,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Resource {
+    Memory,
+    Pinned,
+    Module,
+    Graph,
+    Event,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Kernel {
+    pub(super) name: &'static str,
+    pub(super) function: Handle,
+    pub(super) threads: u32,
+    pub(super) shared_bytes: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Launch {
+    pub(super) kernel: Kernel,
+    pub(super) grid: [u32; 2],
+    /// A parameter of four bytes takes the low half of its word.
+    pub(super) arguments: [u64; MAX_ARGUMENTS],
+    pub(super) count: usize,
+}
+
+impl Launch {
+    /// A pointer to each argument, then nulls.
+    pub(super) fn pointers(&self) -> [*mut c_void; MAX_ARGUMENTS + 1] {
+        let mut pointers = [std::ptr::null_mut(); MAX_ARGUMENTS + 1];
+        for (pointer, argument) in pointers.iter_mut().zip(&self.arguments[..self.count]) {
+            *pointer = std::ptr::from_ref(argument).cast_mut().cast();
+        }
+        pointers
+    }
+}
+
+/// The number formats of a product.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Format {
+    Fp8,
+    Bf16,
+    F16,
+    F32,
+}
+
+impl From<Dtype> for Format {
+    fn from(dtype: Dtype) -> Self {
+        match dtype {
+            Dtype::Bf16 => Self::Bf16,
+            Dtype::F16 => Self::F16,
+            Dtype::F32 => Self::F32,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct ProductShape {
+    pub(super) rows: usize,
+    pub(super) inputs: usize,
+    pub(super) outputs: usize,
+    pub(super) operands: Format,
+    pub(super) result: Format,
+}
+
+/// `out` is `x` times the transpose of `weights`; all are dense and row by row. To a column-major
+/// library that is the transpose of `weights`, times `x`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Product {
+    pub(super) shape: ProductShape,
+    pub(super) weights: Handle,
+    pub(super) x: Handle,
+    pub(super) out: Handle,
+}
+
+/// One device, and one stream on it that runs all work in order.
+///
+/// Every handle that is passed in must come from this driver and not have been released.
+pub(super) trait Driver: Send + Sync {
+    fn info(&self) -> &Info;
+    fn free_memory(&self) -> Result<u64>;
+    fn compile(&self, source: &CStr) -> Result<Vec<u8>>;
+
+    /// # Safety
+    /// The image must be what `compile` returned.
+    unsafe fn load(&self, image: &[u8]) -> Result<Handle>;
+    fn function(&self, module: Handle, name: &CStr, shared_bytes: u32) -> Result<Handle>;
+    fn allocate(&self, bytes: usize) -> Result<Handle>;
+    /// Host memory that the device can copy to and from on its own.
+    fn pin(&self, bytes: usize) -> Result<Handle>;
+    fn event(&self) -> Result<Handle>;
+    /// Makes a graph of what `submit` submits, without running it.
+    fn capture(&self, submit: &dyn Fn() -> Result<()>) -> Result<Handle>;
+    /// # Safety
+    /// Nothing may use the resource any more.
+    unsafe fn release(&self, resource: Resource, handle: Handle);
+
+    /// # Safety
+    /// The host must leave its side of the copy alone until the stream has passed it.
+    unsafe fn copy(&self, to: Handle, from: Handle, bytes: usize) -> Result<()>;
+    /// With `early`, the kernel may start before the previous one ends, if the device can.
+    fn launch(&self, launch: &Launch, early: bool) -> Result<()>;
+    fn multiply(&self, product: &Product) -> Result<()>;
+    fn replay(&self, graph: Handle) -> Result<()>;
+    fn record(&self, event: Handle) -> Result<()>;
+    fn wait(&self, event: Handle) -> Result<()>;
+    fn synchronize(&self) -> Result<()>;
+}
+
+/// The value that a C function writes through a pointer.
+pub(super) fn written<T: Default>(call: impl FnOnce(*mut T) -> Result<()>) -> Result<T> {
+    let mut value = T::default();
+    call(&raw mut value)?;
+    Ok(value)
+}
+
+/// The text in a buffer that a C function has filled.
+pub(super) fn text(buffer: &[u8]) -> String {
+    String::from_utf8_lossy(buffer.split(|byte| *byte == 0).next().unwrap_or_default()).into_owned()
+}

@@ -1,0 +1,114 @@
+//! Weights on their way to the device. They stay as they are stored: row by row.
+
+use anyhow::{Result, ensure};
+
+use super::driver::Handle;
+use super::queue::Owned;
+use super::{Gpu, MAX_WIDTH};
+use crate::{Dtype, Tensor};
+
+const CHUNK_BYTES: usize = 64 << 20;
+/// One thread does not read the page cache as fast as the bus carries.
+const BYTES_PER_THREAD: usize = 8 << 20;
+
+pub struct Matrix {
+    pub(super) outputs: usize,
+    pub(super) inputs: usize,
+    pub(super) data: Owned,
+    /// One for each output, if the matrix is float8.
+    pub(super) scales: Option<Owned>,
+}
+
+impl Gpu {
+    pub(super) fn load_matrix(&mut self, parts: &[&dyn Tensor], fp8: bool) -> Result<Matrix> {
+        let (outputs, inputs) = (parts.iter().map(|part| part.shape().0).sum::<usize>(), parts[0].shape().1);
+        ensure!(parts.iter().all(|part| part.shape().1 == inputs), "stacked matrices differ in width");
+        ensure!(
+            inputs.is_multiple_of(8) && inputs <= MAX_WIDTH,
+            "a GPU needs widths that are multiples of 8, up to {MAX_WIDTH}; this one is {inputs}"
+        );
+        ensure!(
+            !fp8 || (inputs | outputs).is_multiple_of(16),
+            "FP8 needs sizes that are multiples of 16; this matrix is {outputs} by {inputs}"
+        );
+        let row_bytes = if fp8 { inputs } else { 2 * inputs };
+        let data = self.queue.allocate(outputs * row_bytes)?;
+        let scales = fp8.then(|| self.queue.allocate(outputs * size_of::<f32>())).transpose()?;
+
+        let (chunk, mut done) = (CHUNK_BYTES / (2 * inputs), 0);
+        for part in parts {
+            for first in (0..part.shape().0).step_by(chunk) {
+                let rows = chunk.min(part.shape().0 - first);
+                let to = data.handle + (done * row_bytes) as u64;
+                match scales.as_ref().map(|scales| scales.handle + (done * size_of::<f32>()) as u64) {
+                    Some(scales) => self.send_fp8(*part, first, rows, to, scales)?,
+                    None => self.send_narrow(*part, first, rows, to)?,
+                }
+                done += rows;
+            }
+        }
+        // Products read their weights without waiting for the kernel before them.
+        self.queue.synchronize()?;
+        Ok(Matrix { outputs, inputs, data, scales })
+    }
+
+    fn send_narrow(&mut self, part: &dyn Tensor, first: usize, rows: usize, to: Handle) -> Result<()> {
+        let (narrow, row_bytes) = (self.narrow, 2 * part.shape().1);
+        self.staging.send(&self.queue, to, rows * row_bytes, |out| {
+            read_in_parallel(first, row_bytes, out, |first, out| read_as(narrow, part, first, out))
+        })
+    }
+
+    fn send_fp8(
+        &mut self,
+        part: &dyn Tensor,
+        first: usize,
+        rows: usize,
+        to: Handle,
+        scales: Handle,
+    ) -> Result<()> {
+        let inputs = part.shape().1;
+        if let Some(stored) = part.fp8_scales() {
+            self.staging.send_slice(&self.queue, scales, &stored[first..][..rows])?;
+            return self.staging.send(&self.queue, to, rows * inputs, |out| {
+                read_in_parallel(first, inputs, out, |first, out| part.read_fp8(first, out))
+            });
+        }
+        let narrow = self.products.scratch.reserve(&mut self.queue, 2 * rows * inputs)?;
+        self.send_narrow(part, first, rows, narrow)?;
+        self.queue.launch(self.kernels.quantize, [rows, 1], &[narrow, inputs as u64, to, scales]);
+        self.queue.flush()
+    }
+}
+
+fn read_in_parallel(
+    first: usize,
+    row_bytes: usize,
+    out: &mut [u8],
+    read: impl Fn(usize, &mut [u8]) -> std::io::Result<()> + Sync,
+) -> Result<()> {
+    let (rows, read) = (BYTES_PER_THREAD.div_ceil(row_bytes), &read);
+    std::thread::scope(|scope| {
+        let pieces = out.chunks_mut(rows * row_bytes).enumerate();
+        let threads: Vec<_> =
+            pieces.map(|(i, piece)| scope.spawn(move || read(first + i * rows, piece))).collect();
+        threads
+            .into_iter()
+            .try_for_each(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    })?;
+    Ok(())
+}
+
+/// Reads rows as the 16-bit type `narrow`, whatever they are stored as.
+fn read_as(narrow: Dtype, part: &dyn Tensor, first: usize, out: &mut [u8]) -> std::io::Result<()> {
+    let dtype = part.dtype();
+    if dtype == narrow {
+        return part.read(first, out);
+    }
+    let mut stored = vec![0; out.len() / 2 * dtype.bytes()];
+    part.read(first, &mut stored)?;
+    for (out, stored) in out.chunks_exact_mut(2).zip(stored.chunks_exact(dtype.bytes())) {
+        narrow.narrow(dtype.widen(stored), out);
+    }
+    Ok(())
+}

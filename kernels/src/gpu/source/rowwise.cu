@@ -1,0 +1,116 @@
+// Operations on one row at a time. Widths are multiples of eight.
+
+// The start of each run of eight columns that falls to this thread, where a block takes a row.
+#define EACH_EIGHT(column, width) for (int column = threadIdx.x * 8; column < width; column += blockDim.x * 8)
+
+// The start of this thread's eight columns, where the blocks along y share a row.
+DEVICE int own_eight() { return (blockIdx.y * blockDim.x + threadIdx.x) * 8; }
+
+// A negative token is the complement of the number of a draw, whose result is the token.
+KERNEL(embed, ROW_THREADS)(Rows table, const int* tokens, const u32* results, int width, Rows out) {
+    begin();
+    int token = tokens[blockIdx.x];
+    if (token < 0) token = results[~token * RESULT_WORDS];
+    EACH_EIGHT(column, width) {
+        float x[8];
+        table.load((u64)token * width + column, x);
+        out.store((u64)blockIdx.x * width + column, x);
+    }
+}
+
+// The second pass runs backwards, since each thread still holds the last values of the first.
+KERNEL(add_norm, NORM_THREADS)(Rows residual, Rows delta, Rows weight, float epsilon, int width, Rows out) {
+    begin();
+    u64 row = (u64)blockIdx.x * width;
+    float x[8], factors[8], added[8], squares = 0;
+    int last = -1;
+    EACH_EIGHT(column, width) {
+        last = column;
+        weight.load(column, factors);
+        residual.load(row + column, x);
+        if (delta.tagged) {
+            delta.load(row + column, added);
+            UNROLL for (int i = 0; i < 8; i++) x[i] += added[i];
+            residual.store(row + column, x);
+        }
+        UNROLL for (int i = 0; i < 8; i++) squares += x[i] * x[i];
+    }
+    float scale = 1 / sqrtf(over_block<Sum>(squares) / width + epsilon);
+    for (int column = last; column >= 0; column -= NORM_THREADS * 8) {
+        if (column != last) weight.load(column, factors), residual.load(row + column, x);
+        UNROLL for (int i = 0; i < 8; i++) x[i] *= scale * factors[i];
+        out.store(row + column, x);
+    }
+}
+
+KERNEL(rotations, ROW_THREADS)(const float* frequencies, const int* positions, int pairs, Rows out) {
+    begin();
+    for (int pair = threadIdx.x; pair < pairs; pair += blockDim.x) {
+        float angle = positions[blockIdx.x] * frequencies[pair];
+        out.set((u64)blockIdx.x * 2 * pairs + pair, cosf(angle));
+        out.set((u64)blockIdx.x * 2 * pairs + pairs + pair, sinf(angle));
+    }
+}
+
+KERNEL(gated_silu, ROW_THREADS)(Rows x, int width, Rows out) {
+    begin();
+    int column = own_eight();
+    if (column >= width) return;
+    float gate[8], up[8];
+    x.load((u64)blockIdx.x * 2 * width + column, gate);
+    x.load((u64)blockIdx.x * 2 * width + width + column, up);
+    UNROLL for (int i = 0; i < 8; i++) up[i] *= __fdividef(gate[i], 1 + power_of_two(-gate[i] * LOG2_E));
+    out.store((u64)blockIdx.x * width + column, up);
+}
+
+// Rows move towards the front, onto others that are moving: so one thread takes a column all the way.
+KERNEL(keep_wanted, ROW_THREADS)(Rows x, const int* wanted, int first, int count, int width) {
+    begin();
+    int column = own_eight();
+    if (column >= width) return;
+    for (int row = first; row < count; row++) {
+        float values[8];
+        x.load((u64)wanted[row] * width + column, values);
+        x.store((u64)row * width + column, values);
+    }
+}
+
+// Float8 with four exponent bits, rounded to the nearest even; its largest value is 448.
+DEVICE u32 round_fp8(float x) {
+    float size = fminf(fabsf(x), 448);
+    u32 bits = __float_as_uint(size);
+    u32 code = size < 1.0f / 64 ? (u32)rintf(size * 512) : ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - (120 << 3);
+    return code | (__float_as_uint(x) >> 24 & 0x80);
+}
+
+// Scales each row to the range of float8. The scale of a row that is not all numbers is NaN.
+KERNEL(quantize, ROW_THREADS)(Rows rows, int width, u64* out, float* scales) {
+    begin();
+    u64 row = (u64)blockIdx.x * width;
+    float x[8], largest = 1e-30f, poison = 0;
+    EACH_EIGHT(column, width) {
+        rows.load(row + column, x);
+        UNROLL for (int i = 0; i < 8; i++) largest = fmaxf(largest, fabsf(x[i])), poison += 0 * x[i];
+    }
+    largest = over_block<Max>(largest) + over_block<Sum>(poison);
+    if (threadIdx.x == 0) scales[blockIdx.x] = largest / 448;
+    float factor = 448 / largest;
+    EACH_EIGHT(column, width) {
+        rows.load(row + column, x);
+        u64 codes = 0;
+        UNROLL for (int i = 0; i < 8; i++) codes |= (u64)round_fp8(x[i] * factor) << 8 * i;
+        out[(row + column) / 8] = codes;
+    }
+}
+
+// Gives a product of float8 numbers its scales back.
+KERNEL(rescale, ROW_THREADS)(Rows x, const float* row_scales, Rows column_scales, int width) {
+    begin();
+    int column = own_eight();
+    if (column >= width) return;
+    float values[8], scales[8];
+    x.load((u64)blockIdx.x * width + column, values);
+    column_scales.load(column, scales);
+    UNROLL for (int i = 0; i < 8; i++) values[i] *= row_scales[blockIdx.x] * scales[i];
+    x.store((u64)blockIdx.x * width + column, values);
+}
