@@ -67,7 +67,7 @@ impl Config {
         Self::parse(read_json(&path)?).with_context(|| path.display().to_string())
     }
 
-    fn parse(json: Value) -> Result<Self> {
+    pub(crate) fn parse(json: Value) -> Result<Self> {
         let kind = json["model_type"].as_str().context("`model_type` is missing")?;
         let class = json["architectures"][0].as_str().unwrap_or("no class named");
         ensure!(
@@ -76,8 +76,8 @@ impl Config {
         );
         let fields = Fields::deserialize(json)?;
         ensure!(
-            fields.quantization_config.is_none(),
-            "quantised checkpoints (`quantization_config`) are not supported"
+            fields.quantization_config.as_ref().is_none_or(is_plain_fp8),
+            "of quantised checkpoints (`quantization_config`), only FP8 with a scale for each tensor or row is supported"
         );
         ensure!(fields.attention_bias != Some(true), "`attention_bias` is not supported");
         ensure!(fields.mlp_bias != Some(true), "`mlp_bias` is not supported");
@@ -113,6 +113,21 @@ impl Config {
             tied_embeddings: fields.tie_word_embeddings.unwrap_or(false),
             frequencies: frequencies(fields, kv.head_dim)?,
         })
+    }
+}
+
+/// The tensors say the rest: which of them are float8, and what their scales cover.
+fn is_plain_fp8(quantization: &Value) -> bool {
+    match quantization["quant_method"].as_str() {
+        Some("fp8" | "fbgemm_fp8") => quantization["weight_block_size"].is_null(),
+        Some("compressed-tensors") => {
+            let plain = |group: &Value| {
+                let weights = &group["weights"];
+                weights["type"] == "float" && weights["num_bits"] == 8 && weights["block_structure"].is_null()
+            };
+            quantization["config_groups"].as_object().is_some_and(|groups| groups.values().all(plain))
+        }
+        _ => false,
     }
 }
 

@@ -1,7 +1,7 @@
 //! The handle to a running engine.
 
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
-use std::thread::{self, JoinHandle};
+use std::thread::{self, JoinHandle, Thread};
 
 use anyhow::{Result, anyhow};
 use tokio::sync::Semaphore;
@@ -22,11 +22,19 @@ pub struct Engine {
     worker: WakeOnDrop,
 }
 
-struct WakeOnDrop(JoinHandle<()>);
+struct WakeOnDrop {
+    /// `None` only while this is dropped.
+    handle: Option<JoinHandle<()>>,
+    thread: Thread,
+    join: bool,
+}
 
 impl Drop for WakeOnDrop {
     fn drop(&mut self) {
-        self.0.thread().unpark();
+        self.thread.unpark();
+        if let Some(handle) = self.handle.take().filter(|_| self.join) {
+            let _ = handle.join();
+        }
     }
 }
 
@@ -76,7 +84,15 @@ impl Engine {
             }
         })?;
         let places = Arc::new(Semaphore::new(limits.sequences.min(Semaphore::MAX_PERMITS)));
-        Ok(Self { limits, arrivals, places, load, worker: WakeOnDrop(worker) })
+        let worker = WakeOnDrop { thread: worker.thread().clone(), handle: Some(worker), join: false };
+        Ok(Self { limits, arrivals, places, load, worker })
+    }
+
+    /// Makes dropping the engine wait for its thread. A GPU's libraries take themselves apart when the
+    /// process exits, and must not be in use then.
+    pub(crate) fn joined_on_drop(mut self) -> Self {
+        self.worker.join = true;
+        self
     }
 
     pub fn limits(&self) -> Limits {
@@ -85,7 +101,8 @@ impl Engine {
 
     /// `None` if the engine's thread has died.
     pub fn current_load(&self) -> Option<Load> {
-        (!self.worker.0.is_finished()).then(|| *self.load.lock().unwrap_or_else(PoisonError::into_inner))
+        (!self.worker.handle.as_ref()?.is_finished())
+            .then(|| *self.load.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     pub fn submit(&self, mut job: Job) -> Result<Outputs, Refusal> {
@@ -103,7 +120,7 @@ impl Engine {
         let place = self.places.clone().try_acquire_owned().map_err(|_| Refusal::QueueFull)?;
         let (sender, receiver) = tokio::sync::mpsc::channel(CHANNEL);
         self.arrivals.send(Sequence::new(job, sender, place)).map_err(|_| Refusal::Stopped)?;
-        let worker = self.worker.0.thread().clone();
+        let worker = self.worker.thread.clone();
         worker.unpark();
         Ok(Outputs { receiver, worker })
     }

@@ -55,6 +55,16 @@ pub struct Outputs {
 impl Outputs {
     pub async fn next(&mut self) -> Output {
         let output = self.receiver.recv().await;
+        self.taken(output)
+    }
+
+    /// For a thread outside any async runtime.
+    pub(crate) fn wait(&mut self) -> Output {
+        let output = self.receiver.blocking_recv();
+        self.taken(output)
+    }
+
+    fn taken(&self, output: Option<Output>) -> Output {
         // The worker may be asleep because this channel was full.
         self.worker.unpark();
         output.unwrap_or(Output::Ended(Ending::Failed("the engine has stopped")))

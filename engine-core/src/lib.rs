@@ -2,18 +2,25 @@
 //!
 //! This crate knows no HTTP, chat or tenant.
 
+mod bench;
 mod config;
+mod doctor;
 mod engine;
 mod job;
 mod load;
 mod models;
+mod placement;
 mod scheduler;
 mod sequence;
+mod shapes;
 mod weights;
 mod worker;
 
+pub use bench::bench;
 pub use config::check_config;
+pub use doctor::doctor;
 pub use engine::{Engine, Limits, Load, Refusal};
 pub use job::{Ending, Job, Output, Outputs};
-pub use load::Options;
+pub use load::{Options, Quantize};
+pub use placement::Placement;
 pub use roundhouse_kernels::{Drawn, Isa, Sampler};

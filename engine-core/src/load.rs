@@ -2,25 +2,45 @@
 
 use std::num::NonZeroUsize;
 use std::path::Path;
+use std::str::FromStr;
 
 use anyhow::{Result, ensure};
-use roundhouse_kernels::{BLOCK_TOKENS, Cpu, Device, Isa};
+use roundhouse_kernels::{BLOCK_TOKENS, Cpu, Device, Dtype, Gpu, Isa};
 
 use crate::config::Config;
-use crate::models::Llama;
+use crate::models::{Layout, Llama};
 use crate::scheduler::Capacity;
 use crate::weights::Weights;
-use crate::{Engine, Limits};
+use crate::{Engine, Limits, Placement};
 
 const MIB: u64 = 1 << 20;
 /// Memory kept back for activations, the tokenizer and the server.
 const RESERVE: u64 = 150 * MIB;
+/// GPU memory kept back for graphs, the matrix library's code and buffers that grow with the batch.
+const GPU_RESERVE: u64 = 768 * MIB;
+const MAX_KV_TOKENS: u64 = 1 << 24;
 const MAX_THREADS: usize = 1024;
 const MAX_STEP_TOKENS: usize = 16_384;
+
+/// A format to round weights to as they are loaded.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Quantize {
+    Fp8,
+}
+
+impl FromStr for Quantize {
+    type Err = &'static str;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        name.eq_ignore_ascii_case("fp8").then_some(Self::Fp8).ok_or("`quantize` must be fp8")
+    }
+}
 
 /// How to run a model. `None` is the default.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Options {
+    pub device: Option<Placement>,
+    pub quantize: Option<Quantize>,
     pub threads: Option<NonZeroUsize>,
     pub isa: Option<Isa>,
     /// Tokens that the KV pool holds, over all sequences.
@@ -33,41 +53,86 @@ pub struct Options {
     pub max_queued: Option<usize>,
 }
 
-impl Engine {
-    /// Loads the safetensors model in `folder`, and starts the engine's threads.
-    pub fn load(folder: &Path, options: Options) -> Result<Self> {
-        let (config, weights) = (Config::read(folder)?, Weights::open(folder)?);
-        let threads = options.threads.map_or_else(std::thread::available_parallelism, Ok)?;
+impl Options {
+    pub(crate) fn cpu(self) -> Result<Cpu> {
+        let threads = self.threads.map_or_else(std::thread::available_parallelism, Ok)?;
         ensure!(threads.get() <= MAX_THREADS, "`threads` is {threads}; at most {MAX_THREADS} are allowed");
-        let step_tokens = options.step_tokens.map_or(256, NonZeroUsize::get);
+        let isa = self.isa.unwrap_or_else(Isa::best);
+        tracing::info!(%isa, threads, "using the CPU");
+        Cpu::new(isa, threads)
+    }
+
+    /// The sizes are the device's defaults.
+    pub(crate) fn layout(self, device: &impl Device, step_tokens: usize, sequences: usize) -> Result<Layout> {
+        let step_tokens = self.step_tokens.map_or(step_tokens, NonZeroUsize::get);
         ensure!(
             step_tokens <= MAX_STEP_TOKENS,
             "`step_tokens` is {step_tokens}; at most {MAX_STEP_TOKENS} are allowed"
         );
-        let isa = options.isa.unwrap_or_else(Isa::best);
-        let device = Cpu::new(isa, threads)?;
-
-        let (free, needed) = (device.free_memory()?, weights.bytes() + RESERVE);
-        ensure!(
-            needed < free,
-            "the model is too large for this machine's memory: it needs {} MiB, and {} MiB are free",
-            needed / MIB,
-            free / MIB
-        );
-        let kv_tokens = kv_tokens(&config, options.kv_cache_tokens, free - needed)?;
-        let capacity = Capacity {
-            blocks: kv_tokens.div_ceil(BLOCK_TOKENS),
+        let fp8 = self.quantize == Some(Quantize::Fp8);
+        ensure!(!fp8 || device.has_fp8(), "`quantize` to fp8 needs an NVIDIA GPU from Ada or Hopper on");
+        Ok(Layout {
             step_tokens,
-            sequences: options.max_running.map_or(64, NonZeroUsize::get).min(step_tokens),
-        };
+            sequences: self.max_running.map_or(sequences, NonZeroUsize::get).min(step_tokens),
+            fp8,
+        })
+    }
+}
+
+impl Engine {
+    /// Loads the safetensors model in `folder`, and starts the engine's threads.
+    pub fn load(folder: &Path, options: Options) -> Result<Self> {
+        let (config, weights) = (Config::read(folder)?, Weights::open(folder)?);
+        options.place(&config, weights.dtype(), |gpu| match gpu {
+            Some(gpu) => Self::on_gpu(gpu, &config, weights.clone(), options),
+            None => Self::on_cpu(&config, weights.clone(), options),
+        })
+    }
+
+    /// By default the pool holds one whole window, but takes 1 to 4 GiB and at most half of what is free.
+    pub(crate) fn on_cpu(config: &Config, weights: Weights, options: Options) -> Result<Self> {
+        let device = options.cpu()?;
+        let (layout, free) = (options.layout(&device, 256, 64)?, free_beside(&device, weights.bytes())?);
+        let window = (config.kv.bytes_per_token() as u64).saturating_mul(config.window as u64);
+        let tokens = kv_tokens(config, options, window.clamp(1024 * MIB, 4096 * MIB).min(free / 2), free)?;
+        Self::on(device, config, weights, options, layout, |_| Ok(tokens))
+    }
+
+    /// By default the pool takes nearly all the memory that the model leaves.
+    pub(crate) fn on_gpu(device: Gpu, config: &Config, weights: Weights, options: Options) -> Result<Self> {
+        if weights.dtype() == Dtype::F32 {
+            tracing::warn!("a GPU rounds this model's float32 weights to bfloat16");
+        }
+        let layout = options.layout(&device, 2048, 256)?;
+        Self::on(device, config, weights, options, layout, |device| {
+            let free = free_on_gpu(device)?;
+            kv_tokens(config, options, free / 20 * 19, free)
+        })
+        .map(Self::joined_on_drop)
+    }
+
+    fn on<D: Device>(
+        device: D,
+        config: &Config,
+        weights: Weights,
+        options: Options,
+        layout: Layout,
+        size_pool: impl FnOnce(&D) -> Result<usize>,
+    ) -> Result<Self> {
+        let mut kv_tokens = 0;
+        let model = Llama::load(device, config, weights, layout, |device| {
+            kv_tokens = size_pool(device)?;
+            Ok(kv_tokens.div_ceil(BLOCK_TOKENS))
+        })?;
+        let capacity =
+            Capacity { blocks: model.blocks, step_tokens: layout.step_tokens, sequences: layout.sequences };
         let limits = Limits {
             vocabulary: config.vocabulary,
             context: config.window.min(kv_tokens),
             kv_tokens: capacity.blocks * BLOCK_TOKENS,
             sequences: capacity.sequences.saturating_add(options.max_queued.unwrap_or(512)),
         };
-        let model = Llama::load(device, &config, weights, capacity)?;
-        tracing::info!(device = "cpu", %isa, threads, context = limits.context, kv_tokens, "model loaded");
+        tracing::info!(context = limits.context, kv_tokens, "model loaded");
         if limits.context < config.window {
             tracing::warn!(
                 "the KV pool holds less than the model's window of {} tokens; see `kv_cache_tokens`",
@@ -78,12 +143,34 @@ impl Engine {
     }
 }
 
-/// By default the pool holds one whole window, but takes 1 to 4 GiB and at most half of what is `free`.
-fn kv_tokens(config: &Config, asked: Option<NonZeroUsize>, free: u64) -> Result<usize> {
+/// What would be left for the KV pool after `weights` bytes.
+pub(crate) fn free_beside(device: &Cpu, weights: u64) -> Result<u64> {
+    let (free, needed) = (device.free_memory()?, weights + RESERVE);
+    ensure!(
+        needed < free,
+        "the model is too large for this machine's memory: it needs {} MiB, and {} MiB are free",
+        needed / MIB,
+        free / MIB
+    );
+    Ok(free - needed)
+}
+
+/// What is left for the KV pool, once the model is loaded.
+pub(crate) fn free_on_gpu(device: &Gpu) -> Result<u64> {
+    let free = device.free_memory()?;
+    ensure!(
+        free > GPU_RESERVE,
+        "the model leaves {} MiB of GPU memory, and a KV pool needs more than {} MiB",
+        free / MIB,
+        GPU_RESERVE / MIB
+    );
+    Ok(free - GPU_RESERVE)
+}
+
+fn kv_tokens(config: &Config, options: Options, default_bytes: u64, free: u64) -> Result<usize> {
     let per_token = config.kv.bytes_per_token() as u64;
-    let modest = per_token.saturating_mul(config.window as u64).clamp(1024 * MIB, 4096 * MIB).min(free / 2);
-    let tokens =
-        asked.map_or((modest / per_token).clamp(BLOCK_TOKENS as u64, 1 << 24), |asked| asked.get() as u64);
+    let default = (default_bytes / per_token).clamp(BLOCK_TOKENS as u64, MAX_KV_TOKENS);
+    let tokens = options.kv_cache_tokens.map_or(default, |asked| asked.get() as u64);
     let bytes = tokens.saturating_mul(per_token);
     ensure!(
         bytes <= free,

@@ -7,8 +7,9 @@ use crate::{Ending, Job, Output};
 
 /// Outputs that a job may be ahead of its reader.
 pub(crate) const CHANNEL: usize = 64;
-/// The most that a job sends between two checks for room: `Prefilled`, `Token` and `Ended`.
-const OUTPUTS_PER_STEP: usize = 3;
+/// The most that a job sends after a check for room, with two steps under way: `Prefilled`, two of
+/// `Token`, and `Ended`.
+const OUTPUTS_UNDER_WAY: usize = 4;
 
 pub(crate) struct Sequence {
     job: Job,
@@ -50,36 +51,43 @@ impl Sequence {
     }
 
     pub(crate) fn reader_is_behind(&self) -> bool {
-        self.sender.capacity() < OUTPUTS_PER_STEP
+        self.sender.capacity() < OUTPUTS_UNDER_WAY
+    }
+
+    /// Whether the draw at `position` yields a token to go on from, short of a stop token.
+    pub(crate) fn goes_on_after(&self, position: usize) -> bool {
+        let generated = (position + 2).saturating_sub(self.job.prompt.len());
+        self.ending.is_none() && (1..self.job.max_tokens).contains(&generated)
+    }
+
+    /// Whether a draw depends on the token before it.
+    pub(crate) fn is_penalised(&self) -> bool {
+        self.seen.is_some()
     }
 
     /// What to do with the logits at `position`.
     pub(crate) fn draw(&self, position: usize) -> Draw<'_> {
         let job = &self.job;
+        let generated = (position + 1).saturating_sub(job.prompt.len());
         Draw {
             sampler: &job.sampler,
             seen: self.seen.as_deref().unwrap_or_default(),
-            banned: if self.generated < job.min_tokens { &self.banned_early } else { &job.banned_tokens },
+            banned: if generated < job.min_tokens { &self.banned_early } else { &job.banned_tokens },
             random: uniform(job.seed, position),
             forced: job.prompt.get(position + 1).copied(),
             logprobs: job.logprobs,
         }
     }
 
-    /// Takes the result of that draw, and returns the token to go on from, if there is one.
-    pub(crate) fn accept(
-        &mut self,
-        position: usize,
-        drawn: Option<Drawn>,
-        cached_tokens: usize,
-    ) -> Option<u32> {
+    /// Takes the result of that draw.
+    pub(crate) fn accept(&mut self, position: usize, drawn: Option<Drawn>, cached_tokens: usize) {
         let Some(drawn) = drawn.filter(|_| self.ending.is_none()) else {
             self.end(Ending::Failed("the model's output was not a number, or no token was allowed"));
-            return None;
+            return;
         };
         if position + 1 < self.job.prompt.len() {
             self.scores.push(drawn);
-            return None;
+            return;
         }
         if self.generated == 0 {
             let scores = std::mem::take(&mut self.scores);
@@ -97,7 +105,6 @@ impl Sequence {
         if self.generated == self.job.max_tokens {
             self.end(Ending::Length);
         }
-        self.ending.is_none().then_some(token)
     }
 
     /// The first ending holds.

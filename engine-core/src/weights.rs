@@ -10,7 +10,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use roundhouse_kernels::{Dtype, Tensor};
+use roundhouse_kernels::{Dtype, Tensor, widen_fp8};
 use safetensors::tensor::{Metadata, TensorInfo};
 use serde::Deserialize;
 
@@ -19,11 +19,18 @@ use crate::config::read_json;
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
+/// A prime: rows of random weights start at this many different places in one run of numbers.
+const RANDOM_STARTS: usize = 65_537;
+
 /// The tensors of a model that have not been taken yet.
+#[derive(Clone, Default)]
 pub(crate) struct Weights {
     tensors: BTreeMap<String, Entry>,
+    /// Makes up whatever is asked for instead.
+    random: Option<(Dtype, fastrand::Rng)>,
 }
 
+#[derive(Clone)]
 struct Entry {
     file: Arc<File>,
     data_start: u64,
@@ -32,10 +39,17 @@ struct Entry {
 
 #[derive(Clone)]
 pub(crate) struct Stored {
-    file: Arc<File>,
-    offset: u64,
+    source: Source,
     dtype: Dtype,
     shape: (usize, usize),
+    /// For each row, if it is float8. It is then read as bfloat16.
+    scales: Option<Vec<f32>>,
+}
+
+#[derive(Clone)]
+enum Source {
+    File(Arc<File>, u64),
+    Random(Vec<u8>),
 }
 
 #[derive(Deserialize)]
@@ -53,13 +67,35 @@ impl Weights {
         } else {
             bail!("{} has neither model.safetensors nor model.safetensors.index.json", folder.display());
         };
-        let mut weights = Self { tensors: BTreeMap::new() };
+        let mut weights = Self::default();
         for path in files {
             weights.add(&path).with_context(|| format!("cannot load {}", path.display()))?;
         }
         // Older checkpoints store the rope frequencies, which the config determines.
         weights.tensors.retain(|name, _| !name.ends_with("rotary_emb.inv_freq"));
+        let count = weights.tensors.len();
+        let unused = [".input_scale", ".input_scale_ub", ".k_scale", ".v_scale", ".kv_scale"];
+        weights.tensors.retain(|name, _| !unused.iter().any(|suffix| name.ends_with(suffix)));
+        if weights.tensors.len() < count {
+            tracing::info!(
+                "the stored scales for activations and KV are not used: those are kept more precisely"
+            );
+        }
         Ok(weights)
+    }
+
+    /// Seeded weights of any shape, which keep activations near one.
+    pub(crate) fn random(dtype: Dtype) -> Self {
+        Self { random: Some((dtype, fastrand::Rng::with_seed(1))), ..Self::default() }
+    }
+
+    /// The type that most of the weights are read as.
+    pub(crate) fn dtype(&self) -> Dtype {
+        let bytes = |dtype| {
+            self.tensors.values().filter(|entry| entry.dtype() == Some(dtype)).map(Entry::bytes).sum::<u64>()
+        };
+        let commonest = [Dtype::F32, Dtype::F16, Dtype::Bf16].into_iter().max_by_key(|dtype| bytes(*dtype));
+        self.random.as_ref().map(|(dtype, _)| *dtype).or(commonest).unwrap_or(Dtype::Bf16)
     }
 
     fn add(&mut self, path: &Path) -> Result<()> {
@@ -88,30 +124,48 @@ impl Weights {
         Ok(())
     }
 
+    /// Their size as they are read.
     pub(crate) fn bytes(&self) -> u64 {
-        self.tensors
-            .values()
-            .map(|entry| (entry.info.data_offsets.1 - entry.info.data_offsets.0) as u64)
-            .sum()
+        self.tensors.values().map(Entry::bytes).sum()
     }
 
     /// Takes a matrix, or a vector as a matrix of one row.
-    pub(crate) fn take(&mut self, name: &str, shape: &[usize]) -> Result<Stored> {
-        let Entry { file, data_start, info } =
-            self.tensors.remove(name).with_context(|| format!("the weights lack `{name}`"))?;
+    pub(crate) fn take(&mut self, name: &str, given: &[usize]) -> Result<Stored> {
+        let shape = if let [rows, columns] = *given { (rows, columns) } else { (1, given[0]) };
+        if let Some((dtype, rng)) = &mut self.random {
+            let (centre, size) =
+                if given.len() == 1 { (1.0, 0.2) } else { (0.0, (3.0 / shape.1 as f32).sqrt()) };
+            let mut bytes = vec![0; (RANDOM_STARTS + shape.1) * dtype.bytes()];
+            for out in bytes.chunks_exact_mut(dtype.bytes()) {
+                dtype.narrow(centre + size * (2.0 * rng.f32() - 1.0), out);
+            }
+            return Ok(Stored { source: Source::Random(bytes), dtype: *dtype, shape, scales: None });
+        }
+        let entry = self.tensors.remove(name).with_context(|| format!("the weights lack `{name}`"))?;
+        let (info, dtype) = (&entry.info, entry.dtype());
         ensure!(
-            info.shape == shape,
-            "`{name}` has the shape {:?}, but config.json implies {shape:?}",
+            info.shape == given,
+            "`{name}` has the shape {:?}, but config.json implies {given:?}",
             info.shape
         );
-        let dtype = match info.dtype {
-            safetensors::Dtype::BF16 => Dtype::Bf16,
-            safetensors::Dtype::F16 => Dtype::F16,
-            safetensors::Dtype::F32 => Dtype::F32,
-            other => bail!("`{name}` is {other:?}; only BF16, F16 and F32 are supported"),
-        };
-        let shape = if let [rows, columns] = *shape { (rows, columns) } else { (1, shape[0]) };
-        Ok(Stored { file, offset: data_start + info.data_offsets.0 as u64, dtype, shape })
+        let dtype = dtype.with_context(|| {
+            format!("`{name}` is {:?}; only BF16, F16, F32 and F8_E4M3 are supported", info.dtype)
+        })?;
+        let scales =
+            entry.is_fp8().then(|| self.take_scales(&format!("{name}_scale"), shape.0)).transpose()?;
+        let source = Source::File(entry.file, entry.data_start + info.data_offsets.0 as u64);
+        Ok(Stored { source, dtype, shape, scales })
+    }
+
+    fn take_scales(&mut self, name: &str, rows: usize) -> Result<Vec<f32>> {
+        let entry = self.tensors.get_mut(name).with_context(|| format!("the weights lack `{name}`"))?;
+        let (shape, count) = (&entry.info.shape, entry.info.shape.iter().product::<usize>());
+        ensure!(
+            count == 1 || (count == rows && shape[0] == rows),
+            "`{name}` has the shape {shape:?}; only one scale for the tensor, or one for each row, is supported"
+        );
+        entry.info.shape = vec![count];
+        Ok(self.take(name, &[count])?.values()?.repeat(rows / count))
     }
 
     pub(crate) fn discard(&mut self, name: &str) {
@@ -127,7 +181,41 @@ impl Weights {
     }
 }
 
+impl Entry {
+    fn is_fp8(&self) -> bool {
+        self.info.dtype == safetensors::Dtype::F8_E4M3
+    }
+
+    fn dtype(&self) -> Option<Dtype> {
+        match self.info.dtype {
+            safetensors::Dtype::BF16 | safetensors::Dtype::F8_E4M3 => Some(Dtype::Bf16),
+            safetensors::Dtype::F16 => Some(Dtype::F16),
+            safetensors::Dtype::F32 => Some(Dtype::F32),
+            _ => None,
+        }
+    }
+
+    fn bytes(&self) -> u64 {
+        (self.info.data_offsets.1 - self.info.data_offsets.0) as u64 * if self.is_fp8() { 2 } else { 1 }
+    }
+}
+
 impl Stored {
+    fn read_stored(&self, first_row: usize, value_bytes: usize, out: &mut [u8]) -> std::io::Result<()> {
+        let row_bytes = self.shape.1 * value_bytes;
+        match &self.source {
+            Source::File(file, offset) => {
+                return file.read_exact_at(out, offset + (first_row * row_bytes) as u64);
+            }
+            Source::Random(bytes) => {
+                for (row, out) in (first_row..).zip(out.chunks_exact_mut(row_bytes)) {
+                    out.copy_from_slice(&bytes[row * 7919 % RANDOM_STARTS * value_bytes..][..row_bytes]);
+                }
+            }
+        }
+        Ok(())
+    }
+
     pub(crate) fn values(&self) -> Result<Vec<f32>> {
         let mut bytes = vec![0; self.shape.0 * self.shape.1 * self.dtype.bytes()];
         self.read(0, &mut bytes)?;
@@ -145,10 +233,29 @@ impl Tensor for Stored {
     }
 
     fn share(&self) -> Option<Box<dyn Tensor + Send>> {
-        Some(Box::new(self.clone()))
+        // Made-up weights are there to be timed, so they are packed before the first step.
+        matches!(self.source, Source::File(..)).then(|| Box::new(self.clone()) as _)
     }
 
     fn read(&self, first_row: usize, out: &mut [u8]) -> std::io::Result<()> {
-        self.file.read_exact_at(out, self.offset + (first_row * self.shape.1 * self.dtype.bytes()) as u64)
+        let Some(scales) = &self.scales else { return self.read_stored(first_row, self.dtype.bytes(), out) };
+        let mut codes = vec![0; out.len() / 2];
+        self.read_fp8(first_row, &mut codes)?;
+        for ((out, codes), scale) in
+            out.chunks_mut(2 * self.shape.1).zip(codes.chunks(self.shape.1)).zip(&scales[first_row..])
+        {
+            for (out, code) in out.chunks_exact_mut(2).zip(codes) {
+                Dtype::Bf16.narrow(widen_fp8(*code) * scale, out);
+            }
+        }
+        Ok(())
+    }
+
+    fn fp8_scales(&self) -> Option<&[f32]> {
+        self.scales.as_deref()
+    }
+
+    fn read_fp8(&self, first_row: usize, out: &mut [u8]) -> std::io::Result<()> {
+        self.read_stored(first_row, 1, out)
     }
 }

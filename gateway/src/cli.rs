@@ -5,11 +5,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use clap::{Args, Parser, Subcommand};
-use roundhouse_native::Isa;
+use roundhouse_native::{Isa, Placement, Quantize};
 use tracing::Level;
 
 use crate::config::{Address, Config, Text};
-use crate::drivers::{Device, Driver, NativeSettings};
+use crate::drivers::{Driver, NativeSettings};
+use crate::hardware::Bench;
 
 /// One validated OpenAI-style endpoint, with keys and quotas, in front of any LLM engine.
 #[derive(Parser)]
@@ -31,6 +32,10 @@ pub enum Command {
         #[arg(long, value_name = "FILE")]
         config: PathBuf,
     },
+    /// List the devices here, and check each one's kernels against the CPU's plainest
+    Doctor,
+    /// Time the steps of a model with random weights, beside the least that the hardware allows
+    Bench(Bench),
 }
 
 #[derive(Args)]
@@ -58,22 +63,25 @@ pub struct Serve {
 #[group(id = "engine")]
 #[command(next_help_heading = "Engine")]
 struct Engine {
-    /// Where the model runs [default: auto]
-    #[arg(long, value_enum, ignore_case = true)]
-    device: Option<Device>,
+    /// Where the model runs: auto, cpu, cuda or hip [default: auto]
+    #[arg(long)]
+    device: Option<Placement>,
+    /// Round the weights as they load: fp8, on NVIDIA GPUs from Ada on
+    #[arg(long, value_name = "FORMAT")]
+    quantize: Option<Quantize>,
     /// Threads for the CPU kernels [default: all cores]
     #[arg(long, value_name = "N")]
     threads: Option<NonZeroUsize>,
     /// Force an instruction set: scalar, avx2, avx512 or avx512bf16 [default: the fastest here]
     #[arg(long)]
     isa: Option<Isa>,
-    /// Tokens that the KV pool holds, over all requests [default: 1 to 4 GiB's worth]
+    /// Tokens that the KV pool holds, over all requests [default: 1 to 4 GiB's worth; on a GPU, what is free]
     #[arg(long, value_name = "N")]
     kv_cache_tokens: Option<NonZeroUsize>,
-    /// Tokens computed in one step [default: 256]
+    /// Tokens computed in one step [default: 256; on a GPU, 2048]
     #[arg(long, value_name = "N")]
     step_tokens: Option<NonZeroUsize>,
-    /// Sequences that run at once [default: 64]
+    /// Sequences that run at once [default: 64; on a GPU, 256]
     #[arg(long, value_name = "N")]
     max_running: Option<NonZeroUsize>,
     /// Sequences that may wait beyond those; more get a 429 [default: 512]
@@ -98,12 +106,13 @@ impl Serve {
         let name =
             self.name.clone().or(folder_name).unwrap_or_else(|| model.trim_end_matches('/').to_owned());
         ensure!(!name.trim().is_empty(), "the model's name is empty");
-        let Engine { device, threads, isa, kv_cache_tokens, step_tokens, max_running, max_queued } =
+        let Engine { device, quantize, threads, isa, kv_cache_tokens, step_tokens, max_running, max_queued } =
             self.engine;
         let model = Text(model);
         let settings = NativeSettings {
             model,
             device,
+            quantize,
             threads,
             isa,
             kv_cache_tokens,

@@ -6,9 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use clap::ValueEnum;
 use roundhouse_api::Backend;
-use roundhouse_native::{Isa, Native, Options};
+use roundhouse_native::{Isa, Native, Options, Placement, Quantize};
 use roundhouse_remote::{Client, LlamaCpp, Url};
 use serde::Deserialize;
 use toml::Spanned;
@@ -28,7 +27,9 @@ pub enum Driver {
 pub struct NativeSettings {
     pub model: Text,
     #[serde(default, deserialize_with = "parsed")]
-    pub device: Option<Device>,
+    pub device: Option<Placement>,
+    #[serde(default, deserialize_with = "parsed")]
+    pub quantize: Option<Quantize>,
     pub threads: Option<NonZeroUsize>,
     #[serde(default, deserialize_with = "parsed")]
     pub isa: Option<Isa>,
@@ -36,22 +37,6 @@ pub struct NativeSettings {
     pub step_tokens: Option<NonZeroUsize>,
     pub max_running: Option<NonZeroUsize>,
     pub max_queued: Option<usize>,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub enum Device {
-    Auto,
-    Cpu,
-    Cuda,
-    Hip,
-}
-
-impl std::str::FromStr for Device {
-    type Err = &'static str;
-
-    fn from_str(name: &str) -> Result<Self, Self::Err> {
-        ValueEnum::from_str(name, true).map_err(|_| "`device` must be auto, cpu, cuda or hip")
-    }
 }
 
 #[derive(Clone, Deserialize)]
@@ -105,20 +90,16 @@ impl Driver {
     pub fn open(self, folder: Option<&Path>) -> Result<Arc<dyn Backend>> {
         match (self, folder) {
             (Self::Native(settings), Some(folder)) => {
-                let NativeSettings {
-                    device,
-                    threads,
-                    isa,
-                    kv_cache_tokens,
-                    step_tokens,
-                    max_running,
-                    max_queued,
-                    ..
-                } = settings;
-                if matches!(device, Some(Device::Cuda | Device::Hip)) {
-                    bail!("this version runs models on the CPU only; use the device `cpu` or `auto`");
-                }
-                let options = Options { threads, isa, kv_cache_tokens, step_tokens, max_running, max_queued };
+                let options = Options {
+                    device: settings.device,
+                    quantize: settings.quantize,
+                    threads: settings.threads,
+                    isa: settings.isa,
+                    kv_cache_tokens: settings.kv_cache_tokens,
+                    step_tokens: settings.step_tokens,
+                    max_running: settings.max_running,
+                    max_queued: settings.max_queued,
+                };
                 Ok(Arc::new(Native::load(folder, options)?))
             }
             (Self::Native(_), None) => bail!("the model has not been fetched"),

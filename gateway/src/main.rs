@@ -5,6 +5,7 @@ mod cli;
 mod config;
 mod drivers;
 mod gateway;
+mod hardware;
 mod hub;
 mod metrics;
 mod openai;
@@ -42,6 +43,8 @@ fn run(cli: Cli) -> Result<()> {
         match cli.command {
             Command::Serve(arguments) => serve::serve(arguments.config()?, arguments.no_auth).await,
             Command::Check { config } => check::check(&config).await,
+            Command::Doctor => tokio::task::spawn_blocking(hardware::doctor).await?,
+            Command::Bench(arguments) => tokio::task::spawn_blocking(|| arguments.run()).await?,
         }
     });
     // A model may still be loading.

@@ -3,13 +3,12 @@
 use anyhow::{Context, Result};
 use roundhouse_kernels::{Batch, Device, Draw, Drawn, Tensor};
 
-use super::Model;
+use super::{Layout, Model};
 use crate::config::Config;
-use crate::scheduler::Capacity;
 use crate::weights::Weights;
 
 pub(crate) struct Llama<D: Device> {
-    device: D,
+    pub(crate) device: D,
     epsilon: f32,
     frequencies: D::Rows,
     embedding: D::Matrix,
@@ -18,6 +17,7 @@ pub(crate) struct Llama<D: Device> {
     /// `None` where the embedding is the output head too.
     head: Option<D::Matrix>,
     kv: D::KvPool,
+    pub(crate) blocks: usize,
     rows: Activations<D>,
 }
 
@@ -45,6 +45,7 @@ struct Activations<D: Device> {
 impl<D: Device> Model for Llama<D> {
     fn forward(&mut self, batch: &Batch) {
         let (device, x, epsilon) = (&mut self.device, &mut self.rows, self.epsilon);
+        device.begin(batch);
         device.embed(&self.embedding, batch, &mut x.residual);
         device.rotations(&self.frequencies, batch, &mut x.rotations);
         for (index, layer) in self.layers.iter().enumerate() {
@@ -72,14 +73,29 @@ impl<D: Device> Model for Llama<D> {
     fn sample(&mut self, draws: &[Draw], out: &mut [Option<Drawn>]) -> Result<()> {
         self.device.sample(&mut self.rows.logits, draws, out)
     }
+
+    fn start_sample(&mut self, draws: &[Draw]) -> bool {
+        self.device.start_sample(&mut self.rows.logits, draws)
+    }
+
+    fn finish_sample(&mut self, out: &mut [Option<Drawn>]) -> Result<()> {
+        self.device.finish_sample(out)
+    }
 }
 
 impl<D: Device> Llama<D> {
-    pub(crate) fn load(device: D, config: &Config, weights: Weights, capacity: Capacity) -> Result<Self> {
+    /// `blocks` sizes the KV pool, once all else is on the device.
+    pub(crate) fn load(
+        device: D,
+        config: &Config,
+        weights: Weights,
+        layout: Layout,
+        blocks: impl FnOnce(&D) -> Result<usize>,
+    ) -> Result<Self> {
         let Config { vocabulary, hidden, intermediate, heads, kv, .. } = *config;
         let (queries, keys) = (heads * kv.head_dim, kv.kv_heads * kv.head_dim);
-        let mut load = Loader { device, weights };
-        let embedding = load.matrix("model", &[("embed_tokens", vocabulary)], hidden)?;
+        let mut load = Loader { device, weights, fp8: layout.fp8 };
+        let embedding = load.table("model.embed_tokens", vocabulary, hidden)?;
         let layers = (0..kv.layers).map(|index| {
             let layer = format!("model.layers.{index}");
             let (attention, mlp) = (format!("{layer}.self_attn"), format!("{layer}.mlp"));
@@ -102,48 +118,54 @@ impl<D: Device> Llama<D> {
         });
         let layers = layers.collect::<Result<_>>()?;
         let final_norm = load.vector("model.norm", hidden)?;
-        let Loader { mut device, mut weights } = load;
-        let head = if config.tied_embeddings {
-            weights.discard("lm_head.weight");
-            None
-        } else {
-            Some(device.matrix(&[&weights.take("lm_head.weight", &[vocabulary, hidden])?])?)
-        };
+        let head =
+            (!config.tied_embeddings).then(|| load.table("lm_head", vocabulary, hidden)).transpose()?;
+        let Loader { mut device, mut weights, .. } = load;
+        weights.discard("lm_head.weight");
         weights.finish()?;
 
-        let tokens = capacity.step_tokens;
-        Ok(Self {
-            epsilon: config.norm_epsilon,
-            frequencies: device.upload(&config.frequencies, kv.head_dim / 2)?,
-            embedding,
-            layers,
-            final_norm,
-            head,
-            kv: device.kv_pool(kv, capacity.blocks)?,
-            rows: Activations {
-                residual: device.rows(tokens, hidden)?,
-                normed: device.rows(tokens, hidden)?,
-                delta: device.rows(tokens, hidden)?,
-                rotations: device.rows(tokens, kv.head_dim)?,
-                qkv: device.rows(tokens, queries + 2 * keys)?,
-                attended: device.rows(tokens, queries)?,
-                gate_up: device.rows(tokens, 2 * intermediate)?,
-                gated: device.rows(tokens, intermediate)?,
-                logits: device.rows(capacity.sequences, vocabulary)?,
-            },
-            device,
-        })
+        let tokens = layout.step_tokens;
+        let rows = Activations {
+            residual: device.rows(tokens, hidden)?,
+            normed: device.narrow_rows(tokens, hidden)?,
+            delta: device.narrow_rows(tokens, hidden)?,
+            rotations: device.rows(tokens, kv.head_dim)?,
+            qkv: device.narrow_rows(tokens, queries + 2 * keys)?,
+            attended: device.narrow_rows(tokens, queries)?,
+            gate_up: device.narrow_rows(tokens, 2 * intermediate)?,
+            gated: device.narrow_rows(tokens, intermediate)?,
+            logits: device.rows(layout.sequences, vocabulary)?,
+        };
+        let (frequencies, blocks) = (device.upload(&config.frequencies, kv.head_dim / 2)?, blocks(&device)?);
+        let (kv, epsilon) = (device.kv_pool(kv, blocks)?, config.norm_epsilon);
+        Ok(Self { device, epsilon, frequencies, embedding, layers, final_norm, head, kv, blocks, rows })
+    }
+
+    /// Stores the last step's last keys and values in every layer, for a batch with as many tokens. A
+    /// benchmark fills the pool so, at little cost.
+    pub(crate) fn store_again(&mut self, batch: &Batch) {
+        self.device.begin(batch);
+        for layer in 0..self.layers.len() {
+            self.device.rope_and_store(&mut self.rows.qkv, &self.rows.rotations, batch, &mut self.kv, layer);
+        }
     }
 }
 
 struct Loader<D> {
     device: D,
     weights: Weights,
+    fp8: bool,
 }
 
 impl<D: Device> Loader<D> {
     fn vector(&mut self, name: &str, len: usize) -> Result<D::Rows> {
         self.device.upload(&self.weights.take(&format!("{name}.weight"), &[len])?.values()?, len)
+    }
+
+    /// A row for each token. It is never float8.
+    fn table(&mut self, name: &str, tokens: usize, width: usize) -> Result<D::Matrix> {
+        let stored = self.weights.take(&format!("{name}.weight"), &[tokens, width])?;
+        self.device.matrix(&[&stored]).with_context(|| format!("cannot load `{name}`"))
     }
 
     /// Stacks the `parts` of a module, each a name and its number of outputs.
@@ -153,6 +175,12 @@ impl<D: Device> Loader<D> {
         };
         let stored = parts.iter().map(take).collect::<Result<Vec<_>>>()?;
         let tensors: Vec<&dyn Tensor> = stored.iter().map(|part| part as _).collect();
-        self.device.matrix(&tensors).with_context(|| format!("cannot load `{module}`"))
+        let stays_fp8 = self.device.has_fp8() && tensors.iter().all(|part| part.fp8_scales().is_some());
+        let matrix = if self.fp8 || stays_fp8 {
+            self.device.fp8_matrix(&tensors)
+        } else {
+            self.device.matrix(&tensors)
+        };
+        matrix.with_context(|| format!("cannot load `{module}`"))
     }
 }

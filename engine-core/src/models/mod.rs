@@ -2,9 +2,19 @@
 
 mod llama;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 pub(crate) use llama::Llama;
 use roundhouse_kernels::{Batch, Draw, Drawn};
+
+/// How a model is laid out on its device.
+#[derive(Clone, Copy)]
+pub(crate) struct Layout {
+    pub(crate) step_tokens: usize,
+    /// Rows of logits.
+    pub(crate) sequences: usize,
+    /// Rounds the layers' matrices to float8.
+    pub(crate) fp8: bool,
+}
 
 /// A model on its device, with its KV pool.
 pub(crate) trait Model: Send + 'static {
@@ -12,4 +22,12 @@ pub(crate) trait Model: Send + 'static {
     fn forward(&mut self, batch: &Batch);
     /// Draws from those logits. An error means that the device is lost.
     fn sample(&mut self, draws: &[Draw], out: &mut [Option<Drawn>]) -> Result<()>;
+    /// Starts those draws without waiting, if the device can; one more step may then be submitted.
+    fn start_sample(&mut self, _draws: &[Draw]) -> bool {
+        false
+    }
+    /// Waits for the oldest draws that were started.
+    fn finish_sample(&mut self, _out: &mut [Option<Drawn>]) -> Result<()> {
+        bail!("no draws were started")
+    }
 }

@@ -24,9 +24,13 @@ pub(crate) struct Capacity {
 /// A sequence, and the caller's `state` for it. It must fit in the pool on its own.
 pub(crate) struct Slot<T> {
     pub(crate) state: T,
+    /// Counts up in the order of arrival.
+    pub(crate) id: u64,
     /// A paused sequence is not computed, and is the first to lose its blocks.
     pub(crate) paused: bool,
     tokens: Vec<u32>,
+    /// The last token is only a stand-in, for the result of this draw of the step that is running.
+    awaited: Option<usize>,
     computed: usize,
     /// The first position whose logits are still wanted. Nothing from there on is taken from the cache.
     wanted_from: usize,
@@ -44,9 +48,28 @@ impl<T> Slot<T> {
         self.cached.unwrap_or(0)
     }
 
+    /// Lets the next step be planned before the token that it goes on from is known.
+    pub(crate) fn expect(&mut self, draw: usize) {
+        self.tokens.push(0);
+        self.awaited = Some(draw);
+    }
+
+    /// Adds a token, or fills in the one that is expected.
     pub(crate) fn push(&mut self, token: u32) {
+        if self.awaited.take().is_some() {
+            self.tokens.pop();
+        }
         self.tokens.push(token);
         self.digest_full_blocks();
+    }
+
+    pub(crate) fn is_expecting(&self) -> bool {
+        self.awaited.is_some()
+    }
+
+    /// Whether all its logits have been computed, and no token has been added since.
+    pub(crate) fn is_exhausted(&self) -> bool {
+        self.wanted_from == self.tokens.len()
     }
 
     fn digest_full_blocks(&mut self) {
@@ -83,18 +106,28 @@ pub(crate) struct Scheduler<T> {
     blocks: Blocks,
     /// In the order of arrival.
     pub(crate) slots: Vec<Slot<T>>,
+    arrivals: u64,
     pub(crate) preemptions: u64,
 }
 
 impl<T> Scheduler<T> {
     pub(crate) fn new(capacity: Capacity) -> Self {
-        Self { capacity, blocks: Blocks::new(capacity.blocks), slots: Vec::new(), preemptions: 0 }
+        Self {
+            capacity,
+            blocks: Blocks::new(capacity.blocks),
+            slots: Vec::new(),
+            arrivals: 0,
+            preemptions: 0,
+        }
     }
 
     pub(crate) fn add(&mut self, tokens: Vec<u32>, wanted_from: usize, root: Digest, state: T) {
         let (table, digests) = (Vec::new(), Vec::new());
+        self.arrivals += 1;
         let mut slot = Slot {
             state,
+            id: self.arrivals,
+            awaited: None,
             paused: false,
             tokens,
             computed: 0,
@@ -114,6 +147,12 @@ impl<T> Scheduler<T> {
             self.blocks.release(&mut slot.table);
             slot.state
         })
+    }
+
+    /// `None` if it has been removed.
+    pub(crate) fn find(&mut self, id: u64) -> Option<&mut Slot<T>> {
+        let index = self.slots.binary_search_by_key(&id, |slot| slot.id).ok()?;
+        Some(&mut self.slots[index])
     }
 
     pub(crate) fn running(&self) -> usize {
@@ -155,12 +194,16 @@ impl<T> Scheduler<T> {
                     slot.tokens.len().min(slot.computed + tokens_left).min(slot.wanted_from + logits_left);
                 let wanted = slot.wanted_from.min(end)..end;
                 plan.batch.push(&slot.tokens[slot.computed..end], slot.computed, &slot.table, wanted.len());
+                if let Some(draw) = slot.awaited.filter(|_| end == slot.tokens.len()) {
+                    plan.batch.carried.push((plan.batch.tokens.len() - 1, draw));
+                }
                 plan.shares.push(Share { slot: index, wanted });
             }
         }
     }
 
-    /// Records that the plan's tokens were computed. The caller then pushes the tokens it drew.
+    /// Records that the plan's tokens were computed, once all of them are known. The caller then pushes,
+    /// or expects, the tokens it drew.
     pub(crate) fn commit(&mut self, plan: &Plan) {
         for share in &plan.shares {
             let (slot, end) = (&mut self.slots[share.slot], share.wanted.end);
