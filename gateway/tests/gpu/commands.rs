@@ -1,0 +1,67 @@
+//! `doctor` and `bench`.
+
+use crate::shim::{CUDA, HIP, Machine};
+
+#[track_caller]
+fn assert_prints(machine: Machine, arguments: &[&str], success: bool, parts: &[&str]) -> String {
+    let (succeeded, said) = machine.run(arguments);
+    assert!(succeeded == success && parts.iter().all(|part| said.contains(part)), "{said}");
+    said
+}
+
+#[test]
+fn without_a_gpu_doctor_checks_the_cpu() {
+    assert_prints(
+        Machine::with(&[]),
+        &["doctor"],
+        true,
+        &["cpu: ", "ok     whole model", "cuda: none", "hip: none"],
+    );
+}
+
+#[test]
+#[ignore = "needs a C++ compiler"]
+fn doctor_passes_at_warp_width_32_with_tensor_cores_and_without() {
+    let parts = ["cuda 0: Shim", "Bf16, Portable", "F16, Default", "ok     whole model, made FP8"];
+    assert_prints(Machine::with(CUDA), &["doctor"], true, &parts);
+}
+
+#[test]
+#[ignore = "needs a C++ compiler"]
+fn doctor_passes_at_warp_width_64() {
+    assert_prints(Machine::with(HIP), &["doctor"], true, &["hip 0: Shim (gfx942", "F16, Default"]);
+}
+
+#[test]
+#[ignore = "needs a C++ compiler"]
+fn doctor_fails_for_a_device_that_faults_or_cannot_be_opened() {
+    assert_prints(
+        Machine::with(HIP).set("SHIM_FAULT_AFTER", "3"),
+        &["doctor"],
+        false,
+        &["FAILED", "illegal memory access"],
+    );
+    assert_prints(
+        Machine::with(CUDA).set("SHIM_ARCHITECTURE", "70"),
+        &["doctor"],
+        false,
+        &["FAILED Shim is too old"],
+    );
+}
+
+#[test]
+fn bench_prints_each_step_beside_its_floor() {
+    let said =
+        assert_prints(Machine::with(&[]), &["bench", "tiny", "--threads", "1"], true, &["tiny on the CPU"]);
+    assert_eq!(said.matches("tokens/s; floor").count(), 4, "{said}");
+    assert_prints(Machine::with(&[]), &["bench", "huge"], false, &["llama-3.1-8b"]);
+}
+
+#[test]
+#[ignore = "needs a C++ compiler"]
+fn bench_details_a_gpus_kernels_and_its_steps_run_as_graphs() {
+    let arguments = ["bench", "tiny", "--device", "cuda", "--quantize", "fp8", "--detail"];
+    let parts = ["stream_fp8_8 416x144", "attend_wide", "as NoGraphs", "graphs replayed: "];
+    let said = assert_prints(Machine::with(CUDA), &arguments, true, &parts);
+    assert!(!said.contains("graphs replayed: 0"), "{said}");
+}

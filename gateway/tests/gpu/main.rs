@@ -1,0 +1,12 @@
+//! The binary on GPUs that are made of the CPU: `kernels/tests/shim` stands in for the vendors'
+//! libraries and runs the kernels' own source. Tests that use it need a C++ compiler on x86-64 Linux,
+//! and are ignored unless asked for; `.ci/gpu` asks.
+
+mod checkpoint;
+mod choosing;
+mod commands;
+mod serving;
+mod shim;
+#[path = "../server/support/mod.rs"]
+#[expect(dead_code, unused_imports, reason = "the other suite uses the rest")]
+mod support;

@@ -1,0 +1,87 @@
+//! Machines with some of the vendors' libraries installed.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+
+use tempfile::TempDir;
+
+use crate::checkpoint;
+use crate::support::{Server, roundhouse};
+
+/// The first names that are looked for, so that they hide any real ones.
+pub const CUDA: &[&str] = &["libcuda.so", "libnvrtc.so", "libcublasLt.so"];
+pub const HIP: &[&str] = &["libamdhip64.so.7", "libhiprtc.so.7", "libhipblas.so.3"];
+
+/// A folder with the built shim. It is the cache of compiled kernels too, so its name follows the source.
+static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("../kernels/tests/shim");
+    let mut files: Vec<_> =
+        source.read_dir().unwrap().map(|entry| std::fs::read(entry.unwrap().path()).unwrap()).collect();
+    let mut hasher = DefaultHasher::new();
+    files.sort();
+    files.hash(&mut hasher);
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("shim-{:x}", hasher.finish()));
+    std::fs::create_dir_all(&folder).unwrap();
+    let library = tempfile::NamedTempFile::new_in(&folder).unwrap().into_temp_path();
+    let mut compiler = Command::new("c++");
+    compiler.args(["-std=c++17", "-O2", "-march=native", "-shared", "-fPIC", "-Wl,-z,nodelete"]);
+    compiler
+        .arg(format!("-DSHIM_FOLDER={source:?}"))
+        .arg(source.join("libraries.cpp"))
+        .arg("-o")
+        .arg(&library);
+    assert!(compiler.status().unwrap().success());
+    library.persist(folder.join("shim.so")).unwrap();
+    folder
+});
+
+/// A folder that holds the model `m`, and the command that runs there.
+pub struct Machine {
+    pub folder: TempDir,
+    pub command: Command,
+}
+
+impl Machine {
+    pub fn with(libraries: &[&str]) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        checkpoint::model().write(&folder.path().join("m"));
+        let mut command = roundhouse(&folder);
+        // Real devices stay out of it.
+        command
+            .env("CUDA_VISIBLE_DEVICES", "-1")
+            .env("HIP_VISIBLE_DEVICES", "-1")
+            .env("ROCM_PATH", folder.path());
+        for name in libraries {
+            std::os::unix::fs::symlink(BUILT.join("shim.so"), folder.path().join(name)).unwrap();
+            command.env("LD_LIBRARY_PATH", folder.path()).env("XDG_CACHE_HOME", &*BUILT);
+        }
+        Self { folder, command }
+    }
+
+    pub fn set(mut self, name: &str, value: &str) -> Self {
+        self.command.env(name, value);
+        self
+    }
+
+    pub fn serve(mut self, arguments: &[&str]) -> Server {
+        self.command.args(["serve", "m"]).args(arguments);
+        Server::spawn(self.command, self.folder)
+    }
+
+    /// Whether it succeeded, and all that it wrote.
+    pub fn run(mut self, arguments: &[&str]) -> (bool, String) {
+        let output = self.command.args(arguments).output().unwrap();
+        (output.status.success(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+    }
+
+    #[track_caller]
+    pub fn assert_refuses(self, arguments: &[&str], cause: &str) {
+        let (succeeded, said) = self.run(&[&["serve", "m", "--listen", "127.0.0.1:0"], arguments].concat());
+        assert!(
+            !succeeded && said.lines().any(|line| line.starts_with("error: ") && line.contains(cause)),
+            "{said}"
+        );
+    }
+}

@@ -1,0 +1,174 @@
+// The functions of the vendors' six libraries that Roundhouse calls. Tests link this one file under
+// the name of each library that they want to be installed. SHIM_ARCHITECTURE is the device's.
+
+#include "device.h"
+
+// A function that CUDA and HIP differ in by name alone.
+#define BOTH(cuda, hip, ...) \
+    int cuda __VA_ARGS__     \
+    int hip __VA_ARGS__
+
+// Like the real ones, these work only on a thread that has chosen its device.
+static thread_local bool bound;
+static int shared_limit() { return setting("SHIM_ARCHITECTURE", "90") == "90" ? 227 << 10 : 99 << 10; }
+static const char* message(int status) {
+    return status == NO_MEMORY ? "out of memory"
+           : status == FAULT ? "an illegal memory access was encountered" : "invalid call";
+}
+constexpr int MULTIPROCESSORS = 6;
+
+struct LaunchConfig {
+    unsigned grid[3], block[3], shared_bytes;
+    Stream* stream;
+};
+
+struct Operation {
+    int transposed = 0;
+};
+
+struct Heuristic {
+    u64 algorithm[8], workspace;
+    int state;
+};
+
+extern "C" {
+
+BOTH(cuInit, hipInit, (unsigned) { return OK; })
+BOTH(cuDeviceGetCount, hipGetDeviceCount, (int* count) { return *count = 1, OK; })
+BOTH(cuMemGetInfo_v2, hipMemGetInfo, (size_t* free, size_t*) { return *free = free_bytes, OK; })
+BOTH(cuMemAlloc_v2, hipMalloc, (char** out, size_t bytes) { return bound ? allocate(out, bytes, false) : INVALID; })
+BOTH(cuMemHostAlloc, hipHostMalloc, (char** out, size_t bytes, unsigned) { return allocate(out, bytes, true); })
+BOTH(cuMemFree_v2, hipFree, (char* address) { return release(address, false); })
+BOTH(cuMemFreeHost, hipHostFree, (char* address) { return release(address, true); })
+BOTH(cuStreamCreate, hipStreamCreateWithFlags, (Stream** out, unsigned) { return *out = new Stream, OK; })
+BOTH(cuStreamSynchronize, hipStreamSynchronize, (Stream* stream) { return stream->run_until(-1); })
+BOTH(cuStreamDestroy_v2, hipStreamDestroy, (Stream* stream) { return delete stream, OK; })
+BOTH(cuEventCreate, hipEventCreateWithFlags, (Event** out, unsigned) { return *out = new Event, OK; })
+BOTH(cuEventRecord, hipEventRecord, (Event* event, Stream* on) {
+    return *event = {on, on->done + on->waiting.size()}, OK;
+})
+BOTH(cuEventSynchronize, hipEventSynchronize, (Event* event) {
+    return event->stream ? event->stream->run_until(event->count) : OK;
+})
+BOTH(cuEventDestroy_v2, hipEventDestroy, (Event* event) { return delete event, OK; })
+BOTH(cuModuleLoadData, hipModuleLoadData, (void** module, const char* image) { return load(module, image); })
+BOTH(cuModuleGetFunction, hipModuleGetFunction, (Function** out, void* module, const char* name) {
+    return find(out, module, name);
+})
+BOTH(cuModuleUnload, hipModuleUnload, (void* module) { return dlclose(module); })
+BOTH(cuStreamBeginCapture_v2, hipStreamBeginCapture, (Stream* stream, int) { return stream->capture = new Graph, OK; })
+BOTH(cuStreamEndCapture, hipStreamEndCapture, (Stream* stream, Graph** out) {
+    return *out = stream->capture, stream->capture = nullptr, OK;
+})
+BOTH(cuGraphInstantiateWithFlags, hipGraphInstantiate, (Graph** out, Graph* graph) {
+    return *out = new Graph(*graph), OK;
+})
+BOTH(cuGraphDestroy, hipGraphDestroy, (Graph* graph) { return delete graph, OK; })
+BOTH(cuGraphExecDestroy, hipGraphExecDestroy, (Graph* graph) { return delete graph, OK; })
+
+static int replays;
+BOTH(cuGraphLaunch, hipGraphLaunch, (Graph* graph, Stream* stream) {
+    replays++;
+    return stream->submit([graph] { for (Work& work : *graph) work(); });
+})
+// For tests, which have no other way to tell that a graph ran.
+__attribute__((destructor)) static void report() { fprintf(stderr, "shim: graphs replayed: %d\n", replays); }
+
+BOTH(nvrtcVersion, hiprtcVersion, (int* major, int* minor) { return *major = 13, *minor = 0, OK; })
+BOTH(nvrtcCreateProgram, hiprtcCreateProgram, (Program** out, const char* source) {
+    return *out = new Program{source}, OK;
+})
+BOTH(nvrtcCompileProgram, hiprtcCompileProgram, (Program* program) { return program->compile(); })
+BOTH(nvrtcGetProgramLogSize, hiprtcGetProgramLogSize, (Program*, size_t* size) { return *size = 1, OK; })
+BOTH(nvrtcGetProgramLog, hiprtcGetProgramLog, (Program*, char* log) { return *log = 0, OK; })
+BOTH(nvrtcGetCUBINSize, hiprtcGetCodeSize, (Program* program, size_t* size) {
+    return *size = program->image.size(), OK;
+})
+BOTH(nvrtcGetCUBIN, hiprtcGetCode, (Program* program, char* out) { return program->image.copy(out, -1), OK; })
+BOTH(nvrtcDestroyProgram, hiprtcDestroyProgram, (Program** program) { return delete *program, OK; })
+
+int cuGetErrorString(int status, const char** out) { return *out = message(status), OK; }
+int cuDriverGetVersion(int* version) { return *version = std::stoi(setting("SHIM_DRIVER", "13000")), OK; }
+int cuDeviceGet(int* device, int index) { return *device = index, OK; }
+int cuDeviceGetName(char* name, int, int) { return strcpy(name, "Shim"), OK; }
+int cuDevicePrimaryCtxRetain(void** context, int) { return *context = &mutex, OK; }
+int cuDevicePrimaryCtxRelease_v2(int) { return OK; }
+int cuCtxSetCurrent(void* context) { return bound = context == &mutex, OK; }
+int cuMemcpyAsync(char* to, const char* from, size_t bytes, Stream* stream) { return copy(to, from, bytes, stream); }
+
+int cuDeviceGetAttribute(int* value, int attribute, int) {
+    int architecture = std::stoi(setting("SHIM_ARCHITECTURE", "90"));
+    std::map<int, int> values = {{16, MULTIPROCESSORS}, {75, architecture / 10}, {76, architecture % 10}};
+    return *value = values.at(attribute), OK;
+}
+
+int cuFuncSetAttribute(Function* function, int attribute, int value) {
+    if (attribute == 8) function->shared_limit = value;
+    return value < shared_limit() ? OK : INVALID;
+}
+
+int cuLaunchKernelEx(const LaunchConfig* config, Function* function, u64** arguments, void**) {
+    Grid grid = {config->grid[0], config->grid[1]};
+    return bound ? launch(function, grid, config->block[0], config->shared_bytes, config->stream, arguments) : INVALID;
+}
+
+size_t cublasLtGetVersion() { return 130000; }
+int cublasLtCreate(void** handle) { return *handle = &mutex, OK; }
+int cublasLtDestroy(void*) { return OK; }
+int cublasLtMatmulPreferenceCreate(void** preference) { return *preference = &mutex, OK; }
+int cublasLtMatmulPreferenceSetAttribute(void*, int, const void*, size_t size) { return size == 8 ? OK : 7; }
+int cublasLtMatmulPreferenceDestroy(void*) { return OK; }
+int cublasLtMatrixLayoutCreate(Layout** out, Format format, long rows, long columns, long stride) {
+    return *out = new Layout{format, rows, columns, stride}, OK;
+}
+int cublasLtMatrixLayoutDestroy(Layout* layout) { return delete layout, OK; }
+int cublasLtMatmulDescCreate(Operation** out, int, int) { return *out = new Operation, OK; }
+int cublasLtMatmulDescDestroy(Operation* operation) { return delete operation, OK; }
+int cublasLtMatmulDescSetAttribute(Operation* operation, int attribute, const int* value, size_t size) {
+    return attribute == 3 && size == 4 ? (operation->transposed = *value, OK) : 7;
+}
+int cublasLtMatmulAlgoGetHeuristic(void*, Operation*, Layout*, Layout*, Layout*, Layout*, void*, int,
+                                   Heuristic* out, int* count) {
+    return *out = {}, *count = 1, OK;
+}
+int cublasLtMatmul(void*, Operation* operation, const float* alpha, const void* a, Layout* la,
+                   const void* b, Layout* lb,
+                   const float* beta, const void*, Layout*, void* d, Layout* ld, void*, void*, size_t, Stream* stream) {
+    bool plain = bound && operation->transposed == 1 && *alpha == 1 && *beta == 0;
+    return plain && multiply(a, *la, b, *lb, d, *ld, stream) == OK ? 0 : 7;
+}
+
+const char* hipGetErrorString(int status) { return message(status); }
+int hipRuntimeGetVersion(int* version) { return *version = 60300000, OK; }
+int hipSetDevice(int) { return bound = true, OK; }
+int hipMemcpyAsync(char* to, const char* from, size_t bytes, int, Stream* stream) {
+    return copy(to, from, bytes, stream);
+}
+
+int hipGetDevicePropertiesR0600(char* properties, int) {
+    strcpy(properties, "Shim");
+    strcpy(properties + 1160, setting("SHIM_ARCHITECTURE", "gfx942:sramecc+:xnack-").c_str());
+    return OK;
+}
+
+int hipDeviceGetAttribute(int* value, int attribute, int) {
+    return *value = std::map<int, int>{{63, MULTIPROCESSORS}, {87, 64}}.at(attribute), OK;
+}
+
+int hipModuleLaunchKernel(Function* function, unsigned x, unsigned y, unsigned, unsigned threads, unsigned, unsigned,
+                          unsigned shared_bytes, Stream* stream, u64** arguments, void**) {
+    return bound ? launch(function, {x, y}, threads, shared_bytes, stream, arguments) : INVALID;
+}
+
+int hipblasCreate(Stream*** handle) { return *handle = new Stream*, OK; }
+int hipblasDestroy(Stream** handle) { return delete handle, OK; }
+int hipblasSetStream(Stream** handle, Stream* stream) { return *handle = stream, OK; }
+int hipblasGemmEx(Stream** handle, int op_a, int op_b, int m, int n, int k, const float* alpha,
+                  const void* a, Format fa, int lda,
+                  const void* b, Format fb, int ldb, const float* beta, void* c, Format fc, int ldc, int, int) {
+    if (op_a != 112 || op_b != 111 || *alpha != 1 || *beta != 0 || (*handle)->capture) return INVALID;
+    // SHIM_WRONG_PRODUCTS leaves a term out of each sum.
+    k -= getenv("SHIM_WRONG_PRODUCTS") != nullptr;
+    return multiply(a, {fa, k, m, lda}, b, {fb, k, n, ldb}, c, {fc, m, n, ldc}, *handle);
+}
+}
