@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 
 use anyhow::{Result, bail, ensure};
 use roundhouse_kernels::check::{self, Finding, Scope};
-use roundhouse_kernels::{Api, Cpu, Device, Drawn, Dtype, Gpu, Isa, Sampler, Variant};
+use roundhouse_kernels::{Api, Cpu, Device, Drawn, Dtype, Gpu, Isa, NoGpu, Sampler, Variant};
 
 use crate::config::Config;
 use crate::weights::Weights;
@@ -48,7 +48,8 @@ pub fn doctor(out: &mut dyn Write) -> Result<bool> {
     for api in Api::ALL {
         match api.devices() {
             Ok(count) => (0..count).try_for_each(|index| gpu(&mut report, config, options, api, index))?,
-            Err(absent) => writeln!(report.out, "{api}: none: {absent:#}")?,
+            Err(absent) if absent.is::<NoGpu>() => writeln!(report.out, "{api}: none: {absent:#}")?,
+            Err(broken) => report.section(&api.to_string(), || Err(broken))?,
         }
     }
     Ok(report.healthy)

@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::Path;
 use std::str::FromStr;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use roundhouse_kernels::{BLOCK_TOKENS, Cpu, Device, Dtype, Gpu, Isa};
 
 use crate::config::Config;
@@ -54,9 +54,28 @@ pub struct Options {
 }
 
 impl Options {
+    /// Checks what needs no model and no GPU.
+    pub fn validate(self) -> Result<()> {
+        for (name, value, most) in
+            [("threads", self.threads, MAX_THREADS), ("step_tokens", self.step_tokens, MAX_STEP_TOKENS)]
+        {
+            ensure!(value.is_none_or(|value| value.get() <= most), "`{name}` must be at most {most}");
+        }
+        if let Some(isa) = self.isa.filter(|isa| !isa.is_available()) {
+            bail!("this processor lacks {isa} (`isa`); the best that it has is {}", Isa::best());
+        }
+        Ok(())
+    }
+
+    /// Checks the device, and the headers of the model in `folder`, without loading it.
+    pub fn check(self, folder: Option<&Path>) -> Result<()> {
+        self.device.unwrap_or_default().check()?;
+        folder.map_or(Ok(()), |folder| Config::read(folder).and_then(|_| Weights::open(folder)).map(drop))
+    }
+
     pub(crate) fn cpu(self) -> Result<Cpu> {
+        self.validate()?;
         let threads = self.threads.map_or_else(std::thread::available_parallelism, Ok)?;
-        ensure!(threads.get() <= MAX_THREADS, "`threads` is {threads}; at most {MAX_THREADS} are allowed");
         let isa = self.isa.unwrap_or_else(Isa::best);
         tracing::info!(%isa, threads, "using the CPU");
         Cpu::new(isa, threads)
@@ -64,11 +83,9 @@ impl Options {
 
     /// The sizes are the device's defaults.
     pub(crate) fn layout(self, device: &impl Device, step_tokens: usize, sequences: usize) -> Result<Layout> {
+        self.validate()?;
         let step_tokens = self.step_tokens.map_or(step_tokens, NonZeroUsize::get);
-        ensure!(
-            step_tokens <= MAX_STEP_TOKENS,
-            "`step_tokens` is {step_tokens}; at most {MAX_STEP_TOKENS} are allowed"
-        );
+
         let fp8 = self.quantize == Some(Quantize::Fp8);
         ensure!(!fp8 || device.has_fp8(), "`quantize` to fp8 needs an NVIDIA GPU from Ada or Hopper on");
         Ok(Layout {
@@ -89,12 +106,10 @@ impl Engine {
         })
     }
 
-    /// By default the pool holds one whole window, but takes 1 to 4 GiB and at most half of what is free.
     pub(crate) fn on_cpu(config: &Config, weights: Weights, options: Options) -> Result<Self> {
         let device = options.cpu()?;
         let (layout, free) = (options.layout(&device, 256, 64)?, free_beside(&device, weights.bytes())?);
-        let window = (config.kv.bytes_per_token() as u64).saturating_mul(config.window as u64);
-        let tokens = kv_tokens(config, options, window.clamp(1024 * MIB, 4096 * MIB).min(free / 2), free)?;
+        let tokens = kv_tokens(config, options, modest_pool(config, free), free)?;
         Self::on(device, config, weights, options, layout, |_| Ok(tokens))
     }
 
@@ -106,7 +121,8 @@ impl Engine {
         let layout = options.layout(&device, 2048, 256)?;
         Self::on(device, config, weights, options, layout, |device| {
             let free = free_on_gpu(device)?;
-            kv_tokens(config, options, free / 20 * 19, free)
+            let bytes = if device.shares_host_memory() { modest_pool(config, free) } else { free / 20 * 19 };
+            kv_tokens(config, options, bytes, free)
         })
         .map(Self::joined_on_drop)
     }
@@ -141,6 +157,12 @@ impl Engine {
         }
         Self::start(model, capacity, limits)
     }
+}
+
+/// In the host's memory, the pool holds one whole window, but takes 1 to 4 GiB and at most half of what is free.
+fn modest_pool(config: &Config, free: u64) -> u64 {
+    let window = (config.kv.bytes_per_token() as u64).saturating_mul(config.window as u64);
+    window.clamp(1024 * MIB, 4096 * MIB).min(free / 2)
 }
 
 /// What would be left for the KV pool after `weights` bytes.

@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result, bail};
 use roundhouse_kernels::check::{self, Scope};
-use roundhouse_kernels::{Api, Dtype, Gpu};
+use roundhouse_kernels::{Api, Dtype, Gpu, NoGpu};
 
 use crate::Options;
 use crate::config::Config;
@@ -29,6 +29,17 @@ impl FromStr for Placement {
             "cuda" => Ok(Self::Cuda),
             "hip" => Ok(Self::Hip),
             _ => Err("`device` must be auto, cpu, cuda or hip"),
+        }
+    }
+}
+
+impl Placement {
+    /// Fails if a GPU that is asked for by name is not there.
+    pub(crate) fn check(self) -> Result<()> {
+        match self {
+            Self::Auto | Self::Cpu => Ok(()),
+            Self::Cuda => Api::Cuda.devices().map(drop),
+            Self::Hip => Api::Hip.devices().map(drop),
         }
     }
 }
@@ -64,13 +75,13 @@ impl Options {
             Placement::Auto => {}
         }
         for api in Api::ALL {
-            match api.devices().map(|_| on_gpu(api)) {
-                Ok(Ok(done)) => return Ok(done),
-                Ok(Err(unfit)) => {
+            match api.devices().and_then(|_| on_gpu(api)) {
+                Ok(done) => return Ok(done),
+                Err(absent) if absent.is::<NoGpu>() => reasons.push(format!("{api}: {absent:#}")),
+                Err(unfit) => {
                     tracing::warn!("device auto: a {api} GPU is here, but cannot be used: {unfit:#}");
                     reasons.push(format!("{api}: it cannot be used"));
                 }
-                Err(absent) => reasons.push(format!("{api}: {absent:#}")),
             }
         }
         tracing::info!("device auto: chose the CPU; {}", reasons.join("; "));

@@ -4,24 +4,16 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use roundhouse_adapt::Model;
 
-use crate::config::Config;
+use crate::config::{Config, ModelEntry};
 use crate::drivers::Driver;
 use crate::hub::Source;
 
 pub async fn check(path: &Path) -> Result<()> {
     let config = Config::read(path)?;
     for (name, model) in &config.models {
-        let model = model.get_ref();
-        let tokenizer = model.tokenizer.as_ref().map(|tokenizer| Source::find(&tokenizer.0, &config.folder));
-        tokenizer.transpose().with_context(|| format!("the tokenizer of `{name}`"))?;
-        if let Some(template) = model.chat_template.as_ref().map(|file| config.folder.join(&file.0)) {
-            ensure!(
-                template.is_file(),
-                "the chat template of `{name}`, {}, does not exist",
-                template.display()
-            );
-        }
+        check_model(&config, model.get_ref()).with_context(|| format!("model `{name}`"))?;
     }
     println!("{} is valid", path.display());
     if config.tenants.is_empty() && !config.listen.0.ip().is_loopback() {
@@ -42,12 +34,30 @@ pub async fn check(path: &Path) -> Result<()> {
     Ok(())
 }
 
+/// Loads the tokenizers and templates that are in folders.
+fn check_model(config: &Config, entry: &ModelEntry) -> Result<()> {
+    let template = entry.chat_template.as_ref().map(|file| config.folder.join(&file.0));
+    if let Some(template) = &template {
+        ensure!(template.is_file(), "{} does not exist", template.display());
+    }
+    let given = entry.tokenizer.as_ref().map(|name| Source::find(&name.0, &config.folder));
+    let own = entry.backends.iter().filter(|_| entry.tokenizer.is_none()).chain(&entry.fallbacks);
+    let own = own.filter_map(|name| config.backends[name.get_ref()].source(&config.folder).transpose());
+    for source in given.into_iter().chain(own) {
+        if let Source::Folder(folder) = source? {
+            Model::load(&folder, template.as_deref(), entry.defaults.unwrap_or_default())?;
+        }
+    }
+    Ok(())
+}
+
 async fn describe(config: &Config, name: &str, driver: &Driver) -> Result<String> {
     match driver.source(&config.folder)? {
-        Some(Source::Hub { id, .. }) => return Ok(format!("will load {id} from the hub or its cache")),
+        Some(Source::Hub { id, .. }) => {
+            return driver.check(None).map(|()| format!("will load {id} from the hub or its cache"));
+        }
         Some(Source::Folder(folder)) => {
-            driver.fetch(&config.folder).await?;
-            return Ok(format!("will load {}", folder.display()));
+            return driver.check(Some(&folder)).map(|()| format!("will load {}", folder.display()));
         }
         None => {}
     }

@@ -39,6 +39,21 @@ pub struct NativeSettings {
     pub max_queued: Option<usize>,
 }
 
+impl NativeSettings {
+    fn options(&self) -> Options {
+        Options {
+            device: self.device,
+            quantize: self.quantize,
+            threads: self.threads,
+            isa: self.isa,
+            kv_cache_tokens: self.kv_cache_tokens,
+            step_tokens: self.step_tokens,
+            max_running: self.max_running,
+            max_queued: self.max_queued,
+        }
+    }
+}
+
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct RemoteSettings {
@@ -56,7 +71,14 @@ fn url<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Url, D::Error> {
 impl Driver {
     pub fn from_config(name: &Spanned<String>, settings: ValueDeserializer) -> Result<Self, Fault> {
         Ok(match name.get_ref().to_ascii_lowercase().as_str() {
-            "native" => Self::Native(NativeSettings::deserialize(settings)?),
+            "native" => {
+                let settings = NativeSettings::deserialize(settings)?;
+                settings
+                    .options()
+                    .validate()
+                    .map_err(|error| Fault::at(name, format!("in this backend, {error}")))?;
+                Self::Native(settings)
+            }
             "llamacpp" => Self::LlamaCpp(RemoteSettings::deserialize(settings)?),
             _ => {
                 return Err(Fault::at(
@@ -80,6 +102,14 @@ impl Driver {
         }
     }
 
+    /// Checks what a local backend needs, as far as that takes no download and no loading.
+    pub fn check(&self, folder: Option<&Path>) -> Result<()> {
+        match self {
+            Self::Native(settings) => settings.options().check(folder),
+            Self::LlamaCpp(_) => Ok(()),
+        }
+    }
+
     /// Downloads a local backend's model if need be, and returns its folder.
     pub async fn fetch(&self, base: &Path) -> Result<Option<PathBuf>> {
         let Some(source) = self.source(base)? else { return Ok(None) };
@@ -89,19 +119,7 @@ impl Driver {
     /// `folder` is what [`Driver::fetch`] returned. This blocks while a model loads.
     pub fn open(self, folder: Option<&Path>) -> Result<Arc<dyn Backend>> {
         match (self, folder) {
-            (Self::Native(settings), Some(folder)) => {
-                let options = Options {
-                    device: settings.device,
-                    quantize: settings.quantize,
-                    threads: settings.threads,
-                    isa: settings.isa,
-                    kv_cache_tokens: settings.kv_cache_tokens,
-                    step_tokens: settings.step_tokens,
-                    max_running: settings.max_running,
-                    max_queued: settings.max_queued,
-                };
-                Ok(Arc::new(Native::load(folder, options)?))
-            }
+            (Self::Native(settings), Some(folder)) => Ok(Arc::new(Native::load(folder, settings.options())?)),
             (Self::Native(_), None) => bail!("the model has not been fetched"),
             (Self::LlamaCpp(RemoteSettings { url, model, api_key, timeout_seconds }), _) => {
                 let silence = Duration::from_secs(timeout_seconds.map_or(600, NonZeroU32::get).into());

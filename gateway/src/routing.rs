@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Context, Result};
 use futures::TryStreamExt;
-use roundhouse_adapt::{Defaults, Model};
-use roundhouse_api::{Backend, Error, ErrorKind, Reply, Request, SamplingOverrides};
+use roundhouse_adapt::Model;
+use roundhouse_api::{Backend, Error, ErrorKind, Reply, Request};
 use tokio::task::spawn_blocking;
 
 use crate::config::{Config, ModelEntry};
@@ -103,7 +103,7 @@ impl Route {
         };
         let shared =
             tokenizer.as_ref().or_else(|| entry.backends.iter().find_map(|name| folders.get(name.get_ref())));
-        let defaults = entry.defaults.unwrap_or(Defaults::Given(SamplingOverrides::default()));
+        let defaults = entry.defaults.unwrap_or_default();
 
         let (mut targets, mut loaded) = (Vec::new(), BTreeMap::<&PathBuf, Arc<Model>>::new());
         for (index, name) in

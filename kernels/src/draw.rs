@@ -4,12 +4,12 @@ pub const MAX_TOP_LOGPROBS: usize = 20;
 /// How logits become a token. The steps apply in the order of the fields.
 #[derive(Clone, Debug)]
 pub struct Sampler {
+    pub logit_bias: Vec<(u32, f32)>,
     /// Applies to tokens of the prompt and of the output.
     pub repetition_penalty: f32,
     /// Applies to tokens of the output, as does the frequency penalty.
     pub presence_penalty: f32,
     pub frequency_penalty: f32,
-    pub logit_bias: Vec<(u32, f32)>,
     pub temperature: f32,
     /// Zero keeps every token.
     pub top_k: u32,

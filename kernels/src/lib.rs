@@ -13,4 +13,4 @@ pub use batch::{BLOCK_TOKENS, Batch, KvShape, Span};
 pub use cpu::{Cpu, Isa};
 pub use device::{Device, Dtype, Tensor, widen_fp8};
 pub use draw::{Draw, Drawn, MAX_TOP_LOGPROBS, Sampler};
-pub use gpu::{Api, Gpu, Variant};
+pub use gpu::{Api, Gpu, NoGpu, Variant};

@@ -33,6 +33,12 @@ pub enum Defaults {
     Model,
 }
 
+impl Default for Defaults {
+    fn default() -> Self {
+        Self::Given(SamplingOverrides::default())
+    }
+}
+
 pub struct Model {
     pub(crate) tokenizer: Tokenizer,
     pub(crate) template: Option<Template>,
@@ -76,8 +82,9 @@ impl Model {
             None => read(&template)?.or_else(|| embedded_template(&settings["chat_template"])),
         };
         let template = source.map(|source| Template::compile(&source, special_tokens)).transpose();
-        let template =
-            template.with_context(|| format!("the chat template of {} is not valid", folder.display()))?;
+        let template = template.with_context(|| {
+            format!("the chat template in {} is not valid", chat_template.unwrap_or(folder).display())
+        })?;
 
         let defaults = match defaults {
             Defaults::Given(overrides) => overrides,

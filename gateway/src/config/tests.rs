@@ -4,7 +4,7 @@ const CLEAN: &str = r#"listen = "127.0.0.1:9000"
 [backends.local]
 driver = "native"
 model = "owner/name"
-isa = "avx2"
+isa = "scalar"
 [backends.old]
 driver = "llamacpp"
 url = "http://127.0.0.1:8080"
@@ -20,7 +20,7 @@ models = ["chat"]
 #[test]
 fn a_file_as_people_save_it_reads_like_a_clean_one() {
     let shouted =
-        CLEAN.replace("\"native\"", "\"Native\"").replace("avx2", "AVX2").replace(":8080", ":8080/v1/");
+        CLEAN.replace("\"native\"", "\"Native\"").replace("scalar", "Scalar").replace(":8080", ":8080/v1/");
     for text in [CLEAN.to_owned(), format!("\u{feff}{}\r\n\r\n", CLEAN.replace('\n', "\r\n")), shouted] {
         let config = Config::parse(&text).unwrap();
         assert_eq!((config.listen.0.port(), config.backends.len()), (9000, 2));
@@ -34,8 +34,9 @@ fn a_fault_is_named_with_its_line_and_without_any_key() {
         ("listen", "lisen", 1, "unknown field `lisen`"),
         ("127.0.0.1:9000", "9000", 1, "not an address"),
         ("\"native\"", "\"nativ\"", 3, "native, llamacpp"),
+        ("isa = \"scalar\"", "threads = 5000", 3, "`threads` must be at most 1024"),
         ("isa = ", "url = ", 5, "unknown field `url`"),
-        ("avx2", "avx3", 5, "scalar, avx2"),
+        ("scalar", "avx3", 5, "scalar, avx2"),
         ("driver = \"llamacpp\"", "", 6, "no `driver`"),
         ("url = \"http://127.0.0.1:8080\"", "", 6, "missing field `url`"),
         ("http://127", "127", 8, "http://"),

@@ -55,6 +55,7 @@ fn a_device_that_is_too_old_or_too_small_is_named() {
     for (name, value, cause) in [
         ("SHIM_ARCHITECTURE", "75", "compute capability is 7.5"),
         ("SHIM_DRIVER", "12040", "driver is too old"),
+        ("SHIM_CUBLASLT", "110504", "cuBLASLt 11.5.4"),
         ("SHIM_MEMORY_MIB", "40", "MiB of GPU memory, with"),
         ("SHIM_MEMORY_MIB", "500", "a KV pool needs more"),
     ] {
@@ -65,7 +66,35 @@ fn a_device_that_is_too_old_or_too_small_is_named() {
     Machine::with(CUDA)
         .set("SHIM_ARCHITECTURE", "86")
         .assert_refuses(&["--device", "cuda", "--quantize", "fp8"], "Ada");
-    Machine::with(HIP).set("SHIM_ARCHITECTURE", "gfx906").assert_refuses(&["--device", "hip"], "gfx906");
+    for old in ["gfx906", "gfx90c"] {
+        Machine::with(HIP).set("SHIM_ARCHITECTURE", old).assert_refuses(&["--device", "hip"], old);
+    }
+}
+
+#[test]
+#[ignore = "needs a C++ compiler"]
+fn hipblas_is_left_alone_on_an_architecture_that_it_may_lack() {
+    let server =
+        Machine::with(HIP).set("SHIM_ARCHITECTURE", "gfx1036").set("SHIM_WRONG_PRODUCTS", "1").serve(&[]);
+    assert!(
+        ["passed its self-test", "no hipBLAS"].iter().all(|part| server.log().contains(part)),
+        "{}",
+        server.log()
+    );
+}
+
+#[test]
+#[ignore = "needs a C++ compiler"]
+fn doctor_fails_for_a_broken_driver_but_not_for_one_without_a_gpu() {
+    for (status, healthy) in [("100", true), ("803", false)] {
+        let (succeeded, said) =
+            Machine::with(&[CUDA, HIP].concat()).set("SHIM_INIT_STATUS", status).run(&["doctor"]);
+        assert_eq!(
+            (succeeded, said.matches("does not start").count()),
+            (healthy, if healthy { 0 } else { 2 }),
+            "{said}"
+        );
+    }
 }
 
 #[test]
@@ -79,4 +108,9 @@ fn the_kv_pool_grows_with_the_free_memory() {
     });
     // A token takes 1 KiB, and the pool 95% of what there is.
     assert!((large - small - 95.0 * 1024.0).abs() <= 16.0, "{small} and {large}");
+    let shared = Machine::with(CUDA)
+        .set("SHIM_MEMORY_MIB", "1000")
+        .set("SHIM_INTEGRATED", "1")
+        .serve(&["--device", "cuda"]);
+    assert!(shared.metric("backend_kv_capacity_tokens", "") < 0.6 * small);
 }

@@ -93,3 +93,27 @@ fn check_warns_where_tenants_would_share_an_engines_cache() {
         .unwrap();
     assert_fails(roundhouse(&folder).args(["check", "--config", "r.toml"]), "1 of 1 backends");
 }
+
+#[test]
+fn check_fails_where_serve_would() {
+    let folder = folder_with_model();
+    fs::write(folder.path().join("bad.jinja"), "{% if").unwrap();
+    let check = |backend: &str, model: &str, cause: &str| {
+        let config = format!(
+            "[backends.a]\ndriver = 'native'\nmodel = 'tiny'\n{backend}\n[models.m]\nbackends = ['a']\n{model}"
+        );
+        fs::write(folder.path().join("r.toml"), config).unwrap();
+        let output = roundhouse(&folder)
+            .env("CUDA_VISIBLE_DEVICES", "-1")
+            .args(["check", "--config", "r.toml"])
+            .output()
+            .unwrap();
+        let said = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+        assert!(said.contains(cause) && output.status.success() == (cause == "will load"), "{said}");
+    };
+    check("", "", "will load");
+    check("device = 'cuda'", "", "NVIDIA");
+    check("", "chat_template = 'bad.jinja'", "bad.jinja is not valid");
+    fs::remove_file(folder.path().join("tiny/model.safetensors")).unwrap();
+    check("", "", "model.safetensors");
+}

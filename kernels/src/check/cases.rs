@@ -111,9 +111,10 @@ pub(super) fn matmul<D: Device>(
 
 /// The same chain of operations on new tokens, often enough for a device to record and replay it.
 pub(super) fn repeated_steps<D: Device>(device: &mut D, dtype: Dtype) -> Result<Vec<f32>> {
-    const WIDTH: usize = 64;
+    // Wide enough that a product of few rows is split, and its parts gathered.
+    const WIDTH: usize = 512;
     let table = device.matrix(&[&Values::noise(dtype, 20, WIDTH, 1.0)])?;
-    let weights = device.matrix(&[&Values::noise(dtype, WIDTH, WIDTH, 0.125)])?;
+    let weights = device.matrix(&[&Values::noise(dtype, WIDTH, WIDTH, 0.044)])?;
     let (weight, mut residual) = (device.upload(&noise(WIDTH, 1.0), WIDTH)?, device.rows(40, WIDTH)?);
     let (mut normed, mut delta, mut results) =
         (device.narrow_rows(40, WIDTH)?, device.narrow_rows(40, WIDTH)?, Vec::new());
@@ -184,7 +185,8 @@ pub(super) fn sample<D: Device>(device: &mut D, vocabulary: usize) -> Result<Vec
         Sampler { top_p: 0.6, ..warm() },
         Sampler { min_p: 0.2, ..warm() },
         Sampler { top_k: 40, top_p: 0.9, ..warm() },
-        Sampler { repetition_penalty: 3.0, ..Sampler::GREEDY },
+        // The penalty divides the bias too.
+        Sampler { logit_bias: vec![(ranked[1], 100.0)], repetition_penalty: 100.0, ..Sampler::GREEDY },
         Sampler { presence_penalty: 1.0, frequency_penalty: 2.0, ..Sampler::GREEDY },
         Sampler { logit_bias: vec![(ranked[6], 5.0), (0, -1.0), (ranked[6], 5.0)], ..Sampler::GREEDY },
     ];

@@ -80,6 +80,9 @@ fn choose<S: Simd>(logits: &mut [f32], draw: &Draw) -> Option<u32> {
 
 fn adjust(logits: &mut [f32], draw: &Draw) {
     let sampler = draw.sampler;
+    for &(token, bias) in &sampler.logit_bias {
+        logits[token as usize] += bias;
+    }
     for &(token, generated) in draw.seen {
         let logit = &mut logits[token as usize];
         let penalty = sampler.repetition_penalty;
@@ -87,9 +90,6 @@ fn adjust(logits: &mut [f32], draw: &Draw) {
         if generated > 0 {
             *logit -= sampler.presence_penalty + sampler.frequency_penalty * generated as f32;
         }
-    }
-    for &(token, bias) in &sampler.logit_bias {
-        logits[token as usize] += bias;
     }
     for &token in draw.banned {
         logits[token as usize] = f32::NEG_INFINITY;

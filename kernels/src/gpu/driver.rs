@@ -21,6 +21,8 @@ pub(super) struct Info {
     pub(super) versions: String,
     pub(super) warp: usize,
     pub(super) multiprocessors: usize,
+    /// Whether its memory is the host's.
+    pub(super) integrated: bool,
     pub(super) tensor_cores: bool,
     pub(super) fp8: bool,
     /// Whether a kernel can start before the previous one ends.

@@ -47,7 +47,8 @@ pub enum Api {
 impl Api {
     pub const ALL: [Self; 2] = [Self::Cuda, Self::Hip];
 
-    /// The number of devices, or why there is none.
+    /// The number of devices. The error is a [`NoGpu`] where there is none, and anything else where
+    /// the driver is broken.
     pub fn devices(self) -> Result<usize> {
         match self {
             Self::Cuda => cuda::devices(),
@@ -55,6 +56,18 @@ impl Api {
         }
     }
 }
+
+/// Why a machine has no GPU of a kind.
+#[derive(Debug)]
+pub struct NoGpu(String);
+
+impl fmt::Display for NoGpu {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for NoGpu {}
 
 impl fmt::Display for Api {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -171,6 +184,10 @@ fn source(info: &Info, narrow: Dtype) -> String {
 }
 
 impl Gpu {
+    pub fn shares_host_memory(&self) -> bool {
+        self.queue.driver().info().integrated
+    }
+
     /// Opens a device for weights of the type `weights`. Matrices are kept as float16 if that is
     /// float16, and otherwise as bfloat16.
     pub fn open(api: Api, index: usize, weights: Dtype) -> Result<Self> {

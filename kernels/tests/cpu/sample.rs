@@ -65,6 +65,12 @@ pub fn penalties_bias_and_bans_move_the_choice(isa: Isa) {
         (Sampler { presence_penalty: 0.6, ..Sampler::GREEDY }, &[(0, 2)], &[], 0),
         (Sampler { frequency_penalty: 0.6, ..Sampler::GREEDY }, &[(0, 2)], &[], 1),
         (Sampler { logit_bias: vec![(2, 2.5)], ..Sampler::GREEDY }, &[], &[], 2),
+        (
+            Sampler { logit_bias: vec![(2, 4.0)], repetition_penalty: 2.0, ..Sampler::GREEDY },
+            &[(2, 0)],
+            &[],
+            0,
+        ),
     ] {
         assert_eq!(
             draw(&mut cpu, &logits, Draw { seen, banned, ..plain(&sampler) }).token,

@@ -33,7 +33,7 @@ struct Heuristic {
 
 extern "C" {
 
-BOTH(cuInit, hipInit, (unsigned) { return OK; })
+BOTH(cuInit, hipInit, (unsigned) { return std::stoi(setting("SHIM_INIT_STATUS", "0")); })
 BOTH(cuDeviceGetCount, hipGetDeviceCount, (int* count) { return *count = 1, OK; })
 BOTH(cuMemGetInfo_v2, hipMemGetInfo, (size_t* free, size_t*) { return *free = free_bytes, OK; })
 BOTH(cuMemAlloc_v2, hipMalloc, (char** out, size_t bytes) { return bound ? allocate(out, bytes, false) : INVALID; })
@@ -98,7 +98,8 @@ int cuMemcpyAsync(char* to, const char* from, size_t bytes, Stream* stream) { re
 
 int cuDeviceGetAttribute(int* value, int attribute, int) {
     int architecture = std::stoi(setting("SHIM_ARCHITECTURE", "90"));
-    std::map<int, int> values = {{16, MULTIPROCESSORS}, {75, architecture / 10}, {76, architecture % 10}};
+    std::map<int, int> values = {{16, MULTIPROCESSORS}, {18, std::stoi(setting("SHIM_INTEGRATED", "0"))},
+                                 {75, architecture / 10}, {76, architecture % 10}};
     return *value = values.at(attribute), OK;
 }
 
@@ -112,11 +113,13 @@ int cuLaunchKernelEx(const LaunchConfig* config, Function* function, u64** argum
     return bound ? launch(function, grid, config->block[0], config->shared_bytes, config->stream, arguments) : INVALID;
 }
 
-size_t cublasLtGetVersion() { return 130000; }
+size_t cublasLtGetVersion() { return std::stoi(setting("SHIM_CUBLASLT", "130000")); }
 int cublasLtCreate(void** handle) { return *handle = &mutex, OK; }
 int cublasLtDestroy(void*) { return OK; }
 int cublasLtMatmulPreferenceCreate(void** preference) { return *preference = &mutex, OK; }
-int cublasLtMatmulPreferenceSetAttribute(void*, int, const void*, size_t size) { return size == 8 ? OK : 7; }
+int cublasLtMatmulPreferenceSetAttribute(void*, int attribute, const void*, size_t size) {
+    return size == std::map<int, size_t>{{1, 8}, {3, 4}}.at(attribute) ? OK : 7;
+}
 int cublasLtMatmulPreferenceDestroy(void*) { return OK; }
 int cublasLtMatrixLayoutCreate(Layout** out, Format format, long rows, long columns, long stride) {
     return *out = new Layout{format, rows, columns, stride}, OK;
@@ -152,7 +155,7 @@ int hipGetDevicePropertiesR0600(char* properties, int) {
 }
 
 int hipDeviceGetAttribute(int* value, int attribute, int) {
-    return *value = std::map<int, int>{{63, MULTIPROCESSORS}, {87, 64}}.at(attribute), OK;
+    return *value = std::map<int, int>{{16, 0}, {63, MULTIPROCESSORS}, {87, 64}}.at(attribute), OK;
 }
 
 int hipModuleLaunchKernel(Function* function, unsigned x, unsigned y, unsigned, unsigned threads, unsigned, unsigned,

@@ -89,6 +89,9 @@ fn an_application_cannot_tell_the_engines_apart() {
     same(Server::complete, json!({"prompt": ["1, 2, 3,", "A B C D"], "echo": true, "max_tokens": 3}));
     same(Server::complete, json!({"prompt": "1, 2, 3,", "repetition_penalty": 5, "max_tokens": 2}));
 
+    let biased = json!({"prompt": [504, 504, 504, 314], "logit_bias": {"504": 60}, "repetition_penalty": 10, "max_tokens": 1});
+    same(Server::complete, biased);
+
     let [llama, native] = same(Server::chat, merged(france(), json!({"logprobs": true, "top_logprobs": 2})));
     let [llama, native] =
         [llama, native].map(|reply| reply.pieces(0)[0]["logprobs"]["content"].as_array().unwrap().clone());

@@ -12,7 +12,8 @@ use crate::gpu::driver::{Format, Handle, Product, ProductShape};
 /// `CUBLAS_OP_T`, which is declared with cuBLAS.
 const TRANSPOSED: i32 = 1;
 
-pub(super) fn version() -> Result<String> {
+/// `driver` is the newest major version of CUDA that the driver runs.
+pub(super) fn version(driver: i32) -> Result<String> {
     // SAFETY: the call takes nothing, and is made only if the library is there.
     let version = unsafe {
         ensure!(
@@ -22,7 +23,12 @@ pub(super) fn version() -> Result<String> {
         );
         sys::cublasLtGetVersion()
     };
-    Ok(format!("{}.{}.{}", version / 10_000, version / 100 % 100, version % 100))
+    let (major, rest) = (version as i32 / 10_000, format!("{}.{}", version / 100 % 100, version % 100));
+    ensure!(
+        (12..=driver).contains(&major),
+        "cuBLASLt {major}.{rest} was loaded, but this driver needs a version from 12 to {driver}"
+    );
+    Ok(format!("{major}.{rest}"))
 }
 
 /// One of the library's descriptors, with the function that destroys it.
@@ -125,6 +131,15 @@ fn plan(handle: sys::cublasLtHandle_t, shape: ProductShape) -> Result<Plan> {
             attribute,
             (&raw const workspace).cast(),
             size_of::<u64>(),
+        )?;
+        // Partial sums of a split product would otherwise be allowed to be rounded to the result's type.
+        let attribute = sys::cublasLtMatmulPreferenceAttributes_t::CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK;
+        let in_float32 = sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32;
+        result::set_matmul_pref_attribute(
+            preference.0,
+            attribute,
+            (&raw const in_float32).cast(),
+            size_of::<u32>(),
         )?;
         result::get_matmul_algo_heuristic(handle, operation.0, weights.0, x.0, out.0, out.0, preference.0)
     };

@@ -13,6 +13,7 @@ use anyhow::{Context, Result, bail, ensure};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attribute, CUresult};
 
 use self::blas::Blas;
+use super::NoGpu;
 use super::driver::{Driver, Handle, Info, Launch, Library, Product, Resource, text, written};
 
 /// For cuBLASLt: what NVIDIA advises for Hopper.
@@ -34,10 +35,18 @@ fn check(status: CUresult) -> Result<()> {
 pub(super) fn devices() -> Result<usize> {
     // SAFETY: see above; cudarc would panic on a call into a library that is not there.
     unsafe {
-        ensure!(sys::is_culib_present(), "no NVIDIA driver is installed (libcuda.so.1 was not found)");
-        check(sys::cuInit(0)).context("the NVIDIA driver does not start")?;
-        let count = written(|count| check(sys::cuDeviceGetCount(count)))?;
-        ensure!(count > 0, "the NVIDIA driver finds no GPU");
+        ensure!(
+            sys::is_culib_present(),
+            NoGpu("no NVIDIA driver is installed (libcuda.so.1 was not found)".into())
+        );
+        let count = match sys::cuInit(0) {
+            CUresult::CUDA_ERROR_NO_DEVICE | CUresult::CUDA_ERROR_STUB_LIBRARY => 0,
+            status => {
+                check(status).context("the NVIDIA driver does not start")?;
+                written(|count| check(sys::cuDeviceGetCount(count)))?
+            }
+        };
+        ensure!(count > 0, NoGpu("the NVIDIA driver finds no GPU".into()));
         Ok(count as usize)
     }
 }
@@ -77,7 +86,7 @@ fn describe(device: sys::CUdevice) -> Result<Info> {
         compiler.0,
         compiler.1
     );
-    let library = blas::version()?;
+    let library = blas::version(driver.0)?;
     Ok(Info {
         name,
         architecture: format!("sm_{major}{minor}"),
@@ -87,6 +96,7 @@ fn describe(device: sys::CUdevice) -> Result<Info> {
         ),
         warp: 32,
         multiprocessors: get(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+        integrated: get(Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0,
         tensor_cores: true,
         fp8: (major, minor) >= (8, 9),
         // Graphs keep such launches from CUDA 12.3 on.

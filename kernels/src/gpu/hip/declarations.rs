@@ -56,8 +56,17 @@ fn open(files: &[&str]) -> Result<Library> {
     library.with_context(|| format!("{} was not found in the library path or {root}/lib", files.join(" or ")))
 }
 
+const RUNTIME_FILES: &[&str] = &["libamdhip64.so.7", "libamdhip64.so.6"];
+
+impl Runtime {
+    /// Whether the library is there, usable or not.
+    pub(super) fn installed() -> Result<()> {
+        Self::get().map(drop).or_else(|_| open(RUNTIME_FILES).map(std::mem::forget))
+    }
+}
+
 library! {
-    Runtime, &["libamdhip64.so.7", "libamdhip64.so.6"],
+    Runtime, RUNTIME_FILES,
     hipGetErrorString(Status) -> *const c_char;
     hipInit(c_uint) -> Status;
     hipRuntimeGetVersion(*mut c_int) -> Status;
@@ -128,6 +137,9 @@ macro_rules! constants {
 }
 
 constants! {
+    hipErrorNoDevice = 100,
+    hipErrorInvalidDevice = 101,
+    hipDeviceAttributeIntegrated = 16,
     hipDeviceAttributeMultiprocessorCount = 63,
     hipDeviceAttributeWarpSize = 87,
     hipMemcpyDefault = 4,

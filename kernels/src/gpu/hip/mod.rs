@@ -15,6 +15,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use self::declarations::constants::*;
 use self::declarations::{Blas, Runtime};
+use super::NoGpu;
 use super::driver::{Driver, Format, Handle, Info, Launch, Library, Product, Resource, text, written};
 
 fn check(hip: &Runtime, status: c_int) -> Result<()> {
@@ -33,13 +34,18 @@ fn check_blas(status: c_int) -> Result<()> {
 }
 
 pub(super) fn devices() -> Result<usize> {
-    let hip = Runtime::get().context("no ROCm 6 or 7 is installed")?;
+    Runtime::installed().map_err(|why| NoGpu(format!("no ROCm 6 or 7 is installed: {why:#}")))?;
+    let hip = Runtime::get()?;
     // SAFETY: see above.
-    let count = written(|count| unsafe {
-        check(hip, (hip.hipInit)(0)).and_then(|()| check(hip, (hip.hipGetDeviceCount)(count)))
-    });
-    let count = count.context("ROCm finds no GPU")?;
-    ensure!(count > 0, "ROCm finds no GPU");
+    let count = match unsafe { (hip.hipInit)(0) } {
+        status if [hipErrorNoDevice, hipErrorInvalidDevice].contains(&status) => 0,
+        status => {
+            check(hip, status).context("ROCm does not start")?;
+            // SAFETY: see above.
+            written(|count| check(hip, unsafe { (hip.hipGetDeviceCount)(count) }))?
+        }
+    };
+    ensure!(count > 0, NoGpu("ROCm finds no GPU".into()));
     Ok(count as usize)
 }
 
@@ -62,7 +68,8 @@ fn describe(hip: &Runtime, device: c_int) -> Result<Info> {
     let (name, architecture) = (text(name), text(&rest[start..]));
     let model = architecture[3..].split(':').next().and_then(|model| u32::from_str_radix(model, 16).ok());
     ensure!(
-        model >= Some(0x90a),
+        // gfx90c is older than its number says.
+        model >= Some(0x90a) && model != Some(0x90c),
         "{name} is too old: it is {architecture}, and gfx90a (MI200) or later is needed"
     );
 
@@ -72,7 +79,10 @@ fn describe(hip: &Runtime, device: c_int) -> Result<Info> {
     };
     // SAFETY: see above.
     let runtime = written(|version| check(hip, unsafe { (hip.hipRuntimeGetVersion)(version) }))?;
-    let library = if Blas::get().is_ok() { Library::OutsideGraphs } else { Library::Missing };
+    // The library aborts the process on an architecture that it was not built for, and only these are in
+    // all its builds.
+    let has_library = matches!(model, Some(0x90a | 0x942)) && Blas::get().is_ok();
+    let library = if has_library { Library::OutsideGraphs } else { Library::Missing };
     let blas = if library == Library::Missing { "no hipBLAS, so prompts are slow" } else { "hipBLAS" };
     let runtime = format!("{}.{}.{}", runtime / 10_000_000, runtime / 100_000 % 100, runtime % 100_000);
     Ok(Info {
@@ -81,6 +91,7 @@ fn describe(hip: &Runtime, device: c_int) -> Result<Info> {
         versions: format!("HIP {runtime}, hiprtc {}, {blas}", hiprtc::version()?),
         warp: get(hipDeviceAttributeWarpSize)? as usize,
         multiprocessors: get(hipDeviceAttributeMultiprocessorCount)? as usize,
+        integrated: get(hipDeviceAttributeIntegrated)? != 0,
         library,
         ..Info::default()
     })
@@ -95,7 +106,8 @@ impl Hip {
             let flags = hipStreamNonBlocking as _;
             this.stream =
                 written(|stream| this.call(|| (hip.hipStreamCreateWithFlags)(stream, flags)))? as Handle;
-            if let Ok(blas) = Blas::get() {
+            if this.info.library != Library::Missing {
+                let blas = Blas::get()?;
                 let handle = written(|handle| check_blas((blas.hipblasCreate)(handle)))
                     .context("hipBLAS does not start")?;
                 this.blas = Some((blas, handle as Handle));

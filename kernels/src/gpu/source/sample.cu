@@ -127,14 +127,14 @@ struct Weights {
 DEVICE void apply_edits(float* logits, const Draw& draw, Edit* edits) {
     EACH(i, draw.edits[0], draw.edits[3]) edits[i].original = logits[edits[i].token];
     __syncthreads();
+    EACH(i, draw.edits[1], draw.edits[2]) logits[edits[i].token] += edits[i].amount;
+    __syncthreads();
     EACH(i, draw.edits[0], draw.edits[1]) {
-        float logit = edits[i].original, penalty = draw.repetition_penalty;
+        float logit = logits[edits[i].token], penalty = draw.repetition_penalty;
         logit = logit > 0 ? fminf(logit / penalty, 3.402823466e38f) : logit * penalty;
         if (edits[i].amount > 0) logit -= draw.presence_penalty + draw.frequency_penalty * edits[i].amount;
         logits[edits[i].token] = logit;
     }
-    __syncthreads();
-    EACH(i, draw.edits[1], draw.edits[2]) logits[edits[i].token] += edits[i].amount;
     __syncthreads();
     EACH(i, draw.edits[2], draw.edits[3]) logits[edits[i].token] = MINUS_INFINITY;
     __syncthreads();
