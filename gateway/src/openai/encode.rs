@@ -63,7 +63,7 @@ impl Encoder {
 
     /// A failure ends the stream with an error event, and no `[DONE]`.
     pub(super) fn stream(self, mut events: Events, include_usage: bool) -> BoxStream<'static, String> {
-        let (mut opened, mut usage) = (vec![self.api != Api::Chat; self.choices], Usage::default());
+        let (mut opened, mut usage) = (self.api != Api::Chat, Usage::default());
         Box::pin(stream! {
             let frame = |choices: Vec<Value>, usage: Value| {
                 format!("data: {}\n\n", self.envelope("chat.completion.chunk", choices, include_usage.then_some(usage)))
@@ -79,9 +79,12 @@ impl Encoder {
                     Ok(Event::Done) => break "data: [DONE]\n\n".to_owned(),
                     Err(error) => break format!("data: {}\n\n", error_body(&error)),
                 };
-                if !std::mem::replace(&mut opened[index], true) {
-                    let role = self.choice(index, &Part::default(), "delta", json!({"role": "assistant", "content": ""}));
-                    yield frame(vec![role], Value::Null);
+                // All choices open together and in order: OpenAI's client fails on one that opens early.
+                if !std::mem::replace(&mut opened, true) {
+                    for index in 0..self.choices {
+                        let role = json!({"role": "assistant", "content": ""});
+                        yield frame(vec![self.choice(index, &Part::default(), "delta", role)], Value::Null);
+                    }
                 }
                 let choice = match self.api {
                     Api::Chat if part.reason.is_some() => self.choice(index, &part, "delta", json!({})),

@@ -50,10 +50,14 @@ fn a_character_in_several_tokens_arrives_whole() {
 
 /// A03
 #[test]
-fn each_choice_opens_with_its_role_even_if_it_is_empty() {
+fn choices_open_in_order_with_their_role_even_if_they_are_empty() {
     let server = an_old_gate();
     for stop in ["never", "an"] {
         let reply = server.chat(json!({"stream": true, "n": 3, "stop": stop}));
+        assert_eq!(
+            Vec::from_iter(reply.objects()[..3].iter().map(|chunk| &chunk["choices"][0]["index"])),
+            [0, 1, 2]
+        );
         for pieces in (0..3).map(|index| reply.pieces(index)) {
             assert_eq!(pieces[0]["delta"]["role"], "assistant");
             assert!(pieces[1..].iter().all(|piece| piece["delta"].get("role").is_none()));
