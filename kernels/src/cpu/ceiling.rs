@@ -31,7 +31,7 @@ vectorised! {
         for at in (0..stream).step_by(LANES) {
             for (index, sum) in sums.iter_mut().enumerate() {
                 let rest = &values[index * stream + at..];
-                prefetch(rest.as_ptr().wrapping_add(256));
+                prefetch(rest.as_ptr().wrapping_add(96));
                 *sum = sum.add(S::read(rest, 0.0));
             }
         }

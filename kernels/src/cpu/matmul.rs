@@ -18,7 +18,7 @@ use crate::Dtype;
 /// cache, beside one tile and the weights that come next.
 const SLAB_BYTES: usize = 64 << 10;
 /// How far ahead of a lone tile its weights are fetched, over all its panels.
-const STREAM_AHEAD_BYTES: usize = 4096;
+const STREAM_AHEAD_BYTES: usize = 1536;
 
 /// Rows, split as evenly as can be into tiles that fit the registers.
 #[derive(Clone, Copy)]
