@@ -2,15 +2,14 @@
 
 use std::sync::Arc;
 
-use futures::future::join_all;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::registry::Registry;
-use roundhouse_api::{Error, Reply, Request, Status};
+use roundhouse_api::{Error, Reply, Request};
 use roundhouse_policies::{Access, Concurrency, Meter, PolicyLayer, Rate, Tenant};
 use tower::util::BoxCloneSyncService;
 use tower::{ServiceBuilder, ServiceExt};
 
-use crate::routing::{Engine, Router};
+use crate::routing::Router;
 
 pub struct Gateway {
     pub access: Arc<Access>,
@@ -57,53 +56,8 @@ impl Gateway {
     pub async fn generate(&self, request: Request) -> Result<Reply, Error> {
         self.stack.clone().oneshot(request).await
     }
-
-    pub async fn probe(&self) -> Vec<(&Engine, Result<Status, Error>)> {
-        join_all(self.router.engines.values().map(async |engine| (engine, engine.backend.probe().await)))
-            .await
-    }
-
-    /// Fails if an engine in this process has died, which only a restart mends. A remote one that is
-    /// down is no reason to restart the gateway.
-    pub async fn health(&self) -> Result<(), Error> {
-        for engine in self.router.engines.values().filter(|engine| engine.is_local) {
-            engine.backend.probe().await?;
-        }
-        Ok(())
-    }
 }
 
 pub fn unix_time() -> u64 {
     std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
-}
-
-#[cfg(test)]
-mod tests {
-    use async_trait::async_trait;
-    use roundhouse_api::{Backend, ErrorKind, Generation, Outputs};
-
-    use super::*;
-
-    struct Dead;
-
-    #[async_trait]
-    impl Backend for Dead {
-        async fn probe(&self) -> Result<Status, Error> {
-            Err(Error::new(ErrorKind::Unavailable, "dead"))
-        }
-        async fn generate(&self, _: Generation) -> Result<Outputs, Error> {
-            unreachable!()
-        }
-    }
-
-    /// C22
-    #[tokio::test]
-    async fn a_dead_engine_fails_health_only_if_it_is_local() {
-        for is_local in [true, false] {
-            let engines =
-                [("a".into(), Engine { name: "a".into(), backend: Arc::new(Dead), is_local })].into();
-            let gateway = Gateway::new(Router { engines, routes: [].into() }, &[]);
-            assert_eq!(gateway.health().await.is_err(), is_local);
-        }
-    }
 }

@@ -7,6 +7,7 @@ mod drivers;
 mod gateway;
 mod hardware;
 mod hub;
+mod launch;
 mod metrics;
 mod openai;
 mod routing;

@@ -25,7 +25,7 @@ pub async fn render(gateway: &Gateway) -> Result<String, std::fmt::Error> {
     let preemptions = ByBackend::<Counter>::default();
     registry.register("preemptions", "Times that a sequence gave up its KV", preemptions.clone());
 
-    for (engine, status) in gateway.probe().await {
+    for (engine, status) in gateway.router.probe().await {
         let label = [("backend", engine.name.to_string())];
         up.get_or_create(&label).set(status.is_ok().into());
         let Some(load) = status.ok().and_then(|status| status.load) else { continue };

@@ -7,8 +7,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Context, Result};
 use futures::TryStreamExt;
+use futures::future::join_all;
 use roundhouse_adapt::Model;
-use roundhouse_api::{Backend, Error, ErrorKind, Reply, Request};
+use roundhouse_api::{Backend, Error, ErrorKind, Reply, Request, Status};
 use tokio::task::spawn_blocking;
 
 use crate::config::{Config, ModelEntry};
@@ -57,7 +58,24 @@ impl Router {
             let route = Route::load(config, entry.get_ref(), &folders).await;
             routes.insert(name.clone(), route.with_context(|| format!("model `{name}`"))?);
         }
-        Ok(Self { engines: engines.await??, routes })
+        let router = Self { engines: engines.await??, routes };
+        for (engine, status) in router.probe().await {
+            status.err().inspect(|error| tracing::warn!(backend = &*engine.name, "{error}"));
+        }
+        Ok(router)
+    }
+
+    pub async fn probe(&self) -> Vec<(&Engine, Result<Status, Error>)> {
+        join_all(self.engines.values().map(async |engine| (engine, engine.backend.probe().await))).await
+    }
+
+    /// Fails if an engine in this process has died, which only a restart mends. A remote one that is
+    /// down is no reason to restart the gateway.
+    pub async fn health(&self) -> Result<(), Error> {
+        for engine in self.engines.values().filter(|engine| engine.is_local) {
+            engine.backend.probe().await?;
+        }
+        Ok(())
     }
 
     /// Tries the model's backends, starting with the one whose turn it is, then its fallbacks.
@@ -131,5 +149,36 @@ impl Route {
 
     pub fn can_chat(&self) -> bool {
         self.targets.iter().any(|(_, model)| model.has_chat_template())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use async_trait::async_trait;
+    use roundhouse_api::{Backend, ErrorKind, Generation, Outputs};
+
+    use super::*;
+
+    struct Dead;
+
+    #[async_trait]
+    impl Backend for Dead {
+        async fn probe(&self) -> Result<Status, Error> {
+            Err(Error::new(ErrorKind::Unavailable, "dead"))
+        }
+        async fn generate(&self, _: Generation) -> Result<Outputs, Error> {
+            unreachable!()
+        }
+    }
+
+    /// C22
+    #[tokio::test]
+    async fn a_dead_engine_fails_health_only_if_it_is_local() {
+        for is_local in [true, false] {
+            let engines =
+                [("a".into(), Engine { name: "a".into(), backend: Arc::new(Dead), is_local })].into();
+            let router = Router { engines, routes: [].into() };
+            assert_eq!(router.health().await.is_err(), is_local);
+        }
     }
 }

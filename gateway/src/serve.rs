@@ -39,9 +39,6 @@ pub async fn serve(config: Config, no_auth: bool) -> Result<()> {
     }
     let run = async {
         let gateway = Gateway::new(Router::load(&config).await?, &config.tenants());
-        for (engine, status) in gateway.probe().await {
-            status.err().inspect(|error| tracing::warn!(backend = &*engine.name, "{error}"));
-        }
         let greeting = greeting(address, &gateway, open);
         app.open(gateway);
         // Nobody may be reading.

@@ -12,6 +12,11 @@ pub struct Tenant {
     pub max_concurrent: Option<NonZeroU32>,
     /// Tenants that name the same group share cached prefixes.
     pub cache_group: Option<String>,
+    /// Its share of full backends, and how many of its requests may wait for them, how long. For these
+    /// three, `None` is the queue's default.
+    pub weight: Option<NonZeroU32>,
+    pub max_queued: Option<u32>,
+    pub queue_timeout_seconds: Option<NonZeroU32>,
 }
 
 impl Tenant {

@@ -1,5 +1,6 @@
 //! `roundhouse.toml`. Every fault in it is reported with its line.
 
+mod models;
 #[cfg(test)]
 mod tests;
 mod validate;
@@ -11,12 +12,13 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
-use roundhouse_adapt::Defaults;
+
 use roundhouse_policies::Tenant;
 use serde::Deserialize;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue, Deserializer, ValueDeserializer};
 
+pub use self::models::ModelEntry;
 pub use self::values::{Address, Text, parsed};
 use crate::drivers::Driver;
 
@@ -29,6 +31,7 @@ pub struct Config {
     #[serde(deserialize_with = "parsed")]
     pub unknown_fields: Option<UnknownFields>,
     pub max_body_bytes: NonZeroUsize,
+    pub max_queued_bytes: NonZeroUsize,
     pub write_timeout_seconds: NonZeroU32,
     pub cors_origins: Vec<Spanned<Text>>,
     /// Each is read by its own driver, after the rest.
@@ -49,6 +52,7 @@ impl Default for Config {
             admin_key: None,
             unknown_fields: None,
             max_body_bytes: const { NonZeroUsize::new(16 << 20).unwrap() },
+            max_queued_bytes: const { NonZeroUsize::new(256 << 20).unwrap() },
             write_timeout_seconds: const { NonZeroU32::new(30).unwrap() },
             cors_origins: Vec::new(),
             backends: BTreeMap::new(),
@@ -77,18 +81,6 @@ impl std::str::FromStr for UnknownFields {
     }
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct ModelEntry {
-    pub backends: Vec<Spanned<String>>,
-    pub fallbacks: Vec<Spanned<String>>,
-    pub tokenizer: Option<Text>,
-    pub chat_template: Option<Text>,
-    #[serde(deserialize_with = "values::defaults")]
-    pub defaults: Option<Defaults>,
-    pub forward_fields: Vec<String>,
-}
-
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct TenantEntry {
@@ -97,6 +89,9 @@ pub struct TenantEntry {
     requests_per_minute: Option<NonZeroU32>,
     max_concurrent: Option<NonZeroU32>,
     cache_group: Option<String>,
+    weight: Option<NonZeroU32>,
+    max_queued: Option<u32>,
+    queue_timeout_seconds: Option<NonZeroU32>,
 }
 
 /// What is wrong, and at which bytes of the file.
@@ -156,18 +151,6 @@ impl Config {
         Ok(config)
     }
 
-    /// One model on one backend, open to local callers.
-    pub fn of_one(model: String, driver: Driver) -> Self {
-        let backend = "local".to_owned();
-        let entry =
-            ModelEntry { backends: vec![Spanned::new(0..0, backend.clone())], ..ModelEntry::default() };
-        Self {
-            backends: [(backend, driver)].into(),
-            models: [(model, Spanned::new(0..0, entry))].into(),
-            ..Self::default()
-        }
-    }
-
     pub fn tenants(&self) -> Vec<Tenant> {
         let tenant = |(name, entry): (&String, &Spanned<TenantEntry>)| {
             let entry = entry.get_ref();
@@ -181,6 +164,9 @@ impl Config {
                 requests_per_minute: entry.requests_per_minute,
                 max_concurrent: entry.max_concurrent,
                 cache_group: entry.cache_group.clone(),
+                weight: entry.weight,
+                max_queued: entry.max_queued,
+                queue_timeout_seconds: entry.queue_timeout_seconds,
             }
         };
         self.tenants.iter().map(tenant).collect()

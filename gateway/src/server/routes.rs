@@ -122,7 +122,9 @@ impl App {
         let gateway = self.gateway.get().ok_or_else(loading);
         match route {
             Route::Preflight(response) => Ok(response),
-            Route::Health => gateway?.health().await.map(|()| Response::json(&json!({"status": "ok"}))),
+            Route::Health => {
+                gateway?.router.health().await.map(|()| Response::json(&json!({"status": "ok"})))
+            }
             Route::Metrics => {
                 let text = metrics::render(gateway?)
                     .await
