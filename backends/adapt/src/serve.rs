@@ -39,6 +39,13 @@ impl Model {
         let prompts =
             prompts.map_err(|_| Error::new(ErrorKind::Internal, "preparing the prompt failed"))??;
 
+        if let Some(allowance) = &request.allowance {
+            let sum = |count: fn(&Generation) -> usize| {
+                prompts.iter().map(|prompt| count(&prompt.job)).sum::<usize>()
+            };
+            allowance.reserve(sum(|job| job.prompt.len()), request.n * sum(|job| job.max_tokens)).await?;
+        }
+
         let stops: Arc<[String]> = request.stop.clone().into();
         let mut opening = FuturesUnordered::new();
         for prepared in prompts.into_iter().map(Arc::new) {

@@ -27,10 +27,18 @@ pub enum Event {
         tokens: usize,
         logprobs: Vec<TokenLogprobs>,
     },
+    /// What an engine at chat level set apart from the text. A `Text` event counts its tokens.
+    Reasoning {
+        choice: usize,
+        text: String,
+    },
     Finished {
         choice: usize,
         reason: FinishReason,
     },
+    /// Where an engine tells its counts only at the end, those of earlier events were estimates. These
+    /// are the whole reply's, and replace them.
+    Counted(Usage),
     Done,
 }
 
@@ -38,6 +46,8 @@ pub enum Event {
 pub enum FinishReason {
     Stop,
     Length,
+    /// A hosted API withheld the rest.
+    ContentFilter,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -71,7 +81,8 @@ impl Usage {
                 self.cached_tokens += cached_tokens;
             }
             Event::Text { tokens, .. } => self.output_tokens += tokens,
-            Event::Finished { .. } | Event::Done => {}
+            Event::Counted(usage) => *self = *usage,
+            Event::Reasoning { .. } | Event::Finished { .. } | Event::Done => {}
         }
     }
 }

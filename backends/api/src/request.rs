@@ -1,8 +1,10 @@
+use std::fmt::Debug;
 use std::sync::Arc;
 
+use async_trait::async_trait;
 use serde_json::{Map, Value};
 
-use crate::{Conversation, SamplingOverrides};
+use crate::{Conversation, Error, SamplingOverrides};
 
 /// Who is asking.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -58,4 +60,13 @@ pub struct Request {
     pub echo: bool,
     /// Fields unknown to the gateway, which the operator has it pass to the engine.
     pub forwarded: Map<String, Value>,
+    pub allowance: Option<Arc<dyn Allowance>>,
+}
+
+/// Lets a policy refuse a request by its size, which only routing learns.
+#[async_trait]
+pub trait Allowance: Debug + Send + Sync {
+    /// Asked before each attempt, once the prompts are counted for its backend, and before it queues.
+    /// An attempt replaces the one before it. `output_tokens` is the most that all choices can take.
+    async fn reserve(&self, prompt_tokens: usize, output_tokens: usize) -> Result<(), Error>;
 }

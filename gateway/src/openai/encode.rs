@@ -25,6 +25,7 @@ pub(super) struct Encoder {
 #[derive(Clone, Default)]
 struct Part {
     text: String,
+    reasoning: String,
     logprobs: Vec<TokenLogprobs>,
     reason: Option<FinishReason>,
 }
@@ -40,7 +41,8 @@ impl Encoder {
             let event = next(&mut events).await?;
             usage.count(&event);
             match event {
-                Event::Prefilled { .. } => {}
+                Event::Prefilled { .. } | Event::Counted(_) => {}
+                Event::Reasoning { choice, text } => parts[choice].reasoning += &text,
                 Event::Text { choice, text, logprobs, .. } => {
                     parts[choice].text += &text;
                     parts[choice].logprobs.extend(logprobs);
@@ -71,10 +73,11 @@ impl Encoder {
             let ending = loop {
                 let (index, part) = match next(&mut events).await.inspect(|event| usage.count(event)) {
                     Ok(Event::Text { choice, text, logprobs, .. }) if !text.is_empty() || !logprobs.is_empty() => {
-                        (choice, Part { text, logprobs, reason: None })
+                        (choice, Part { text, logprobs, ..Part::default() })
                     }
+                    Ok(Event::Reasoning { choice, text }) => (choice, Part { reasoning: text, ..Part::default() }),
                     Ok(Event::Finished { choice, reason }) => (choice, Part { reason: Some(reason), ..Part::default() }),
-                    Ok(Event::Text { .. } | Event::Prefilled { .. }) => continue,
+                    Ok(Event::Text { .. } | Event::Prefilled { .. } | Event::Counted(_)) => continue,
                     Ok(Event::Done) if include_usage => break frame(vec![], usage_json(usage)) + "data: [DONE]\n\n",
                     Ok(Event::Done) => break "data: [DONE]\n\n".to_owned(),
                     Err(error) => break format!("data: {}\n\n", error_body(&error)),
@@ -110,6 +113,9 @@ impl Encoder {
 
     fn choice(&self, index: usize, part: &Part, key: &str, content: Value) -> Value {
         let mut choice = json!({"index": index, key: content, "logprobs": null});
+        if !part.reasoning.is_empty() && self.api == Api::Chat {
+            choice[key]["reasoning_content"] = part.reasoning.as_str().into();
+        }
         // A streamed piece has logprobs only for its own tokens; a whole choice always has the object.
         if !part.logprobs.is_empty() || (self.logprobs && key != "delta") {
             choice["logprobs"] = if self.api == Api::Chat {
@@ -121,6 +127,7 @@ impl Encoder {
         choice["finish_reason"] = json!(part.reason.map(|reason| match reason {
             FinishReason::Stop => "stop",
             FinishReason::Length => "length",
+            FinishReason::ContentFilter => "content_filter",
         }));
         choice
     }
