@@ -44,6 +44,8 @@ pub struct Limits {
     /// The longest sequence: the model's window, or the KV pool if that is smaller.
     pub context: usize,
     pub kv_tokens: usize,
+    /// Sequences in one step.
+    pub running: usize,
     /// Running and waiting together.
     pub sequences: usize,
 }
@@ -156,7 +158,7 @@ mod tests {
 
     /// An engine that runs one sequence in a step.
     fn engine() -> Engine {
-        let limits = Limits { vocabulary: 3, context: 320, kv_tokens: 640, sequences: 4 };
+        let limits = Limits { vocabulary: 3, context: 320, kv_tokens: 640, running: 1, sequences: 4 };
         Engine::start(Faulty::default(), Capacity { blocks: 40, step_tokens: 8, sequences: 1 }, limits)
             .unwrap()
     }

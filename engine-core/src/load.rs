@@ -146,6 +146,7 @@ impl Engine {
             vocabulary: config.vocabulary,
             context: config.window.min(kv_tokens),
             kv_tokens: capacity.blocks * BLOCK_TOKENS,
+            running: capacity.sequences,
             sequences: capacity.sequences.saturating_add(options.max_queued.unwrap_or(512)),
         };
         tracing::info!(context = limits.context, kv_tokens, "model loaded");

@@ -1,19 +1,29 @@
 //! `roundhouse check`: what is wrong with a config, without serving it or loading a model.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use roundhouse_adapt::Model;
+use roundhouse_api::{Conversation, Offer, Prompt};
 
 use crate::config::{Config, ModelEntry};
 use crate::drivers::Driver;
 use crate::hub::Source;
+use crate::routing::{Member, Pool, model_folders};
+
+/// A model as one backend serves it. `None` if its tokenizer is still to be downloaded.
+struct Served<'a> {
+    name: &'a str,
+    backend: String,
+    model: Option<Model>,
+}
 
 pub async fn check(path: &Path) -> Result<()> {
-    let config = Config::read(path)?;
-    for (name, model) in &config.models {
-        check_model(&config, model.get_ref()).with_context(|| format!("model `{name}`"))?;
+    let (config, mut served) = (Config::read(path)?, Vec::new());
+    for (name, entry) in &config.models {
+        served.extend(load(&config, name, entry.get_ref()).await.with_context(|| format!("model `{name}`"))?);
     }
     println!("{} is valid", path.display());
     if config.tenants.is_empty() && !config.listen.0.ip().is_loopback() {
@@ -22,66 +32,99 @@ pub async fn check(path: &Path) -> Result<()> {
 
     let mut failures = 0;
     for (name, driver) in &config.backends {
-        match describe(&config, name, driver).await {
-            Ok(state) => println!("backend `{name}`: {state}"),
-            Err(error) => {
-                println!("backend `{name}`: {error:#}");
-                failures += 1;
-            }
+        let served = Vec::from_iter(served.iter().filter(|served| served.backend == *name));
+        if let Err(error) = describe(&config, name, driver, &served).await {
+            println!("backend `{name}`: {error:#}");
+            failures += 1;
         }
     }
     ensure!(failures == 0, "{failures} of {} backends cannot serve", config.backends.len());
     Ok(())
 }
 
-/// Loads the tokenizers and templates that are in folders.
-fn check_model(config: &Config, entry: &ModelEntry) -> Result<()> {
-    let template = entry.chat_template.as_ref().map(|file| config.folder.join(&file.0));
-    if let Some(template) = &template {
+/// Loads the tokenizers and templates that are in folders, or in the hub's cache.
+async fn load<'a>(config: &Config, name: &'a str, entry: &ModelEntry) -> Result<Vec<Served<'a>>> {
+    let settings = entry.settings(&config.folder);
+    if let Some(template) = &settings.chat_template {
         ensure!(template.is_file(), "{} does not exist", template.display());
     }
-    let given = entry.tokenizer.as_ref().map(|name| Source::find(&name.0, &config.folder));
-    let own = entry.backends.iter().filter(|_| entry.tokenizer.is_none()).chain(&entry.fallbacks);
-    let own = own.filter_map(|name| config.backends[name.get_ref()].source(&config.folder).transpose());
-    for source in given.into_iter().chain(own) {
-        if let Source::Folder(folder) = source? {
-            Model::load(&folder, template.as_deref(), entry.defaults.unwrap_or_default())?;
-        }
+    let given = entry.tokenizer.as_ref().map(|name| Source::find(&name.0, &config.folder)).transpose()?;
+    let mut own = BTreeMap::new();
+    for backend in entry.all_backends().map(|name| name.get_ref()) {
+        own.extend(config.backends[backend].source(&config.folder)?.map(|source| (backend.clone(), source)));
+    }
+    let mut served = Vec::new();
+    for (backend, source) in model_folders(entry, given.as_ref(), &own) {
+        let folder = match source {
+            Some(source) => source.cached_tokenizer().await,
+            None => None,
+        };
+        let model =
+            (folder.is_some() || source.is_none()).then(|| Model::load(folder.as_deref(), settings.clone()));
+        served.push(Served { name, backend: backend.clone(), model: model.transpose()? });
+    }
+    Ok(served)
+}
+
+async fn describe(config: &Config, name: &str, driver: &Driver, served: &[&Served<'_>]) -> Result<()> {
+    if let Some(what) = driver.check(&config.folder)? {
+        println!("backend `{name}`: will load {what}");
+        return Ok(());
+    }
+    let (settings, opener) = driver.clone().open(&config.folder, None)?;
+    let pool = Pool::new(name, 0, settings, opener, Arc::default());
+    pool.start().await;
+    let members = pool.members()?;
+    let up = Vec::from_iter(members.iter().filter(|member| member.answers()));
+    let member = up.first().copied().or(members.first()).context("it has no engine")?;
+    let offer = member.offer()?;
+    let at = if members.len() > 1 {
+        format!(" at {} of its {} addresses", up.len(), members.len())
+    } else {
+        String::new()
+    };
+    let context =
+        offer.context.map(|context| format!(", with a context of {context} tokens")).unwrap_or_default();
+    println!("backend `{name}`: answers{at}{context}");
+
+    if !offer.cache_salt && cache_groups(config, served) > 1 {
+        println!(
+            "warning: `{name}` takes no cache salt, so tenants share its prefix cache, and one can tell from \
+             cached tokens or timing how another's prompt began"
+        );
+    }
+    for served in served {
+        compare(served, member, &offer).await;
     }
     Ok(())
 }
 
-async fn describe(config: &Config, name: &str, driver: &Driver) -> Result<String> {
-    match driver.source(&config.folder)? {
-        Some(Source::Hub { id, .. }) => {
-            return driver.check(None).map(|()| format!("will load {id} from the hub or its cache"));
-        }
-        Some(Source::Folder(folder)) => {
-            return driver.check(Some(&folder)).map(|()| format!("will load {}", folder.display()));
-        }
-        None => {}
-    }
-    let status = driver.clone().open(None)?.probe().await?;
-    let mut state = format!("answers, with a context of {} tokens", status.context);
-    if !status.features.cache_salt && cache_groups(config, name) > 1 {
-        state += &format!(
-            "\nwarning: `{name}` takes no cache salt, so tenants share its prefix cache, and one can tell from \
-             cached tokens or timing how another's prompt began"
+async fn compare(Served { name, backend, model }: &Served<'_>, member: &Member, offer: &Offer) {
+    let Some(model) = model else {
+        return println!(
+            "  model `{name}`: its tokenizer is not downloaded yet, so templates and defaults were not compared"
         );
+    };
+    match model.level(&Prompt::Chat(Conversation::default()), offer) {
+        Ok(level) => println!("  model `{name}`: at {} level", level.name()),
+        Err(error) => println!("warning: for the model `{name}` on `{backend}`, {error}"),
     }
-    Ok(state)
+    if !model.is_loaded(offer) {
+        println!("warning: `{backend}` does not have the adapter of the model `{name}`");
+    }
+    for difference in model.differences(&*member.backend, offer).await {
+        println!("warning: for the model `{name}`, `{backend}` {difference}");
+    }
 }
 
 /// How many groups of tenants that should share no cache can reach a backend.
-fn cache_groups(config: &Config, backend: &str) -> usize {
-    let uses_it = |model: &String| {
-        let entry = config.models[model].get_ref();
-        entry.backends.iter().chain(&entry.fallbacks).any(|name| name.get_ref() == backend)
+fn cache_groups(config: &Config, served: &[&Served]) -> usize {
+    let uses = |models: &Option<Vec<String>>, name: &str| {
+        models.as_ref().is_none_or(|models| models.iter().any(|it| it == name))
     };
-    let all = Vec::from_iter(config.models.keys().cloned());
     let tenants = config
         .tenants()
         .into_iter()
-        .filter(|tenant| tenant.models.as_ref().unwrap_or(&all).iter().any(uses_it));
+        .filter(|tenant| served.iter().any(|served| uses(&tenant.models, served.name)));
     tenants.map(|tenant| tenant.cache_salt()).collect::<HashSet<_>>().len()
 }

@@ -31,10 +31,7 @@ impl Source {
         if path.is_dir() {
             return Ok(Self::Folder(path));
         }
-        ensure!(
-            !name.contains("://"),
-            "`{name}` is a URL; put an engine behind the gateway with a config file"
-        );
+        ensure!(!name.contains("://"), "`{name}` is a URL, where a folder or a Hugging Face id is needed");
         ensure!(
             !name.to_lowercase().ends_with(".gguf"),
             "`{name}` is GGUF; the native engine reads safetensors"
@@ -56,6 +53,18 @@ impl Source {
         let fetched =
             async { Snapshot::open(&id, revision, TOKENIZER_FILES[0]).await?.with_tokenizer().await };
         Ok(fetched.await.with_context(|| format!("cannot get {id}"))?.folder)
+    }
+
+    /// The same, if that takes no download.
+    pub async fn cached_tokenizer(&self) -> Option<PathBuf> {
+        let (id, revision) = match self {
+            Self::Folder(folder) => return Some(folder.clone()),
+            Self::Hub { id, revision } => (id, revision),
+        };
+        let (owner, name) = hf_hub::split_id(id);
+        let download = HFClient::new().ok()?.model(owner, name);
+        let download = download.download_file().filename(TOKENIZER_FILES[0]).revision(revision);
+        Some(download.local_files_only(true).send().await.ok()?.parent()?.to_owned())
     }
 
     /// A folder with the weights too. They are downloaded only if `supported` accepts the config.

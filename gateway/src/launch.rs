@@ -8,17 +8,17 @@ use clap::Args;
 use roundhouse_native::{Isa, Placement, Quantize};
 
 use crate::config::{Address, Config, Text};
-use crate::drivers::{Driver, NativeSettings};
+use crate::drivers::{Driver, NativeSettings, UnknownEngine, UrlFlags};
 
 #[derive(Args)]
 pub struct Serve {
-    /// A Hugging Face id (owner/name, or owner/name@revision), or a folder
+    /// A Hugging Face id (owner/name, or owner/name@revision), a folder, or the http(s) URL of an engine
     #[arg(required_unless_present = "config")]
     model: Option<String>,
     /// Take backends, models and tenants from this file instead
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["model", "name", "engine"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["model", "name", "engine", "remote"])]
     config: Option<PathBuf>,
-    /// The name that clients ask for [default: the id, or the folder's name]
+    /// The name that clients ask for [default: the id, the folder's name, or the engine's names]
     #[arg(long)]
     name: Option<String>,
     /// The address to serve on [default: 127.0.0.1:8000]
@@ -29,9 +29,11 @@ pub struct Serve {
     pub no_auth: bool,
     #[command(flatten)]
     engine: Engine,
+    #[command(flatten)]
+    remote: UrlFlags,
 }
 
-#[derive(Args)]
+#[derive(Args, Default, PartialEq)]
 #[group(id = "engine")]
 #[command(next_help_heading = "Engine")]
 struct Engine {
@@ -72,12 +74,24 @@ impl Serve {
     }
 
     fn one_model(&self, model: String) -> Result<Config> {
+        ensure!(self.name.as_ref().is_none_or(|name| !name.trim().is_empty()), "the model's name is empty");
+        if model.contains("://") {
+            ensure!(
+                self.engine == Engine::default(),
+                "the flags under \"Engine\" are for Roundhouse's own, not for a URL"
+            );
+            let engine = UnknownEngine::new(model.trim(), self.name.clone(), self.remote.clone())?;
+            return Ok(Config { engine: Some(engine), ..Config::default() });
+        }
+        ensure!(
+            self.remote == UrlFlags::default(),
+            "--tokenizer, --driver, --engine-model and --context are for a URL"
+        );
         let folder = std::path::absolute(&model).ok().filter(|path| path.is_dir());
         let folder_name =
             folder.as_deref().and_then(Path::file_name).map(|name| name.to_string_lossy().into_owned());
         let name =
             self.name.clone().or(folder_name).unwrap_or_else(|| model.trim_end_matches('/').to_owned());
-        ensure!(!name.trim().is_empty(), "the model's name is empty");
         let Engine { device, quantize, threads, isa, kv_cache_tokens, step_tokens, max_running, max_queued } =
             self.engine;
         let model = Text(model);
@@ -91,6 +105,7 @@ impl Serve {
             step_tokens,
             max_running,
             max_queued,
+            max_concurrent: None,
         };
         Ok(Config::of_one(name, Driver::Native(settings)))
     }

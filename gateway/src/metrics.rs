@@ -18,29 +18,50 @@ pub async fn render(gateway: &Gateway) -> Result<String, std::fmt::Error> {
         family
     };
     let up = gauge("up", "Whether the backend answers");
+    let engines = gauge("engines", "Engines of the backend that are in rotation");
+    let seated = gauge("in_flight", "Sequences that this gateway has on the backend");
     let running = gauge("running", "Sequences that hold KV");
-    let waiting = gauge("waiting", "Sequences in the engine's queue");
+    let waiting = gauge("waiting", "Sequences that wait for the backend, in the gateway or in the engine");
     let kv_tokens = gauge("kv_tokens", "Room in the KV pool that sequences hold");
     let kv_capacity = gauge("kv_capacity_tokens", "The size of the KV pool");
     let preemptions = ByBackend::<Counter>::default();
     registry.register("preemptions", "Times that a sequence gave up its KV", preemptions.clone());
 
-    for (engine, status) in gateway.router.probe().await {
-        let label = [("backend", engine.name.to_string())];
-        up.get_or_create(&label).set(status.is_ok().into());
-        let Some(load) = status.ok().and_then(|status| status.load) else { continue };
-        for (family, value) in [
-            (&running, load.running),
-            (&waiting, load.waiting),
-            (&kv_tokens, load.kv_tokens),
-            (&kv_capacity, load.kv_capacity),
-        ] {
-            family.get_or_create(&label).set(value as i64);
+    for pool in gateway.router.pools.values() {
+        let (label, members) = ([("backend", pool.name.to_string())], pool.members().unwrap_or_default());
+        let add = |family: &ByBackend<Gauge>, value: usize| {
+            family.get_or_create(&label).inc_by(value as i64);
+        };
+        for member in members.iter() {
+            // A remote engine's figures are those of its last probe.
+            if pool.settings.is_local {
+                let _ = member.probe().await;
+            }
+            add(&seated, member.seated());
+            add(&waiting, member.queued());
+            let Some(load) = member.reported_load() else { continue };
+            add(&running, load.running);
+            add(&waiting, load.waiting);
+            let Some(kv) = load.kv else { continue };
+            add(&kv_tokens, kv.tokens);
+            add(&kv_capacity, kv.capacity);
+            preemptions.get_or_create(&label).inc_by(kv.preemptions);
         }
-        preemptions.get_or_create(&label).inc_by(load.preemptions);
+        add(&up, members.iter().any(|member| member.answers()).into());
+        add(&engines, members.iter().filter(|member| member.is_in_rotation()).count());
+    }
+
+    let mut canaries = Registry::with_prefix("roundhouse_canary");
+    let withdrawn = Family::<_, Gauge>::default();
+    canaries.register("withdrawn", "Whether the model's canary has been withdrawn", withdrawn.clone());
+    for (name, route) in &gateway.router.routes {
+        if let Some(is_withdrawn) = route.has_withdrawn_its_canary() {
+            withdrawn.get_or_create(&[("model", name.clone())]).set(is_withdrawn.into());
+        }
     }
     let mut text = String::new();
-    encode(&mut text, &gateway.registry)?;
-    encode(&mut text, &registry)?;
+    for registry in [&gateway.registry, &gateway.router.counters.registry, &registry, &canaries] {
+        encode(&mut text, registry)?;
+    }
     Ok(text)
 }

@@ -6,6 +6,7 @@ mod concurrency;
 mod identity;
 mod layer;
 mod meter;
+mod queue;
 mod rate;
 mod tenant;
 
@@ -14,5 +15,6 @@ pub use concurrency::Concurrency;
 pub use identity::Identity;
 pub use layer::{Permit, Policy, PolicyLayer};
 pub use meter::Meter;
+pub use queue::{FairQueue, Fit, Tab};
 pub use rate::Rate;
 pub use tenant::Tenant;

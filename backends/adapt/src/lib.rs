@@ -1,15 +1,27 @@
 //! Makes unlike backends alike.
 //!
 //! Engines differ most in what they do around the model. So that is done here, once: the chat
-//! template, tokenizing, defaults, the context check, tokens to text, stops and several choices.
+//! template, tokenizing, defaults, the context check, tokens to text, stops, counts and several choices.
+//!
+//! A [`Model`] reads a request into a [`Draft`] of its reply. The draft makes a [`Plan`] for any backend
+//! that can write it, or the rest of it if another has failed.
 
 mod choice;
+mod deadlines;
+mod draft;
+mod files;
+mod habits;
 mod model;
-mod prepare;
-mod serve;
+mod plan;
+mod reading;
 mod shield;
 mod stops;
 mod template;
 mod tokenizer;
+mod transcript;
 
-pub use model::{Defaults, Model, TOKENIZER_FILES};
+pub use deadlines::Deadlines;
+pub use draft::{Draft, Work};
+pub use files::TOKENIZER_FILES;
+pub use model::{Defaults, Model, Settings};
+pub use plan::Plan;

@@ -1,28 +1,13 @@
-//! All that the gateway knows of a model, read from the files beside its weights.
+//! A model as its operator has set it up.
 
-use std::io::ErrorKind::NotFound;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
-use roundhouse_api::{Sampling, SamplingOverrides};
-use serde::Deserialize;
-use serde_json::{Map, Value};
+use anyhow::{Context, Result};
+use roundhouse_api::{Error, Level, Offer, Prompt, Request, Sampling, SamplingOverrides};
 
-use crate::template::Template;
+use crate::files::Files;
 use crate::tokenizer::Tokenizer;
-
-/// The files that [`Model::load`] reads. Only the first must exist.
-pub const TOKENIZER_FILES: [&str; 6] = [
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "config.json",
-    "generation_config.json",
-];
-
-pub(crate) const SPECIAL_TOKENS: [&str; 7] =
-    ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
 
 /// The sampling values that hold where a request gives none.
 #[derive(Clone, Copy, Debug)]
@@ -39,102 +24,84 @@ impl Default for Defaults {
     }
 }
 
+#[derive(Clone, Default)]
+pub struct Settings {
+    /// A file that replaces the model's own template.
+    pub chat_template: Option<PathBuf>,
+    pub defaults: Defaults,
+    /// Replaces the level that the engine and the tokenizer would give.
+    pub level: Option<Level>,
+    pub adapter: Option<Arc<str>>,
+    /// Lets messages spell control tokens to an engine that will parse them.
+    pub allow_control_tokens: bool,
+}
+
 pub struct Model {
-    pub(crate) tokenizer: Tokenizer,
-    pub(crate) template: Option<Template>,
-    pub(crate) end_tokens: Vec<u32>,
+    /// `None` leaves tokenizing, counting and the template to the engine.
+    pub(crate) files: Option<Files>,
     pub(crate) defaults: Sampling,
+    pub(crate) settings: Settings,
 }
 
 impl Model {
-    /// `chat_template` is a file that replaces the model's own. This blocks.
-    pub fn load(folder: &Path, chat_template: Option<&Path>, defaults: Defaults) -> Result<Self> {
-        let [tokenizer, settings, special, template, config, generation] =
-            TOKENIZER_FILES.map(|name| folder.join(name));
-        let text =
-            read(&tokenizer)?.with_context(|| format!("{} has no tokenizer.json", folder.display()))?;
-        let tokenizer =
-            Tokenizer::parse(&text).with_context(|| format!("cannot load {}", tokenizer.display()))?;
-        let (settings, special) = (read_json(&settings)?, read_json(&special)?);
-        let (config, generation) = (read_json(&config)?, read_json(&generation)?);
-
-        let special_tokens: Map<String, Value> = SPECIAL_TOKENS
-            .into_iter()
-            .filter_map(|name| {
-                let token = [&settings[name], &special[name]].into_iter().find(|token| !token.is_null())?;
-                Some((name.to_owned(), token.get("content").unwrap_or(token).clone()))
-            })
-            .collect();
-
-        // The three files often disagree, and the model may have been trained to end with any of them.
-        let listed = [&config, &generation].map(|file| &file["eos_token_id"]);
-        let listed = listed
-            .into_iter()
-            .flat_map(|ids| ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice));
-        let named = special_tokens.get("eos_token").and_then(|token| tokenizer.id(token.as_str()?));
-        let mut end_tokens: Vec<u32> =
-            listed.filter_map(|id| u32::deserialize(id).ok()).chain(named).collect();
-        end_tokens.sort_unstable();
-        end_tokens.dedup();
-
-        let source = match chat_template {
-            Some(path) => Some(read(path)?.with_context(|| format!("{} does not exist", path.display()))?),
-            None => read(&template)?.or_else(|| embedded_template(&settings["chat_template"])),
-        };
-        let template = source.map(|source| Template::compile(&source, special_tokens)).transpose();
-        let template = template.with_context(|| {
-            format!("the chat template in {} is not valid", chat_template.unwrap_or(folder).display())
-        })?;
-
-        let defaults = match defaults {
+    /// `folder` has the tokenizer. This blocks.
+    pub fn load(folder: Option<&Path>, settings: Settings) -> Result<Self> {
+        let files =
+            folder.map(|folder| Files::load(folder, settings.chat_template.as_deref())).transpose()?;
+        let defaults = match settings.defaults {
             Defaults::Given(overrides) => overrides,
-            Defaults::Model if generation.is_null() => {
-                bail!("{} has no generation_config.json", folder.display())
+            Defaults::Model => {
+                let folder = folder.context("`defaults = \"model\"` needs a `tokenizer`")?;
+                let found = files.as_ref().and_then(|files| files.defaults);
+                found.with_context(|| format!("{} has no generation_config.json", folder.display()))?
             }
-            Defaults::Model => generation_defaults(&generation),
         };
         let defaults =
             defaults.validate().context("the sampling defaults are not valid")?.over(Sampling::default());
-        Ok(Self { tokenizer, template, end_tokens, defaults })
+        Ok(Self { files, defaults, settings })
     }
 
-    pub fn has_chat_template(&self) -> bool {
-        self.template.is_some()
+    /// Whether there is a template, here or presumably in the engine.
+    pub fn can_chat(&self) -> bool {
+        self.settings.level == Some(Level::Chat)
+            || self.files.as_ref().is_none_or(|files| files.template.is_some())
     }
-}
 
-/// `None` if there is no such file.
-fn read(path: &Path) -> Result<Option<String>> {
-    match std::fs::read_to_string(path) {
-        Ok(text) => Ok(Some(text.trim_start_matches('\u{feff}').to_owned())),
-        Err(error) if error.kind() == NotFound => Ok(None),
-        Err(error) => Err(error).with_context(|| format!("cannot read {}", path.display())),
+    /// Whether an engine has this model's adapter, if it is one.
+    pub fn is_loaded(&self, offer: &Offer) -> bool {
+        self.settings.adapter.as_deref().is_none_or(|adapter| offer.adapters.iter().any(|has| has == adapter))
     }
-}
 
-/// Null if there is no such file.
-fn read_json(path: &Path) -> Result<Value> {
-    let text = read(path)?;
-    serde_json::from_str(text.as_deref().unwrap_or("null"))
-        .with_context(|| format!("{} is not valid", path.display()))
-}
-
-/// A template, or a list of named ones.
-fn embedded_template(value: &Value) -> Option<String> {
-    let named = |list: &Vec<Value>| {
-        list.iter().find(|entry| entry["name"] == "default").map(|entry| entry["template"].clone())
-    };
-    value.as_array().map_or(Some(value.clone()), named)?.as_str().map(str::to_owned)
-}
-
-fn generation_defaults(generation: &Value) -> SamplingOverrides {
-    let top_k = u32::deserialize(&generation["top_k"]).ok();
-    let mut defaults = SamplingOverrides { top_k, ..SamplingOverrides::default() };
-    for (name, value, _) in defaults.numbers() {
-        *value = generation[name].as_f64();
+    pub fn is_greedy(&self, request: &Request) -> bool {
+        request.sampling.over(self.defaults).is_greedy()
     }
-    if generation["do_sample"] == false {
-        defaults.temperature = Some(0.0);
+
+    pub(crate) fn tokenizer(&self) -> Option<&Tokenizer> {
+        self.files.as_ref().map(|files| &files.tokenizer)
     }
-    defaults
+
+    pub(crate) fn context(&self, offer: &Offer) -> Option<usize> {
+        offer.context.or(self.files.as_ref().and_then(|files| files.window))
+    }
+
+    /// The level at which an engine gets `prompt`.
+    pub fn level(&self, prompt: &Prompt, offer: &Offer) -> Result<Level, Error> {
+        let has_tokenizer = self.files.is_some();
+        let suits = |level: &Level| match (prompt, level) {
+            (Prompt::Chat(chat), _) if chat.has_images() => *level == Level::Chat && offer.images,
+            (Prompt::Chat(_), Level::Chat) | (Prompt::Text(_), Level::Text) => true,
+            (_, Level::Chat) => false,
+            _ => has_tokenizer,
+        };
+        // An engine that lacks the operator's level, as a native fallback may, uses its best.
+        let chosen = self.settings.level.iter().filter(|level| offer.levels.contains(level));
+        chosen.chain(&offer.levels).copied().find(suits).ok_or_else(|| {
+            let reason = match prompt {
+                Prompt::Chat(chat) if chat.has_images() => "this model's engine takes no images",
+                _ if has_tokenizer => "this model's engine takes only conversations",
+                _ => "this model's engine cannot take it unless the model is given a `tokenizer`",
+            };
+            Error::unsupported(prompt.param(), reason)
+        })
+    }
 }

@@ -24,6 +24,11 @@ impl Shield {
         Ok(Self { finder: AhoCorasick::new(&tokens)?, tokens })
     }
 
+    /// Whether `text` spells a control token.
+    pub(crate) fn finds(&self, text: &str) -> bool {
+        self.finder.is_match(text)
+    }
+
     /// Marks every string in `value`, keys included. `deleted` is what the template cuts out of strings.
     pub(crate) fn protect(&self, value: Value, deleted: &[String]) -> Value {
         match value {

@@ -19,6 +19,10 @@ impl Characters {
         self.held.drain(..whole);
         text
     }
+
+    pub(crate) fn is_whole(&self) -> bool {
+        self.held.is_empty()
+    }
 }
 
 /// Holds back text that may be the start of a stop string.

@@ -16,6 +16,8 @@ pub(crate) struct Tokenizer {
     /// Byte-level tokens spell each byte as one character; the others are SentencePiece's.
     byte_level: bool,
     size: usize,
+    /// What it puts before a raw prompt: a BOS token, or nothing.
+    pub(crate) opening: Vec<u32>,
     pub(crate) shield: Shield,
 }
 
@@ -35,7 +37,10 @@ impl Tokenizer {
         // DeepSeek's role markers are not flagged as special, but have the usual shape.
         let barred = |text: &str| ["<|", "<｜"].iter().any(|opening| text.starts_with(opening));
         let control = added.into_values().filter(|token| token.special || barred(&token.content));
+        let probe = inner.encode("a", true).map_err(|error| anyhow!("{error}"))?;
+        let added = probe.get_special_tokens_mask().iter().take_while(|is_added| **is_added == 1).count();
         Ok(Self {
+            opening: probe.get_ids()[..added].to_vec(),
             shield: Shield::new(control.map(|token| token.content).collect())?,
             inner,
             byte_level,
@@ -82,6 +87,29 @@ impl Tokenizer {
             splits.into_encoding(None, 0, OffsetType::None)
         };
         Ok(encode().map_err(failure)?.get_ids().to_vec())
+    }
+
+    /// The likeliest ids of a piece of output that an engine gave only as text.
+    pub(crate) fn encode_piece(&self, bytes: &[u8]) -> Vec<u32> {
+        let text = String::from_utf8_lossy(bytes);
+        let spelled: String = if self.byte_level {
+            bytes.iter().map(|byte| char_of(*byte)).collect()
+        } else {
+            text.replace(' ', "▁")
+        };
+        // An added token is spelled as it is.
+        let added = self.inner.get_added_vocabulary().get_vocab().get(&*text).copied();
+        match added.or_else(|| self.inner.get_model().token_to_id(&spelled)) {
+            Some(id) => vec![id],
+            None => self
+                .inner
+                .get_model()
+                .tokenize(&spelled)
+                .into_iter()
+                .flatten()
+                .map(|token| token.id)
+                .collect(),
+        }
     }
 
     /// If `text` is long and far beyond `limit` tokens, a number of tokens that it exceeds.
@@ -144,6 +172,15 @@ fn piece_bytes(piece: &str) -> Vec<u8> {
 fn byte_of(c: char) -> Option<u8> {
     match u32::from(c) {
         code @ ..=0xff => Some(code as u8),
-        code => (0..=0x20).chain(0x7f..=0xa0).chain([0xad]).nth(code as usize - 0x100),
+        code => unprintable().nth(code as usize - 0x100),
     }
+}
+
+fn char_of(byte: u8) -> char {
+    let stand_in = unprintable().zip('\u{100}'..).find(|(other, _)| *other == byte);
+    stand_in.map_or(char::from(byte), |(_, c)| c)
+}
+
+fn unprintable() -> impl Iterator<Item = u8> {
+    (0..=0x20).chain(0x7f..=0xa0).chain([0xad])
 }

@@ -1,99 +1,116 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use futures::stream::BoxStream;
-use serde_json::{Map, Value};
 
-use crate::{Error, FinishReason, Sampling};
+use crate::{Error, Generation, Outputs, SamplingOverrides};
 
-/// An engine, used at the level of tokens: it runs the model and samples, and no more.
+/// One engine with one model. It runs the model and samples, and as little else as it allows.
 #[async_trait]
 pub trait Backend: Send + Sync {
-    /// Cheap enough to ask before each request: a remote driver remembers the answer for a moment.
+    /// Asks the engine, every time.
     async fn probe(&self) -> Result<Status, Error>;
+
+    /// Refuses, by its parameter's name, what the engine would not do as asked. It asks the engine nothing.
+    fn accepts(&self, job: &Generation) -> Result<(), Error>;
+
     /// Returns once the engine has accepted the job.
     async fn generate(&self, job: Generation) -> Result<Outputs, Error>;
+
+    /// What the engine does by itself with a conversation of one user message, `greeting`.
+    async fn habits(&self, _offer: &Offer, _greeting: &str) -> Habits {
+        Habits::default()
+    }
 }
 
-#[derive(Clone, Copy, Debug)]
+/// How much of the work around the model is left to the engine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Level {
+    Tokens,
+    /// It tokenizes too.
+    Text,
+    /// It applies its own chat template too.
+    Chat,
+}
+
+impl Level {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Tokens => "tokens",
+            Self::Text => "text",
+            Self::Chat => "chat",
+        }
+    }
+}
+
+impl std::str::FromStr for Level {
+    type Err = &'static str;
+
+    fn from_str(word: &str) -> Result<Self, Self::Err> {
+        let found = [Self::Tokens, Self::Text, Self::Chat]
+            .into_iter()
+            .find(|level| word.eq_ignore_ascii_case(level.name()));
+        found.ok_or("`level` must be \"tokens\", \"text\" or \"chat\"")
+    }
+}
+
+#[derive(Clone, Debug, Default)]
 pub struct Status {
-    /// The most tokens in one sequence, prompt and output together.
-    pub context: usize,
-    /// `None` if the engine does not say.
-    pub vocabulary: Option<usize>,
-    /// Running and queued together. `None` if the queue has no limit.
-    pub max_sequences: Option<usize>,
-    pub features: Features,
+    pub offer: Arc<Offer>,
     pub load: Option<Load>,
 }
 
-/// What not every engine can do.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Features {
-    pub min_tokens: bool,
-    pub prompt_logprobs: bool,
+/// What an engine can do. `None` is what it does not say.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Offer {
+    /// The model's name there.
+    pub model: String,
+    pub adapters: Vec<String>,
+    /// The best first.
+    pub levels: Vec<Level>,
+    /// The most tokens in one sequence, prompt and output together.
+    pub context: Option<usize>,
+    /// Where the prompt has a lower limit of its own.
+    pub max_prompt: Option<usize>,
+    pub vocabulary: Option<usize>,
+    /// Sequences that run at once.
+    pub slots: Option<usize>,
+    /// Running and queued together.
+    pub max_sequences: Option<usize>,
+    pub images: bool,
+    /// Keeps apart the cached prefixes of callers with different salts.
     pub cache_salt: bool,
     /// Reports the id of every token, even of one that ends inside a character.
     pub every_id: bool,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Load {
     pub running: usize,
     pub waiting: usize,
-    pub kv_tokens: usize,
-    pub kv_capacity: usize,
+    pub kv: Option<KvLoad>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct KvLoad {
+    pub tokens: usize,
+    pub capacity: usize,
     pub preemptions: u64,
 }
 
-/// One sequence to generate. It fits the backend's [`Status`].
+/// What an application gets from an engine directly, and would miss behind the gateway.
+#[derive(Clone, Debug, Default)]
+pub struct Habits {
+    pub prompt: Option<Rendering>,
+    /// The sampling values that hold where a request gives none, and are not OpenAI's.
+    pub defaults: SamplingOverrides,
+    /// Those of the model's `generation_config.json` come before them.
+    pub follows_generation_config: bool,
+}
+
+/// As much as an engine tells of the prompt that its own template makes.
 #[derive(Clone, Debug)]
-pub struct Generation {
-    pub prompt: Vec<u32>,
-    pub max_tokens: usize,
-    pub min_tokens: usize,
-    pub sampling: Sampling,
-    pub seed: u64,
-    pub logit_bias: Vec<(u32, f64)>,
-    /// The caller ends the sequence at any of these, if the engine does not.
-    pub stop_tokens: Vec<u32>,
-    /// If not empty, the model's end tokens, none of which may be drawn.
-    pub banned_end_tokens: Vec<u32>,
-    pub logprobs: Option<u8>,
-    pub prompt_logprobs: bool,
-    pub cache_salt: Arc<str>,
-    pub forwarded: Map<String, Value>,
-}
-
-/// Starts with [`Output::Prefilled`], and ends with [`Output::Finished`] or with an error. One that
-/// just closes has failed. Dropping it cancels the job.
-pub type Outputs = BoxStream<'static, Result<Output, Error>>;
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Output {
-    /// `scores`, if asked for, has every token of the prompt but the first.
-    Prefilled {
-        cached_tokens: usize,
-        scores: Vec<Scores>,
-    },
-    Token(Token),
-    Finished(FinishReason),
-}
-
-/// Usually one token; several where the engine does not report each.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Token {
-    pub count: usize,
-    /// Of the last token, as are the scores.
-    pub id: Option<u32>,
-    /// `None` leaves it to the tokenizer to spell the id.
-    pub bytes: Option<Vec<u8>>,
-    pub scores: Option<Scores>,
-}
-
-/// The model's own logprobs at one position, before any sampling setting.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Scores {
-    pub logprob: f32,
-    pub top: Vec<(u32, f32)>,
+pub enum Rendering {
+    Text(String),
+    Tokens(Vec<u32>),
+    Count(usize),
 }

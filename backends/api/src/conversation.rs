@@ -12,12 +12,22 @@ pub struct Conversation {
 }
 
 impl Conversation {
+    pub fn has_images(&self) -> bool {
+        self.messages.iter().any(|message| !message.images.is_empty())
+    }
+
     pub(crate) fn weight(&self) -> usize {
         let message = |message: &Message| {
             let texts = [&message.name, &message.reasoning, &message.tool_call_id].into_iter().flatten();
             let calls = message.tool_calls.iter().flat_map(|call| [&call.id, &call.name, &call.arguments]);
             // Even an empty string costs a template some work.
-            texts.chain(calls).chain([&message.content]).map(|text| 64 + text.len()).sum::<usize>()
+            let images = message.images.iter().map(|image| &image.url);
+            texts
+                .chain(calls)
+                .chain(images)
+                .chain([&message.content])
+                .map(|text| 64 + text.len())
+                .sum::<usize>()
         };
         let json =
             self.tools.iter().chain(self.template_variables.values()).map(|value| value.to_string().len());
@@ -40,10 +50,20 @@ pub enum Role {
 pub struct Message {
     pub role: Role,
     pub content: String,
+    pub images: Vec<Image>,
     pub name: Option<String>,
     pub reasoning: Option<String>,
     pub tool_calls: Vec<ToolCall>,
     pub tool_call_id: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Image {
+    /// The byte of the message's content that it stands before.
+    pub at: usize,
+    /// A `data:` URL, in base64.
+    pub url: String,
+    pub detail: Option<&'static str>,
 }
 
 #[derive(Clone, Debug)]

@@ -19,6 +19,8 @@ pub enum ErrorKind {
     /// The engine's queue is full.
     Overloaded,
     Unavailable,
+    /// No connection could be made, so the engine never saw the request.
+    Unreachable,
     /// The engine failed, or said something that makes no sense.
     BadBackend,
     Timeout,
@@ -34,7 +36,10 @@ impl ErrorKind {
     /// Whether the same request could succeed on another backend.
     pub fn is_backend_specific(self) -> bool {
         use ErrorKind::*;
-        matches!(self, Unsupported | ContextLength | Overloaded | Unavailable | BadBackend | Timeout)
+        matches!(
+            self,
+            Unsupported | ContextLength | Overloaded | Unavailable | Unreachable | BadBackend | Timeout
+        )
     }
 }
 

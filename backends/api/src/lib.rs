@@ -7,12 +7,14 @@ mod backend;
 mod conversation;
 mod error;
 mod event;
+mod generation;
 mod request;
 mod sampling;
 
-pub use backend::{Backend, Features, Generation, Load, Output, Outputs, Scores, Status, Token};
-pub use conversation::{Conversation, Message, Role, ToolCall};
+pub use backend::{Backend, Habits, KvLoad, Level, Load, Offer, Rendering, Status};
+pub use conversation::{Conversation, Image, Message, Role, ToolCall};
 pub use error::{Error, ErrorKind};
 pub use event::{Event, Events, FinishReason, Logprob, Reply, TokenLogprobs, Usage};
+pub use generation::{Alternative, Counts, Generation, Input, Output, Outputs, Scores, Token};
 pub use request::{Allowance, Caller, Prompt, Request};
 pub use sampling::{Sampling, SamplingOverrides};

@@ -30,6 +30,25 @@ impl Default for Sampling {
     }
 }
 
+impl Sampling {
+    pub fn is_greedy(&self) -> bool {
+        self.temperature < 1e-5
+    }
+
+    /// Each value, by its name in a request.
+    pub fn values(&self) -> [(&'static str, f64); 7] {
+        [
+            ("temperature", self.temperature),
+            ("top_p", self.top_p),
+            ("top_k", self.top_k.into()),
+            ("min_p", self.min_p),
+            ("presence_penalty", self.presence_penalty),
+            ("frequency_penalty", self.frequency_penalty),
+            ("repetition_penalty", self.repetition_penalty),
+        ]
+    }
+}
+
 /// The values that a request, or a model's defaults, set.
 #[derive(Clone, Copy, Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields)]

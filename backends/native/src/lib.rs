@@ -6,8 +6,8 @@ use std::time::Duration;
 use async_stream::try_stream;
 use async_trait::async_trait;
 use roundhouse_api::{
-    Backend, Error, ErrorKind, Features, FinishReason, Generation, Load, Output, Outputs, Scores, Status,
-    Token,
+    Alternative, Backend, Error, ErrorKind, FinishReason, Generation, Input, KvLoad, Level, Load, Offer,
+    Output, Outputs, Scores, Status, Token,
 };
 use roundhouse_engine::{self as engine, Drawn, Ending, Engine, Job, Refusal, Sampler};
 pub use roundhouse_engine::{Isa, Options, Placement, Quantize, bench, check_config, doctor};
@@ -40,26 +40,33 @@ impl Backend for Native {
         let engine::Load { running, waiting, kv_tokens, preemptions } =
             self.0.current_load().ok_or_else(|| self.refusal(Refusal::Stopped))?;
         let limits = self.0.limits();
-        Ok(Status {
-            context: limits.context,
+        let offer = Offer {
+            levels: vec![Level::Tokens],
+            context: Some(limits.context),
             vocabulary: Some(limits.vocabulary),
+            slots: Some(limits.running),
             max_sequences: Some(limits.sequences),
-            features: Features { min_tokens: true, prompt_logprobs: true, cache_salt: true, every_id: true },
-            load: Some(Load { running, waiting, kv_tokens, kv_capacity: limits.kv_tokens, preemptions }),
-        })
+            cache_salt: true,
+            every_id: true,
+            ..Offer::default()
+        };
+        let kv = Some(KvLoad { tokens: kv_tokens, capacity: limits.kv_tokens, preemptions });
+        Ok(Status { offer: offer.into(), load: Some(Load { running, waiting, kv }) })
+    }
+
+    fn accepts(&self, _: &Generation) -> Result<(), Error> {
+        Ok(())
     }
 
     async fn generate(&self, generation: Generation) -> Result<Outputs, Error> {
-        let mut outputs = self.0.submit(job(generation)).map_err(|refusal| self.refusal(refusal))?;
+        let mut outputs = self.0.submit(job(generation)?).map_err(|refusal| self.refusal(refusal))?;
         Ok(Box::pin(try_stream! {
             let ending = loop {
                 yield match outputs.next().await {
                     engine::Output::Prefilled { cached_tokens, scores: drawn } => {
                         Output::Prefilled { cached_tokens, scores: drawn.into_iter().filter_map(scores).collect() }
                     }
-                    engine::Output::Token(drawn) => {
-                        Output::Token(Token { count: 1, id: Some(drawn.token), bytes: None, scores: scores(drawn) })
-                    }
+                    engine::Output::Token(drawn) => Output::Token(Token::of_id(drawn.token, scores(drawn))),
                     engine::Output::Ended(ending) => break ending,
                 };
             };
@@ -72,31 +79,35 @@ impl Backend for Native {
     }
 }
 
-fn job(generation: Generation) -> Job {
+fn job(generation: Generation) -> Result<Job, Error> {
+    let (Input::Tokens(prompt), Some(max_tokens)) = (&generation.input, generation.max_tokens) else {
+        return Err(Error::new(ErrorKind::Internal, "the native engine takes only token ids"));
+    };
     let sampling = generation.sampling;
-    Job {
-        prompt: generation.prompt,
-        max_tokens: generation.max_tokens,
+    Ok(Job {
+        prompt: prompt.to_vec(),
+        max_tokens,
         min_tokens: generation.min_tokens,
-        stop_tokens: generation.stop_tokens,
-        banned_tokens: generation.banned_end_tokens,
+        stop_tokens: generation.ending_tokens().collect(),
+        banned_tokens: if generation.ignore_eos { generation.end_tokens.to_vec() } else { vec![] },
         sampler: Sampler {
             repetition_penalty: sampling.repetition_penalty as f32,
             presence_penalty: sampling.presence_penalty as f32,
             frequency_penalty: sampling.frequency_penalty as f32,
-            logit_bias: generation.logit_bias.into_iter().map(|(token, bias)| (token, bias as f32)).collect(),
+            logit_bias: generation.logit_bias.iter().map(|&(token, bias)| (token, bias as f32)).collect(),
             temperature: sampling.temperature as f32,
             top_k: sampling.top_k,
             top_p: sampling.top_p as f32,
             min_p: sampling.min_p as f32,
         },
-        seed: generation.seed,
+        seed: generation.seed.unwrap_or_else(|| fastrand::u64(..)),
         logprobs: generation.logprobs,
         score_prompt: generation.prompt_logprobs,
         cache_salt: generation.cache_salt.to_string(),
-    }
+    })
 }
 
 fn scores(drawn: Drawn) -> Option<Scores> {
-    Some(Scores { logprob: drawn.logprob?, top: drawn.top })
+    let top = drawn.top.into_iter().map(|(id, logprob)| Alternative::of_id(id, logprob));
+    Some(Scores { logprob: drawn.logprob?, top: top.collect() })
 }

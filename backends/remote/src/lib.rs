@@ -1,7 +1,19 @@
-//! Backends over HTTP, one file per engine.
+//! Backends over HTTP. What is particular to an engine is a [`Dialect`], one file each and mostly data;
+//! [`Remote`] speaks any of them.
 
+mod body;
 mod client;
-mod llamacpp;
+mod dialect;
+mod endpoint;
+mod engines;
+mod probe;
+mod refusal;
+mod remote;
+mod stream;
 
-pub use client::{Client, Url};
-pub use llamacpp::LlamaCpp;
+pub use body::RENAMABLE;
+pub use dialect::Dialect;
+pub use endpoint::{Access, Endpoint, Url};
+pub use engines::DIALECTS;
+pub use probe::{Card, recognise};
+pub use remote::{Remote, Settings};

@@ -52,7 +52,8 @@ fn start<M: Model>(wrap: impl FnOnce(Llama<Cpu>) -> M) -> Engine {
     let layout = Layout { step_tokens: capacity.step_tokens, sequences: capacity.sequences, fp8: false };
     let model =
         Llama::load(cpu, &config, Weights::random(Dtype::Bf16), layout, |_| Ok(capacity.blocks)).unwrap();
-    let limits = Limits { vocabulary: config.vocabulary, context: 192, kv_tokens: 192, sequences: 100 };
+    let limits =
+        Limits { vocabulary: config.vocabulary, context: 192, kv_tokens: 192, running: 6, sequences: 100 };
     Engine::start(wrap(model), capacity, limits).unwrap()
 }
 

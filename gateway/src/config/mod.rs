@@ -18,9 +18,9 @@ use serde::Deserialize;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue, Deserializer, ValueDeserializer};
 
-pub use self::models::ModelEntry;
+pub use self::models::{CanaryEntry, ModelEntry};
 pub use self::values::{Address, Text, parsed};
-use crate::drivers::Driver;
+use crate::drivers::{Driver, UnknownEngine};
 
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -42,6 +42,9 @@ pub struct Config {
     /// What relative paths start from.
     #[serde(skip)]
     pub folder: PathBuf,
+    /// For `serve URL`, it stands for the backends and the models.
+    #[serde(skip)]
+    pub engine: Option<UnknownEngine>,
 }
 
 impl Default for Config {
@@ -59,6 +62,7 @@ impl Default for Config {
             models: BTreeMap::new(),
             tenants: BTreeMap::new(),
             folder: PathBuf::new(),
+            engine: None,
         }
     }
 }

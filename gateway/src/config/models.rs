@@ -1,23 +1,95 @@
 //! `[models.NAME]`: a name that clients ask for, and the backends behind it.
 
-use roundhouse_adapt::Defaults;
+use std::collections::BTreeMap;
+use std::num::NonZeroU32;
+use std::path::Path;
+
+use roundhouse_adapt::{Defaults, Settings};
+use roundhouse_api::Level;
 use serde::Deserialize;
 use toml::Spanned;
 
 use super::validate::look_up;
-use super::{Config, Fault, Text, values};
+use super::{Config, Fault, Text, parsed, values};
 use crate::drivers::Driver;
+use crate::routing::Balance;
+
+const MAX_RETRIES: u32 = 100;
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct ModelEntry {
     pub backends: Vec<Spanned<String>>,
     pub fallbacks: Vec<Spanned<String>>,
+    pub weights: BTreeMap<Spanned<String>, NonZeroU32>,
+    #[serde(deserialize_with = "parsed")]
+    pub balance: Option<Balance>,
+    pub retries: Option<u32>,
+    pub continuations: Option<u32>,
+    pub same_model: Vec<Spanned<String>>,
+    pub shadow: Option<ShadowEntry>,
+    pub canary: Option<CanaryEntry>,
     pub tokenizer: Option<Text>,
     pub chat_template: Option<Text>,
+    #[serde(deserialize_with = "parsed")]
+    pub level: Option<Level>,
+    pub adapter: Option<String>,
+    pub allow_control_tokens: bool,
     #[serde(deserialize_with = "values::defaults")]
     pub defaults: Option<Defaults>,
     pub forward_fields: Vec<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ShadowEntry {
+    pub backend: Spanned<String>,
+    pub share: Fraction,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct CanaryEntry {
+    pub backend: Spanned<String>,
+    pub weight: Fraction,
+    pub max_error_rate: Option<Fraction>,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "f64")]
+pub struct Fraction(pub f64);
+
+impl TryFrom<f64> for Fraction {
+    type Error = &'static str;
+
+    fn try_from(number: f64) -> Result<Self, Self::Error> {
+        (0.0..=1.0)
+            .contains(&number)
+            .then_some(Self(number))
+            .ok_or("the value must be from 0 to 1; 5% is 0.05")
+    }
+}
+
+impl ModelEntry {
+    pub fn all_backends(&self) -> impl Iterator<Item = &Spanned<String>> {
+        let on_trial = self
+            .canary
+            .iter()
+            .map(|canary| &canary.backend)
+            .chain(self.shadow.iter().map(|shadow| &shadow.backend));
+        self.backends.iter().chain(&self.fallbacks).chain(on_trial)
+    }
+
+    /// Relative paths start from `base`.
+    pub fn settings(&self, base: &Path) -> Settings {
+        Settings {
+            chat_template: self.chat_template.as_ref().map(|file| base.join(&file.0)),
+            defaults: self.defaults.unwrap_or_default(),
+            level: self.level,
+            adapter: self.adapter.as_deref().map(Into::into),
+            allow_control_tokens: self.allow_control_tokens,
+        }
+    }
 }
 
 impl Config {
@@ -53,20 +125,71 @@ impl Config {
         if model.backends.is_empty() {
             return fault("has no `backends`".into());
         }
-        for backend in model.backends.iter().chain(&model.fallbacks) {
+        for backend in model.all_backends() {
             look_up("backend", backend, &self.backends)?;
         }
-        let is_local = |backend: &Spanned<String>| self.backends[backend.get_ref()].is_local();
-        let has_tokenizer = model.tokenizer.is_some() || model.backends.iter().any(is_local);
-        for backend in model.backends.iter().chain(&model.fallbacks) {
-            if !is_local(backend) && !has_tokenizer {
+        if let Some(stray) = model.weights.keys().find(|name| !model.backends.contains(name)) {
+            return Err(Fault::at(
+                stray,
+                format!("`{stray}` has a weight, and is not among the model's `backends`"),
+            ));
+        }
+        if let Some(stray) =
+            model.same_model.iter().find(|name| model.all_backends().all(|used| used != *name))
+        {
+            return Err(Fault::at(
+                stray,
+                format!("`same_model` names `{stray}`, which the model does not use"),
+            ));
+        }
+        if let Some(canary) = model.canary.as_ref().filter(|canary| model.backends.contains(&canary.backend))
+        {
+            return Err(Fault::at(&canary.backend, "a canary cannot also be among the model's `backends`"));
+        }
+        if model.retries.max(model.continuations) > Some(MAX_RETRIES) {
+            return fault(format!("may have at most {MAX_RETRIES} `retries` and `continuations`"));
+        }
+
+        let driver = |backend: &Spanned<String>| &self.backends[backend.get_ref()];
+        let has_tokenizer =
+            model.tokenizer.is_some() || model.backends.iter().any(|backend| driver(backend).is_local());
+        let needs =
+            |why: String| fault(format!("needs a `tokenizer` (a Hugging Face id or a folder), since {why}"));
+        match model.level {
+            Some(level @ (Level::Tokens | Level::Text)) if !has_tokenizer => {
+                return needs(format!("its `level` is {}", level.name()));
+            }
+            _ if model.chat_template.is_some() && !has_tokenizer => {
+                return needs("it has a `chat_template`".into());
+            }
+            _ if matches!(model.defaults, Some(Defaults::Model)) && !has_tokenizer => {
+                return needs("its `defaults` are the model's".into());
+            }
+            _ => {}
+        }
+        for backend in model.all_backends() {
+            let driver = driver(backend);
+            if !has_tokenizer && !driver.is_remote() && !driver.is_local() {
+                return needs(format!("`{backend}` is sent token ids"));
+            }
+            let by_name =
+                [("forward_fields", !model.forward_fields.is_empty()), ("adapter", model.adapter.is_some())];
+            if let Some((key, _)) = by_name.into_iter().find(|(_, is_set)| *is_set && !driver.is_remote()) {
+                return fault(format!("has `{key}`, which the backend `{backend}` cannot take"));
+            }
+        }
+        for (backend, driver) in model.backends.iter().map(|backend| (backend, driver(backend))) {
+            if let Some(level) = model.level.filter(|level| !driver.offers(*level)) {
                 return fault(format!(
-                    "needs a `tokenizer` (a Hugging Face id or a folder), since `{backend}` is sent token ids"
+                    "has the `level` {}, which the backend `{backend}` does not offer",
+                    level.name()
                 ));
             }
-            if is_local(backend) && !model.forward_fields.is_empty() {
+            if model.chat_template.is_some()
+                && model.level.map_or(driver.is_hosted(), |level| level == Level::Chat)
+            {
                 return fault(format!(
-                    "has `forward_fields`, which the native backend `{backend}` cannot take"
+                    "has a `chat_template`, and `{backend}` would apply its own; set `level = \"text\"`"
                 ));
             }
         }

@@ -23,7 +23,9 @@ fn describe(kind: ErrorKind) -> (StatusCode, &'static str, &'static str) {
         ErrorKind::Overloaded => (StatusCode::TOO_MANY_REQUESTS, "rate_limit_error", "engine_overloaded"),
         ErrorKind::Internal => (StatusCode::INTERNAL_SERVER_ERROR, "server_error", "internal_error"),
         ErrorKind::BadBackend => (StatusCode::BAD_GATEWAY, "server_error", "backend_error"),
-        ErrorKind::Unavailable => (StatusCode::SERVICE_UNAVAILABLE, "server_error", "unavailable"),
+        ErrorKind::Unavailable | ErrorKind::Unreachable => {
+            (StatusCode::SERVICE_UNAVAILABLE, "server_error", "unavailable")
+        }
         ErrorKind::Timeout => (StatusCode::GATEWAY_TIMEOUT, "server_error", "backend_timeout"),
     }
 }

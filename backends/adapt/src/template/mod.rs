@@ -12,7 +12,7 @@ use regex::Regex;
 use roundhouse_api::{Conversation, Error, Message, Role};
 use serde_json::{Map, Value, json};
 
-use crate::model::SPECIAL_TOKENS;
+use crate::files::SPECIAL_TOKENS;
 use crate::shield::Shield;
 
 /// Instructions that one rendering may take: hundreds for each message of the longest conversation.

@@ -1,0 +1,55 @@
+//! Bounds how long an engine may keep a job waiting. Only output counts as a sign of life: an engine that
+//! has hung may well go on sending keep-alive comments.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_stream::try_stream;
+use async_trait::async_trait;
+use futures::StreamExt;
+use roundhouse_api::{Backend, Error, ErrorKind, Generation, Habits, Offer, Output, Outputs, Status};
+use tokio::time::{Instant, timeout};
+
+pub struct Deadlines {
+    pub backend: Arc<dyn Backend>,
+    pub first_token: Duration,
+    pub next_token: Duration,
+}
+
+#[async_trait]
+impl Backend for Deadlines {
+    async fn probe(&self) -> Result<Status, Error> {
+        self.backend.probe().await
+    }
+
+    fn accepts(&self, job: &Generation) -> Result<(), Error> {
+        self.backend.accepts(job)
+    }
+
+    async fn generate(&self, job: Generation) -> Result<Outputs, Error> {
+        let (first_token, next_token, asked) = (self.first_token, self.next_token, Instant::now());
+        let mut outputs =
+            timeout(first_token, self.backend.generate(job)).await.map_err(|_| silent(first_token))??;
+        let (mut limit, mut left) = (first_token, first_token.saturating_sub(asked.elapsed()));
+        Ok(Box::pin(try_stream! {
+            // The clock runs only while this is polled, so a slow client never counts against the engine.
+            while let Some(output) = timeout(left, outputs.next()).await.map_err(|_| silent(limit))? {
+                let output = output?;
+                match output {
+                    Output::Prefilled { .. } => {}
+                    Output::Progress => left = limit,
+                    _ => (limit, left) = (next_token, next_token),
+                }
+                yield output;
+            }
+        }))
+    }
+
+    async fn habits(&self, offer: &Offer, greeting: &str) -> Habits {
+        self.backend.habits(offer, greeting).await
+    }
+}
+
+fn silent(wait: Duration) -> Error {
+    Error::new(ErrorKind::Timeout, format!("the engine said nothing for {} s", wait.as_secs()))
+}

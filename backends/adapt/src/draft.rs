@@ -1,0 +1,161 @@
+//! A reply in the making: its choices, and the jobs that one backend at a time runs for them.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use futures::future::BoxFuture;
+use futures::stream::{self, FuturesUnordered};
+use futures::{FutureExt, StreamExt};
+use roundhouse_api::{
+    Backend, Error, ErrorKind, Event, FinishReason, Offer, Output, Outputs, Request, Usage,
+};
+use serde_json::{Map, Value};
+
+use crate::choice::{Choice, Run};
+use crate::plan::Job;
+use crate::reading::Forms;
+use crate::{Model, Plan};
+
+pub struct Draft {
+    pub(crate) model: Arc<Model>,
+    pub(crate) request: Arc<Request>,
+    pub(crate) prompts: Vec<Forms>,
+    pub(crate) choices: Vec<Choice>,
+    /// Shared by all jobs.
+    pub(crate) stops: Arc<[String]>,
+    pub(crate) logit_bias: Arc<[(u32, f64)]>,
+    pub(crate) forwarded: Arc<Map<String, Value>>,
+    ready: VecDeque<Event>,
+    /// What the events so far add up to.
+    reported: Usage,
+}
+
+/// A plan that a backend has accepted. Dropping it cancels the jobs.
+pub struct Work {
+    backend: Arc<dyn Backend>,
+    waiting: VecDeque<Job>,
+    running: FuturesUnordered<BoxFuture<'static, (Box<Run>, Step)>>,
+}
+
+enum Step {
+    Opened(Result<Outputs, Error>),
+    Read(Option<Result<Output, Error>>, Outputs),
+}
+
+impl Draft {
+    /// Reads the request's prompts for engines with these offers.
+    pub async fn new(model: Arc<Model>, request: Arc<Request>, offers: &[Arc<Offer>]) -> Result<Self, Error> {
+        let stops: Arc<[String]> = request.stop.as_slice().into();
+        let choice = |index| Choice::new(model.clone(), stops.clone(), index, index % request.n == 0);
+        Ok(Self {
+            choices: (0..request.prompts.len() * request.n).map(choice).collect(),
+            prompts: model.clone().read(request.clone(), offers).await?,
+            logit_bias: request.logit_bias.as_slice().into(),
+            forwarded: request.forwarded.clone().into(),
+            ready: VecDeque::new(),
+            reported: Usage::default(),
+            stops,
+            model,
+            request,
+        })
+    }
+
+    /// The choices that an engine still has to work on.
+    pub fn unfinished(&self) -> usize {
+        self.choices.iter().filter(|choice| !choice.is_finished()).count()
+    }
+
+    /// Runs `lanes` jobs at a time. Returns once the backend has accepted the first.
+    pub async fn start(
+        &mut self,
+        plan: &Plan,
+        backend: Arc<dyn Backend>,
+        lanes: usize,
+    ) -> Result<Work, Error> {
+        let mut work = Work { backend, waiting: plan.jobs.clone().into(), running: FuturesUnordered::new() };
+        (0..lanes).for_each(|_| self.open_next(&mut work));
+        // An engine with few slots accepts later choices only as earlier ones end. So this waits for
+        // the first, and takes the answers that are in by then.
+        let mut answers = Vec::from_iter(work.running.next().await);
+        while let Some(Some(answer)) = tokio::task::unconstrained(work.running.next()).now_or_never() {
+            answers.push(answer);
+        }
+        answers.into_iter().try_for_each(|(run, step)| self.take(&mut work, run, step))?;
+        Ok(work)
+    }
+
+    /// The last event is `Done`. After an error, another backend may [`Draft::start`] on the rest.
+    pub async fn next(&mut self, work: &mut Work) -> Result<Event, Error> {
+        loop {
+            if let Some(event) = self.ready.pop_front() {
+                self.reported.count(&event);
+                return Ok(event);
+            }
+            match work.running.next().await {
+                Some((run, step)) => self.take(work, run, step)?,
+                None if self.usage() == self.reported => return Ok(Event::Done),
+                None => self.ready.push_back(Event::Counted(self.usage())),
+            }
+        }
+    }
+
+    fn usage(&self) -> Usage {
+        self.choices.iter().map(Choice::usage).fold(Usage::default(), |sum, one| Usage {
+            prompt_tokens: sum.prompt_tokens + one.prompt_tokens,
+            cached_tokens: sum.cached_tokens + one.cached_tokens,
+            output_tokens: sum.output_tokens + one.output_tokens,
+        })
+    }
+
+    fn open_next(&mut self, work: &mut Work) {
+        let Some(job) = work.waiting.pop_front() else { return };
+        let (run, backend) = (Box::new(self.choices[job.choice].begin(job)), work.backend.clone());
+        work.running.push(Box::pin(async move {
+            let job = &run.job;
+            let outputs = if job.room > 0 || job.generation.prompt_logprobs {
+                backend.generate(job.generation.clone()).await
+            } else {
+                let nothing = [
+                    Output::Prefilled { cached_tokens: 0, scores: vec![] },
+                    Output::Finished(FinishReason::Length),
+                ];
+                Ok(stream::iter(nothing.map(Ok)).boxed())
+            };
+            (run, Step::Opened(outputs))
+        }));
+    }
+
+    fn take(&mut self, work: &mut Work, mut run: Box<Run>, step: Step) -> Result<(), Error> {
+        if let Step::Read(Some(Ok(Output::Interrupted)), _) = step
+            && let Ok(rest) = self.again(&run.job)
+        {
+            work.waiting.push_front(rest);
+            self.open_next(work);
+            return Ok(());
+        }
+        let (index, closed) = (run.job.choice, "the engine closed its stream before it had finished");
+        let (choice, echo) = (&mut self.choices[index], self.prompts[index / self.request.n].echo.as_ref());
+        let mut outputs = match step {
+            Step::Opened(outputs) => outputs?,
+            Step::Read(Some(Ok(output)), outputs) => {
+                choice.advance(&mut run, output, echo, &mut self.ready)?;
+                outputs
+            }
+            // Only its counts were still to come.
+            Step::Read(_, outputs) if choice.is_stopped() => {
+                choice.finish(&run, FinishReason::Stop, false, &mut self.ready);
+                outputs
+            }
+            Step::Read(Some(Err(error)), _) => return Err(error),
+            Step::Read(None, _) => return Err(Error::new(ErrorKind::BadBackend, closed)),
+        };
+        if choice.is_finished() {
+            // The engine stops now, however slowly the rest is read.
+            drop(outputs);
+            self.open_next(work);
+        } else {
+            work.running.push(Box::pin(async move { (run, Step::Read(outputs.next().await, outputs)) }));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,68 @@
+//! Where an application that moves behind the gateway would notice: what its engine did by itself.
+
+use roundhouse_api::{Backend, Conversation, Level, Message, Offer, Prompt, Rendering, Sampling};
+
+use crate::Model;
+use crate::reading::spell_ids;
+
+const GREETING: &str = "Hello";
+
+impl Model {
+    /// Each way in which the engine's own template or defaults differ from this model's, as a clause.
+    pub async fn differences(&self, backend: &dyn Backend, offer: &Offer) -> Vec<String> {
+        let habits = backend.habits(offer, GREETING).await;
+        let mut found = Vec::from_iter(self.template_difference(habits.prompt, offer));
+
+        let mut theirs = habits.defaults.over(Sampling::default());
+        match (habits.follows_generation_config, &self.files) {
+            (true, Some(files)) => theirs = files.defaults.unwrap_or_default().over(theirs),
+            (true, None) => found.push("takes its own defaults from generation_config.json, which cannot be compared without a `tokenizer`".into()),
+            (false, _) => {}
+        }
+        // Engines keep these in single precision.
+        let pairs = theirs.values().into_iter().zip(self.defaults.values());
+        let pairs = pairs.map(|((name, theirs), (_, ours))| (name, theirs as f32, ours as f32));
+        let unlike = pairs.filter(|(_, theirs, ours)| theirs != ours);
+        let unlike =
+            Vec::from_iter(unlike.map(|(name, theirs, ours)| format!("{name} {theirs}, not {ours}")));
+        if !unlike.is_empty() {
+            found.push(format!(
+                "has other defaults of its own: {}; set the model's `defaults` to keep them",
+                unlike.join("; ")
+            ));
+        }
+        found
+    }
+
+    fn template_difference(&self, theirs: Option<Rendering>, offer: &Offer) -> Option<String> {
+        let messages = vec![Message { content: GREETING.into(), ..Message::default() }];
+        let conversation = Conversation { messages, ..Conversation::default() };
+        let (files, level) =
+            (self.files.as_ref()?, self.level(&Prompt::Chat(conversation.clone()), offer).ok()?);
+        let template = files.template.as_ref().filter(|_| level != Level::Chat)?;
+        let tokenizer = &files.tokenizer;
+        let ours = template.render(&conversation, &tokenizer.shield).ok()?;
+        let ids = tokenizer.encode_rendered(&ours).ok()?;
+        if level == Level::Text && !ids.starts_with(&tokenizer.opening) {
+            return Some("puts a BOS token before each prompt, and the model's template has none".into());
+        }
+        let theirs = match theirs? {
+            // An engine leaves out the BOS that its tokenizer will add.
+            Rendering::Text(text)
+                if text == ours || spell_ids(files, &tokenizer.opening).text + &text == ours =>
+            {
+                return None;
+            }
+            Rendering::Tokens(theirs) if theirs == ids => return None,
+            Rendering::Count(count) if count == ids.len() => return None,
+            Rendering::Text(text) => format!("{text:.500?}"),
+            Rendering::Tokens(theirs) => format!("{:.500?}", spell_ids(files, &theirs).text),
+            Rendering::Count(count) => format!("{count} tokens"),
+        };
+        Some(format!(
+            "has another chat template of its own: of {GREETING:?} it makes {theirs}, and Roundhouse makes the {} tokens \
+             {ours:?}; set the model's `chat_template`, or `level = \"chat\"`, to keep the engine's",
+            ids.len()
+        ))
+    }
+}

@@ -1,0 +1,219 @@
+//! From a draft to the jobs that one backend can run, or to the reason why it cannot.
+
+use std::sync::Arc;
+
+use roundhouse_api::{Backend, Error, ErrorKind, Generation, Input, Level, Offer};
+
+use crate::Draft;
+use crate::choice::Choice;
+use crate::reading::{estimate, too_long};
+
+/// A job for each choice that has not finished.
+#[derive(Default)]
+pub struct Plan {
+    pub(crate) jobs: Vec<Job>,
+    /// Each prompt once. An estimate, where only the engine can count.
+    pub prompt_tokens: usize,
+    /// The most that all choices can take.
+    pub output_tokens: usize,
+}
+
+#[derive(Clone)]
+pub(crate) struct Job {
+    pub(crate) choice: usize,
+    pub(crate) generation: Generation,
+    pub(crate) prompt_tokens: usize,
+    /// Whether the tokenizer counted them.
+    pub(crate) exact: bool,
+    /// Holds even where the engine was sent no limit.
+    pub(crate) room: usize,
+}
+
+impl Draft {
+    pub fn plan(&self, backend: &dyn Backend, offer: &Arc<Offer>) -> Result<Plan, Error> {
+        self.check(offer)?;
+        let mut plan = Plan::default();
+        for (prompt, choices) in self.choices.chunks(self.request.n).enumerate() {
+            let whole = self.job(prompt, offer)?;
+            backend.accepts(&whole.generation)?;
+            plan.prompt_tokens += whole.prompt_tokens;
+            for (copy, choice) in choices.iter().enumerate().filter(|(_, choice)| !choice.is_finished()) {
+                let mut job = self.rest(choice, whole.clone(), offer)?;
+                job.choice = choice.index;
+                // Far apart, so that a choice does not repeat the first choice of a nearby seed.
+                let apart = (copy as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+                job.generation.seed = self.request.seed.map(|seed| seed.wrapping_add(apart));
+                plan.output_tokens = plan.output_tokens.saturating_add(job.room);
+                plan.jobs.push(job);
+            }
+        }
+        Ok(plan)
+    }
+
+    /// The job for the rest of one choice, on the engine that has interrupted it.
+    pub(crate) fn again(&self, interrupted: &Job) -> Result<Job, Error> {
+        let (choice, offer) = (interrupted.choice, &interrupted.generation.offer);
+        let whole = self.job(choice / self.request.n, offer)?;
+        self.rest(&self.choices[choice], Job { choice, ..whole }, offer)
+    }
+
+    /// What does not depend on the prompt.
+    fn check(&self, offer: &Offer) -> Result<(), Error> {
+        let request = &self.request;
+        if let Some(most) = offer.max_sequences.filter(|most| self.choices.len() > *most) {
+            return Err(Error::unsupported(
+                "n",
+                format!("this model's engine takes at most {most} choices at once"),
+            ));
+        }
+        self.check_id("logit_bias", request.logit_bias.iter().map(|(id, _)| *id).max(), offer)?;
+        self.check_id("stop_token_ids", request.stop_token_ids.iter().copied().max(), offer)?;
+        let Some(tokenizer) = self.model.tokenizer() else {
+            let reason = "with `logprobs` it needs the model to have a `tokenizer`";
+            let scores_prompt = request.echo && request.logprobs.is_some();
+            return if scores_prompt { Err(Error::unsupported("echo", reason)) } else { Ok(()) };
+        };
+        let is_partial = |id: &&u32| str::from_utf8(&tokenizer.bytes(**id)).is_err();
+        match request.stop_token_ids.iter().filter(|_| !offer.every_id).find(is_partial) {
+            Some(id) => Err(Error::unsupported(
+                "stop_token_ids",
+                format!("this model's engine does not report {id}, which is part of a character"),
+            )),
+            None => Ok(()),
+        }
+    }
+
+    fn vocabulary(&self, offer: &Offer) -> usize {
+        offer.vocabulary.or(self.model.tokenizer().map(|tokenizer| tokenizer.size())).unwrap_or(usize::MAX)
+    }
+
+    fn check_id(&self, param: &str, highest: Option<u32>, offer: &Offer) -> Result<(), Error> {
+        let vocabulary = self.vocabulary(offer);
+        match highest.filter(|id| *id as usize >= vocabulary) {
+            Some(id) => Err(Error::invalid(
+                param,
+                format!("has the token id {id}; this model's are from 0 to {}", vocabulary.saturating_sub(1)),
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// The job for a choice that has not begun.
+    fn job(&self, index: usize, offer: &Arc<Offer>) -> Result<Job, Error> {
+        let (request, model, forms) = (&self.request, &self.model, &self.prompts[index]);
+        let prompt = &request.prompts[index];
+        let level = model.level(prompt, offer)?;
+        if let Some(Ok(tokenized)) = &forms.tokens {
+            self.check_id(prompt.param(), Some(tokenized.highest), offer)?;
+        }
+        // The engine came up, or changed, after the request was read.
+        let unread = || Error::new(ErrorKind::Unavailable, "this model's engine has just changed");
+        let (input, counted) = match level {
+            Level::Tokens => {
+                let ids = forms.tokens.clone().ok_or_else(unread)??.ids;
+                (Input::Tokens(ids.clone()), Some(ids.len()))
+            }
+            Level::Text => {
+                forms.text.clone().ok_or_else(unread)?.map(|form| (Input::Text(form.text), form.tokens))?
+            }
+            Level::Chat => (Input::Chat(forms.chat.clone().ok_or_else(unread)??), None),
+        };
+
+        let prompt_tokens = counted.unwrap_or_else(|| estimate(prompt));
+        let wanted = request.max_tokens.unwrap_or(usize::MAX);
+        let (max_tokens, room) = match (counted, offer.context) {
+            (Some(tokens), _) => {
+                let room = wanted.min(self.room(prompt.param(), tokens, offer)?);
+                (Some(room), room)
+            }
+            // Some engines refuse a limit that is past their context. In a chat, none means the rest of it.
+            (None, Some(context)) if prompt_tokens.saturating_add(wanted) > context => {
+                let rest = context.saturating_sub(prompt_tokens).max(context / 8).min(wanted);
+                ((level == Level::Text).then_some(rest), wanted.min(context))
+            }
+            (None, _) => (request.max_tokens, wanted),
+        };
+        // An engine that stops by itself sends the logprobs of the match.
+        let engine_stops = counted.is_none() && request.min_tokens == 0 && request.logprobs.is_none();
+        let ends = model.files.iter().flat_map(|files| &files.end_tokens).copied();
+        let generation = Generation {
+            offer: offer.clone(),
+            adapter: model.settings.adapter.clone(),
+            input,
+            max_tokens,
+            min_tokens: request.min_tokens,
+            sampling: request.sampling.over(model.defaults),
+            seed: request.seed,
+            logit_bias: self.logit_bias.clone(),
+            end_tokens: ends.filter(|id| (*id as usize) < self.vocabulary(offer)).collect(),
+            ignore_eos: request.ignore_eos,
+            stop_tokens: request.stop_token_ids.as_slice().into(),
+            stop_hints: if engine_stops { self.stops.clone() } else { [].into() },
+            logprobs: request.logprobs,
+            prompt_logprobs: request.echo && request.logprobs.is_some(),
+            cache_salt: request.caller.cache_salt.clone(),
+            forwarded: self.forwarded.clone(),
+        };
+        Ok(Job { choice: 0, generation, prompt_tokens, exact: counted.is_some(), room })
+    }
+
+    /// What a prompt of so many tokens leaves of the context.
+    fn room(&self, param: &str, tokens: usize, offer: &Offer) -> Result<usize, Error> {
+        let unknown =
+            "neither this model's engine nor its config.json gives its context; set the backend's `context`";
+        let context = self.model.context(offer).ok_or_else(|| Error::new(ErrorKind::Unavailable, unknown))?;
+        let room = context.checked_sub(tokens).filter(|room| *room > 0 || self.request.max_tokens == Some(0));
+        let room = room.ok_or_else(|| too_long(param, tokens, context))?;
+        match offer.max_prompt.filter(|most| tokens > *most) {
+            Some(most) => Err(too_long(param, tokens, most + 1)),
+            None => Ok(room),
+        }
+    }
+
+    /// `job`, for what is left of a choice that another backend began.
+    fn rest(&self, choice: &Choice, mut job: Job, offer: &Offer) -> Result<Job, Error> {
+        job.generation.prompt_logprobs &= !choice.is_open();
+        if choice.generated() == 0 {
+            return Ok(job);
+        }
+        let generation = &mut job.generation;
+        let cannot = |reason| {
+            Err(Error::new(ErrorKind::Unsupported, format!("the reply cannot be continued: {reason}")))
+        };
+        let (Some(files), Some(transcript), true) = (&self.model.files, choice.transcript(), job.exact)
+        else {
+            return cannot("only its engine knows its tokens");
+        };
+        let sampling = generation.sampling;
+        if generation.seed.is_some() && !sampling.is_greedy() {
+            return cannot("it has a seed");
+        } else if [sampling.presence_penalty, sampling.frequency_penalty] != [0.0; 2] {
+            return cannot("its penalties count what was generated");
+        } else if !generation.forwarded.is_empty() {
+            return cannot("a forwarded field may have a state in the engine");
+        }
+        let resumes_a_character = Choice::keeps_partial_characters(generation);
+        if transcript.ends_inside_a_character() && !resumes_a_character && generation.logprobs.is_some() {
+            return cannot("it broke off inside a character that has logprobs");
+        }
+        let ids = transcript.ids(&files.tokenizer, resumes_a_character);
+        generation.input = match &generation.input {
+            Input::Tokens(prompt) => Input::Tokens([&prompt[..], &ids].concat().into()),
+            Input::Text(prompt) => {
+                let text = crate::reading::spell_ids(files, &ids).text;
+                if files.tokenizer.shield.finds(&text) {
+                    return cannot("it spells a control token");
+                }
+                Input::Text(format!("{prompt}{text}").into())
+            }
+            Input::Chat(_) => return cannot("only its engine knows its tokens"),
+        };
+        job.room = job.room.saturating_sub(choice.generated());
+        if job.room > 0 {
+            job.room = job.room.min(self.room("prompt", job.prompt_tokens + ids.len(), offer)?);
+        }
+        generation.max_tokens = Some(job.room);
+        generation.min_tokens = generation.min_tokens.saturating_sub(choice.generated());
+        Ok(job)
+    }
+}

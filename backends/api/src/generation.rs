@@ -1,0 +1,132 @@
+//! What goes to an engine for one sequence, and what comes back.
+
+use std::sync::Arc;
+
+use futures::stream::BoxStream;
+use serde_json::{Map, Value};
+
+use crate::{Conversation, Error, FinishReason, Level, Offer, Sampling};
+
+#[derive(Clone, Debug)]
+pub enum Input {
+    Tokens(Arc<[u32]>),
+    /// The engine parses its control tokens, and adds the tokenizer's usual BOS.
+    Text(Arc<str>),
+    Chat(Arc<Conversation>),
+}
+
+impl Input {
+    pub fn level(&self) -> Level {
+        match self {
+            Self::Tokens(_) => Level::Tokens,
+            Self::Text(_) => Level::Text,
+            Self::Chat(_) => Level::Chat,
+        }
+    }
+}
+
+/// One sequence to generate. It fits its `offer`, and is cheap to clone.
+#[derive(Clone, Debug)]
+pub struct Generation {
+    pub offer: Arc<Offer>,
+    pub adapter: Option<Arc<str>>,
+    pub input: Input,
+    /// `None`, the rest of the context, is for a prompt that only the engine can count.
+    pub max_tokens: Option<usize>,
+    pub min_tokens: usize,
+    pub sampling: Sampling,
+    pub seed: Option<u64>,
+    pub logit_bias: Arc<[(u32, f64)]>,
+    /// Empty where the model has no tokenizer. The caller ends the sequence at one, if the engine does not.
+    pub end_tokens: Arc<[u32]>,
+    /// No end token may be drawn.
+    pub ignore_eos: bool,
+    /// These end it too, whatever `ignore_eos` says.
+    pub stop_tokens: Arc<[u32]>,
+    /// The caller looks for these itself. An engine that stops at them still tells its counts.
+    pub stop_hints: Arc<[String]>,
+    pub logprobs: Option<u8>,
+    pub prompt_logprobs: bool,
+    pub cache_salt: Arc<str>,
+    pub forwarded: Arc<Map<String, Value>>,
+}
+
+impl Generation {
+    /// Every id that ends the sequence.
+    pub fn ending_tokens(&self) -> impl Iterator<Item = u32> {
+        self.stop_tokens.iter().chain(self.end_tokens.iter().filter(|_| !self.ignore_eos)).copied()
+    }
+}
+
+/// Starts with [`Output::Prefilled`], and ends with [`Output::Finished`] or with an error. One that
+/// just closes has failed. Dropping it cancels the job.
+pub type Outputs = BoxStream<'static, Result<Output, Error>>;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Output {
+    /// `scores`, if asked for, has every token of the prompt but the first.
+    Prefilled {
+        cached_tokens: usize,
+        scores: Vec<Scores>,
+    },
+    /// The engine has read more of the prompt.
+    Progress,
+    Token(Token),
+    /// One token or more: the engine does not say. `scores` has each with what it spells.
+    Text {
+        text: String,
+        scores: Vec<(Vec<u8>, Scores)>,
+    },
+    Reasoning(String),
+    /// The sequence's totals. They may come before its last tokens.
+    Counted(Counts),
+    /// Ends the stream, like `Finished`: the engine gave up by a rule of its own, and may be asked for the rest.
+    Interrupted,
+    Finished(FinishReason),
+}
+
+/// Usually one token; several where the engine does not report each.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Token {
+    pub count: usize,
+    /// Of the last token, as are the scores.
+    pub id: Option<u32>,
+    /// `None` leaves it to the tokenizer to spell the id.
+    pub bytes: Option<Vec<u8>>,
+    pub scores: Option<Scores>,
+}
+
+impl Token {
+    pub fn of_id(id: u32, scores: Option<Scores>) -> Self {
+        Self { count: 1, id: Some(id), bytes: None, scores }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Counts {
+    pub prompt: Option<usize>,
+    pub cached: Option<usize>,
+    pub output: Option<usize>,
+}
+
+/// The model's own logprobs at one position, before any sampling setting.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Scores {
+    pub logprob: f32,
+    /// The likeliest first.
+    pub top: Vec<Alternative>,
+}
+
+/// The tokenizer spells the id, if there are both.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Alternative {
+    pub id: Option<u32>,
+    pub bytes: Vec<u8>,
+    pub logprob: f32,
+}
+
+impl Alternative {
+    pub fn of_id(id: u32, logprob: f32) -> Self {
+        Self { id: Some(id), bytes: Vec::new(), logprob }
+    }
+}

@@ -1,0 +1,236 @@
+//! A job, as the body of a request. Every setting is either written or refused.
+
+use roundhouse_api::{Conversation, Error, Generation, Input, Level, Message, Role, Sampling};
+use serde_json::{Map, Value, json};
+
+use crate::dialect::Form;
+
+/// The settings whose fields an operator may rename, or declare missing.
+pub const RENAMABLE: [&str; 14] = [
+    "max_tokens",
+    "min_tokens",
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+    "seed",
+    "logit_bias",
+    "stop",
+    "reasoning_effort",
+    "chat_template_kwargs",
+];
+
+pub(crate) struct Writer<'a> {
+    pub(crate) form: &'static Form,
+    /// The operator's names, which come before the form's. `None` is a field that the engine lacks.
+    pub(crate) renamed: &'a [(String, Option<String>)],
+    pub(crate) job: &'a Generation,
+}
+
+struct Setting {
+    name: &'static str,
+    value: Value,
+    /// The request's parameter that would be lost without it.
+    needed_for: Option<&'static str>,
+}
+
+impl Writer<'_> {
+    /// The engine's name for a setting, and whether that is nested.
+    fn field(&self, name: &str) -> Option<(&str, bool)> {
+        let find = |list: &'static str| {
+            let mut pairs = list.split_whitespace().map(|pair| pair.split_once('=').unwrap_or((pair, pair)));
+            pairs.find(|(ours, _)| *ours == name).map(|(_, theirs)| theirs)
+        };
+        let top = self.form.fields.iter().find_map(|list| find(list));
+        match self.renamed.iter().find(|(ours, _)| ours == name) {
+            Some((_, theirs)) => Some((theirs.as_deref()?, top.is_none() && !self.form.nest.is_empty())),
+            None => top.map(|theirs| (theirs, false)).or_else(|| Some((find(self.form.nested)?, true))),
+        }
+    }
+
+    fn has(&self, name: &str) -> bool {
+        self.field(name).is_some()
+    }
+
+    /// The body, but for the prompt.
+    pub(crate) fn settings(&self) -> Result<Value, Error> {
+        let mut body = json!({});
+        for Setting { name, mut value, needed_for } in self.wanted()? {
+            let limit = self
+                .form
+                .limits
+                .iter()
+                .find(|(limited, _)| *limited == name)
+                .map_or(f64::MAX, |limit| limit.1);
+            let size = value.as_array().map(|list| list.len() as f64).or(value.as_f64());
+            match (self.has(name), needed_for) {
+                (false, Some(param)) => {
+                    return Err(Error::unsupported(param, "this model's engine cannot honour it"));
+                }
+                (true, Some(param)) if size > Some(limit) => {
+                    return Err(Error::unsupported(
+                        param,
+                        format!("this model's engine takes at most {limit}"),
+                    ));
+                }
+                _ => value.as_array_mut().into_iter().for_each(|list| list.truncate(limit as usize)),
+            }
+            self.set(&mut body, name, value);
+        }
+        Ok(body)
+    }
+
+    pub(crate) fn body(&self) -> Result<Value, Error> {
+        let mut body = self.settings()?;
+        match &self.job.input {
+            Input::Tokens(ids) => self.set(&mut body, "prompt", json!(ids)),
+            Input::Text(text) => self.set(&mut body, "prompt", json!(text)),
+            Input::Chat(chat) => self.set(&mut body, "messages", chat.messages.iter().map(message).collect()),
+        }
+        // A forwarded field cannot replace one of ours.
+        for (name, value) in self.job.forwarded.iter() {
+            let place =
+                if self.form.nest.is_empty() { &mut body[name] } else { &mut body[self.form.nest][name] };
+            if place.is_null() {
+                *place = value.clone();
+            }
+        }
+        (self.form.finish)(self.job, &mut body);
+        Ok(body)
+    }
+
+    fn set(&self, body: &mut Value, name: &str, value: Value) {
+        match self.field(name) {
+            Some(("", _)) | None => {}
+            Some((theirs, true)) => body[self.form.nest][theirs] = value,
+            Some((theirs, false)) => body[theirs] = value,
+        }
+    }
+
+    fn wanted(&self) -> Result<Vec<Setting>, Error> {
+        let (job, mut all) = (self.job, Vec::new());
+        let mut want = |name, value: Value, needed_for| {
+            all.extend((!value.is_null()).then_some(Setting { name, value, needed_for }));
+        };
+        want("model", json!(Some(&job.offer.model).filter(|name| !name.is_empty())), None);
+        want("adapter", json!(job.adapter), Some("model"));
+        // To score a prompt alone, engines draw one token, which the caller drops.
+        let max_tokens = job.max_tokens.map(|most| most.clamp(1, i32::MAX as usize));
+        want("max_tokens", json!(max_tokens), None);
+
+        let greedy = is_greedy(job);
+        let sampling = if greedy {
+            Sampling { temperature: 0.0, top_p: 1.0, top_k: 0, min_p: 0.0, ..job.sampling }
+        } else {
+            job.sampling
+        };
+        for ((name, value), (_, neutral)) in sampling.values().into_iter().zip(Sampling::default().values()) {
+            let number =
+                if name == "top_k" { json!(value.min(i32::MAX.into()) as u32) } else { json!(value) };
+            want(name, number, (value != neutral).then_some(name));
+        }
+        // Engines take a signed seed, and -1 means "random". Both halves count, for those that keep one.
+        let seed = job.seed.map(|seed| (seed ^ (seed >> 63)) & i64::MAX as u64);
+        want("seed", json!(seed), (!greedy).then_some("seed"));
+        if !job.logit_bias.is_empty() {
+            let biases = job.logit_bias.iter().map(|(id, bias)| (id.to_string(), json!(bias)));
+            want("logit_bias", Map::from_iter(biases).into(), Some("logit_bias"));
+        }
+
+        // The caller can find its own stop tokens among ids, but cannot keep them from being drawn.
+        let engine_stops = !job.stop_tokens.is_empty() && (job.min_tokens > 0 || !self.form.ids);
+        let (mut min_tokens, mut stop_tokens) =
+            (job.min_tokens, [&job.end_tokens[..], &job.stop_tokens].concat());
+        if job.ignore_eos {
+            // Most engines' own `ignore_eos` draws an end token and goes on. A minimum length bans them.
+            match max_tokens.filter(|_| self.has("min_tokens")) {
+                _ if engine_stops => {
+                    return Err(Error::unsupported(
+                        "ignore_eos",
+                        "this model's engine cannot combine it with `stop_token_ids`",
+                    ));
+                }
+                Some(most) => min_tokens = most,
+                None => want("ignore_eos", json!(true), Some("ignore_eos")),
+            }
+            stop_tokens = job.end_tokens.to_vec();
+        }
+        let min_tokens = min_tokens.min(max_tokens.unwrap_or(i32::MAX as usize));
+        want("min_tokens", json!((min_tokens > 0).then_some(min_tokens)), Some("min_tokens"));
+        want(
+            "stop_token_ids",
+            json!((!stop_tokens.is_empty()).then_some(stop_tokens)),
+            engine_stops.then_some("stop_token_ids"),
+        );
+        want("stop", json!((!job.stop_hints.is_empty()).then_some(&job.stop_hints)), None);
+
+        if let Some(alternatives) = job.logprobs {
+            want("logprobs", json!(true), Some("logprobs"));
+            // With none, some engines leave out the chosen token's too.
+            let param = if self.form.level == Level::Chat { "top_logprobs" } else { "logprobs" };
+            want("top_logprobs", json!(alternatives.max(1)), Some(param));
+        }
+        want("echo", json!(job.prompt_logprobs.then_some(true)), Some("echo"));
+        // A digest is within every engine's rules for a salt, and keeps tenants' names from it.
+        let salt = (!job.cache_salt.is_empty()).then(|| blake3::hash(job.cache_salt.as_bytes()).to_string());
+        want("cache_salt", json!(salt), None);
+
+        if let Input::Chat(chat) = &job.input {
+            let Conversation { tools, reasoning_effort, template_variables, .. } = &**chat;
+            if !tools.is_empty() {
+                want("tools", json!(tools), Some("tools"));
+                want("tool_choice", json!("none"), Some("tools"));
+            }
+            want("reasoning_effort", json!(reasoning_effort), Some("reasoning_effort"));
+            let variables = (!template_variables.is_empty()).then_some(template_variables);
+            want("chat_template_kwargs", json!(variables), Some("chat_template_kwargs"));
+        }
+        Ok(all)
+    }
+}
+
+/// Engines refuse the `top_p` of 0 that leaves one token.
+pub(crate) fn is_greedy(job: &Generation) -> bool {
+    job.sampling.is_greedy() || job.sampling.top_p < 1e-6
+}
+
+/// A message as OpenAI's API has it.
+fn message(message: &Message) -> Value {
+    let role = if message.role == Role::Developer { Role::System } else { message.role };
+    let mut value = json!({"role": role, "content": message.content});
+    if !message.images.is_empty() {
+        let text = |text: &str| (!text.is_empty()).then(|| json!({"type": "text", "text": text}));
+        let (mut parts, mut from) = (Vec::new(), 0);
+        for image in &message.images {
+            let mut part = json!({"type": "image_url", "image_url": {"url": image.url}});
+            image.detail.into_iter().for_each(|detail| part["image_url"]["detail"] = detail.into());
+            parts.extend(text(&message.content[from..image.at]).into_iter().chain([part]));
+            from = image.at;
+        }
+        value["content"] = parts.into_iter().chain(text(&message.content[from..])).collect();
+    }
+    for (key, text) in [
+        ("name", &message.name),
+        ("tool_call_id", &message.tool_call_id),
+        ("reasoning_content", &message.reasoning),
+    ] {
+        text.iter().for_each(|text| value[key] = text.as_str().into());
+    }
+    if !message.tool_calls.is_empty() {
+        let calls = message.tool_calls.iter().map(|call| {
+            json!({"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}})
+        });
+        value["tool_calls"] = calls.collect();
+    }
+    value
+}
+
+/// Sets each field of `fields` in `body`.
+pub(crate) fn add(body: &mut Value, fields: Value) {
+    if let Value::Object(fields) = fields {
+        fields.into_iter().for_each(|(name, value)| body[name] = value);
+    }
+}

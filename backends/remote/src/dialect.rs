@@ -1,0 +1,75 @@
+//! What can differ between engines.
+
+use futures::future::BoxFuture;
+use roundhouse_api::{Error, Generation, Habits, Level, Offer};
+use serde_json::Value;
+
+use crate::client::Client;
+use crate::probe::Card;
+use crate::stream::{Chunk, Tally};
+
+pub(crate) type Answer<'a, T> = BoxFuture<'a, Result<T, Error>>;
+
+pub struct Dialect {
+    /// The config's `driver`.
+    pub name: &'static str,
+    /// What messages call it.
+    pub title: &'static str,
+    pub(crate) sign: Sign,
+    /// The best first.
+    pub(crate) forms: &'static [Form],
+    /// A route that fails when the engine cannot generate.
+    pub(crate) health: Option<&'static str>,
+    pub(crate) list: fn(&Client) -> Answer<Vec<Card>>,
+    /// Whether all that it lists is one model, under several names or with adapters.
+    pub one_model: bool,
+    /// Whether a request must give one of those names.
+    pub(crate) checks_names: bool,
+    /// Adds what its list of models does not say.
+    pub(crate) describe: for<'a> fn(&'a Client, &'a mut Offer) -> Answer<'a, ()>,
+    pub(crate) gauges: Option<Gauges>,
+    pub(crate) busy_is_503: bool,
+    pub(crate) every_id: bool,
+    pub(crate) habits: for<'a> fn(&'a Client, &'a Offer, Value) -> BoxFuture<'a, Habits>,
+}
+
+impl Dialect {
+    pub fn offers(&self, level: Level) -> bool {
+        self.forms.iter().any(|form| form.level == level)
+    }
+
+    /// Whether it may well be somebody else's service, which applies its own template.
+    pub fn is_hosted(&self) -> bool {
+        self.forms[0].level == Level::Chat
+    }
+}
+
+/// How an engine is recognised: a route, a place in its JSON, and what stands there if not just anything.
+pub(crate) struct Sign(pub(crate) &'static str, pub(crate) &'static str, pub(crate) Option<&'static str>);
+
+/// A route with Prometheus text, and the series in it.
+pub(crate) struct Gauges {
+    pub(crate) path: &'static str,
+    pub(crate) running: &'static str,
+    pub(crate) waiting: &'static str,
+}
+
+/// How to generate at one level.
+pub(crate) struct Form {
+    pub(crate) level: Level,
+    /// `{model}` stands for the model's name.
+    pub(crate) path: &'static str,
+    /// What it honours, by the names of [`crate::body`], apart by spaces: `name`; `name=theirs`; or `name=` for
+    /// what needs no field. A job that wants anything else is refused.
+    pub(crate) fields: &'static [&'static str],
+    /// The same, for what goes into the object `nest`, as forwarded fields then do too.
+    pub(crate) nested: &'static str,
+    pub(crate) nest: &'static str,
+    /// The highest value or the longest list that it takes.
+    pub(crate) limits: &'static [(&'static str, f64)],
+    /// Whether its events have ids.
+    pub(crate) ids: bool,
+    /// Adds what every request has, and what renaming cannot say.
+    pub(crate) finish: fn(&Generation, &mut Value),
+    pub(crate) read: fn(&[u8], &Generation, &mut Tally) -> Result<Chunk, Error>,
+}

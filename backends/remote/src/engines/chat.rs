@@ -1,0 +1,101 @@
+//! The events of `/v1/chat/completions`.
+
+use roundhouse_api::{Alternative, Counts, Error, FinishReason, Generation, Output, Scores};
+use serde::Deserialize;
+
+use crate::client::parse;
+use crate::stream::{Chunk, Tally, finish_reason};
+
+#[derive(Deserialize)]
+struct Event {
+    choices: Option<Vec<Choice>>,
+    usage: Option<Usage>,
+}
+
+#[derive(Deserialize)]
+struct Choice {
+    delta: Option<Delta>,
+    logprobs: Option<Logprobs>,
+    finish_reason: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+struct Delta {
+    content: Option<String>,
+    refusal: Option<String>,
+    reasoning: Option<String>,
+    reasoning_content: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Logprobs {
+    content: Option<Vec<Entry>>,
+}
+
+#[derive(Deserialize)]
+pub(super) struct Entry {
+    pub(super) token: String,
+    pub(super) logprob: Option<f32>,
+    bytes: Option<Vec<u8>>,
+    top_logprobs: Option<Vec<Entry>>,
+}
+
+impl Entry {
+    pub(super) fn scores(self) -> (Vec<u8>, Scores) {
+        let top = self.top_logprobs.into_iter().flatten().map(|other| {
+            let (bytes, Scores { logprob, .. }) = other.scores();
+            Alternative { id: None, bytes, logprob }
+        });
+        let logprob = self.logprob.unwrap_or(f32::NEG_INFINITY);
+        (self.bytes.unwrap_or_else(|| self.token.into()), Scores { logprob, top: top.collect() })
+    }
+}
+
+#[derive(Deserialize)]
+pub(super) struct Usage {
+    prompt_tokens: Option<usize>,
+    completion_tokens: Option<usize>,
+    prompt_tokens_details: Option<Details>,
+}
+
+#[derive(Deserialize)]
+struct Details {
+    cached_tokens: Option<usize>,
+}
+
+impl Usage {
+    pub(super) fn counts(self) -> Counts {
+        let cached = self.prompt_tokens_details.and_then(|details| details.cached_tokens);
+        // Some fill the object with zeros until the end.
+        let told = |count: Option<usize>| count.filter(|count| *count > 0);
+        Counts { prompt: told(self.prompt_tokens), cached, output: told(self.completion_tokens) }
+    }
+}
+
+pub(super) fn read(event: &[u8], _: &Generation, _: &mut Tally) -> Result<Chunk, Error> {
+    let Event { choices, usage } = parse(event)?;
+    if choices.is_none() && usage.is_none() {
+        return Err(crate::refusal::unexpected());
+    }
+    let mut chunk = Chunk { counts: usage.map(Usage::counts).unwrap_or_default(), ..Chunk::default() };
+    let Some(choice) = choices.into_iter().flatten().next() else { return Ok(chunk) };
+    chunk.finish = finish_reason(choice.finish_reason.as_deref())?;
+
+    let Delta { content, refusal, reasoning, reasoning_content } = choice.delta.unwrap_or_default();
+    let reasoning = [reasoning_content, reasoning].into_iter().flatten().find(|text| !text.is_empty());
+    let text: String = [content, refusal].into_iter().flatten().collect();
+    let entries = choice.logprobs.and_then(|logprobs| logprobs.content).unwrap_or_default();
+    let mut scores = Vec::from_iter(entries.into_iter().map(Entry::scores));
+    drop_end_token(&text, &mut scores, chunk.finish);
+    let has_text = !text.is_empty() || (!scores.is_empty() && reasoning.is_none());
+    chunk.outputs.extend(reasoning.map(Output::Reasoning));
+    chunk.outputs.extend(has_text.then_some(Output::Text { text, scores }));
+    Ok(chunk)
+}
+
+/// Some engines score the end token, which is in no text.
+pub(super) fn drop_end_token(text: &str, scores: &mut Vec<(Vec<u8>, Scores)>, finish: Option<FinishReason>) {
+    scores.pop_if(|(bytes, _)| {
+        finish == Some(FinishReason::Stop) && (bytes.is_empty() || !text.as_bytes().ends_with(bytes))
+    });
+}

@@ -1,0 +1,106 @@
+//! The events of `/v1/completions`, with ids where an engine adds them.
+
+use roundhouse_api::{Alternative, Error, Generation, Input, Output, Scores, Token};
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use super::chat::{Entry, Usage, drop_end_token};
+use crate::client::parse;
+use crate::stream::{Chunk, Tally, finish_reason};
+
+#[derive(Deserialize)]
+struct Event {
+    choices: Vec<Choice>,
+    usage: Option<Usage>,
+    nvext: Option<Nvext>,
+}
+
+#[derive(Default, Deserialize)]
+struct Nvext {
+    completion_token_ids: Option<Vec<u32>>,
+}
+
+#[derive(Default, Deserialize)]
+struct Choice {
+    text: Option<String>,
+    token_ids: Option<Vec<u32>>,
+    logprobs: Option<Columns>,
+    finish_reason: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Columns {
+    tokens: Vec<String>,
+    token_logprobs: Vec<Option<f32>>,
+    top_logprobs: Option<Vec<Option<Top>>>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Top {
+    Named(Map<String, Value>),
+    Listed(Vec<Entry>),
+}
+
+impl Columns {
+    fn rows(self, job: &Generation) -> Vec<(Vec<u8>, Scores)> {
+        let alternative = |(name, logprob): (String, Option<f32>)| {
+            let id = name.strip_prefix("token_id:").filter(|_| matches!(job.input, Input::Tokens(_)));
+            Alternative {
+                id: id.and_then(|id| id.parse().ok()),
+                logprob: logprob.unwrap_or(f32::NEG_INFINITY),
+                bytes: name.into(),
+            }
+        };
+        let mut tops = self.top_logprobs.into_iter().flatten();
+        let row = |(token, logprob): (String, Option<f32>)| {
+            let pairs: Vec<_> = match tops.next().flatten() {
+                Some(Top::Named(top)) => {
+                    top.into_iter().map(|(name, it)| (name, it.as_f64().map(|it| it as f32))).collect()
+                }
+                Some(Top::Listed(top)) => top.into_iter().map(|entry| (entry.token, entry.logprob)).collect(),
+                None => vec![],
+            };
+            // The chosen token is among them, however unlikely, and may be first.
+            let mut top = Vec::from_iter(pairs.into_iter().map(alternative));
+            top.sort_by(|a, b| b.logprob.total_cmp(&a.logprob));
+            (token.into(), Scores { logprob: logprob.unwrap_or(f32::NEG_INFINITY), top })
+        };
+        self.tokens.into_iter().zip(self.token_logprobs).map(row).collect()
+    }
+}
+
+pub(super) fn read(event: &[u8], job: &Generation, tally: &mut Tally) -> Result<Chunk, Error> {
+    let Event { choices, usage, nvext } = parse(event)?;
+    let choice = choices.into_iter().next().unwrap_or_default();
+    let mut chunk = Chunk {
+        counts: usage.map(Usage::counts).unwrap_or_default(),
+        finish: finish_reason(choice.finish_reason.as_deref())?,
+        ..Chunk::default()
+    };
+    let mut scores = choice.logprobs.unwrap_or_default().rows(job);
+    if let (Input::Tokens(prompt), true) = (&job.input, job.prompt_logprobs && tally.events == 0) {
+        chunk.prompt_scores =
+            scores.drain(..prompt.len().min(scores.len())).skip(1).map(|row| row.1).collect();
+    }
+    let (ids, text) = (
+        choice.token_ids.or(nvext.unwrap_or_default().completion_token_ids),
+        choice.text.unwrap_or_default(),
+    );
+    match ids.filter(|_| matches!(job.input, Input::Tokens(_))) {
+        Some(ids) => {
+            let mut scores = scores.into_iter().map(|row| row.1);
+            chunk.outputs =
+                ids.into_iter().map(|id| Output::Token(Token::of_id(id, scores.next()))).collect();
+        }
+        // An engine too old to give ids still gives their text.
+        None => {
+            drop_end_token(&text, &mut scores, chunk.finish);
+            chunk
+                .outputs
+                .extend((!text.is_empty() || !scores.is_empty()).then_some(Output::Text { text, scores }));
+        }
+    }
+    Ok(chunk)
+}

@@ -1,0 +1,207 @@
+//! llama.cpp's `llama-server`, through its own `/completion` route, with ids in.
+
+use std::path::Path;
+
+use roundhouse_api::{
+    Alternative, Counts, Error, Generation, Habits, Input, Level, Offer, Output, Rendering,
+    SamplingOverrides, Scores, Token,
+};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::openai::{self, ENGINE, MESSAGES, streamed};
+use crate::body::add;
+use crate::client::{Client, parse};
+use crate::dialect::{Dialect, Form, Gauges, Sign};
+use crate::probe::positive;
+use crate::refusal::bad_backend;
+use crate::stream::{Chunk, Tally, finish_reason};
+
+/// Its `ignore_eos` does ban the end tokens.
+const SAMPLING: &str = "model temperature top_p top_k min_p presence_penalty frequency_penalty \
+    repetition_penalty=repeat_penalty seed logit_bias= ignore_eos adapter= stop";
+
+const TOKENS: Form = Form {
+    level: Level::Tokens,
+    path: "/completion",
+    fields: &[SAMPLING, "prompt max_tokens=n_predict logprobs= top_logprobs=n_probs"],
+    limits: &[],
+    ids: true,
+    finish: |job, body| {
+        sample_as_asked(job, body);
+        // The first progress event says how much was cached, which a stream that we cut would never tell.
+        add(body, json!({"stream": true, "return_tokens": true, "return_progress": true}));
+    },
+    read,
+    ..openai::TEXT
+};
+
+const CHAT: Form = Form {
+    fields: &[MESSAGES, SAMPLING, "max_tokens chat_template_kwargs"],
+    limits: &[],
+    finish: |job, body| {
+        sample_as_asked(job, body);
+        streamed(job, body);
+    },
+    ..openai::CHAT
+};
+
+pub(super) const LLAMACPP: Dialect = Dialect {
+    name: "llamacpp",
+    title: "llama-server",
+    sign: Sign("/v1/models", "/data/0/owned_by", Some("llamacpp")),
+    forms: &[TOKENS, Form { level: Level::Text, ..TOKENS }, CHAT],
+    // Every route is a 503 while it loads.
+    health: None,
+    checks_names: false,
+    describe: |client, offer| Box::pin(describe(client, offer)),
+    gauges: Some(Gauges {
+        path: "/metrics",
+        running: "llamacpp:requests_processing",
+        waiting: "llamacpp:requests_deferred",
+    }),
+    every_id: false,
+    habits: |client, _, chat| Box::pin(habits(client, chat)),
+    ..ENGINE
+};
+
+fn sample_as_asked(job: &Generation, body: &mut Value) {
+    let banned = job.end_tokens.iter().filter(|_| job.ignore_eos).map(|token| json!([token, false]));
+    let logit_bias = Value::from_iter(job.logit_bias.iter().map(|bias| json!(bias)).chain(banned));
+    // The server's own list has more samplers, and applies the temperature last.
+    let samplers = ["penalties", "temperature", "top_k", "top_p", "min_p"];
+    add(
+        body,
+        json!({"logit_bias": logit_bias, "samplers": samplers, "cache_prompt": true, "post_sampling_probs": false}),
+    );
+    fit_penalties_and_seed(job, body);
+    if let Some(id) = job.offer.adapters.iter().position(|name| Some(&**name) == job.adapter.as_deref()) {
+        body["lora"] = json!([{"id": id, "scale": 1.0}]);
+    }
+    // A forwarded field can switch these back on.
+    for name in ["mirostat", "dynatemp_range"] {
+        if body[name].is_null() {
+            body[name] = json!(0);
+        }
+    }
+}
+
+/// What Ollama, which has the same sampler, needs too.
+pub(super) fn fit_penalties_and_seed(job: &Generation, body: &mut Value) {
+    let sampling = job.sampling;
+    let penalised =
+        [sampling.repetition_penalty - 1.0, sampling.presence_penalty, sampling.frequency_penalty]
+            != [0.0; 3];
+    body["repeat_last_n"] = match (&job.input, job.max_tokens) {
+        _ if !penalised => json!(0),
+        (Input::Tokens(prompt), Some(most)) => json!(prompt.len() + most),
+        _ => json!(job.offer.context),
+    };
+    // The largest seed means "random", and no seed means the one that the server was started with.
+    body["seed"] = job.seed.map_or(json!(-1), |seed| json!(seed % u64::from(u32::MAX)));
+}
+
+async fn describe(client: &Client, offer: &mut Offer) -> Result<(), Error> {
+    let props = client.get("/props").await?;
+    let context = positive(&props["default_generation_settings"]["n_ctx"]);
+    offer.context =
+        Some(context.ok_or_else(|| bad_backend("this is not a llama-server with one model loaded"))?);
+    offer.slots = positive(&props["total_slots"]);
+    offer.images = props["modalities"]["vision"] == true;
+    // An adapter's id is its place in this list, and its name is its file's.
+    let adapters = client.get("/lora-adapters").await.unwrap_or_default();
+    let name = |adapter: &Value| {
+        Some(Path::new(adapter["path"].as_str()?).file_stem()?.to_string_lossy().into_owned())
+    };
+    offer.adapters =
+        adapters.as_array().into_iter().flatten().map(|adapter| name(adapter).unwrap_or_default()).collect();
+    Ok(())
+}
+
+async fn habits(client: &Client, chat: Value) -> Habits {
+    let rendered = client.post("/apply-template", &chat).await.unwrap_or_default();
+    let props = client.get("/props").await.unwrap_or_default();
+    Habits {
+        prompt: rendered["prompt"].as_str().map(|text| Rendering::Text(text.into())),
+        defaults: defaults(|name| props["default_generation_settings"]["params"][name].as_f64()),
+        follows_generation_config: false,
+    }
+}
+
+/// Reads sampling values by llama.cpp's names for them.
+pub(super) fn defaults(value: impl Fn(&str) -> Option<f64>) -> SamplingOverrides {
+    let mut defaults =
+        SamplingOverrides { top_k: value("top_k").map(|k| k as u32), ..SamplingOverrides::default() };
+    for (name, default, _) in defaults.numbers() {
+        *default = value(&name.replace("repetition", "repeat"));
+    }
+    defaults
+}
+
+#[derive(Deserialize)]
+struct Event {
+    prompt_progress: Option<PromptProgress>,
+    #[serde(default)]
+    content: String,
+    tokens: Vec<u32>,
+    tokens_predicted: Option<usize>,
+    tokens_evaluated: Option<usize>,
+    #[serde(default)]
+    completion_probabilities: Vec<Probability>,
+    #[serde(default)]
+    stop: bool,
+    stop_type: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct PromptProgress {
+    cache: usize,
+}
+
+#[derive(Deserialize)]
+struct Probability {
+    id: u32,
+    logprob: Option<f64>,
+    #[serde(default)]
+    bytes: Vec<u8>,
+    #[serde(default)]
+    top_logprobs: Vec<Probability>,
+}
+
+impl Probability {
+    fn logprob(&self) -> f32 {
+        self.logprob.map_or(f32::NEG_INFINITY, |logprob| logprob as f32)
+    }
+}
+
+fn read(event: &[u8], _: &Generation, tally: &mut Tally) -> Result<Chunk, Error> {
+    let mut event: Event = parse(event)?;
+    let cached = event.prompt_progress.map(|progress| progress.cache);
+    let mut chunk =
+        Chunk { counts: Counts { prompt: event.tokens_evaluated, cached, output: None }, ..Chunk::default() };
+    // A progress event carries a placeholder id.
+    if cached.is_some() {
+        return Ok(Chunk { outputs: vec![Output::Progress], ..chunk });
+    }
+    // A token that ends inside a character has no event; the count then jumps with the next.
+    let count = event.tokens_predicted.map_or(event.tokens.len(), |total| total.saturating_sub(tally.tokens));
+    tally.tokens = tally.tokens.saturating_add(count);
+    if count > 0 || !event.content.is_empty() {
+        let alternative = |other: Probability| Alternative {
+            id: Some(other.id),
+            logprob: other.logprob(),
+            bytes: other.bytes,
+        };
+        let scores = event.completion_probabilities.pop().map(|chosen| Scores {
+            logprob: chosen.logprob(),
+            top: chosen.top_logprobs.into_iter().map(alternative).collect(),
+        });
+        let (id, bytes) = (event.tokens.last().copied(), Some(event.content.into_bytes()));
+        chunk.outputs.push(Output::Token(Token { count, id, bytes, scores }));
+    }
+    if event.stop {
+        let reason = finish_reason(event.stop_type.as_deref())?;
+        chunk.finish = Some(reason.ok_or_else(|| bad_backend("llama-server stopped, and gave no reason"))?);
+    }
+    Ok(chunk)
+}

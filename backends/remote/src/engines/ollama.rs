@@ -1,0 +1,184 @@
+//! Ollama, through `/api/generate` with a raw prompt. Its OpenAI routes cannot keep it from cutting one.
+
+use roundhouse_api::{
+    Counts, Error, Generation, Habits, Input, Level, Message, Offer, Output, Rendering, Role,
+};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::chat::Entry;
+use super::llamacpp::{defaults, fit_penalties_and_seed};
+use super::openai::ENGINE;
+use crate::body::add;
+use crate::client::{Client, parse};
+use crate::dialect::{Dialect, Form, Sign};
+use crate::probe::{Card, positive};
+use crate::refusal::{bad_backend, unexpected};
+use crate::stream::{Chunk, Tally, finish_reason};
+
+/// After so many equal pieces, such as the zeros of a number, it closes the stream without a word.
+const LONGEST_RUN: usize = 30;
+
+const TEXT: Form = Form {
+    level: Level::Text,
+    path: "/api/generate",
+    fields: &["model prompt logprobs top_logprobs"],
+    nest: "options",
+    nested: "max_tokens=num_predict temperature top_p top_k min_p presence_penalty frequency_penalty \
+        repetition_penalty=repeat_penalty seed stop",
+    limits: &[],
+    ids: false,
+    finish: |job, body| {
+        finish(job, body);
+        // It would otherwise take the reasoning out even of a raw reply.
+        add(body, json!({"raw": true, "think": false}));
+    },
+    read,
+};
+
+const CHAT: Form = Form {
+    level: Level::Chat,
+    path: "/api/chat",
+    fields: &["model messages= logprobs top_logprobs reasoning_effort="],
+    finish: |job, body| {
+        finish(job, body);
+        let Input::Chat(chat) = &job.input else { return };
+        body["messages"] = chat.messages.iter().map(message).collect();
+        body["think"] = match chat.reasoning_effort.as_deref() {
+            Some("none") => json!(false),
+            Some("minimal") => json!("low"),
+            Some("xhigh") => json!("max"),
+            effort => json!(effort),
+        };
+    },
+    ..TEXT
+};
+
+pub(super) const OLLAMA: Dialect = Dialect {
+    name: "ollama",
+    title: "Ollama",
+    sign: Sign("/api/version", "/version", None),
+    forms: &[TEXT, CHAT],
+    health: None,
+    list: |client| Box::pin(list(client)),
+    one_model: false,
+    describe: |client, offer| Box::pin(describe(client, offer)),
+    busy_is_503: true,
+    every_id: false,
+    habits: |client, offer, chat| Box::pin(habits(client, offer, chat)),
+    ..ENGINE
+};
+
+fn finish(job: &Generation, body: &mut Value) {
+    add(body, json!({"stream": true, "shift": false, "truncate": false}));
+    let options = &mut body["options"];
+    fit_penalties_and_seed(job, options);
+    // Another `num_ctx` reloads the model. What is left out comes from the Modelfile.
+    let most = job.max_tokens.or(job.offer.context);
+    add(options, json!({"num_ctx": job.offer.context, "num_predict": most, "stop": job.stop_hints}));
+}
+
+fn message(message: &Message) -> Value {
+    let role = if message.role == Role::Developer { Role::System } else { message.role };
+    let images = message.images.iter().filter_map(|image| Some(image.url.split_once(',')?.1));
+    let calls = message.tool_calls.iter().map(|call| {
+        let arguments = serde_json::from_str(&call.arguments).unwrap_or_else(|_| json!({}));
+        json!({"id": call.id, "function": {"name": call.name, "arguments": arguments}})
+    });
+    let mut value = json!({
+        "role": role, "content": message.content, "images": Value::from_iter(images), "thinking": message.reasoning,
+        "tool_calls": Value::from_iter(calls), "tool_call_id": message.tool_call_id,
+    });
+    value
+        .as_object_mut()
+        .into_iter()
+        .for_each(|fields| fields.retain(|_, it| !it.is_null() && *it != json!([])));
+    value
+}
+
+async fn list(client: &Client) -> Result<Vec<Card>, Error> {
+    let tags = client.get("/api/tags").await?;
+    let card = |tag: &Value| Card {
+        name: tag["name"].as_str().unwrap_or_default().into(),
+        version: tag["digest"].as_str().map(str::to_owned),
+        ..Card::default()
+    };
+    Ok(tags["models"].as_array().ok_or_else(unexpected)?.iter().map(card).collect())
+}
+
+async fn describe(client: &Client, offer: &mut Offer) -> Result<(), Error> {
+    let shown = client.post("/api/show", &json!({"model": offer.model})).await?;
+    let info = &shown["model_info"];
+    let fact = |name| {
+        positive(&info[format!("{}.{name}", info["general.architecture"].as_str().unwrap_or_default())])
+    };
+    offer.context =
+        Some(fact("context_length").ok_or_else(|| bad_backend("Ollama does not give this model's context"))?);
+    offer.vocabulary = fact("vocab_size");
+    offer.images = shown["capabilities"].as_array().is_some_and(|all| all.contains(&json!("vision")));
+    Ok(())
+}
+
+async fn habits(client: &Client, offer: &Offer, mut chat: Value) -> Habits {
+    let shown = client.post("/api/show", &json!({"model": offer.model})).await.unwrap_or_default();
+    let modelfile = |name: &str| {
+        let mut lines = shown["parameters"].as_str()?.lines().filter_map(|line| line.split_once(' '));
+        lines.find(|(key, _)| *key == name)?.1.trim().parse().ok()
+    };
+    let built_in = json!({"temperature": 0.8, "top_k": 40, "top_p": 0.9});
+    add(
+        &mut chat,
+        json!({"stream": false, "_debug_render_only": true, "options": {"num_ctx": offer.context, "num_predict": 1}}),
+    );
+    let rendered = client.post(CHAT.path, &chat).await.unwrap_or_default();
+    Habits {
+        prompt: rendered["_debug_info"]["rendered_template"]
+            .as_str()
+            .map(|text| Rendering::Text(text.into())),
+        defaults: defaults(|name| modelfile(name).or(built_in[name].as_f64())),
+        follows_generation_config: false,
+    }
+}
+
+#[derive(Deserialize)]
+struct Line {
+    response: Option<String>,
+    message: Option<Said>,
+    logprobs: Option<Vec<Entry>>,
+    done: bool,
+    done_reason: Option<String>,
+    prompt_eval_count: Option<usize>,
+    eval_count: Option<usize>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Said {
+    content: String,
+    thinking: String,
+}
+
+fn read(line: &[u8], _: &Generation, tally: &mut Tally) -> Result<Chunk, Error> {
+    let line: Line = parse(line)?;
+    let Said { content, thinking } = line.message.unwrap_or_default();
+    let text = line.response.unwrap_or(content);
+    let piece = [text.trim(), thinking.trim()].concat();
+    tally.run.1 = if tally.run.0 == piece { tally.run.1 + 1 } else { 1 };
+    tally.run.0 = piece;
+    tally.may_give_up = tally.run.1 >= LONGEST_RUN;
+    let mut scores = Vec::from_iter(line.logprobs.into_iter().flatten().map(Entry::scores));
+    // A character that spans tokens may come with the score of its last alone.
+    if let [(bytes, _)] = &mut scores[..] {
+        *bytes = text.clone().into();
+    }
+    let reasoning = (!thinking.is_empty()).then_some(Output::Reasoning(thinking));
+    Ok(Chunk {
+        outputs: reasoning
+            .into_iter()
+            .chain((!text.is_empty()).then_some(Output::Text { text, scores }))
+            .collect(),
+        counts: Counts { prompt: line.prompt_eval_count, cached: None, output: line.eval_count },
+        finish: finish_reason(line.done_reason.as_deref().filter(|_| line.done))?,
+        ..Chunk::default()
+    })
+}

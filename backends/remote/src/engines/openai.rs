@@ -1,0 +1,122 @@
+//! Any server that speaks OpenAI's API, and what the other dialects start from.
+
+use futures::future::BoxFuture;
+use roundhouse_api::{Error, Generation, Habits, Level, Offer, Rendering};
+use serde_json::{Value, json};
+
+use super::{chat, completions};
+use crate::body::add;
+use crate::client::{Client, parse};
+use crate::dialect::{Answer, Dialect, Form, Sign};
+use crate::probe::{Card, positive};
+use crate::refusal::{refusal, unexpected};
+
+pub(super) const SAMPLING: &str =
+    "model max_tokens temperature top_p presence_penalty frequency_penalty seed stop";
+/// What vLLM added, and most engines after it.
+pub(super) const EXTRAS: &str = "top_k min_p repetition_penalty min_tokens stop_token_ids";
+pub(super) const PROMPT: &str = "prompt logprobs= top_logprobs=logprobs";
+pub(super) const MESSAGES: &str = "messages logprobs top_logprobs tools tool_choice reasoning_effort";
+
+pub(super) const CHAT: Form = Form {
+    level: Level::Chat,
+    path: "/v1/chat/completions",
+    fields: &[MESSAGES, SAMPLING, "logit_bias adapter=model"],
+    nested: "",
+    nest: "",
+    limits: &[("stop", 4.0)],
+    ids: false,
+    finish: streamed,
+    read: chat::read,
+};
+
+pub(super) const TEXT: Form = Form {
+    level: Level::Text,
+    path: "/v1/completions",
+    fields: &[PROMPT, SAMPLING, "logit_bias adapter=model"],
+    read: completions::read,
+    ..CHAT
+};
+
+pub(super) const OPENAI: Dialect = Dialect {
+    name: "openai",
+    title: "the engine",
+    sign: Sign("/v1/models", "/data", None),
+    // Nothing says that its raw prompts may hold control tokens, so conversations stay conversations.
+    forms: &[CHAT, TEXT],
+    health: None,
+    list: |client| Box::pin(list_if_any(client)),
+    one_model: false,
+    checks_names: true,
+    describe: |_, offer| {
+        // It will refuse them itself if it must.
+        offer.images = true;
+        Box::pin(async { Ok(()) })
+    },
+    gauges: None,
+    busy_is_503: false,
+    every_id: false,
+    habits: |_, _, _| Box::pin(async { Habits::default() }),
+};
+
+/// An engine that one runs oneself.
+pub(super) const ENGINE: Dialect = Dialect {
+    health: Some("/health"),
+    list,
+    one_model: true,
+    describe: |_, _| Box::pin(async { Ok(()) }),
+    every_id: true,
+    habits: counted_habits,
+    ..OPENAI
+};
+
+pub(super) fn streamed(_: &Generation, body: &mut Value) {
+    add(body, json!({"stream": true, "stream_options": {"include_usage": true}}));
+}
+
+pub(super) fn list(client: &Client) -> Answer<'_, Vec<Card>> {
+    Box::pin(async { cards(&client.get("/v1/models").await?) })
+}
+
+async fn list_if_any(client: &Client) -> Result<Vec<Card>, Error> {
+    let (status, body) = client.exchange("/v1/models", None).await?;
+    match status.as_u16() {
+        200 => cards(&parse(&body)?),
+        // It is up, and has no list, or none for this key.
+        403..=405 | 429 => Ok(vec![]),
+        status => Err(refusal(client, Some(status), &body)),
+    }
+}
+
+fn cards(list: &Value) -> Result<Vec<Card>, Error> {
+    let card = |card: &Value| Card {
+        name: card["id"].as_str().unwrap_or_default().into(),
+        base: card["parent"].as_str().map(str::to_owned),
+        context: ["max_model_len", "context_window", "context_length"]
+            .iter()
+            .find_map(|key| positive(&card[key])),
+        vocabulary: positive(&card["meta"]["n_vocab"]),
+        version: None,
+    };
+    Ok(list["data"].as_array().or(list.as_array()).ok_or_else(unexpected)?.iter().map(card).collect())
+}
+
+/// An engine that cannot show its prompt tells its length, for one token's work.
+pub(super) fn counted_habits<'a>(client: &'a Client, _: &'a Offer, mut chat: Value) -> BoxFuture<'a, Habits> {
+    Box::pin(async move {
+        add(&mut chat, json!({"max_tokens": 1, "stream": true, "stream_options": {"include_usage": true}}));
+        let events = client.ask(CHAT.path, Some(&chat)).await.unwrap_or_default();
+        let count = |line: &[u8]| {
+            positive(&parse::<Value>(line.strip_prefix(b"data:")?).ok()?["usage"]["prompt_tokens"])
+        };
+        let prompt = events.split(|byte| *byte == b'\n').find_map(count).map(Rendering::Count);
+        Habits { prompt, ..Habits::default() }
+    })
+}
+
+/// The same, for one whose defaults are the model's.
+pub(super) fn model_habits<'a>(client: &'a Client, offer: &'a Offer, chat: Value) -> BoxFuture<'a, Habits> {
+    Box::pin(async {
+        Habits { follows_generation_config: true, ..counted_habits(client, offer, chat).await }
+    })
+}

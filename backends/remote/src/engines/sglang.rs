@@ -1,0 +1,78 @@
+//! SGLang, through its own `/generate`.
+
+use roundhouse_api::{Generation, Level};
+use serde_json::{Value, json};
+
+use super::generate;
+use super::openai::{self, ENGINE, EXTRAS, MESSAGES, PROMPT, SAMPLING, model_habits, streamed};
+use crate::dialect::{Dialect, Form, Gauges, Sign};
+
+const OWN: &str = "logit_bias cache_salt adapter=lora_path";
+
+const CHAT: Form = Form {
+    fields: &[MESSAGES, SAMPLING, EXTRAS, OWN, "chat_template_kwargs"],
+    limits: &[("repetition_penalty", 2.0)],
+    finish: |job, body| {
+        streamed(job, body);
+        keep_all_tokens(job, body);
+    },
+    ..openai::CHAT
+};
+
+const TEXT: Form = Form {
+    fields: &[PROMPT, SAMPLING, EXTRAS, OWN],
+    limits: CHAT.limits,
+    finish: CHAT.finish,
+    ..openai::TEXT
+};
+
+const TOKENS: Form = Form {
+    level: Level::Tokens,
+    path: "/generate",
+    fields: &[
+        "prompt=input_ids logprobs=return_logprob top_logprobs=top_logprobs_num echo= cache_salt adapter=lora_path",
+    ],
+    nest: "sampling_params",
+    nested: "max_tokens=max_new_tokens min_tokens=min_new_tokens seed=sampling_seed temperature top_p top_k min_p \
+        presence_penalty frequency_penalty repetition_penalty logit_bias stop_token_ids",
+    limits: CHAT.limits,
+    ids: true,
+    finish: |job, body| {
+        body["stream"] = json!(true);
+        body["logprob_start_len"] = json!(if job.prompt_logprobs { 0 } else { -1 });
+        keep_all_tokens(job, &mut body["sampling_params"]);
+    },
+    read: generate::read,
+};
+
+/// It refuses a `top_k` of 0.
+fn keep_all_tokens(_: &Generation, sampling: &mut Value) {
+    if sampling.get("top_k").is_some_and(|top_k| top_k == 0) {
+        sampling["top_k"] = json!(-1);
+    }
+}
+
+pub(super) const SGLANG: Dialect = Dialect {
+    name: "sglang",
+    title: "SGLang",
+    sign: Sign("/v1/models", "/data/0/owned_by", Some("sglang")),
+    forms: &[TOKENS, TEXT, CHAT],
+    // Its `/health` generates a token, and takes a second or more.
+    health: None,
+    checks_names: false,
+    describe: |client, offer| {
+        Box::pin(async {
+            offer.images = client.get("/model_info").await?["has_image_understanding"] == true;
+            offer.max_prompt = offer.context.map(|context| context.saturating_sub(6));
+            Ok(())
+        })
+    },
+    gauges: Some(Gauges {
+        path: "/metrics",
+        running: "sglang:num_running_reqs",
+        waiting: "sglang:num_queue_reqs",
+    }),
+    busy_is_503: true,
+    habits: model_habits,
+    ..ENGINE
+};

@@ -1,0 +1,109 @@
+//! Triton Inference Server with its vLLM backend, through `generate_stream`: text in and out.
+
+use roundhouse_api::{Alternative, Counts, Error, Generation, Habits, Level, Offer, Output, Scores, Token};
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+use super::openai::ENGINE;
+use crate::body::add;
+use crate::client::{Client, parse};
+use crate::dialect::{Dialect, Form, Sign};
+use crate::probe::Card;
+use crate::refusal::{bad_backend, unexpected};
+use crate::remote::with_model;
+use crate::stream::{Chunk, Tally, finish_reason};
+
+const TEXT: Form = Form {
+    level: Level::Text,
+    path: "/v2/models/{model}/generate_stream",
+    fields: &["prompt=text_input logprobs=return_logprobs"],
+    nest: "sampling_parameters",
+    nested: "max_tokens temperature top_p top_k min_p presence_penalty frequency_penalty repetition_penalty seed \
+        min_tokens stop stop_token_ids top_logprobs=logprobs adapter=lora_name",
+    limits: &[("stop", 4.0)],
+    ids: false,
+    finish: |_, body| {
+        body["sampling_parameters"] = body["sampling_parameters"].to_string().into();
+        for input in [
+            "stream",
+            "exclude_input_in_output",
+            "return_finish_reason",
+            "return_num_input_tokens",
+            "return_num_output_tokens",
+        ] {
+            add(body, json!({input: true}));
+        }
+    },
+    read,
+};
+
+pub(super) const TRITON: Dialect = Dialect {
+    name: "triton",
+    title: "Triton",
+    sign: Sign("/v2", "/name", Some("triton")),
+    forms: &[TEXT],
+    health: None,
+    list: |client| Box::pin(list(client)),
+    one_model: false,
+    describe: |client, offer| Box::pin(describe(client, offer)),
+    busy_is_503: true,
+    every_id: false,
+    habits: |_, _, _| Box::pin(async { Habits::default() }),
+    ..ENGINE
+};
+
+async fn list(client: &Client) -> Result<Vec<Card>, Error> {
+    let index = client.post("/v2/repository/index", &json!({"ready": true})).await?;
+    let card =
+        |model: &Value| Card { name: model["name"].as_str().unwrap_or_default().into(), ..Card::default() };
+    let mut cards = Vec::from_iter(index.as_array().ok_or_else(unexpected)?.iter().map(card));
+    // Each version of a model has an entry.
+    cards.dedup();
+    Ok(cards)
+}
+
+async fn describe(client: &Client, offer: &mut Offer) -> Result<(), Error> {
+    let config = client.get(&with_model("/v2/models/{model}/config", &offer.model)).await?;
+    let mut inputs = config["input"].as_array().into_iter().flatten();
+    if inputs.any(|input| input["name"] == "return_finish_reason") {
+        return Ok(());
+    }
+    Err(bad_backend(
+        "this Triton model is not on the vLLM backend; use Triton's OpenAI frontend, with the `openai` driver",
+    ))
+}
+
+#[derive(Deserialize)]
+struct Event {
+    text_output: String,
+    finish_reason: Option<String>,
+    num_input_tokens: Option<usize>,
+    num_output_tokens: usize,
+    /// JSON again: for each token, an object from ids to scores, the chosen one first.
+    logprobs: Option<String>,
+}
+
+fn read(event: &[u8], _: &Generation, _: &mut Tally) -> Result<Chunk, Error> {
+    let event: Event = parse(event)?;
+    let scored: Option<Vec<Map<String, Value>>> =
+        parse(event.logprobs.as_deref().unwrap_or("null").as_bytes())?;
+    let scores = scored.and_then(|mut all| all.pop()).and_then(|scores| {
+        let alternative = |(id, score): (String, Value)| Alternative {
+            id: id.parse().ok(),
+            bytes: score["decoded_token"].as_str().unwrap_or_default().into(),
+            logprob: score["logprob"].as_f64().map_or(f32::NEG_INFINITY, |it| it as f32),
+        };
+        let mut top = Vec::from_iter(scores.into_iter().map(alternative));
+        let logprob = top.first()?.logprob;
+        top.sort_by(|a, b| b.logprob.total_cmp(&a.logprob));
+        Some(Scores { logprob, top })
+    });
+    let token =
+        Token { count: event.num_output_tokens, id: None, bytes: Some(event.text_output.into()), scores };
+    Ok(Chunk {
+        outputs: vec![Output::Token(token)],
+        counts: Counts { prompt: event.num_input_tokens, ..Counts::default() },
+        finish: finish_reason(event.finish_reason.as_deref())?,
+        ..Chunk::default()
+    })
+}

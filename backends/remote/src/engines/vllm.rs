@@ -1,0 +1,51 @@
+//! vLLM, through `/v1/completions` with ids in and out.
+
+use roundhouse_api::{Habits, Level, Rendering};
+use serde::Deserialize;
+use serde_json::json;
+
+use super::openai::{self, ENGINE, EXTRAS, MESSAGES, PROMPT, SAMPLING, streamed};
+use crate::body::add;
+use crate::dialect::{Dialect, Form, Gauges, Sign};
+
+const OWN: &str = "logit_bias cache_salt adapter=model";
+
+const CHAT: Form = Form {
+    fields: &[MESSAGES, SAMPLING, EXTRAS, OWN, "chat_template_kwargs"],
+    limits: &[("stop", 4.0), ("stop_token_ids", 128.0)],
+    ..openai::CHAT
+};
+
+const TEXT: Form = Form { fields: &[PROMPT, SAMPLING, EXTRAS, OWN], limits: CHAT.limits, ..openai::TEXT };
+
+const TOKENS: Form = Form {
+    level: Level::Tokens,
+    fields: &[PROMPT, SAMPLING, EXTRAS, OWN, "echo"],
+    ids: true,
+    finish: |job, body| {
+        streamed(job, body);
+        add(body, json!({"return_token_ids": true, "return_tokens_as_token_ids": true}));
+    },
+    ..TEXT
+};
+
+pub(super) const VLLM: Dialect = Dialect {
+    name: "vllm",
+    title: "vLLM",
+    sign: Sign("/v1/models", "/data/0/owned_by", Some("vllm")),
+    forms: &[TOKENS, TEXT, CHAT],
+    gauges: Some(Gauges {
+        path: "/metrics",
+        running: "vllm:num_requests_running",
+        waiting: "vllm:num_requests_waiting",
+    }),
+    busy_is_503: true,
+    habits: |client, _, chat| {
+        Box::pin(async move {
+            let tokenized = client.post("/tokenize", &chat).await.unwrap_or_default();
+            let prompt = Vec::deserialize(&tokenized["tokens"]).ok().map(Rendering::Tokens);
+            Habits { prompt, follows_generation_config: true, ..Habits::default() }
+        })
+    },
+    ..ENGINE
+};

@@ -1,0 +1,184 @@
+//! The one place that names drivers: their settings, and how each becomes a backend.
+
+mod native;
+mod remote;
+mod unknown;
+
+use std::collections::BTreeMap;
+use std::num::{NonZeroU32, NonZeroUsize};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use roundhouse_adapt::Deadlines;
+use roundhouse_api::{Backend, Level};
+use roundhouse_native::Native;
+use roundhouse_plugin::Plugin;
+use roundhouse_remote::{DIALECTS, Dialect};
+use serde::Deserialize;
+use toml::Spanned;
+use toml::de::ValueDeserializer;
+
+pub use self::native::NativeSettings;
+use self::remote::RemoteSettings;
+pub use self::unknown::{UnknownEngine, UrlFlags};
+use crate::config::{Fault, Text};
+use crate::hub::Source;
+use crate::routing::{Opener, PoolSettings};
+
+#[derive(Clone)]
+pub enum Driver {
+    Native(NativeSettings),
+    Remote(&'static Dialect, Box<RemoteSettings>),
+    Plugin(PluginSettings),
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct PluginSettings {
+    library: Text,
+    #[serde(default)]
+    options: BTreeMap<String, Scalar>,
+    max_concurrent: Option<NonZeroUsize>,
+    first_token_timeout_seconds: Option<NonZeroU32>,
+    next_token_timeout_seconds: Option<NonZeroU32>,
+}
+
+/// A plugin's option, as the text that it gets.
+#[derive(Clone, Deserialize)]
+#[serde(try_from = "toml::Value")]
+struct Scalar(String);
+
+impl TryFrom<toml::Value> for Scalar {
+    type Error = String;
+
+    fn try_from(value: toml::Value) -> Result<Self, String> {
+        match value {
+            toml::Value::String(text) => Text::try_from(text).map(|text| Self(text.0)),
+            toml::Value::Array(_) | toml::Value::Table(_) => {
+                Err("an option must be a string, a number or a boolean".into())
+            }
+            other => Ok(Self(other.to_string())),
+        }
+    }
+}
+
+fn dialect(name: &str) -> Option<&'static Dialect> {
+    DIALECTS.into_iter().find(|dialect| dialect.name.eq_ignore_ascii_case(name))
+}
+
+fn dialect_names() -> String {
+    let mut names = DIALECTS.map(|dialect| dialect.name);
+    names.sort_unstable();
+    names.join(", ")
+}
+
+impl Driver {
+    pub fn from_config(name: &Spanned<String>, settings: ValueDeserializer) -> Result<Self, Fault> {
+        Ok(match name.get_ref().to_ascii_lowercase().as_str() {
+            "native" => {
+                let settings = NativeSettings::deserialize(settings)?;
+                settings
+                    .options()
+                    .validate()
+                    .map_err(|error| Fault::at(name, format!("in this backend, {error}")))?;
+                Self::Native(settings)
+            }
+            "plugin" => Self::Plugin(PluginSettings::deserialize(settings)?),
+            other => {
+                let unknown = || {
+                    Fault::at(
+                        name,
+                        format!(
+                            "there is no driver `{name}`; use one of native, {}, plugin",
+                            dialect_names()
+                        ),
+                    )
+                };
+                Self::Remote(dialect(other).ok_or_else(unknown)?, Deserialize::deserialize(settings)?)
+            }
+        })
+    }
+
+    /// A local backend runs in this process, brings its own tokenizer, and is part of `/health`.
+    pub fn is_local(&self) -> bool {
+        matches!(self, Self::Native(_))
+    }
+
+    /// Whether it is sent JSON, and so can take fields and adapters by name.
+    pub fn is_remote(&self) -> bool {
+        matches!(self, Self::Remote(..))
+    }
+
+    pub fn offers(&self, level: Level) -> bool {
+        match self {
+            Self::Remote(dialect, _) => dialect.offers(level),
+            _ => level == Level::Tokens,
+        }
+    }
+
+    /// Whether it is left to apply its own chat template, even where the model has one.
+    pub fn is_hosted(&self) -> bool {
+        matches!(self, Self::Remote(dialect, _) if dialect.is_hosted())
+    }
+
+    /// Where a local backend's model is.
+    pub fn source(&self, base: &Path) -> Result<Option<Source>> {
+        let Self::Native(settings) = self else { return Ok(None) };
+        Source::find(&settings.model.0, base).map(Some)
+    }
+
+    /// For a backend that runs in this process, checks what takes no download and no loading, and says what it will load.
+    pub fn check(&self, base: &Path) -> Result<Option<String>> {
+        Ok(Some(match (self, self.source(base)?) {
+            (Self::Native(settings), Some(Source::Hub { id, .. })) => {
+                settings.options().check(None).map(|()| format!("{id} from the hub or its cache"))?
+            }
+            (Self::Native(settings), Some(Source::Folder(folder))) => {
+                settings.options().check(Some(&folder)).map(|()| folder.display().to_string())?
+            }
+            (Self::Plugin(PluginSettings { library, .. }), _) => {
+                Plugin::check(&base.join(&library.0)).map(|()| library.0.clone())?
+            }
+            _ => return Ok(None),
+        }))
+    }
+
+    /// Downloads a local backend's model if need be, and returns its folder.
+    pub async fn fetch(&self, base: &Path) -> Result<Option<PathBuf>> {
+        let Some(source) = self.source(base)? else { return Ok(None) };
+        source.model(roundhouse_native::check_config).await.map(Some)
+    }
+
+    /// `folder` is what [`Driver::fetch`] returned. This blocks while a model loads.
+    pub fn open(self, base: &Path, folder: Option<&Path>) -> Result<(PoolSettings, Opener)> {
+        let is_local = self.is_local();
+        let (backend, max_concurrent): (Arc<dyn Backend>, _) = match self {
+            Self::Remote(dialect, settings) => return settings.open(dialect, base),
+            Self::Native(settings) => {
+                let folder = folder.context("the model has not been fetched")?;
+                (Arc::new(Native::load(folder, settings.options())?), settings.max_concurrent)
+            }
+            Self::Plugin(settings) => {
+                let options =
+                    Vec::from_iter(settings.options.into_iter().map(|(name, value)| (name, value.0)));
+                let plugin = Arc::new(Plugin::open(&base.join(&settings.library.0), &options)?);
+                let waits = [settings.first_token_timeout_seconds, settings.next_token_timeout_seconds];
+                (with_deadlines(plugin, waits), settings.max_concurrent)
+            }
+        };
+        let max_concurrent = max_concurrent.map(NonZeroUsize::get);
+        let pool = PoolSettings { name: None, max_concurrent, probe_every: Duration::from_secs(2), is_local };
+        Ok((pool, Box::new(move |_| backend.clone())))
+    }
+}
+
+fn with_deadlines(backend: Arc<dyn Backend>, waits: [Option<NonZeroU32>; 2]) -> Arc<dyn Backend> {
+    let [first_token, next_token] = waits.map(|wait| seconds(wait, 600));
+    Arc::new(Deadlines { backend, first_token, next_token })
+}
+
+fn seconds(given: Option<NonZeroU32>, default: u32) -> Duration {
+    Duration::from_secs(given.map_or(default, NonZeroU32::get).into())
+}

@@ -1,0 +1,294 @@
+//! One request's way over engines: its wait, its retries, and its continuation if an engine fails.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use async_stream::try_stream;
+use roundhouse_adapt::Work;
+use roundhouse_api::{Error, ErrorKind, Event, Prompt, Reply, Request};
+use tokio::sync::futures::Notified;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::affinity::Prefixes;
+use super::balance::Candidate;
+use super::health::Sign;
+use super::seats::{Answer, Seat, Want};
+use super::shortlist::{Listed, Round, Shortlist};
+use super::{Route, Router, lock};
+
+/// What a waiting request holds beside its prompts.
+const REQUEST_BYTES: usize = 16 << 10;
+/// Before an engine that has just refused is asked again; up to twice this.
+const PAUSE: Duration = Duration::from_millis(100);
+
+pub(super) struct Journey {
+    router: Arc<Router>,
+    route: Arc<Route>,
+    pub(super) request: Arc<Request>,
+    shortlist: Shortlist,
+    /// Hashed when there is first a choice of engines.
+    prefixes: Option<Prefixes>,
+    arrival: u64,
+    /// The attempts left, after the one under way.
+    retries: u32,
+    continuations: u32,
+    is_shadow: bool,
+    pub(super) has_waited: bool,
+}
+
+/// An engine has accepted the request.
+pub(super) struct Placed {
+    listed: Listed,
+    /// Before the seat, so that the jobs are cancelled before the next ones start.
+    work: Work,
+    seat: Seat,
+}
+
+impl Journey {
+    pub(super) fn new(
+        router: Arc<Router>,
+        route: Arc<Route>,
+        request: Arc<Request>,
+        is_shadow: bool,
+    ) -> Self {
+        static ARRIVALS: AtomicU64 = AtomicU64::new(0);
+        let tiers = if is_shadow {
+            route.shadow.iter().map(|(target, _)| vec![target.clone()]).collect()
+        } else {
+            let canary = route
+                .canary
+                .iter()
+                .filter(|(_, canary)| canary.takes(&request))
+                .map(|(target, _)| vec![target.clone()]);
+            canary
+                .chain([route.backends.clone()])
+                .chain(route.fallbacks.iter().map(|target| vec![target.clone()]))
+                .collect()
+        };
+        Self {
+            shortlist: Shortlist::new(request.clone(), tiers),
+            prefixes: None,
+            arrival: ARRIVALS.fetch_add(1, Relaxed),
+            retries: if is_shadow { 0 } else { route.retries },
+            continuations: route.continuations,
+            has_waited: false,
+            is_shadow,
+            router,
+            route,
+            request,
+        }
+    }
+
+    /// Finds an engine that accepts the request, or the rest of what `begun` could not finish.
+    pub(super) async fn place(&mut self, begun: Option<&Listed>) -> Result<Placed, Error> {
+        let (router, mut deadline) = (self.router.clone(), None);
+        loop {
+            let changed = router.changed.notified();
+            let (round, listed) = self.shortlist.next(begun).await?;
+            if let Some(allowance) =
+                self.request.allowance.as_ref().filter(|_| begun.is_none() && !self.is_shadow)
+            {
+                let most = |size: fn(&Listed) -> usize| listed.iter().map(size).max().unwrap_or(0);
+                allowance
+                    .reserve(most(|one| one.plan.prompt_tokens), most(|one| one.plan.output_tokens))
+                    .await?;
+            }
+            if round == Round::Again {
+                sleep(PAUSE.mul_f64(1.0 + fastrand::f64())).await;
+            }
+            let want = self.want(&listed, begun.is_some());
+            let seat = match self.wait(want, changed, &mut deadline).await {
+                Ok(Some(seat)) => seat,
+                Ok(None) => continue,
+                // An engine's own queue is full, which is what fallbacks are for.
+                Err(error) if error.kind == ErrorKind::Overloaded => {
+                    listed.iter().for_each(|one| self.shortlist.strike(one, &error, false));
+                    continue;
+                }
+                Err(error) => return Err(error),
+            };
+            let Some(listed) = listed.into_iter().find(|one| one.member.id == seat.member.id) else {
+                continue;
+            };
+            self.shortlist.has_tried_ejected |= round == Round::Ejected;
+            self.prefixes.iter().for_each(|prefixes| lock(&listed.member.prefixes).add(prefixes));
+            let draft = &mut self.shortlist.drafts[listed.draft].1;
+            let error = match draft.start(&listed.plan, listed.member.backend.clone(), seat.count).await {
+                Ok(work) => return Ok(Placed { listed, work, seat }),
+                Err(error) => error,
+            };
+            self.record(&listed, Some(&error));
+            // Whatever a canary refuses, the backends that it is to replace may serve.
+            if !error.kind.is_backend_specific() && !self.is_canary(&listed) {
+                return Err(error);
+            }
+            self.shortlist.strike(
+                &listed,
+                &error,
+                matches!(error.kind, ErrorKind::Overloaded | ErrorKind::Unavailable),
+            );
+            // A connection that was never made cost no engine anything.
+            if error.kind != ErrorKind::Unreachable {
+                self.retries = self.retries.checked_sub(1).ok_or_else(|| self.shortlist.failure())?;
+            }
+        }
+    }
+
+    fn want(&mut self, listed: &[Listed], is_begun: bool) -> Want {
+        if self.route.follows_prefixes && listed.len() > 1 {
+            self.prefixes.get_or_insert_with(|| Prefixes::of(&self.request));
+        }
+        let candidate = |one: &Listed| Candidate {
+            member: one.member.clone(),
+            weight: one.target.weight,
+            seen: self
+                .prefixes
+                .as_ref()
+                .map(|prefixes| lock(&one.member.prefixes).find(prefixes))
+                .unwrap_or_default(),
+        };
+        Want {
+            tenant: self.request.caller.tenant.clone(),
+            arrival: self.arrival,
+            candidates: listed.iter().map(candidate).collect(),
+            balancer: self.route.balancer.clone(),
+            sequences: self.shortlist.drafts[listed[0].draft].1.unfinished(),
+            prompt_tokens: if is_begun { 0 } else { listed[0].plan.prompt_tokens },
+            bytes: REQUEST_BYTES
+                + self.request.prompts.iter().map(Prompt::weight).sum::<usize>()
+                + 4 * listed[0].plan.prompt_tokens,
+            is_admitted: self.has_waited || is_begun,
+        }
+    }
+
+    /// `None` if the engines have changed meanwhile. The request then keeps its place and its deadline.
+    async fn wait(
+        &mut self,
+        want: Want,
+        changed: Notified<'_>,
+        deadline: &mut Option<Instant>,
+    ) -> Result<Option<Seat>, Error> {
+        let seats = &self.router.seats;
+        if self.is_shadow {
+            return seats
+                .spare(&want)
+                .map(Some)
+                .ok_or_else(|| Error::new(ErrorKind::Overloaded, "no seat is spare"));
+        }
+        let mut ticket = match seats.ask(want)? {
+            Answer::Now(seat) => return Ok(Some(seat)),
+            Answer::Later(ticket) => ticket,
+        };
+        self.has_waited = true;
+        let patience = seats.terms(&self.request.caller.tenant).patience;
+        let is_late = tokio::select! {
+            seat = ticket.seat() => return seat.map(Some),
+            () = changed => false,
+            () = sleep_until(*deadline.get_or_insert(Instant::now() + patience)) => true,
+        };
+        match ticket.leave() {
+            None if is_late => {
+                let message = format!(
+                    "the backends stayed full for {} s (`queue_timeout_seconds`)",
+                    patience.as_secs()
+                );
+                Err(Error::new(ErrorKind::RateLimited, message).retry_after(Duration::from_secs(1)))
+            }
+            seat => seat.transpose(),
+        }
+    }
+
+    pub(super) fn reply(mut self, mut placed: Placed) -> Reply {
+        let backend = placed.listed.member.name.clone();
+        let events = try_stream! {
+            loop {
+                let draft = &mut self.shortlist.drafts[placed.listed.draft].1;
+                let event = match draft.next(&mut placed.work).await {
+                    Ok(event) => event,
+                    Err(error) => {
+                        placed = self.take_over(placed, error).await?;
+                        continue;
+                    }
+                };
+                match event {
+                    Event::Text { tokens: tokens @ 1.., .. } => {
+                        placed.seat.tab.iter().for_each(|tab| tab.charge(tokens));
+                        placed.listed.member.note(Sign::Delivered);
+                    }
+                    Event::Finished { .. } => placed.seat.keep(draft.unfinished()),
+                    Event::Done => {
+                        self.record(&placed.listed, None);
+                        yield event;
+                        break;
+                    }
+                    _ => {}
+                }
+                yield event;
+            }
+        };
+        Reply { backend, events: Box::pin(events) }
+    }
+
+    /// Has another engine go on with a reply, or gives back the error that broke it off.
+    async fn take_over(&mut self, placed: Placed, error: Error) -> Result<Placed, Error> {
+        let Placed { listed, work, seat } = placed;
+        self.record(&listed, Some(&error));
+        drop((work, seat));
+        if error.kind.is_callers_fault()
+            || !error.kind.is_backend_specific()
+            || self.continuations.min(self.retries) == 0
+        {
+            return Err(error);
+        }
+        (self.continuations, self.retries) = (self.continuations - 1, self.retries - 1);
+        self.shortlist.strike(&listed, &error, false);
+        self.shortlist.forget_failure();
+        let placed = self.place(Some(&listed)).await.map_err(|refusal| match refusal.kind {
+            ErrorKind::Unsupported => Error { message: format!("{error}; {refusal}"), ..error },
+            _ => error,
+        })?;
+        tracing::info!(
+            from = &*listed.member.name,
+            to = &*placed.listed.member.name,
+            "a reply is being continued"
+        );
+        self.router.counters.continuation(&self.request.model);
+        Ok(placed)
+    }
+
+    fn is_canary(&self, listed: &Listed) -> bool {
+        !self.is_shadow
+            && self
+                .route
+                .canary
+                .as_ref()
+                .is_some_and(|(target, _)| Arc::ptr_eq(&target.pool, &listed.target.pool))
+    }
+
+    /// How an attempt has ended.
+    fn record(&self, listed: &Listed, error: Option<&Error>) {
+        let (model, backend) = (&*self.request.model, &*listed.member.name);
+        let outcome = match error {
+            None => "done",
+            Some(error) if error.kind == ErrorKind::Overloaded => "overloaded",
+            Some(error) if error.kind.is_callers_fault() => "refused",
+            Some(error) => {
+                tracing::warn!(backend, "{error}");
+                listed.member.failed(error);
+                "failed"
+            }
+        };
+        self.router.counters.attempt(model, backend, outcome);
+        if let Some((_, canary)) = self.route.canary.as_ref().filter(|_| self.is_canary(listed))
+            && ["done", "failed"].contains(&outcome)
+            && canary.record(error.is_some())
+        {
+            tracing::warn!(
+                model,
+                backend,
+                "the canary is withdrawn, since its error rate has passed `max_error_rate`"
+            );
+        }
+    }
+}

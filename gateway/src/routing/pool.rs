@@ -1,0 +1,180 @@
+//! A backend of the config: one engine, or all that its host name stands for.
+
+use std::collections::BTreeSet;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures::future::join_all;
+use roundhouse_api::{Backend, Error, ErrorKind};
+use tokio::sync::{Notify, oneshot};
+use tokio::time::sleep;
+
+use super::{Member, lock};
+
+const MAX_MEMBERS: usize = 1024;
+
+/// Makes the backend for one address of a pool, or for its only engine.
+pub type Opener = Box<dyn Fn(Option<SocketAddr>) -> Arc<dyn Backend> + Send + Sync>;
+
+pub struct PoolSettings {
+    /// The host name and port, if each of the name's addresses is an engine.
+    pub name: Option<(String, u16)>,
+    pub max_concurrent: Option<usize>,
+    pub probe_every: Duration,
+    /// It runs in this process, brings its own tokenizer, and is part of `/health`.
+    pub is_local: bool,
+}
+
+pub struct Pool {
+    pub name: Arc<str>,
+    pub(super) line: usize,
+    pub settings: PoolSettings,
+    open: Opener,
+    /// An error only until the name first resolves.
+    members: Mutex<Result<Arc<[Arc<Member>]>, Error>>,
+    changed: Arc<Notify>,
+}
+
+impl Pool {
+    pub fn new(
+        name: &str,
+        line: usize,
+        settings: PoolSettings,
+        open: Opener,
+        changed: Arc<Notify>,
+    ) -> Arc<Self> {
+        let members =
+            Mutex::new(Err(Error::new(ErrorKind::Unreachable, "the engine's host name has no address")));
+        Arc::new(Self { name: name.into(), line, settings, open, members, changed })
+    }
+
+    pub fn members(&self) -> Result<Arc<[Arc<Member>]>, Error> {
+        lock(&self.members).clone()
+    }
+
+    /// Finds the engines and probes each once, then goes on doing both for as long as the pool lives.
+    pub async fn start(self: &Arc<Self>) {
+        join_all(self.resolve().await.iter().map(|member| member.probe())).await;
+        self.members().iter().flat_map(|members| members.iter()).for_each(|member| self.watch(member, true));
+        let (pool, every) = (Arc::downgrade(self), self.settings.probe_every);
+        if self.settings.name.is_some() {
+            tokio::spawn(async move {
+                while let ((), Some(pool)) = (sleep(every).await, pool.upgrade()) {
+                    pool.resolve().await.iter().for_each(|member| pool.watch(member, false));
+                }
+            });
+        }
+    }
+
+    /// Returns the members that are new. One that has gone finishes its requests, and gets no more.
+    async fn resolve(&self) -> Vec<Arc<Member>> {
+        let addresses = match &self.settings.name {
+            Some(name) => Vec::from_iter(look_up(name.clone()).await.into_iter().map(Some)),
+            None => vec![None],
+        };
+        let old = self.members().unwrap_or_default();
+        // A name server's failure is no reason to drop engines that work. Probes find those that do not.
+        if addresses.is_empty() || addresses.iter().eq(old.iter().map(|member| &member.address)) {
+            return vec![];
+        }
+        let mut new = Vec::new();
+        let member = |address| {
+            old.iter().find(|member| member.address == address).cloned().unwrap_or_else(|| {
+                let (backend, seats) = ((self.open)(address), self.settings.max_concurrent);
+                let member = Arc::new(Member::new(
+                    self.name.clone(),
+                    address,
+                    backend,
+                    self.line,
+                    seats,
+                    self.changed.clone(),
+                ));
+                new.push(member.clone());
+                member
+            })
+        };
+        let members = Arc::<[_]>::from_iter(addresses.into_iter().map(member));
+        if self.settings.name.is_some() {
+            tracing::info!(backend = &*self.name, addresses = members.len(), "its host name has resolved");
+        }
+        *lock(&self.members) = Ok(members);
+        self.changed.notify_waiters();
+        new
+    }
+
+    /// Each has its own task, so that one which hangs delays no other's probes.
+    fn watch(&self, member: &Arc<Member>, is_probed: bool) {
+        let (member, every) = (Arc::downgrade(member), self.settings.probe_every);
+        tokio::spawn(async move {
+            let mut wait = if is_probed { every } else { Duration::ZERO };
+            while let ((), Some(member)) = (sleep(wait).await, member.upgrade()) {
+                let is_well = member.probe().await.is_ok() || member.offer().is_ok();
+                wait = if is_well { every } else { every.min(Duration::from_secs(1)) };
+            }
+        });
+    }
+
+    pub(super) async fn local_health(&self) -> Result<(), Error> {
+        for member in
+            self.members().iter().filter(|_| self.settings.is_local).flat_map(|members| members.iter())
+        {
+            member.backend.probe().await?;
+        }
+        Ok(())
+    }
+}
+
+/// Of one family, since a machine with an address of each is still one engine.
+async fn look_up(name: (String, u16)) -> Vec<SocketAddr> {
+    // The few blocking threads are for tokenizing, and a lookup can hang.
+    let (answer, answered) = oneshot::channel();
+    let _ = std::thread::Builder::new()
+        .spawn(move || answer.send(name.to_socket_addrs().map(BTreeSet::from_iter)));
+    let found = answered.await.ok().and_then(Result::ok).unwrap_or_default();
+    let has_v4 = found.iter().any(SocketAddr::is_ipv4);
+    found.into_iter().filter(|address| address.is_ipv4() == has_v4).take(MAX_MEMBERS).collect()
+}
+
+#[cfg(test)]
+pub(super) mod tests {
+    use async_trait::async_trait;
+    use roundhouse_api::{Generation, Outputs, Status};
+
+    use super::*;
+
+    pub struct Dead;
+
+    #[async_trait]
+    impl Backend for Dead {
+        async fn probe(&self) -> Result<Status, Error> {
+            Err(Error::new(ErrorKind::Unavailable, "dead"))
+        }
+        fn accepts(&self, _: &Generation) -> Result<(), Error> {
+            unreachable!()
+        }
+        async fn generate(&self, _: Generation) -> Result<Outputs, Error> {
+            unreachable!()
+        }
+    }
+
+    pub fn member(seats: usize) -> Arc<Member> {
+        Arc::new(Member::new("a".into(), None, Arc::new(Dead), 0, Some(seats), Arc::default()))
+    }
+
+    /// C22
+    #[tokio::test]
+    async fn a_dead_engine_fails_health_only_if_it_is_local() {
+        for is_local in [true, false] {
+            let settings = PoolSettings {
+                name: None,
+                max_concurrent: None,
+                probe_every: Duration::from_secs(1),
+                is_local,
+            };
+            let pool = Pool::new("a", 0, settings, Box::new(|_| Arc::new(Dead)), Arc::default());
+            pool.start().await;
+            assert_eq!(pool.local_health().await.is_err(), is_local);
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! A model's name, and the backends behind it.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use anyhow::Result;
+use roundhouse_adapt::Model;
+use tokio::task::spawn_blocking;
+
+use super::Pool;
+use super::balance::{Balance, Balancer};
+use super::canary::Canary;
+use crate::config::{Config, ModelEntry};
+use crate::hub::Source;
+
+pub struct Route {
+    /// Those that share the load.
+    pub(super) backends: Vec<Target>,
+    pub(super) fallbacks: Vec<Target>,
+    pub(super) canary: Option<(Target, Canary)>,
+    /// With the share of requests that it sees.
+    pub(super) shadow: Option<(Target, f64)>,
+    pub(super) balancer: Arc<Mutex<Balancer>>,
+    pub(super) follows_prefixes: bool,
+    pub(super) retries: u32,
+    pub(super) continuations: u32,
+    pub forward_fields: Vec<String>,
+}
+
+/// A backend, with the tokenizer and template that go with it.
+#[derive(Clone)]
+pub(super) struct Target {
+    pub(super) pool: Arc<Pool>,
+    pub(super) model: Arc<Model>,
+    pub(super) weight: f64,
+    /// It is known to run the weights that the model's name stands for. A fallback may run any.
+    pub(super) is_the_model: bool,
+}
+
+/// Each backend's tokenizer. `own` has the model of each local backend, and `given` the entry's `tokenizer`.
+pub fn model_folders<'a, T>(
+    entry: &'a ModelEntry,
+    given: Option<&'a T>,
+    own: &'a BTreeMap<String, T>,
+) -> impl Iterator<Item = (&'a String, Option<&'a T>)> {
+    let shared = given.or_else(|| entry.backends.iter().find_map(|name| own.get(name.get_ref())));
+    entry.all_backends().map(move |name| {
+        // A local fallback may be another model, so it keeps its own tokenizer.
+        let follows = shared.is_some() && entry.same_model.contains(name)
+            || given.is_some() && entry.backends.contains(name);
+        (name.get_ref(), own.get(name.get_ref()).filter(|_| !follows).or(shared))
+    })
+}
+
+pub(super) async fn load_models(
+    config: &Config,
+    entry: &ModelEntry,
+    own: &BTreeMap<String, PathBuf>,
+) -> Result<BTreeMap<String, Arc<Model>>> {
+    let given = match &entry.tokenizer {
+        Some(name) => Some(Source::find(&name.0, &config.folder)?.tokenizer().await?),
+        None => None,
+    };
+    let (mut models, mut loaded) = (BTreeMap::new(), BTreeMap::<Option<PathBuf>, Arc<Model>>::new());
+    for (name, folder) in model_folders(entry, given.as_ref(), own) {
+        let identity = folder.map(|folder| folder.canonicalize()).transpose()?;
+        if !loaded.contains_key(&identity) {
+            let (folder, settings) = (folder.cloned(), entry.settings(&config.folder));
+            let model = spawn_blocking(move || Model::load(folder.as_deref(), settings)).await??;
+            loaded.insert(identity.clone(), Arc::new(model));
+        }
+        models.insert(name.clone(), loaded[&identity].clone());
+    }
+    Ok(models)
+}
+
+impl Route {
+    pub(super) fn new(
+        entry: &ModelEntry,
+        pools: &BTreeMap<String, Arc<Pool>>,
+        models: BTreeMap<String, Arc<Model>>,
+    ) -> Self {
+        let target = |name: &toml::Spanned<String>| {
+            let pool = pools[name.get_ref()].clone();
+            let repeats = entry.backends.iter().filter(|other| *other == name).count();
+            Target {
+                model: models[name.get_ref()].clone(),
+                weight: entry.weights.get(name).map_or(1.0, |weight| weight.get().into())
+                    * repeats.max(1) as f64,
+                // A local one shares a `Model` with the others only if its weights are in the tokenizer's folder.
+                is_the_model: repeats > 0 || entry.same_model.contains(name) || pool.settings.is_local,
+                pool,
+            }
+        };
+        let sharing = entry
+            .backends
+            .iter()
+            .enumerate()
+            .filter(|(index, name)| !entry.backends[..*index].contains(name));
+        let balance = entry.balance.unwrap_or_default();
+        Self {
+            backends: sharing.map(|(_, name)| target(name)).collect(),
+            fallbacks: entry.fallbacks.iter().map(target).collect(),
+            canary: entry.canary.as_ref().map(|canary| (target(&canary.backend), Canary::new(canary))),
+            shadow: entry.shadow.as_ref().map(|shadow| (target(&shadow.backend), shadow.share.0)),
+            balancer: Arc::new(Balancer::new(balance).into()),
+            follows_prefixes: balance == Balance::Affinity,
+            // Enough to reach the last fallback.
+            retries: entry.retries.unwrap_or(2.max(entry.backends.len() + entry.fallbacks.len() - 1) as u32),
+            continuations: entry.continuations.unwrap_or(1),
+            forward_fields: entry.forward_fields.clone(),
+        }
+    }
+
+    pub fn can_chat(&self) -> bool {
+        self.backends.iter().chain(&self.fallbacks).any(|target| target.model.can_chat())
+    }
+
+    /// `None` if there is no canary.
+    pub fn has_withdrawn_its_canary(&self) -> Option<bool> {
+        self.canary.as_ref().map(|(_, canary)| canary.is_withdrawn())
+    }
+}

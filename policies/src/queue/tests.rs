@@ -1,0 +1,82 @@
+use super::*;
+
+/// A request is its tenant's number, its size and its tab.
+#[derive(Default)]
+struct Line {
+    queue: FairQueue<(usize, usize, Tab)>,
+    arrivals: u64,
+}
+
+impl Line {
+    fn join(&mut self, tenant: usize, weight: u32, size: usize) {
+        let name = tenant.to_string().into();
+        let tab = self.queue.arrive(&name, weight.try_into().unwrap());
+        self.arrivals += 1;
+        self.queue.push(&name, self.arrivals, (tenant, size, tab));
+    }
+
+    fn serve(&mut self) -> (usize, usize) {
+        let (tenant, size, tab) = self.queue.take(|_| Fit::Good).unwrap();
+        tab.charge(size);
+        (tenant, size)
+    }
+}
+
+#[test]
+fn busy_tenants_receive_tokens_by_weight_whatever_their_requests_are_like() {
+    for seed in 0..50 {
+        let (mut rng, mut line) = (fastrand::Rng::with_seed(seed), Line::default());
+        let tenants = Vec::from_iter((0..rng.usize(2..6)).map(|_| (rng.u32(1..5), rng.usize(1..500))));
+        for (tenant, (weight, largest)) in tenants.iter().enumerate() {
+            (0..rng.usize(2..40)).for_each(|_| line.join(tenant, *weight, *largest));
+        }
+        let mut received = vec![0.0; tenants.len()];
+        for _ in 0..2000 {
+            let (tenant, size) = line.serve();
+            let (weight, largest) = tenants[tenant];
+            received[tenant] += size as f64 / f64::from(weight);
+            line.join(tenant, weight, rng.usize(1..=largest));
+            // The paper's bound: no two are further apart than one request.
+            assert!(received.iter().all(|a| received.iter().all(|b| a - b < 510.0)), "{received:?}");
+        }
+    }
+}
+
+#[test]
+fn a_newcomer_is_next_and_neither_idling_nor_using_idle_capacity_is_remembered() {
+    let mut line = Line::default();
+    line.join(1, 1, 1_000_000);
+    line.serve();
+    (0..100).for_each(|_| line.join(0, 1, 10));
+    (0..10).for_each(|_| drop(line.serve()));
+    line.join(1, 1, 10);
+    assert_eq!(line.serve().0, 1);
+
+    (0..40).for_each(|_| line.join(2, 1, 10));
+    assert_eq!((0..40).filter(|_| line.serve().0 == 2).count(), 20);
+}
+
+#[test]
+fn a_better_fit_goes_first_but_starves_nobody_and_no_seat_stays_free() {
+    let mut line = Line::default();
+    let fit = |(_, size, _): &(usize, usize, Tab)| [Fit::No, Fit::Poor, Fit::Good][*size];
+    (0..2).for_each(|size| line.join(0, 1, size));
+    let turns = (0..100).position(|_| {
+        line.join(0, 1, 2);
+        line.queue.take(fit).unwrap().1 == 1
+    });
+    assert_eq!(turns, Some(PATIENCE));
+    line.join(0, 1, 1);
+    assert_eq!([(); 3].map(|()| line.queue.take(fit).map(|request| request.1)), [Some(2), Some(1), None]);
+}
+
+#[test]
+fn the_heaviest_tenants_newest_request_is_shed() {
+    let mut line = Line::default();
+    for (tenant, size) in [(0, 5), (0, 5), (1, 9), (0, 0)] {
+        line.join(tenant, 1, size);
+    }
+    assert_eq!(line.queue.heaviest(|request| request.1), Some((10, "0".into(), 2)));
+    line.queue.remove("0", 2);
+    assert_eq!(line.queue.heaviest(|request| request.1), Some((9, "1".into(), 3)));
+}
