@@ -7,6 +7,7 @@ mod access;
 mod chat;
 mod completions;
 mod connections;
+mod engines;
 mod hub;
 mod llamacpp;
 mod real;
