@@ -44,7 +44,7 @@ impl<'a> Choice<'a> {
         }
     }
 
-    pub fn text(&mut self, x: &Exchange, run: &Run, step: &Step, ids: &[u32]) -> Value {
+    pub fn text(&mut self, x: &Exchange, run: &Run, step: &Step, ids: &[u32]) -> Vec<Value> {
         let (body, vllm, first) = (self.body, matches!(x.kind, Vllm | Nim), run.ids.len() == 1);
         let with_ids = body["return_token_ids"] == true && (vllm || x.kind == Sglang);
         let (mut text, mut drawn) =
@@ -79,7 +79,16 @@ impl<'a> Choice<'a> {
         if x.kind == Trtllm && body["detokenize"] == false {
             (choice["text"], choice["token_ids"]) = (json!(""), json!(ids));
         }
+        if x.kind != Dynamo {
+            return vec![choice];
+        }
+        // Dynamo leaves out what is null, and gives `length` a chunk of its own.
+        let full = step.end == Some(End::Length);
         choice
+            .as_object_mut()
+            .unwrap()
+            .retain(|name, value| !(value.is_null() || full && name == "finish_reason"));
+        [choice].into_iter().chain(full.then(|| json!({"text": "", "finish_reason": "length"}))).collect()
     }
 
     /// The older form of logprobs, whose alternatives include the chosen token.
@@ -107,7 +116,7 @@ impl<'a> Choice<'a> {
 
     pub fn chat(&mut self, x: &Exchange, step: &Step, withheld: bool) -> Vec<Value> {
         // These send a chunk only for text, and then one that has nothing but the finish reason.
-        let sparse = matches!(x.kind, OpenAi | LlamaCpp | Ollama | Sglang);
+        let sparse = matches!(x.kind, OpenAi | LlamaCpp | Ollama | Sglang | Dynamo);
         if x.kind == Ollama {
             self.waiting.clear();
         }

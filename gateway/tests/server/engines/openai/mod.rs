@@ -96,9 +96,9 @@ pub fn generate(x: &mut Exchange) -> Answer {
                     _ => false,
                 };
             generated += usize::from(!withheld);
-            let ids = if withheld { vec![] } else { vec![step.drawn.token] };
+            let mut ids = if withheld { vec![] } else { vec![step.drawn.token] };
             let choices =
-                if chat { choice.chat(x, &step, withheld) } else { vec![choice.text(x, &run, &step, &ids)] };
+                if chat { choice.chat(x, &step, withheld) } else { choice.text(x, &run, &step, &ids) };
             for mut choice in choices {
                 choice["index"] = index.into();
                 let mut chunk = chunk(json!([choice]));
@@ -109,7 +109,7 @@ pub fn generate(x: &mut Exchange) -> Answer {
                 }
                 let extra = body["nvext"]["extra_fields"].as_array().filter(|_| kind == Dynamo);
                 if extra.is_some_and(|names| names.contains(&"completion_token_ids".into())) {
-                    chunk["nvext"] = json!({"completion_token_ids": ids});
+                    chunk["nvext"] = json!({"completion_token_ids": std::mem::take(&mut ids)});
                 }
                 match held.take() {
                     Some(earlier) => x.send(joined(&earlier, chunk))?,

@@ -106,6 +106,7 @@ pub fn values(x: &mut Exchange, body: &Value, chat: bool) -> Answer<Value> {
             within(&values, &[("top_p", ABOVE_ZERO, 1.0), ("top_k", -1.0, ANY), ("min_p", 0.0, 1.0)])?;
             within(&values, &[("repetition_penalty", ABOVE_ZERO, 2.0)])?;
             require(items(&values["stop_token_ids"]).len() <= 32, "Maximum of 32 stop token IDs allowed")?;
+            require(values["stop"] != json!([]), "Validation: Stop sequences array cannot be empty")?;
             // Checked, and then read by no worker.
             values["logit_bias"] = Value::Null;
         }
