@@ -27,7 +27,7 @@ impl Summary {
         self.usage.count(event);
         match event {
             Event::Text { choice, text, .. } => {
-                drop(self.choices.entry(*choice).or_default().0.update(text.as_bytes()))
+                self.choices.entry(*choice).or_default().0.update(text.as_bytes());
             }
             Event::Finished { choice, reason } => self.choices.entry(*choice).or_default().1 = Some(*reason),
             _ => {}

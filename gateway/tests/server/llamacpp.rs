@@ -114,7 +114,7 @@ fn the_engines_refusals_keep_their_meaning_and_are_never_a_200() {
 fn backends_take_turns_and_a_fallback_serves_what_they_cannot() {
     let (a, b) = (Fake::agreeable(), Fake::agreeable());
     let local = "[backends.local]\ndriver = 'native'\nmodel = 'tiny'\nthreads = 1";
-    let model = "[models.m]\nbackends = ['a', 'b']\nfallbacks = ['local']\ntokenizer = 'tiny'";
+    let model = "[models.m]\nbackends = ['a', 'b']\nfallbacks = ['local']\ntokenizer = 'tiny'\nbalance = 'round-robin'";
     let server =
         Server::with_config(&Model::random(), &[&a.backend("a"), &b.backend("b"), local, model].join("\n"));
     let served_by = |fields| server.chat(fields).ok().header("x-roundhouse-backend").unwrap().to_owned();

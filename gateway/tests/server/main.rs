@@ -1,16 +1,20 @@
 //! The `roundhouse` binary, from outside.
 //!
-//! Most tests serve tiny models that they generate, or a scripted stand-in for llama-server. Those in
+//! Most tests serve tiny models that they generate, or stand-ins for other engines. Those in
 //! `real` need more, and are ignored unless asked for; `.ci/run` provides for them.
 
 mod access;
 mod chat;
 mod completions;
 mod connections;
+mod drivers;
 mod engines;
+mod fleet;
 mod hub;
 mod llamacpp;
+mod plugin;
 mod real;
+mod routing;
 mod startup;
 mod support;
 mod validation;

@@ -57,12 +57,12 @@ pub(super) const TGI: Dialect = Dialect {
     checks_names: false,
     describe: |client, offer| Box::pin(describe(client, offer)),
     gauges: Some(Gauges { path: "/metrics", running: "tgi_batch_current_size", waiting: "tgi_queue_size" }),
-    habits: |client, _, chat| {
+    habits: |client, offer, chat| {
         Box::pin(async move {
             let rendered = client.post("/chat_tokenize", &chat).await.unwrap_or_default();
-            Habits {
-                prompt: rendered["templated_text"].as_str().map(|text| Rendering::Text(text.into())),
-                ..Habits::default()
+            match rendered["templated_text"].as_str() {
+                Some(text) => Habits { prompt: Some(Rendering::Text(text.into())), ..Habits::default() },
+                None => openai::counted_habits(client, offer, chat).await,
             }
         })
     },

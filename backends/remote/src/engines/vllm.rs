@@ -40,11 +40,18 @@ pub(super) const VLLM: Dialect = Dialect {
         waiting: "vllm:num_requests_waiting",
     }),
     busy_is_503: true,
-    habits: |client, _, chat| {
+    habits: |client, offer, chat| {
         Box::pin(async move {
             let tokenized = client.post("/tokenize", &chat).await.unwrap_or_default();
-            let prompt = Vec::deserialize(&tokenized["tokens"]).ok().map(Rendering::Tokens);
-            Habits { prompt, follows_generation_config: true, ..Habits::default() }
+            match Vec::deserialize(&tokenized["tokens"]) {
+                Ok(ids) => Habits {
+                    prompt: Some(Rendering::Tokens(ids)),
+                    follows_generation_config: true,
+                    ..Habits::default()
+                },
+                // A proxy in front of it may pass only OpenAI's routes.
+                Err(_) => openai::model_habits(client, offer, chat).await,
+            }
         })
     },
     ..ENGINE

@@ -68,6 +68,9 @@ pub fn fitted(x: &Exchange, body: &Value) -> Answer<Vec<u32>> {
 pub fn generate(x: &mut Exchange) -> Answer {
     let (mut body, chat) = (x.seen.body.clone(), x.path() == "/api/chat");
     let options = body.get("options").filter(|options| !options.is_null()).cloned().unwrap_or(json!({}));
+    if chat && body["_debug_render_only"] == true {
+        return x.reply(200, json!({"_debug_info": {"rendered_template": x.model.render(&body)?}}));
+    }
     shaped(body["stream"] != false, "this stand-in only streams")?;
     shaped(body["prompt"].is_null() || body["prompt"].is_string(), "cannot unmarshal prompt into a string")?;
     let plain = items(&body["messages"]).iter().all(|message| !message["content"].is_array());

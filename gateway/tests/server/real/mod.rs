@@ -1,13 +1,15 @@
-//! Against real things: SmolLM2, transformers' outputs, OpenAI's schemas and client, and llama-server.
+//! Against real things: SmolLM2, transformers' outputs, OpenAI's schemas and client, llama-server and Ollama.
 
+mod alike;
 mod llama_server;
+mod processes;
 mod reference;
 mod schema;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::support::Server;
+use crate::support::{Server, eventually};
 
 const SMOL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
@@ -25,6 +27,21 @@ fn serve(arguments: &[&str]) -> Server {
     let mut command = Command::new(env!("CARGO_BIN_EXE_roundhouse"));
     command.arg("serve").args(arguments);
     Server::spawn(command, tempfile::tempdir().unwrap())
+}
+
+/// Serves SmolLM2 as "native", and as each of `backends` under that backend's name. `more` is added to the config.
+fn in_front_of(backends: &[(&str, &str)], more: &str) -> Server {
+    let lines = backends.iter().map(|(name, settings)| {
+        format!("backends.{name} = {{ {settings} }}\nmodels.{name} = {{ backends = ['{name}'], tokenizer = '{SMOL}' }}\n")
+    });
+    let native = format!(
+        "backends.local = {{ driver = 'native', model = '{SMOL}' }}\nmodels.native.backends = ['local']\n"
+    );
+    let config = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&config, native + &lines.collect::<String>() + more).unwrap();
+    let server = serve(&["--config", config.path().to_str().unwrap()]);
+    eventually("the engines answer", || server.metric("backend_engines", "") > backends.len() as f64);
+    server
 }
 
 #[test]

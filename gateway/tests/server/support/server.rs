@@ -230,6 +230,19 @@ impl Reply {
         counts
     }
 
+    /// The backend that served it.
+    #[track_caller]
+    pub fn backend(&self) -> String {
+        self.header("x-roundhouse-backend").expect(&self.text).to_owned()
+    }
+
+    /// The message of the error event that must end this stream.
+    #[track_caller]
+    pub fn late_error(&self) -> String {
+        assert!(self.status == 200 && !self.text.contains("[DONE]"), "{}", self.text);
+        self.objects().pop().unwrap()["error"]["message"].as_str().expect(&self.text).to_owned()
+    }
+
     /// Checks the status and OpenAI's shape, and returns the error.
     #[track_caller]
     pub fn error(&self, status: u16, message_part: &str) -> Value {

@@ -1,0 +1,7 @@
+//! Every driver, against a stand-in that is as strict as its engine.
+
+mod alike;
+mod discovery;
+mod faults;
+mod hosted;
+mod levels;
