@@ -106,7 +106,8 @@ impl Choice {
         if let (Some(transcript), Some(tokenizer)) = (&mut self.transcript, self.model.tokenizer())
             && !Self::keeps_partial_characters(&job.generation)
         {
-            transcript.drop_partial(tokenizer);
+            self.usage.output_tokens =
+                self.usage.output_tokens.saturating_sub(transcript.drop_partial(tokenizer));
             self.characters = Characters::default();
         }
         Run { job, before: self.generated(), at_least: 0, counts: Counts::default() }

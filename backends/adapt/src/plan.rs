@@ -208,12 +208,13 @@ impl Draft {
             }
             Input::Chat(_) => return cannot("only its engine knows its tokens"),
         };
-        job.room = job.room.saturating_sub(choice.generated());
+        let kept = choice.generated().saturating_sub(transcript.shortfall(&ids));
+        job.room = job.room.saturating_sub(kept);
         if job.room > 0 {
             job.room = job.room.min(self.room("prompt", job.prompt_tokens + ids.len(), offer)?);
         }
         generation.max_tokens = Some(job.room);
-        generation.min_tokens = generation.min_tokens.saturating_sub(choice.generated());
+        generation.min_tokens = generation.min_tokens.saturating_sub(kept);
         Ok(job)
     }
 }

@@ -32,7 +32,16 @@ impl Transcript {
         }
     }
 
-    pub(crate) fn drop_partial(&mut self, tokenizer: &Tokenizer) {
-        *self = Self { ids: self.ids(tokenizer, false), partial: None };
+    /// How many fewer ids that is than were generated.
+    pub(crate) fn shortfall(&self, ids: &[u32]) -> usize {
+        self.ids.len().saturating_sub(ids.len())
+    }
+
+    /// Returns the shortfall.
+    pub(crate) fn drop_partial(&mut self, tokenizer: &Tokenizer) -> usize {
+        let ids = self.ids(tokenizer, false);
+        let shortfall = self.shortfall(&ids);
+        *self = Self { ids, partial: None };
+        shortfall
     }
 }

@@ -69,7 +69,7 @@ pub enum Output {
         cached_tokens: usize,
         scores: Vec<Scores>,
     },
-    /// The engine has read more of the prompt.
+    /// The engine is at work, and has nothing to show yet.
     Progress,
     Token(Token),
     /// One token or more: the engine does not say. `scores` has each with what it spells.

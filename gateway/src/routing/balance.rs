@@ -80,14 +80,18 @@ impl Balancer {
                 Balance::LeastLoad => [load(one) / one.weight, behind, 0.0],
                 Balance::Affinity => {
                     // A conversation that moves loses all its KV. A popular opening is soon cached everywhere.
-                    let has_room = if one.seen.is_private {
-                        load(one) < 1.5 * fair_load + 4.0
+                    let (Match { length, is_private }, excess) =
+                        (one.seen, (load(one) - fair_load).floor().max(0.0));
+                    let has_room =
+                        load(one) < 1.25 * fair_load + 2.0 && recent(one) < 1.1 * fair_recent + 0.5;
+                    if is_private && load(one) < 1.5 * fair_load + 4.0 {
+                        [0.0, -(length as f64), behind]
+                    } else if excess == 0.0 && recent(one) + 1.0 < 0.5 * fair_recent {
+                        [1.0, 0.0, behind]
+                    } else if length > 0 && has_room {
+                        [2.0, -(length as f64), behind]
                     } else {
-                        load(one) < 1.25 * fair_load + 2.0 && recent(one) < 1.2 * fair_recent + 1.0
-                    };
-                    match one.seen.length {
-                        length if length > 0 && has_room => [-(length as f64), 0.0, behind],
-                        _ => [0.0, (load(one) - fair_load).floor().max(0.0), behind],
+                        [3.0, excess, behind]
                     }
                 }
             }
@@ -168,6 +172,6 @@ mod tests {
         assert_eq!(served(Balance::Affinity, &all, 200)[2], 0);
         all[2].member.seated.store(0, Relaxed);
         all[2].seen.is_private = false;
-        assert!((55..70).contains(&served(Balance::Affinity, &all, 200)[2]));
+        assert!((52..65).contains(&served(Balance::Affinity, &all, 200)[2]));
     }
 }

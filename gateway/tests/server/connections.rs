@@ -3,6 +3,7 @@
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::process::Command;
+use std::sync::{Arc, Barrier};
 
 use serde_json::json;
 
@@ -121,14 +122,16 @@ fn old_or_broken_http_gets_an_answer() {
 
 #[test]
 fn sigterm_lets_an_open_stream_finish() {
-    let fake = Fake::llama_server(Script::Endless("x".repeat(1000)));
+    let barrier = Arc::new(Barrier::new(2));
+    let fake = Fake::llama_server(Script::Paused(token("a", 1, 1), barrier.clone(), finished("eos", 1)));
     let mut server = Server::over(&fake, "", "");
-    let mut stream = BufReader::new(server.open(json!({"stream": true, "max_tokens": 15_000})));
+    let mut stream = BufReader::new(server.open(json!({"stream": true})));
     read_until(&mut stream, "data:");
     assert!(
         Command::new("sh").args(["-c", &format!("kill {}", server.process.id())]).status().unwrap().success()
     );
     eventually("the server is stopping", || server.log().contains("stopping"));
+    barrier.wait();
     read_until(&mut stream, "[DONE]");
     assert!(server.process.wait().unwrap().success());
 }

@@ -83,19 +83,23 @@ pub(super) fn read(event: &[u8], _: &Generation, _: &mut Tally) -> Result<Chunk,
 
     let Delta { content, refusal, reasoning, reasoning_content } = choice.delta.unwrap_or_default();
     let reasoning = [reasoning_content, reasoning].into_iter().flatten().find(|text| !text.is_empty());
-    let text: String = [content, refusal].into_iter().flatten().collect();
+    let mut text: String = [content, refusal].into_iter().flatten().collect();
     let entries = choice.logprobs.and_then(|logprobs| logprobs.content).unwrap_or_default();
     let mut scores = Vec::from_iter(entries.into_iter().map(Entry::scores));
-    drop_end_token(&text, &mut scores, chunk.finish);
+    trim_end(&mut text, &mut scores, chunk.finish);
     let has_text = !text.is_empty() || (!scores.is_empty() && reasoning.is_none());
     chunk.outputs.extend(reasoning.map(Output::Reasoning));
     chunk.outputs.extend(has_text.then_some(Output::Text { text, scores }));
     Ok(chunk)
 }
 
-/// Some engines score the end token, which is in no text.
-pub(super) fn drop_end_token(text: &str, scores: &mut Vec<(Vec<u8>, Scores)>, finish: Option<FinishReason>) {
-    scores.pop_if(|(bytes, _)| {
-        finish == Some(FinishReason::Stop) && (bytes.is_empty() || !text.as_bytes().ends_with(bytes))
-    });
+/// Drops the score that some engines give the end token, and the U+FFFD for a character that the limit cut short.
+pub(super) fn trim_end(text: &mut String, scores: &mut Vec<(Vec<u8>, Scores)>, finish: Option<FinishReason>) {
+    match finish {
+        Some(FinishReason::Stop) => {
+            drop(scores.pop_if(|(bytes, _)| bytes.is_empty() || !text.as_bytes().ends_with(bytes)))
+        }
+        Some(FinishReason::Length) => text.truncate(text.trim_end_matches(char::REPLACEMENT_CHARACTER).len()),
+        _ => {}
+    }
 }

@@ -4,7 +4,7 @@ use roundhouse_api::{Alternative, Error, Generation, Input, Output, Scores, Toke
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::chat::{Entry, Usage, drop_end_token};
+use super::chat::{Entry, Usage, trim_end};
 use crate::client::parse;
 use crate::stream::{Chunk, Tally, finish_reason};
 
@@ -84,7 +84,7 @@ pub(super) fn read(event: &[u8], job: &Generation, tally: &mut Tally) -> Result<
         chunk.prompt_scores =
             scores.drain(..prompt.len().min(scores.len())).skip(1).map(|row| row.1).collect();
     }
-    let (ids, text) = (
+    let (ids, mut text) = (
         choice.token_ids.or(nvext.unwrap_or_default().completion_token_ids),
         choice.text.unwrap_or_default(),
     );
@@ -96,7 +96,7 @@ pub(super) fn read(event: &[u8], job: &Generation, tally: &mut Tally) -> Result<
         }
         // An engine too old to give ids still gives their text.
         None => {
-            drop_end_token(&text, &mut scores, chunk.finish);
+            trim_end(&mut text, &mut scores, chunk.finish);
             chunk
                 .outputs
                 .extend((!text.is_empty() || !scores.is_empty()).then_some(Output::Text { text, scores }));

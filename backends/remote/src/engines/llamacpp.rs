@@ -17,6 +17,9 @@ use crate::probe::positive;
 use crate::refusal::bad_backend;
 use crate::stream::{Chunk, Tally, finish_reason};
 
+/// The largest prime of 32 bits.
+const SEEDS: u64 = 4_294_967_291;
+
 /// Its `ignore_eos` does ban the end tokens.
 const SAMPLING: &str = "model temperature top_p top_k min_p presence_penalty frequency_penalty \
     repetition_penalty=repeat_penalty seed logit_bias= ignore_eos adapter= stop";
@@ -98,7 +101,7 @@ pub(super) fn fit_penalties_and_seed(job: &Generation, body: &mut Value) {
         _ => json!(job.offer.context),
     };
     // The largest seed means "random", and no seed means the one that the server was started with.
-    body["seed"] = job.seed.map_or(json!(-1), |seed| json!(seed % u64::from(u32::MAX)));
+    body["seed"] = job.seed.map_or(json!(-1), |seed| json!(seed % SEEDS));
 }
 
 async fn describe(client: &Client, offer: &mut Offer) -> Result<(), Error> {

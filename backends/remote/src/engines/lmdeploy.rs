@@ -15,7 +15,7 @@ const OPENAI: &str = "model seed adapter=model";
 
 const CHAT: Form =
     Form { fields: &[MESSAGES, SAMPLING, OPENAI, "logit_bias chat_template_kwargs"], ..openai::CHAT };
-const TEXT: Form = Form { fields: &[PROMPT, SAMPLING, OPENAI], ..openai::TEXT };
+const TEXT: Form = Form { fields: &[PROMPT, SAMPLING, OPENAI], limits: &[], ..openai::TEXT };
 
 const TOKENS: Form = Form {
     level: Level::Tokens,

@@ -34,6 +34,7 @@ pub(super) const TEXT: Form = Form {
     level: Level::Text,
     path: "/v1/completions",
     fields: &[PROMPT, SAMPLING, "logit_bias adapter=model"],
+    limits: &[("stop", 4.0), ("top_logprobs", 5.0)],
     read: completions::read,
     ..CHAT
 };

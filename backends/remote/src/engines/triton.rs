@@ -83,7 +83,7 @@ struct Event {
     logprobs: Option<String>,
 }
 
-fn read(event: &[u8], _: &Generation, _: &mut Tally) -> Result<Chunk, Error> {
+fn read(event: &[u8], _: &Generation, tally: &mut Tally) -> Result<Chunk, Error> {
     let event: Event = parse(event)?;
     let scored: Option<Vec<Map<String, Value>>> =
         parse(event.logprobs.as_deref().unwrap_or("null").as_bytes())?;
@@ -98,12 +98,23 @@ fn read(event: &[u8], _: &Generation, _: &mut Tally) -> Result<Chunk, Error> {
         top.sort_by(|a, b| b.logprob.total_cmp(&a.logprob));
         Some(Scores { logprob, top })
     });
-    let token =
-        Token { count: event.num_output_tokens, id: None, bytes: Some(event.text_output.into()), scores };
+    // A token is counted with its text. If the engine fails before that, another has to generate it again.
+    let finish = finish_reason(event.finish_reason.as_deref())?;
+    tally.tokens = tally.tokens.saturating_add(event.num_output_tokens);
+    let output = if event.text_output.is_empty() && finish.is_none() {
+        Output::Progress
+    } else {
+        Output::Token(Token {
+            count: std::mem::take(&mut tally.tokens),
+            id: None,
+            bytes: Some(event.text_output.into()),
+            scores,
+        })
+    };
     Ok(Chunk {
-        outputs: vec![Output::Token(token)],
+        outputs: vec![output],
         counts: Counts { prompt: event.num_input_tokens, ..Counts::default() },
-        finish: finish_reason(event.finish_reason.as_deref())?,
+        finish,
         ..Chunk::default()
     })
 }

@@ -11,7 +11,8 @@ const CHAT: Form = Form {
     fields: &[MESSAGES, SAMPLING, EXTRAS, "logit_bias chat_template_kwargs cache_salt"],
     ..openai::CHAT
 };
-const TEXT: Form = Form { fields: &[PROMPT, SAMPLING, EXTRAS, "logit_bias"], ..openai::TEXT };
+const TEXT: Form =
+    Form { fields: &[PROMPT, SAMPLING, EXTRAS, "logit_bias"], limits: CHAT.limits, ..openai::TEXT };
 
 const TOKENS: Form = Form {
     level: Level::Tokens,

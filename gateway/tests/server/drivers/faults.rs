@@ -106,11 +106,11 @@ fn two_retries_are_three_attempts_and_neither_an_overload_nor_a_400_is_held_agai
             engine.requests().len() - before
         };
         for model in models(kind) {
-            // Triton reports a caller's mistake as its own failure, and llama.cpp is never overloaded.
+            // Triton reports a caller's mistake as its own failure, and two engines only ever queue.
             for _ in (0..3).filter(|_| kind != Kind::Triton) {
                 assert_eq!(attempts(&model, Fault::BadRequest, &[400]), 1, "{model}");
             }
-            if kind != Kind::LlamaCpp {
+            if !matches!(kind, Kind::LlamaCpp | Kind::Lmdeploy) {
                 assert_eq!(attempts(&model, Fault::Overloaded, &[429]), 3, "{model}");
             }
         }

@@ -13,10 +13,12 @@ fn without_a_tokenizer_the_engine_counts_and_the_rest_is_still_supplied() {
     let (server, engines) = Fleet::new().of_every_kind("", "");
     for (kind, _) in &engines {
         let model = format!("bare-{}", kind.driver());
+        // LMDeploy does not count the end token.
+        let tokens = SAYING_TOKENS - u64::from(*kind == Lmdeploy);
         let text = server.complete(streamed(&model, json!({"prompt": "A\n", "echo": true, "n": 2})));
         assert_eq!(
             (text.choice(1).0, text.usage()[0], text.usage()[2]),
-            (format!("A\n{SAYING}"), 3, 2 * SAYING_TOKENS),
+            (format!("A\n{SAYING}"), 3, 2 * tokens),
             "{model}"
         );
         server.complete(json!({"model": model, "prompt": [10]})).error(400, "`tokenizer`");
@@ -45,12 +47,7 @@ fn without_a_tokenizer_the_engine_counts_and_the_rest_is_still_supplied() {
             (&json!("h"), 2),
             "{model}"
         );
-        // The end token is counted, but by LMDeploy.
-        assert_eq!(
-            (reply.usage()[0], reply.usage()[2] + u64::from(*kind == Lmdeploy)),
-            (22, SAYING_TOKENS),
-            "{model}"
-        );
+        assert_eq!((reply.usage()[0], reply.usage()[2]), (22, tokens), "{model}");
     }
     server.chat(json!({"model": "bare-vllm", "max_tokens": 32_000})).assert_says(SAYING, "stop");
 }

@@ -51,7 +51,8 @@ fn any_engine_takes_over_with_stops_limits_logprobs_and_choices_intact() {
             server.chat(streamed("m", fields))
         };
         // Inside the emoji.
-        after(5, json!({})).assert_says(SAYING, "stop");
+        let whole = after(5, json!({}));
+        assert_eq!((whole.choice(0).0, whole.usage()[2]), (SAYING.into(), SAYING_TOKENS), "{kind:?}");
         after(9, json!({"stop": " efg"})).assert_says("bcd🚂", "stop");
         let limited = after(1, json!({"max_tokens": 3, "n": 2, "logprobs": true}));
         let scored = limited

@@ -3,7 +3,7 @@
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Barrier, Mutex};
 
 use serde_json::{Value, json};
 
@@ -13,6 +13,8 @@ pub enum Script {
     Pieces(Vec<Vec<u8>>),
     /// The same, but then says nothing until the gateway hangs up.
     Stall(Vec<Vec<u8>>),
+    /// Writes the first, meets the test at the barrier, and writes the second.
+    Paused(Vec<u8>, Arc<Barrier>, Vec<u8>),
     /// Streams tokens with this text until the gateway hangs up.
     Endless(String),
     Status(u16, String),
@@ -130,6 +132,11 @@ fn play(script: Script, socket: &mut TcpStream) -> io::Result<()> {
         Script::Pieces(pieces) => pieces.iter().try_for_each(write_apart),
         Script::Stall(pieces) => {
             pieces.iter().try_for_each(&mut write_apart).and_then(|()| socket.read(&mut [0]).map(drop))
+        }
+        Script::Paused(first, barrier, second) => {
+            write_apart(&first)?;
+            barrier.wait();
+            write_apart(&second)
         }
         Script::Endless(text) => {
             (1..=Fake::CONTEXT).try_for_each(|total| socket.write_all(&token(&text, 1, total)))
