@@ -3,24 +3,44 @@
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
+use async_stream::stream;
 use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt};
-use roundhouse_api::{Error, Event, Reply, Request};
+use roundhouse_api::{Error, ErrorKind, Event, Events, FinishReason, Reply, Request};
 use tower::{Layer, Service};
 
 pub trait Policy: Send + Sync + 'static {
     type Permit: Permit;
 
-    fn admit(&self, request: &Request) -> Result<Self::Permit, Error>;
+    /// `None` admits a request whose reply is of no concern to this policy.
+    fn admit(
+        &self,
+        request: &mut Request,
+    ) -> impl Future<Output = Result<Option<Self::Permit>, Error>> + Send;
 }
 
 /// Lives as long as the reply. What it holds is released by `Drop`, so no way out can leak it.
-pub trait Permit: Send + 'static {
-    /// Sees each event, and the error that ends a reply or prevents it.
-    fn observe(&mut self, _event: Result<&Event, &Error>) {}
+pub trait Permit: Sized + Send + 'static {
+    fn accepted(&mut self, _backend: &Arc<str>) {}
+
+    /// Sees each event but the last, before the caller does.
+    fn observe(&mut self, _event: &Event) -> impl Future<Output = Result<Flow, Error>> + Send {
+        async { Ok(Flow::Pass) }
+    }
+
+    /// Runs before the caller learns of the end. If the caller leaves first, the permit is only dropped.
+    fn end(self, _error: Option<&Error>) -> impl Future<Output = ()> + Send {
+        async {}
+    }
 }
 
 impl Permit for () {}
+
+pub enum Flow {
+    Pass,
+    /// Withholds the event, and finishes the open choices with `length`.
+    Cut,
+}
 
 pub struct PolicyLayer<P>(pub Arc<P>);
 
@@ -45,7 +65,7 @@ impl<P, S: Clone> Clone for Enforce<P, S> {
 
 impl<P: Policy, S> Service<Request> for Enforce<P, S>
 where
-    S: Service<Request, Response = Reply, Error = Error, Future: Send + 'static>,
+    S: Service<Request, Response = Reply, Error = Error, Future: Send> + Clone + Send + 'static,
 {
     type Response = Reply;
     type Error = Error;
@@ -55,16 +75,56 @@ where
         self.inner.poll_ready(context)
     }
 
-    fn call(&mut self, request: Request) -> Self::Future {
-        let admitted = self.policy.admit(&request).map(|permit| (permit, self.inner.call(request)));
+    fn call(&mut self, mut request: Request) -> Self::Future {
+        // The service that was found ready is the one to call.
+        let spare = self.clone();
+        let Self { policy, mut inner } = std::mem::replace(self, spare);
         async move {
-            let (mut permit, reply) = admitted?;
-            let reply = reply.await.inspect_err(|error| permit.observe(Err(error)))?;
-            Ok(Reply {
-                events: reply.events.inspect(move |event| permit.observe(event.as_ref())).boxed(),
-                ..reply
-            })
+            let Some(mut permit) = policy.admit(&mut request).await? else {
+                return inner.call(request).await;
+            };
+            let choices = request.prompts.len() * request.n;
+            match inner.call(request).await {
+                Ok(reply) => {
+                    permit.accepted(&reply.backend);
+                    Ok(Reply { events: watch(reply.events, permit, choices), ..reply })
+                }
+                Err(error) => {
+                    permit.end(Some(&error)).await;
+                    Err(error)
+                }
+            }
         }
         .boxed()
     }
+}
+
+fn watch(mut events: Events, mut permit: impl Permit, choices: usize) -> Events {
+    Box::pin(stream! {
+        let mut finished = Vec::new();
+        let ending = loop {
+            let event = match events.next().await {
+                Some(Ok(Event::Done)) => break Ok(Flow::Pass),
+                Some(Ok(event)) => event,
+                Some(Err(error)) => break Err(error),
+                None => break Err(Error::new(ErrorKind::Internal, "the reply broke off")),
+            };
+            match permit.observe(&event).await {
+                Ok(Flow::Pass) => {}
+                ending => break ending,
+            }
+            if let Event::Finished { choice, .. } = event {
+                finished.push(choice);
+            }
+            yield Ok(event);
+        };
+        drop(events);
+        permit.end(ending.as_ref().err()).await;
+        if let Ok(Flow::Cut) = ending {
+            for choice in (0..choices).filter(|choice| !finished.contains(choice)) {
+                yield Ok(Event::Finished { choice, reason: FinishReason::Length });
+            }
+        }
+        yield ending.map(|_| Event::Done);
+    })
 }

@@ -10,7 +10,7 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 use roundhouse_api::{Error, ErrorKind, Event, Request, Usage};
 
-use crate::{Permit, Policy};
+use crate::{Flow, Permit, Policy};
 
 type Labels<const N: usize> = [(&'static str, String); N];
 
@@ -49,16 +49,16 @@ impl Meter {
 impl Policy for Meter {
     type Permit = Reading;
 
-    fn admit(&self, request: &Request) -> Result<Reading, Error> {
+    async fn admit(&self, request: &mut Request) -> Result<Option<Reading>, Error> {
         let labels = [("tenant", request.caller.tenant.to_string()), ("model", request.model.clone())];
         self.in_flight.get_or_create(&labels).inc();
-        Ok(Reading {
+        Ok(Some(Reading {
             meter: self.clone(),
             labels,
             admitted: Some(Instant::now()),
             usage: Usage::default(),
-            outcome: "cancelled",
-        })
+            outcome: CANCELLED,
+        }))
     }
 }
 
@@ -72,17 +72,28 @@ pub struct Reading {
 }
 
 impl Permit for Reading {
-    fn observe(&mut self, event: Result<&Event, &Error>) {
-        match event.map_err(|error| error.kind) {
-            Ok(Event::Done) => self.outcome = "done",
-            Ok(event) => self.usage.count(event),
-            Err(ErrorKind::RateLimited | ErrorKind::Overloaded) => self.outcome = "limited",
-            Err(kind) if kind.is_callers_fault() => self.outcome = "refused",
-            Err(_) => self.outcome = "failed",
-        }
+    async fn observe(&mut self, event: &Event) -> Result<Flow, Error> {
+        self.usage.count(event);
         if let Some(admitted) = self.admitted.take_if(|_| self.usage.output_tokens > 0) {
             self.meter.first_token.get_or_create(&self.labels).observe(admitted.elapsed().as_secs_f64());
         }
+        Ok(Flow::Pass)
+    }
+
+    async fn end(mut self, error: Option<&Error>) {
+        self.outcome = outcome(error);
+    }
+}
+
+/// The outcome of a request whose caller left before its end.
+pub(crate) const CANCELLED: &str = "cancelled";
+
+pub(crate) fn outcome(error: Option<&Error>) -> &'static str {
+    match error.map(|error| error.kind) {
+        None => "done",
+        Some(ErrorKind::RateLimited | ErrorKind::BudgetSpent | ErrorKind::Overloaded) => "limited",
+        Some(kind) if kind.is_callers_fault() => "refused",
+        Some(_) => "failed",
     }
 }
 

@@ -1,15 +1,25 @@
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::num::NonZeroU32;
+use std::str::FromStr;
 use std::sync::Arc;
+
+use roundhouse_api::{Caller, Rates};
+
+use crate::Money;
 
 /// A team, its keys and its limits. `None` is no limit.
 #[derive(Clone, Default)]
 pub struct Tenant {
     pub name: Arc<str>,
-    pub keys: Vec<String>,
+    pub keys: Vec<Key>,
     pub models: Option<Vec<String>>,
-    pub requests_per_minute: Option<NonZeroU32>,
-    pub max_concurrent: Option<NonZeroU32>,
+    /// For a request that names none.
+    pub default_model: Option<String>,
+    pub rates: Rates,
+    /// For each key, where it has none of its own.
+    pub per_key: Rates,
+    pub per_model: BTreeMap<String, Rates>,
+    pub budget: Budget,
     /// Tenants that name the same group share cached prefixes.
     pub cache_group: Option<String>,
     /// Its share of full backends, and how many of its requests may wait for them, how long. For these
@@ -19,6 +29,45 @@ pub struct Tenant {
     pub queue_timeout_seconds: Option<NonZeroU32>,
 }
 
+/// A key from the config.
+#[derive(Clone, Default)]
+pub struct Key {
+    pub secret: String,
+    pub name: Option<String>,
+    pub rates: Rates,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Budget {
+    pub tokens_per_day: Option<u64>,
+    pub tokens_per_month: Option<u64>,
+    pub cost_per_day: Option<Money>,
+    pub cost_per_month: Option<Money>,
+    pub on_end: OnBudgetEnd,
+}
+
+/// What becomes of a reply that the rest of a budget may not cover.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum OnBudgetEnd {
+    #[default]
+    Truncate,
+    Refuse,
+    Warn,
+}
+
+impl FromStr for OnBudgetEnd {
+    type Err = &'static str;
+
+    fn from_str(word: &str) -> Result<Self, Self::Err> {
+        match word.to_ascii_lowercase().as_str() {
+            "truncate" => Ok(Self::Truncate),
+            "refuse" => Ok(Self::Refuse),
+            "warn" => Ok(Self::Warn),
+            _ => Err("`on_budget_end` must be \"truncate\", \"refuse\" or \"warn\""),
+        }
+    }
+}
+
 impl Tenant {
     pub fn cache_salt(&self) -> Arc<str> {
         match &self.cache_group {
@@ -26,9 +75,27 @@ impl Tenant {
             None => format!("tenant {}", self.name).into(),
         }
     }
-}
 
-/// A policy's state for each tenant that it applies to.
-pub(crate) fn by_name<T>(tenants: &[Tenant], state: impl Fn(&Tenant) -> Option<T>) -> HashMap<Arc<str>, T> {
-    tenants.iter().filter_map(|tenant| Some((tenant.name.clone(), state(tenant)?))).collect()
+    pub fn may_use(&self, model: &str) -> bool {
+        self.models.as_ref().is_none_or(|models| models.iter().any(|allowed| allowed == model))
+    }
+
+    /// One of `models` whose use its budget of money would not count.
+    pub fn unpriced<'a>(
+        &self,
+        models: impl IntoIterator<Item = &'a String>,
+        has_price: impl Fn(&String) -> bool,
+    ) -> Option<&'a String> {
+        self.budget.cost_per_day.or(self.budget.cost_per_month)?;
+        models.into_iter().find(|model| self.may_use(model) && !has_price(model))
+    }
+
+    pub(crate) fn caller(&self, key: Arc<str>, own: Rates) -> Caller {
+        let rates = Rates {
+            requests_per_minute: own.requests_per_minute.or(self.per_key.requests_per_minute),
+            tokens_per_minute: own.tokens_per_minute.or(self.per_key.tokens_per_minute),
+            max_concurrent: own.max_concurrent.or(self.per_key.max_concurrent),
+        };
+        Caller { tenant: self.name.clone(), cache_salt: self.cache_salt(), key, rates }
+    }
 }

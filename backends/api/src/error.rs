@@ -12,10 +12,14 @@ pub enum ErrorKind {
     Forbidden,
     UnknownModel,
     UnknownRoute,
+    NotFound,
     WrongMethod,
     TooLarge,
     /// A tenant's own limit.
     RateLimited,
+    BudgetSpent,
+    /// What holds the keys, the limits or the usage does not answer.
+    StoreDown,
     /// The engine's queue is full.
     Overloaded,
     Unavailable,

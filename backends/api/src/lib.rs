@@ -14,5 +14,5 @@ pub use backend::{Backend, Features, Generation, Load, Output, Outputs, Scores, 
 pub use conversation::{Conversation, Message, Role, ToolCall};
 pub use error::{Error, ErrorKind};
 pub use event::{Event, Events, FinishReason, Logprob, Reply, TokenLogprobs, Usage};
-pub use request::{Allowance, Caller, Prompt, Request};
+pub use request::{Allowance, Caller, Headroom, Prompt, Rates, Request, Standing};
 pub use sampling::{Sampling, SamplingOverrides};

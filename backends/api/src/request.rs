@@ -1,7 +1,10 @@
 use std::fmt::Debug;
-use std::sync::Arc;
+use std::num::NonZeroU32;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use async_trait::async_trait;
+use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use crate::{Conversation, Error, SamplingOverrides};
@@ -12,6 +15,36 @@ pub struct Caller {
     pub tenant: Arc<str>,
     /// Callers share cached prefixes only if their salts are equal.
     pub cache_salt: Arc<str>,
+    /// What the ledger calls the key. It is no secret, and is empty for a caller without one.
+    pub key: Arc<str>,
+    /// The key's own.
+    pub rates: Rates,
+}
+
+/// `None` is no limit.
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq)]
+#[serde(deny_unknown_fields)]
+pub struct Rates {
+    pub requests_per_minute: Option<NonZeroU32>,
+    pub tokens_per_minute: Option<NonZeroU32>,
+    pub max_concurrent: Option<NonZeroU32>,
+}
+
+/// Where a caller stands against its limits. The policies note it, for a reply's headers.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Standing {
+    pub requests: Option<Headroom>,
+    pub tokens: Option<Headroom>,
+    /// The setting of a budget that is spent, and only warns.
+    pub spent_budget: Option<&'static str>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Headroom {
+    pub limit: u64,
+    pub remaining: u64,
+    /// Until the whole limit is there again.
+    pub reset: Duration,
 }
 
 #[derive(Clone, Debug)]
@@ -40,8 +73,15 @@ impl Prompt {
 /// What a caller wants generated, whichever API it came by. Its values are within their ranges.
 #[derive(Clone, Debug, Default)]
 pub struct Request {
+    pub id: String,
+    /// In milliseconds since 1970. The first policy that needs it sets it, so that all agree on the day.
+    pub began: Option<i64>,
     pub caller: Caller,
+    /// The person whom the caller says that it acts for.
+    pub end_user: Option<String>,
     pub model: String,
+    /// Fallbacks that this caller may not use.
+    pub barred_backends: Vec<String>,
     pub prompts: Vec<Prompt>,
     /// Choices for each prompt. They are numbered prompt by prompt.
     pub n: usize,
@@ -61,6 +101,7 @@ pub struct Request {
     /// Fields unknown to the gateway, which the operator has it pass to the engine.
     pub forwarded: Map<String, Value>,
     pub allowance: Option<Arc<dyn Allowance>>,
+    pub standing: Arc<Mutex<Standing>>,
 }
 
 /// Lets a policy refuse a request by its size, which only routing learns.

@@ -1,0 +1,78 @@
+//! From a key to a caller. This runs before the body is read, so it is a lookup and not a layer.
+
+mod oidc;
+mod stored;
+
+use std::sync::Arc;
+
+use roundhouse_api::{Caller, Error, ErrorKind};
+
+use self::oidc::Oidc;
+pub use self::oidc::OidcSettings;
+use self::stored::StoredKeys;
+use crate::store::StoredKey;
+use crate::{OnOutage, Rulebook, Store};
+
+pub struct Identity {
+    rules: Rulebook,
+    stored: Arc<StoredKeys>,
+    oidc: Oidc,
+}
+
+impl Identity {
+    /// Reads the stored keys, and keeps up with them from then on.
+    pub async fn open(rules: Rulebook, store: Arc<Store>, on_outage: OnOutage) -> anyhow::Result<Self> {
+        Ok(Self { rules, stored: StoredKeys::open(store, on_outage).await?, oidc: Oidc::default() })
+    }
+
+    /// A wrong key is never taken for none: its owner would be spending the anonymous tenant's quota.
+    pub async fn caller(&self, key: Option<&str>) -> Result<Caller, Error> {
+        let (rules, refusal) = (self.rules.current(), || unauthorized(key, "a valid API key"));
+        let Some(key) = key.filter(|_| !rules.is_open) else {
+            return rules.anonymous.clone().ok_or_else(refusal);
+        };
+        let digest = digest(key);
+        if let Some(caller) = rules.keys.get(&digest) {
+            return Ok(caller.clone());
+        }
+        if key.starts_with(StoredKey::PREFIX) {
+            return self.stored.caller(digest, &rules).await?.ok_or_else(refusal);
+        }
+        match &rules.oidc {
+            Some(settings) if key.split('.').count() == 3 => self.oidc.caller(key, settings, &rules).await,
+            _ => Err(refusal()),
+        }
+    }
+
+    /// Passes the admin key; and everybody, where there are no tenants to keep apart.
+    pub fn operator(&self, key: Option<&str>) -> Result<(), Error> {
+        if self.rules.current().is_open { Ok(()) } else { self.admin(key) }
+    }
+
+    pub fn admin(&self, key: Option<&str>) -> Result<(), Error> {
+        let is_admin = self.rules.current().admin.is_some_and(|admin| key.map(digest) == Some(admin));
+        if is_admin { Ok(()) } else { Err(unauthorized(key, "the admin key")) }
+    }
+
+    pub fn has_admin_key(&self) -> bool {
+        self.rules.current().admin.is_some()
+    }
+
+    /// Learns of changes to the stored keys now, and not within the next second.
+    pub async fn refresh(&self) {
+        drop(self.stored.refresh().await);
+    }
+}
+
+pub(crate) fn digest(key: &str) -> blake3::Hash {
+    blake3::hash(key.as_bytes())
+}
+
+fn unauthorized(key: Option<&str>, wanted: &str) -> Error {
+    let problem = if key.is_some() { "the key was not accepted" } else { "no key was sent" };
+    refused(format!("{problem}; send {wanted} as `Authorization: Bearer KEY` or `x-api-key: KEY`"))
+}
+
+fn refused(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Unauthorized, message)
+}

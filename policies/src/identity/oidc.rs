@@ -1,0 +1,189 @@
+//! Tokens from an OpenID Connect provider, checked against the keys that it publishes.
+
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, ensure};
+use jsonwebtoken::errors::ErrorKind as Flaw;
+use jsonwebtoken::jwk::{AlgorithmParameters, Jwk, PublicKeyUse};
+use jsonwebtoken::{DecodingKey, Validation};
+use roundhouse_api::{Caller, Error, ErrorKind};
+use serde_json::Value;
+use url::Url;
+
+use super::refused;
+use crate::locked;
+use crate::rules::Edition;
+use crate::store::is_loopback;
+
+/// The keys are fetched again when they are this old, or when a token names another; but not more
+/// often than the gap. If that fails, they serve for the longest life.
+const FRESH: Duration = Duration::from_secs(300);
+const FETCH_GAP: Duration = Duration::from_secs(3);
+const LONGEST_LIFE: Duration = Duration::from_secs(86_400);
+const FETCH_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_DOCUMENT_BYTES: usize = 1 << 20;
+const MAX_TOKEN_BYTES: usize = 32 << 10;
+const MAX_SUBJECT_BYTES: usize = 255;
+
+#[derive(Clone, PartialEq)]
+pub struct OidcSettings {
+    pub issuer: String,
+    pub audience: String,
+    pub tenant_claim: String,
+    /// `None` asks the issuer.
+    pub jwks_url: Option<String>,
+}
+
+impl OidcSettings {
+    /// Whoever can change the keys on their way can make tokens.
+    pub fn is_safe_source(url: &str) -> bool {
+        Url::parse(url)
+            .is_ok_and(|url| url.scheme() == "https" || (url.scheme() == "http" && is_loopback(&url)))
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Oidc {
+    published: Mutex<Option<Arc<Published>>>,
+    /// When the last fetch ended. It is locked during one.
+    fetched: tokio::sync::Mutex<Option<Instant>>,
+}
+
+struct Published {
+    settings: OidcSettings,
+    keys: Vec<(Option<String>, DecodingKey)>,
+    at: Instant,
+}
+
+impl Published {
+    fn keys_for<'a>(&'a self, id: &'a Option<String>) -> impl Iterator<Item = &'a DecodingKey> {
+        self.keys.iter().filter(move |(known, _)| id.is_none() || known == id).map(|(_, key)| key)
+    }
+}
+
+impl Oidc {
+    pub(super) async fn caller(
+        &self,
+        token: &str,
+        settings: &OidcSettings,
+        rules: &Edition,
+    ) -> Result<Caller, Error> {
+        let flawed = |flaw: &str| refused(format!("the token was not accepted: {flaw}"));
+        let header = jsonwebtoken::decode_header(token).ok().filter(|_| token.len() <= MAX_TOKEN_BYTES);
+        let header = header.ok_or_else(|| flawed("it is no signed JWT of at most 32 KiB"))?;
+        let published = self.published(settings, &header.kid).await?;
+
+        let (mut claims, issuer) =
+            (Err(flawed("the issuer has no such key")), settings.issuer.trim_end_matches('/'));
+        for key in published.keys_for(&header.kid) {
+            // The key decides which algorithms may be used; the token does not.
+            let mut validation = Validation::new_for_family(key.family());
+            validation.set_issuer(&[issuer, &format!("{issuer}/")]);
+            validation.set_audience(&[&settings.audience]);
+            validation.set_required_spec_claims(&["exp", "iss", "aud"]);
+            validation.validate_nbf = true;
+            claims = jsonwebtoken::decode::<Value>(token, key, &validation)
+                .map_err(|flaw| flawed(&explain(flaw.kind())));
+            if claims.is_ok() {
+                break;
+            }
+        }
+        let claims = claims?.claims;
+
+        let subject = claims["sub"].as_str().unwrap_or_default();
+        if subject.len() > MAX_SUBJECT_BYTES || subject.contains(char::is_control) {
+            return Err(flawed("its `sub` is too long, or not text"));
+        }
+        let name = &settings.tenant_claim;
+        let claim =
+            claims.get(name).unwrap_or_else(|| name.split('.').fold(&claims, |value, part| &value[part]));
+        let named = claim.as_array().map_or(std::slice::from_ref(claim), Vec::as_slice);
+        let mut tenants = named.iter().filter_map(|name| rules.tenants.get(name.as_str()?));
+        let forbidden =
+            |problem| Error::new(ErrorKind::Forbidden, format!("the token's claim `{name}` names {problem}"));
+        let tenant = tenants.next().ok_or_else(|| forbidden("no tenant"))?;
+        if tenants.any(|other| other.name != tenant.name) {
+            return Err(forbidden("more than one tenant"));
+        }
+        Ok(tenant.caller(format!("oidc:{subject}").into(), Default::default()))
+    }
+
+    async fn published(&self, settings: &OidcSettings, id: &Option<String>) -> Result<Arc<Published>, Error> {
+        let cached = || {
+            let is_usable =
+                |known: &Arc<Published>| known.settings == *settings && known.at.elapsed() < LONGEST_LIFE;
+            locked(&self.published).clone().filter(is_usable)
+        };
+        // A caller whose key is known waits for nobody else's fetch.
+        let turn = match cached().filter(|known| known.keys_for(id).next().is_some()) {
+            Some(known) if known.at.elapsed() < FRESH => return Ok(known),
+            Some(_) => self.fetched.try_lock().ok(),
+            None => Some(self.fetched.lock().await),
+        };
+        if let Some(mut fetched) = turn.filter(|fetched| fetched.is_none_or(|at| at.elapsed() >= FETCH_GAP)) {
+            match fetch(settings).await {
+                Ok(published) => *locked(&self.published) = Some(Arc::new(published)),
+                Err(error) => tracing::warn!("cannot fetch the OIDC issuer's keys: {error:#}"),
+            }
+            *fetched = Some(Instant::now());
+        }
+        let message = "the token cannot be checked, since its issuer's keys cannot be fetched";
+        cached().ok_or_else(|| Error::new(ErrorKind::Unavailable, message).retry_after(FETCH_GAP))
+    }
+}
+
+fn explain(flaw: &Flaw) -> String {
+    match flaw {
+        Flaw::ExpiredSignature => "it has expired".into(),
+        Flaw::ImmatureSignature => "it is not valid yet".into(),
+        Flaw::InvalidIssuer => "it is from another issuer".into(),
+        Flaw::InvalidAudience => "it is for another audience".into(),
+        Flaw::MissingRequiredClaim(claim) => format!("it has no `{claim}`"),
+        _ => "its signature or its form is wrong".into(),
+    }
+}
+
+async fn fetch(settings: &OidcSettings) -> anyhow::Result<Published> {
+    let url = match &settings.jwks_url {
+        Some(url) => url.clone(),
+        None => {
+            let discovery =
+                format!("{}/.well-known/openid-configuration", settings.issuer.trim_end_matches('/'));
+            get(&discovery).await?["jwks_uri"]
+                .as_str()
+                .context("its description has no `jwks_uri`")?
+                .to_owned()
+        }
+    };
+    // One key of a kind that is unknown here must not hide the others. A published secret is no secret.
+    let usable = |key: &Value| {
+        let key: Jwk = serde_json::from_value(key.clone()).ok()?;
+        let signs =
+            key.common.public_key_use.as_ref().is_none_or(|purpose| *purpose == PublicKeyUse::Signature);
+        let is_public = !matches!(key.algorithm, AlgorithmParameters::OctetKey(_));
+        Some((key.common.key_id.clone(), DecodingKey::from_jwk(&key).ok().filter(|_| signs && is_public)?))
+    };
+    let keys = get(&url).await?["keys"]
+        .as_array()
+        .context("its key set has no `keys`")?
+        .iter()
+        .filter_map(usable)
+        .collect();
+    Ok(Published { settings: settings.clone(), keys, at: Instant::now() })
+}
+
+async fn get(url: &str) -> anyhow::Result<Value> {
+    ensure!(OidcSettings::is_safe_source(url), "its keys are not at an https:// URL");
+    let client =
+        reqwest::Client::builder().timeout(FETCH_TIMEOUT).redirect(reqwest::redirect::Policy::none());
+    let client = if url.starts_with("http:") { client.no_proxy() } else { client }.build()?;
+    let mut response = client.get(url).send().await.map_err(reqwest::Error::without_url)?;
+    ensure!(response.status().is_success(), "it answered {}", response.status());
+    let mut body = Vec::new();
+    while let Some(part) = response.chunk().await.map_err(reqwest::Error::without_url)? {
+        body.extend_from_slice(&part);
+        ensure!(body.len() <= MAX_DOCUMENT_BYTES, "its answer is over {MAX_DOCUMENT_BYTES} bytes");
+    }
+    Ok(serde_json::from_slice(&body)?)
+}

@@ -1,0 +1,98 @@
+//! All that a reload replaces, and replaces at once. What has been spent is kept elsewhere.
+
+use std::collections::HashMap;
+use std::sync::{Arc, PoisonError, RwLock};
+
+use roundhouse_api::{Caller, Error, ErrorKind};
+
+use crate::identity::digest;
+use crate::{OidcSettings, Price, Tenant};
+
+#[derive(Default)]
+pub struct Rules {
+    /// If there are none, everybody is served, without limits.
+    pub tenants: Vec<Tenant>,
+    pub admin_key: Option<String>,
+    /// The tenant of callers without a key.
+    pub anonymous: Option<String>,
+    pub oidc: Option<OidcSettings>,
+    pub prices: HashMap<String, Price>,
+}
+
+/// The rules, indexed. It holds only digests of the keys. They are compared in constant time, and what
+/// a lookup's timing could tell of a digest says nothing of its key.
+pub(crate) struct Edition {
+    pub(crate) tenants: HashMap<Arc<str>, Arc<Tenant>>,
+    pub(crate) keys: HashMap<blake3::Hash, Caller>,
+    pub(crate) admin: Option<blake3::Hash>,
+    pub(crate) anonymous: Option<Caller>,
+    pub(crate) is_open: bool,
+    pub(crate) oidc: Option<OidcSettings>,
+    prices: HashMap<String, Price>,
+}
+
+impl From<Rules> for Edition {
+    fn from(Rules { mut tenants, admin_key, mut anonymous, oidc, prices }: Rules) -> Self {
+        let (is_open, mut keys) = (tenants.is_empty(), HashMap::new());
+        if is_open {
+            let name = anonymous.insert("anonymous".into()).as_str().into();
+            tenants.push(Tenant { name, ..Tenant::default() });
+        }
+        for tenant in &mut tenants {
+            for key in std::mem::take(&mut tenant.keys) {
+                let digest = digest(&key.secret);
+                let name = key.name.unwrap_or_else(|| format!("config_{:.8}", digest.to_hex().as_str()));
+                keys.insert(digest, tenant.caller(name.into(), key.rates));
+            }
+        }
+        let tenants: HashMap<_, _> =
+            tenants.into_iter().map(|tenant| (tenant.name.clone(), Arc::new(tenant))).collect();
+        let anonymous = anonymous.and_then(|name| tenants.get(name.as_str()));
+        Self {
+            anonymous: anonymous.map(|tenant| tenant.caller("".into(), Default::default())),
+            admin: admin_key.as_deref().map(digest),
+            tenants,
+            keys,
+            is_open,
+            oidc,
+            prices,
+        }
+    }
+}
+
+impl Edition {
+    /// Fails if a reload has removed the tenant since its key was accepted.
+    pub(crate) fn tenant(&self, caller: &Caller) -> Result<Arc<Tenant>, Error> {
+        let gone = || Error::new(ErrorKind::Unauthorized, "the key's tenant no longer exists");
+        self.tenants.get(&caller.tenant).cloned().ok_or_else(gone)
+    }
+
+    pub(crate) fn price(&self, model: &str) -> Price {
+        self.prices.get(model).copied().unwrap_or_default()
+    }
+}
+
+/// The rules in force. Its clones share them.
+#[derive(Clone)]
+pub struct Rulebook(Arc<RwLock<Arc<Edition>>>);
+
+impl Rulebook {
+    pub fn new(rules: Rules) -> Self {
+        Self(Arc::new(RwLock::new(Arc::new(rules.into()))))
+    }
+
+    /// Open requests go on under the rules that admitted them.
+    pub fn replace(&self, rules: Rules) {
+        let mut edition = Arc::new(rules.into());
+        std::mem::swap(&mut edition, &mut self.0.write().unwrap_or_else(PoisonError::into_inner));
+    }
+
+    pub fn has_tenant(&self, name: &str) -> bool {
+        let edition = self.current();
+        !edition.is_open && edition.tenants.contains_key(name)
+    }
+
+    pub(crate) fn current(&self) -> Arc<Edition> {
+        self.0.read().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+}

@@ -1,0 +1,167 @@
+//! Where keys and usage are kept: memory, SQLite or PostgreSQL.
+
+mod address;
+mod batch;
+mod keys;
+mod postgres;
+mod reports;
+mod schema;
+mod sql;
+mod sqlite;
+#[cfg(test)]
+mod tests;
+
+use std::str::FromStr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::registry::Registry;
+use roundhouse_api::{Error, ErrorKind};
+use tokio::time::timeout;
+
+pub use self::address::StoreUrl;
+pub(crate) use self::address::{ServerUrl, is_loopback};
+pub(crate) use self::batch::{Batch, Record, Spending, Totals, TotalsKey};
+pub use self::keys::NewKey;
+pub(crate) use self::keys::StoredKey;
+use self::postgres::Postgres;
+pub use self::reports::{Dimension, Selection};
+pub use self::sql::{Cell, Kind, Table};
+use self::sql::{Lane, Row, Sql, Statement};
+use self::sqlite::Sqlite;
+
+/// What becomes of new requests while a store is down, slow or full.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum OnOutage {
+    #[default]
+    Serve,
+    Refuse,
+}
+
+impl FromStr for OnOutage {
+    type Err = &'static str;
+
+    fn from_str(word: &str) -> Result<Self, Self::Err> {
+        match word.to_ascii_lowercase().as_str() {
+            "serve" => Ok(Self::Serve),
+            "refuse" => Ok(Self::Refuse),
+            _ => Err("`on_store_outage` must be \"serve\" or \"refuse\""),
+        }
+    }
+}
+
+impl OnOutage {
+    /// Whether to go on without the store of `what`.
+    pub(crate) fn tolerate(self, what: &str) -> Result<(), Error> {
+        if self == Self::Serve { Ok(()) } else { Err(outage(what)) }
+    }
+}
+
+pub(crate) fn outage(what: &str) -> Error {
+    let message = format!("the gateway's store of {what} is not available; its log says why");
+    Error::new(ErrorKind::StoreDown, message).retry_after(Duration::from_secs(1))
+}
+
+pub struct Store {
+    sql: Box<dyn Sql>,
+    /// Names this run of this replica.
+    pub(crate) process: Arc<str>,
+    is_memory: bool,
+    /// Whether the last of the server's own reads went well, and the ledger's last write.
+    reads: AtomicBool,
+    writes: AtomicBool,
+    up: Gauge,
+}
+
+impl Store {
+    /// Creates or migrates the tables.
+    pub async fn open(url: &StoreUrl) -> Result<Arc<Self>> {
+        let open = async {
+            let sql: Box<dyn Sql> = match url.clone() {
+                StoreUrl::Memory => Box::new(Sqlite::in_memory()?),
+                StoreUrl::Sqlite(path) => {
+                    Box::new(tokio::task::spawn_blocking(move || Sqlite::open(&path)).await??)
+                }
+                StoreUrl::Postgres(url) => Box::new(Postgres::open(&url).await?),
+            };
+            schema::migrate(&*sql, schema::MIGRATIONS).await.map(|()| sql)
+        };
+        let store = Self {
+            sql: open.await.with_context(|| format!("cannot use the store at {url}"))?,
+            process: random_hex(8)?.into(),
+            is_memory: matches!(url, StoreUrl::Memory),
+            reads: true.into(),
+            writes: true.into(),
+            up: Gauge::default(),
+        };
+        store.up.set(1);
+        Ok(Arc::new(store))
+    }
+
+    pub fn register(&self, registry: &mut Registry) {
+        registry.register("store_up", "Whether keys can be read and usage written", self.up.clone());
+    }
+
+    pub async fn close(&self) {
+        self.sql.close().await;
+    }
+
+    pub(crate) fn is_readable(&self) -> bool {
+        self.reads.load(Relaxed)
+    }
+
+    pub(crate) fn is_up(&self) -> bool {
+        self.is_readable() && self.writes.load(Relaxed)
+    }
+
+    async fn query(&self, lane: Lane, sql: &str, values: Row) -> Result<Vec<Row>> {
+        within(lane.timeout(), self.sql.query(lane, sql, values)).await
+    }
+
+    async fn transact(&self, statements: Vec<Statement>) -> Result<bool> {
+        within(Lane::Write.timeout(), self.sql.transact(statements)).await
+    }
+
+    /// A query that requests depend on, so that its failure is an outage.
+    async fn read(&self, sql: &str, values: Row) -> Result<Vec<Row>> {
+        self.note(&self.reads, "read", self.query(Lane::Quick, sql, values).await)
+    }
+
+    fn note<T>(&self, works: &AtomicBool, done: &str, outcome: Result<T>) -> Result<T> {
+        match (works.swap(outcome.is_ok(), Relaxed), &outcome) {
+            (true, Err(error)) => tracing::warn!("the store cannot be {done}: {error:#}"),
+            (false, Ok(_)) => tracing::info!("the store can be {done} again"),
+            _ => {}
+        }
+        self.up.set(self.is_up().into());
+        outcome
+    }
+}
+
+/// Waits in steps, each of which takes a turn of the scheduler. So a replica that is itself overloaded
+/// waits longer, and does not take its own delay for an outage.
+pub(crate) async fn within<T>(limit: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
+    const STEPS: u32 = 20;
+    let mut work = std::pin::pin!(work);
+    for _ in 0..STEPS {
+        if let Ok(outcome) = timeout(limit / STEPS, &mut work).await {
+            return outcome;
+        }
+    }
+    Err(anyhow!("no answer within {} s", limit.as_secs()))
+}
+
+/// For an error that a caller will see, which must not describe the store.
+fn unavailable(error: anyhow::Error) -> Error {
+    tracing::warn!("the store failed: {error:#}");
+    outage("keys and usage")
+}
+
+fn random_hex(bytes: usize) -> Result<String> {
+    let mut random = vec![0_u8; bytes];
+    getrandom::fill(&mut random).map_err(|error| anyhow!("there is no source of randomness: {error}"))?;
+    Ok(random.iter().map(|byte| format!("{byte:02x}")).collect())
+}

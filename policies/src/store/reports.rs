@@ -1,0 +1,186 @@
+//! Reading the ledger.
+
+use std::str::FromStr;
+
+use roundhouse_api::{Error, ErrorKind};
+
+use super::sql::{Lane, Row};
+use super::{Cell, Kind, Store, Table, unavailable};
+use crate::Day;
+
+const MAX_ROWS: usize = 500_000;
+const MAX_DAYS: i64 = 3660;
+const SUMS: [(&str, Kind); 5] = [
+    ("requests", Kind::Count),
+    ("prompt_tokens", Kind::Count),
+    ("cached_tokens", Kind::Count),
+    ("output_tokens", Kind::Count),
+    ("cost", Kind::Money),
+];
+const RECORD: [(&str, Kind); 14] = [
+    ("time", Kind::Time),
+    ("request_id", Kind::Text),
+    ("tenant", Kind::Text),
+    ("key", Kind::Text),
+    ("end_user", Kind::Text),
+    ("model", Kind::Text),
+    ("backend", Kind::Text),
+    SUMS[1],
+    SUMS[2],
+    SUMS[3],
+    SUMS[4],
+    ("first_token_ms", Kind::Count),
+    ("duration_ms", Kind::Count),
+    ("outcome", Kind::Text),
+];
+
+/// Totals are kept four times over, so that a report reads no finer rows than it shows.
+#[derive(Clone, Copy)]
+pub(super) struct Grain {
+    pub(super) monthly: bool,
+    pub(super) keyed: bool,
+}
+
+impl Grain {
+    pub(super) const ALL: [Self; 4] = [
+        Self { monthly: false, keyed: true },
+        Self { monthly: false, keyed: false },
+        Self { monthly: true, keyed: true },
+        Self { monthly: true, keyed: false },
+    ];
+
+    pub(super) fn number(self) -> i64 {
+        2 * i64::from(self.monthly) + i64::from(!self.keyed)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Dimension {
+    Day,
+    Tenant,
+    Key,
+    Model,
+}
+
+impl Dimension {
+    fn column(self) -> (&'static str, Kind) {
+        match self {
+            Self::Day => ("day", Kind::Day),
+            Self::Tenant => ("tenant", Kind::Text),
+            Self::Key => ("key", Kind::Text),
+            Self::Model => ("model", Kind::Text),
+        }
+    }
+}
+
+impl FromStr for Dimension {
+    type Err = String;
+
+    fn from_str(word: &str) -> Result<Self, String> {
+        let all = [Self::Tenant, Self::Key, Self::Model, Self::Day];
+        let found = all.into_iter().find(|known| known.column().0.eq_ignore_ascii_case(word.trim()));
+        found.ok_or_else(|| format!("`{word:.40}` is not one of tenant, key, model, day"))
+    }
+}
+
+/// Both days are included.
+pub struct Selection {
+    pub from: Day,
+    pub to: Day,
+    pub tenant: Option<String>,
+}
+
+impl Selection {
+    /// The condition on the tenant, and its value.
+    fn filter(&self) -> Result<(&'static str, Row), Error> {
+        if !(0..MAX_DAYS).contains(&(self.to.0 - self.from.0)) {
+            return Err(Error::invalid(
+                "to",
+                format!("must be from {} on, and within {MAX_DAYS} days of it", self.from),
+            ));
+        }
+        Ok(self.tenant.as_deref().map_or(("", vec![]), |tenant| ("AND tenant = $1", vec![tenant.into()])))
+    }
+
+    /// Its single days, and its whole months by their first.
+    fn periods(&self, by_day: bool) -> [Vec<String>; 2] {
+        let (mut periods, mut day) = ([Vec::new(), Vec::new()], self.from);
+        while day <= self.to {
+            let is_month = !by_day && day == day.first_of_month() && day.last_of_month() <= self.to;
+            periods[usize::from(is_month)].push(day.0.to_string());
+            day = if is_month { day.last_of_month() } else { day }.next();
+        }
+        periods
+    }
+}
+
+impl Store {
+    /// Sums, sorted by `by`. A stored key's id is followed by its name.
+    pub async fn usage(&self, selection: &Selection, by: &[Dimension]) -> Result<Table, Error> {
+        let (filter, values) = selection.filter()?;
+        let mut columns = Vec::new();
+        for column in by.iter().map(|dimension| dimension.column()) {
+            columns.extend((!columns.contains(&column)).then_some(column));
+        }
+        let (keyed, groups) =
+            (by.contains(&Dimension::Key), Vec::from_iter(columns.iter().map(|(name, _)| *name)));
+
+        let periods = [false, true].into_iter().zip(selection.periods(by.contains(&Dimension::Day)));
+        let sources = Vec::from_iter(periods.filter(|(_, days)| !days.is_empty()).map(|(monthly, days)| {
+            let grain = Grain { monthly, keyed }.number();
+            format!(
+                "SELECT * FROM roundhouse_totals WHERE grain = {grain} AND day IN ({}) {filter}",
+                days.join(", ")
+            )
+        }));
+        let sums =
+            SUMS.map(|(name, _)| format!("CAST(coalesce(sum({name}), 0) AS BIGINT) AS {name}")).join(", ");
+        let (selected, grouping) = match groups.join(", ") {
+            groups if groups.is_empty() => (sums, groups),
+            groups => (format!("{groups}, {sums}"), format!("GROUP BY {groups}")),
+        };
+        let mut sql = format!(
+            "SELECT {selected} FROM ({}) AS totals {grouping} LIMIT {}",
+            sources.join(" UNION ALL "),
+            MAX_ROWS + 1
+        );
+        columns.extend(SUMS);
+        if let Some(key) = groups.iter().position(|name| *name == "key") {
+            let mut names = Vec::from_iter(columns.iter().map(|(name, _)| format!("sums.{name}")));
+            names.insert(key + 1, "stored.name".into());
+            columns.insert(key + 1, ("key_name", Kind::Text));
+            let names = names.join(", ");
+            sql = format!(
+                "SELECT {names} FROM ({sql}) AS sums LEFT JOIN roundhouse_keys AS stored ON stored.id = sums.key"
+            );
+        }
+
+        let mut rows: Vec<Vec<Cell>> = self.query(Lane::Report, &sql, values).await.map_err(unavailable)?;
+        if rows.len() > MAX_ROWS {
+            let message =
+                format!("the report has over {MAX_ROWS} rows; ask for fewer days, or for one tenant");
+            return Err(Error::new(ErrorKind::Invalid, message));
+        }
+        // Not by the database, whose order depends on its locale.
+        rows.sort();
+        Ok(Table { columns, rows })
+    }
+
+    /// The latest records, newest first.
+    pub async fn requests(&self, selection: &Selection, limit: usize) -> Result<Table, Error> {
+        let (filter, values) = selection.filter()?;
+        if !(1..=MAX_ROWS).contains(&limit) {
+            return Err(Error::invalid("limit", format!("must be from 1 to {MAX_ROWS}")));
+        }
+        let sql = format!(
+            "SELECT {} FROM roundhouse_requests WHERE time >= {} AND time < {} {filter} ORDER BY time DESC LIMIT {limit}",
+            RECORD.map(|(name, _)| name).join(", "),
+            selection.from.start(),
+            selection.to.next().start(),
+        );
+        Ok(Table {
+            columns: RECORD.into(),
+            rows: self.query(Lane::Report, &sql, values).await.map_err(unavailable)?,
+        })
+    }
+}

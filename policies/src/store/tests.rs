@@ -1,0 +1,207 @@
+use std::collections::BTreeMap;
+
+use roundhouse_api::Usage;
+
+use super::*;
+use crate::tests::{Stores, lately, on_every_store, servers};
+use crate::{Day, Identity, Rulebook, Rules, Tenant};
+
+on_every_store!(
+    a_key_works_from_its_making_until_it_expires_or_is_revoked,
+    a_batch_that_is_sent_twice_counts_once,
+    any_report_equals_the_sum_of_its_records,
+    totals_outlive_records,
+    a_migration_keeps_the_data_and_is_all_or_nothing,
+);
+
+fn batch(number: i64, records: Vec<Record>) -> Batch {
+    let mut totals = BTreeMap::<_, Totals>::new();
+    for record in &records {
+        let place = (Day::of(record.time), record.tenant.clone(), record.key.clone(), record.model.clone());
+        *totals.entry(place).or_default() += record.totals();
+    }
+    Batch { number, records, totals }
+}
+
+fn record(day: Day, output_tokens: usize) -> Record {
+    let usage = Usage { output_tokens, ..Usage::default() };
+    Record { time: day.start(), id: fastrand::u64(..).to_string(), usage, ..Record::default() }
+}
+
+async fn output(store: &Store, selection: &Selection) -> i64 {
+    store.usage(selection, &[]).await.unwrap().rows[0][3].integer().unwrap()
+}
+
+async fn a_key_works_from_its_making_until_it_expires_or_is_revoked(stores: Stores) {
+    let (store, tenants) = (stores.open().await, vec![Tenant { name: "a".into(), ..Tenant::default() }]);
+    let rules = Rulebook::new(Rules { tenants, ..Rules::default() });
+    let identity = Identity::open(rules, store.clone(), OnOutage::Refuse).await.unwrap();
+    let make = async |tenant: &str, expires: Option<&str>| {
+        let key = NewKey {
+            tenant: tenant.into(),
+            name: "it's; é".into(),
+            expires: expires.map(Into::into),
+            ..NewKey::default()
+        };
+        store.create_key(key).await.map(|made| [0, 9].map(|column| made.rows[0][column].text().to_owned()))
+    };
+    let refusal = async |key: &str| identity.caller(Some(key)).await.err().map(|error| error.message);
+
+    let [id, key] = make("a", Some("90D")).await.unwrap();
+    assert_eq!(*identity.caller(Some(&key)).await.unwrap().key, id);
+    let all = store.query(Lane::Quick, "SELECT * FROM roundhouse_keys", vec![]).await.unwrap();
+    assert!(!format!("{all:?}").contains(&key[3..]));
+    let revoked = store.revoke_key(&id).await.unwrap().rows;
+    assert_eq!(store.revoke_key(&id).await.unwrap().rows, revoked);
+    assert_eq!(store.keys(Some("a")).await.unwrap().rows, revoked);
+    identity.refresh().await;
+    assert_eq!(refusal(&key).await.unwrap(), "the key has been revoked");
+    assert_eq!(store.revoke_key("key_0").await.err().unwrap().kind, ErrorKind::NotFound);
+
+    let [_, brief] = make("a", Some("20ms")).await.unwrap();
+    while refusal(&brief).await.is_none() {}
+    assert_eq!(refusal(&brief).await.unwrap(), "the key has expired");
+    assert!(refusal(&make("gone", None).await.unwrap()[1]).await.is_some());
+    for (expires, is_valid) in [
+        ("2999-01-01", true),
+        ("2999-01-01T10:00:00+02:00", true),
+        ("2001-01-01", false),
+        ("-1d", false),
+        ("30", false),
+    ] {
+        assert_eq!(make("a", Some(expires)).await.is_ok(), is_valid, "{expires}");
+    }
+}
+
+async fn a_batch_that_is_sent_twice_counts_once(stores: Stores) {
+    let store = stores.open().await;
+    let [first, second] = [1, 2].map(|number| batch(number, vec![record(Day::today(), 10)]));
+    for batch in [&first, &first, &second, &first, &second] {
+        store.write(batch).await.unwrap();
+    }
+    assert_eq!(
+        (output(&store, &lately()).await, store.requests(&lately(), 9).await.unwrap().rows.len()),
+        (20, 2)
+    );
+}
+
+async fn any_report_equals_the_sum_of_its_records(stores: Stores) {
+    let (store, mut rng, names) = (stores.open().await, fastrand::Rng::with_seed(1), ["a", "B", "é'$1"]);
+    let start = "2024-01-01".parse::<Day>().unwrap().0;
+    let records = Vec::from_iter((0..600).map(|_| {
+        let [tenant, key, model] = [(); 3].map(|()| rng.choice(names).unwrap().into());
+        Record { tenant, key, model, ..record(Day(start + rng.i64(0..100)), rng.usize(0..1000)) }
+    }));
+    for (number, part) in (1..).zip(records.chunks(200)) {
+        store.write(&batch(number, part.to_vec())).await.unwrap();
+    }
+    for _ in 0..100 {
+        let mut by = [Dimension::Day, Dimension::Tenant, Dimension::Key, Dimension::Model];
+        rng.shuffle(&mut by);
+        let (by, from) = (&by[..rng.usize(1..=4)], Day(start + rng.i64(-5..60)));
+        let tenant = rng.choice(names).filter(|_| rng.bool()).map(str::to_owned);
+        let selection = Selection { from, to: Day(from.0 + rng.i64(0..90)), tenant: tenant.clone() };
+        let mut expected = BTreeMap::<Vec<Cell>, i64>::new();
+        let is_in = |record: &&Record| {
+            (from..=selection.to).contains(&Day::of(record.time))
+                && tenant.as_ref().is_none_or(|it| **it == *record.tenant)
+        };
+        for record in records.iter().filter(is_in) {
+            let group = by.iter().flat_map(|dimension| match dimension {
+                Dimension::Day => vec![Day::of(record.time).0.into()],
+                Dimension::Tenant => vec![(*record.tenant).into()],
+                Dimension::Key => vec![(*record.key).into(), Cell::Null],
+                Dimension::Model => vec![(*record.model).into()],
+            });
+            *expected.entry(group.collect()).or_default() += record.usage.output_tokens as i64;
+        }
+        let rows = store.usage(&selection, by).await.unwrap().rows;
+        let found =
+            rows.iter().map(|row| (row[..row.len() - 5].to_vec(), row[row.len() - 2].integer().unwrap()));
+        assert_eq!(Vec::from_iter(found), Vec::from_iter(expected));
+    }
+}
+
+async fn totals_outlive_records(stores: Stores) {
+    let (store, today) = (stores.open().await, Day::today());
+    store.write(&batch(1, [100, 91, 90, 0].map(|age| record(Day(today.0 - age), 1)).into())).await.unwrap();
+    while store.prune(Day(today.0 - 90)).await.unwrap() {}
+    let all = Selection { from: Day(today.0 - 200), to: today, tenant: None };
+    assert_eq!((output(&store, &all).await, store.requests(&all, 9).await.unwrap().rows.len()), (4, 2));
+}
+
+async fn a_migration_keeps_the_data_and_is_all_or_nothing(stores: Stores) {
+    let store = stores.open().await;
+    store.write(&batch(1, vec![record(Day::today(), 7)])).await.unwrap();
+    let next = "ALTER TABLE roundhouse_totals ADD COLUMN images BIGINT";
+    let migrate =
+        async |script| schema::migrate(&*store.sql, &[schema::MIGRATIONS, &[script]].concat()).await;
+    let broken = format!("{next}; SELECT nothing FROM nowhere");
+    migrate(&broken).await.unwrap_err();
+    migrate(next).await.unwrap();
+    assert_eq!(output(&store, &lately()).await, 7);
+    // To this release, it is now a newer store.
+    let refusal = schema::migrate(&*store.sql, schema::MIGRATIONS).await.unwrap_err();
+    assert!(refusal.to_string().contains("upgrade Roundhouse"), "{refusal}");
+}
+
+async fn open_at_once(stores: Stores) {
+    futures::future::join_all((0..4).map(|_| stores.open())).await;
+}
+
+#[tokio::test]
+async fn processes_may_create_one_file_at_once() {
+    for _ in 0..10 {
+        open_at_once(Stores::sqlite()).await;
+    }
+}
+
+#[tokio::test]
+async fn a_newer_corrupt_or_foreign_file_is_refused_untouched() {
+    let stores = Stores::sqlite();
+    let (store, StoreUrl::Sqlite(path)) = (stores.open().await, &stores.store) else { unreachable!() };
+    store.write(&batch(1, (0..500).map(|_| record(Day::today(), 1)).collect())).await.unwrap();
+    store.close().await;
+    let sound = std::fs::read(path).unwrap();
+    let edited = |bytes: &[u8], sql: &str| {
+        let copy = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&copy, bytes).unwrap();
+        rusqlite::Connection::open(&copy).unwrap().execute_batch(sql).unwrap();
+        std::fs::read(copy).unwrap()
+    };
+    for (bytes, cause) in [
+        (edited(&sound, "UPDATE roundhouse_schema SET version = 99"), "version 99"),
+        (edited(&sound, "DELETE FROM roundhouse_schema"), "corrupt"),
+        (edited(&sound, "DROP TABLE roundhouse_totals"), "corrupt"),
+        (edited(&[], "CREATE TABLE recipes (name TEXT)"), "another program's"),
+        (sound[..sound.len() / 2].to_vec(), "corrupt"),
+        ([&sound[..sound.len() - 4096], &[7; 4096]].concat(), "corrupt"),
+        (b"listen = 'this is a config'\n".repeat(99), "no database"),
+    ] {
+        let file = tempfile::NamedTempFile::new_in(path.parent().unwrap()).unwrap();
+        std::fs::write(&file, &bytes).unwrap();
+        let refusal = Store::open(&StoreUrl::Sqlite(file.path().into())).await.err().expect(cause);
+        assert!(format!("{refusal:#}").contains(cause), "{refusal:#}");
+        assert!(std::fs::read(file).unwrap() == bytes, "{cause}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL; run .ci/stores"]
+async fn on_store_servers_replicas_may_start_at_once_and_a_damaged_schema_is_refused_untouched() {
+    open_at_once(Stores::servers()).await;
+    for (damage, cause) in [
+        ("UPDATE roundhouse_schema SET version = 99", "version 99"),
+        ("DELETE FROM roundhouse_schema", "corrupt"),
+        ("DROP TABLE roundhouse_totals", "corrupt"),
+        ("DROP TABLE roundhouse_schema", "already exists"),
+    ] {
+        let url = servers::empty_postgres();
+        Store::open(&url.parse().unwrap()).await.unwrap();
+        servers::psql(&url, damage);
+        let tables = servers::psql(&url, r"\dt");
+        let refusal = Store::open(&url.parse().unwrap()).await.err().expect(cause);
+        assert!(format!("{refusal:#}").contains(cause), "{refusal:#}");
+        assert_eq!(servers::psql(&url, r"\dt"), tables);
+    }
+}

@@ -1,0 +1,178 @@
+//! The layers together, on every store, over a scripted router.
+
+mod budgets;
+mod claims;
+mod ledger;
+mod rates;
+#[allow(dead_code, reason = "the gateway's tests use the rest")]
+pub(crate) mod servers;
+
+use std::sync::Arc;
+
+use futures::{StreamExt, stream};
+use roundhouse_api::{Caller, Error, ErrorKind, Event, FinishReason, Prompt, Reply, Request, Usage};
+use tower::util::BoxCloneSyncService;
+use tower::{ServiceBuilder, ServiceExt};
+
+use crate::*;
+
+/// Makes each `async fn(Stores)` a test on every kind of store.
+macro_rules! on_every_store {
+    ($($test:ident),* $(,)?) => {
+        mod in_memory {
+            $(#[tokio::test]
+            async fn $test() { super::$test(crate::tests::Stores::memory()).await })*
+        }
+        mod on_sqlite {
+            $(#[tokio::test]
+            async fn $test() { super::$test(crate::tests::Stores::sqlite()).await })*
+        }
+        mod on_store_servers {
+            $(#[tokio::test]
+            #[ignore = "needs PostgreSQL and Redis; run .ci/stores"]
+            async fn $test() { super::$test(crate::tests::Stores::servers()).await })*
+        }
+    };
+}
+pub(crate) use on_every_store;
+
+pub(crate) struct Stores {
+    pub(crate) store: StoreUrl,
+    limits: LimitsUrl,
+    _folder: Option<tempfile::TempDir>,
+}
+
+impl Stores {
+    pub(crate) fn memory() -> Self {
+        Self { store: StoreUrl::Memory, limits: LimitsUrl::default(), _folder: None }
+    }
+
+    pub(crate) fn sqlite() -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        Self {
+            store: StoreUrl::Sqlite(folder.path().join("a b?.db")),
+            _folder: Some(folder),
+            ..Self::memory()
+        }
+    }
+
+    pub(crate) fn servers() -> Self {
+        let (store, limits) = (servers::empty_postgres(), servers::empty_redis());
+        Self { store: store.parse().unwrap(), limits: limits.parse().unwrap(), _folder: None }
+    }
+
+    pub(crate) async fn open(&self) -> Arc<Store> {
+        Store::open(&self.store).await.unwrap()
+    }
+}
+
+/// One unit of money buys 1,000 prompt tokens, 10,000 cached ones or 500 of output.
+const PRICE: Price = Price {
+    input: Money(1_000_000_000_000),
+    cached_input: Some(Money(100_000_000_000)),
+    output: Money(2_000_000_000_000),
+};
+
+struct Replica {
+    rules: Rulebook,
+    store: Arc<Store>,
+    limits: Arc<Limits>,
+    ledger: Arc<Ledger>,
+    stack: BoxCloneSyncService<Request, Reply, Error>,
+}
+
+fn rules(tenant: Tenant) -> Rules {
+    let tenants =
+        vec![Tenant { name: "a".into(), ..tenant }, Tenant { name: "b".into(), ..Tenant::default() }];
+    Rules { tenants, prices: [("m".into(), PRICE)].into(), ..Rules::default() }
+}
+
+impl Replica {
+    /// `tenant` is "a"; "b" has no limits.
+    async fn new(stores: &Stores, tenant: Tenant) -> Self {
+        let (rules, store, on_outage) = (Rulebook::new(rules(tenant)), stores.open().await, OnOutage::Refuse);
+        let limits = Limits::open(&stores.limits, &store, on_outage).await.unwrap();
+        let ledger = Ledger::open(rules.clone(), store.clone(), on_outage, 90);
+        let stack = ServiceBuilder::new()
+            .layer(PolicyLayer(ledger.clone()))
+            .layer(PolicyLayer(Arc::new(Rate { rules: rules.clone(), limits: limits.clone() })))
+            .layer(PolicyLayer(Arc::new(Budgets::new(
+                rules.clone(),
+                limits.clone(),
+                store.clone(),
+                on_outage,
+            ))))
+            .service_fn(route);
+        Self { rules, store, limits, ledger, stack: BoxCloneSyncService::new(stack) }
+    }
+
+    async fn open(&self, request: Request) -> Result<Reply, Error> {
+        self.stack.clone().oneshot(request).await
+    }
+
+    /// What the caller got, and how each choice finished.
+    async fn ask(&self, request: Request) -> Result<(Usage, Vec<FinishReason>), Error> {
+        let (mut events, mut usage, mut reasons) =
+            (self.open(request).await?.events, Usage::default(), Vec::new());
+        loop {
+            match events.next().await.unwrap()? {
+                Event::Done => return Ok((usage, reasons)),
+                Event::Finished { reason, .. } => reasons.push(reason),
+                event => usage.count(&event),
+            }
+        }
+    }
+
+    /// Requests, prompt, cached and output tokens, and cost.
+    async fn totals(&self) -> Vec<i64> {
+        self.ledger.flush().await.unwrap();
+        self.store.usage(&lately(), &[]).await.unwrap().rows[0]
+            .iter()
+            .map(|sum| sum.integer().unwrap())
+            .collect()
+    }
+}
+
+pub(crate) fn lately() -> Selection {
+    Selection { from: Day(Day::today().0 - 1), to: Day::today(), tenant: None }
+}
+
+/// Of "a" to "m", with no limit of its own, for a reply that stops after `output` tokens.
+fn request(prompt: usize, output: usize) -> Request {
+    Request {
+        id: fastrand::u64(..).to_string(),
+        caller: Caller { tenant: "a".into(), ..Caller::default() },
+        model: "m".into(),
+        prompts: vec![Prompt::Tokens(vec![0; prompt])],
+        n: 1,
+        min_tokens: output,
+        ..Request::default()
+    }
+}
+
+/// Each choice has `min_tokens` tokens, and `seed` tokens of each prompt are cached. `stop` picks a mishap.
+async fn route(request: Request) -> Result<Reply, Error> {
+    let (prompts, choices) = (request.prompts.iter().map(Prompt::weight), request.prompts.len() * request.n);
+    let allowance = request.allowance.as_ref().unwrap();
+    allowance.reserve(prompts.clone().sum(), choices * request.max_tokens.unwrap_or(1 << 20)).await?;
+    let cached_tokens = request.seed.unwrap_or(0) as usize;
+    let mut events =
+        Vec::from_iter(prompts.map(|prompt_tokens| Ok(Event::Prefilled { prompt_tokens, cached_tokens })));
+    let text = |choice| Ok(Event::Text { choice, text: "x".into(), tokens: 1, logprobs: vec![] });
+    events.extend((0..request.min_tokens).flat_map(|_| (0..choices).map(text)));
+    let failure = Error::new(ErrorKind::BadBackend, "it failed");
+    match request.stop.first().map(String::as_str) {
+        Some("refuses") => return Err(failure),
+        Some("breaks") => events.push(Err(failure)),
+        Some("recounts") => {
+            events.push(Ok(Event::Counted(Usage { prompt_tokens: 3, cached_tokens: 0, output_tokens: 2 })));
+        }
+        _ => {}
+    }
+    events.extend((0..choices).map(|choice| Ok(Event::Finished { choice, reason: FinishReason::Stop })));
+    let events = stream::iter(events).chain(stream::iter([Ok(Event::Done)])).then(|event| async {
+        tokio::task::yield_now().await;
+        event
+    });
+    Ok(Reply { backend: "engine".into(), events: events.boxed() })
+}
