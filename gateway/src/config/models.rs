@@ -18,6 +18,7 @@ pub struct ModelEntry {
     #[serde(deserialize_with = "values::defaults")]
     pub defaults: Option<Defaults>,
     pub forward_fields: Vec<String>,
+    pub price: Option<super::Price>,
 }
 
 impl Config {
