@@ -77,7 +77,7 @@ fn count_values(json: &[u8]) -> usize {
 
 /// The fields that both APIs have.
 fn shared(fields: &mut Fields, api: Api) -> Result<Request, Error> {
-    let model = fields.require("model")?.string()?;
+    let model = fields.get("model", Field::string)?.unwrap_or_default();
     let top_k = fields
         .get("top_k", |field| field.integer(-1..=i64::MAX))?
         .map(|k| k.clamp(0, u32::MAX.into()) as u32);
@@ -89,8 +89,10 @@ fn shared(fields: &mut Fields, api: Api) -> Result<Request, Error> {
         |name| fields.get(name, |field| Ok(field.integer(i64::from(api == Api::Chat)..=i64::MAX)? as usize));
     let max_tokens = [limit("max_tokens")?, limit("max_completion_tokens")?].into_iter().flatten().min();
 
+    let end_user = fields.get("user", Field::string)?.or(fields.get("safety_identifier", Field::string)?);
+
     // These cannot change a reply.
-    for name in ["user", "safety_identifier", "service_tier", "prompt_cache_key", "prompt_cache_retention"] {
+    for name in ["service_tier", "prompt_cache_key", "prompt_cache_retention"] {
         fields.get(name, Field::string)?;
     }
     for name in ["metadata", "prompt_cache_options", "prediction"] {
@@ -118,6 +120,7 @@ fn shared(fields: &mut Fields, api: Api) -> Result<Request, Error> {
 
     Ok(Request {
         model,
+        end_user,
         n: fields.get("n", |field| field.integer(1..=MAX_N))?.unwrap_or(1) as usize,
         max_tokens,
         min_tokens: fields.get("min_tokens", |field| field.integer(0..=i64::MAX))?.unwrap_or(0) as usize,
