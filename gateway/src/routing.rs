@@ -86,6 +86,9 @@ impl Router {
         let (request, mut failure) = (Arc::new(request), None::<Error>);
         for index in (first..route.sharing).chain(0..first).chain(route.sharing..route.targets.len()) {
             let (name, model) = &route.targets[index];
+            if request.barred_backends.contains(name) {
+                continue;
+            }
             let engine = &self.engines[name];
             let error = match model.clone().serve(engine.backend.clone(), request.clone()).await {
                 Ok(events) => {
