@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use clap::{Parser, Subcommand};
 use tracing::Level;
 
+use crate::accounts::{Keys, Usage};
 use crate::hardware::Bench;
 use crate::launch::Serve;
 
@@ -28,6 +29,10 @@ pub enum Command {
         #[arg(long, value_name = "FILE")]
         config: PathBuf,
     },
+    /// Create, list and revoke keys
+    Keys(Keys),
+    /// Report requests, tokens and cost
+    Usage(Usage),
     /// List the devices here, and check each one's kernels against the CPU's plainest
     Doctor,
     /// Time the steps of a model with random weights, beside the least that the hardware allows

@@ -1,5 +1,6 @@
 //! The `roundhouse` binary.
 
+mod accounts;
 mod check;
 mod cli;
 mod config;
@@ -10,9 +11,11 @@ mod hub;
 mod launch;
 mod metrics;
 mod openai;
+mod report;
 mod routing;
 mod serve;
 mod server;
+mod teams;
 
 use std::process::ExitCode;
 
@@ -44,6 +47,8 @@ fn run(cli: Cli) -> Result<()> {
         match cli.command {
             Command::Serve(arguments) => serve::serve(arguments.config()?, arguments.no_auth).await,
             Command::Check { config } => check::check(&config).await,
+            Command::Keys(arguments) => arguments.run().await,
+            Command::Usage(arguments) => arguments.run().await,
             Command::Doctor => tokio::task::spawn_blocking(hardware::doctor).await?,
             Command::Bench(arguments) => tokio::task::spawn_blocking(|| arguments.run()).await?,
         }

@@ -1,19 +1,21 @@
-//! `roundhouse serve`: listen, load, say where, and stop when told to.
+//! `roundhouse serve`: listen, load, say where, and reload or stop when told to.
 
+use std::collections::BTreeSet;
 use std::io::Write;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::json;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::watch;
 
 use crate::config::Config;
 use crate::gateway::Gateway;
 use crate::routing::Router;
 use crate::server::{App, Scope, listen};
+use crate::teams::Teams;
 
 /// How long open requests may go on after SIGTERM.
 const DRAIN: Duration = Duration::from_secs(30);
@@ -27,9 +29,12 @@ pub async fn serve(config: Config, no_auth: bool) -> Result<()> {
         config.listen.0
     );
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    // Without a file to read again, SIGHUP ends the process as it does any other.
+    let hangups = config.file.as_ref().map(|_| signal(SignalKind::hangup())).transpose()?;
 
-    // Listening comes first: a port in use fails at once, and `/health` can say "loading".
-    let (app, (stop, stopping)) = (Arc::new(App::new(&config, open && !no_auth)), watch::channel(false));
+    // Listening comes before loading: a port in use fails at once, and `/health` can say "loading".
+    let app = Arc::new(App::new(&config, Teams::open(&config).await?, open && !no_auth));
+    let (stop, stopping) = watch::channel(false);
     let address = listen(config.listen.0, app.clone(), Scope::Everything, stopping.clone())?;
     if let Some(address) = config.metrics_listen {
         tracing::info!(
@@ -38,25 +43,57 @@ pub async fn serve(config: Config, no_auth: bool) -> Result<()> {
         );
     }
     let run = async {
-        let gateway = Gateway::new(Router::load(&config).await?, &config.tenants());
-        let greeting = greeting(address, &gateway, open);
-        app.open(gateway);
+        let gateway = app.open(Gateway::new(Router::load(&config).await?, &config, &app.teams)?);
         // Nobody may be reading.
-        let _ = writeln!(std::io::stdout(), "{greeting}");
-        std::future::pending().await
+        let _ = writeln!(std::io::stdout(), "{}", greeting(address, gateway, open));
+        if let Some(hangups) = hangups {
+            reload_on(hangups, &config, gateway, &app.teams).await;
+        }
+        std::future::pending::<Result<()>>().await
     };
-    tokio::select! {
+    let drain = tokio::select! {
         failure = run => return failure,
-        _ = interrupt.recv() => return Ok(()),
-        _ = terminate.recv() => {}
-    }
+        _ = interrupt.recv() => false,
+        _ = terminate.recv() => true,
+    };
 
-    tracing::info!("stopping once the open requests have ended");
     stop.send_replace(true);
+    if drain {
+        tracing::info!("stopping once the open requests have ended");
+        tokio::select! {
+            () = app.idle() => {}
+            () = tokio::time::sleep(DRAIN) => tracing::warn!("cutting the requests that are still open"),
+            _ = interrupt.recv() => {}
+        }
+    }
+    app.cut_requests().await;
     tokio::select! {
-        () = app.idle() => {}
-        () = tokio::time::sleep(DRAIN) => tracing::warn!("cutting the requests that are still open"),
-        _ = interrupt.recv() => {}
+        closed = app.teams.close() => closed,
+        _ = interrupt.recv() => Err(anyhow!("stopped before the last usage was written")),
+    }
+}
+
+async fn reload_on(mut hangups: Signal, running: &Config, gateway: &Gateway, teams: &Teams) {
+    while hangups.recv().await.is_some() {
+        let outcome = tokio::task::block_in_place(|| reload(running, gateway));
+        match &outcome {
+            Ok(()) => tracing::info!("reloaded the tenants, keys, limits and prices"),
+            Err(error) => tracing::error!("nothing was reloaded: {error:#}"),
+        }
+        teams.count_reload(outcome.is_ok());
+    }
+}
+
+fn reload(running: &Config, gateway: &Gateway) -> Result<()> {
+    let config = Config::read(running.file.as_deref().context("there is no config file")?)?;
+    ensure!(
+        config.tenants.is_empty() == running.tenants.is_empty(),
+        "adding the first tenant, or removing the last, takes a restart"
+    );
+    gateway.apply(&config)?;
+    let keys = BTreeSet::from_iter(running.fixed.keys().chain(config.fixed.keys()));
+    for key in keys.into_iter().filter(|key| running.fixed.get(*key) != config.fixed.get(*key)) {
+        tracing::warn!("the change to `{key}` takes a restart");
     }
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! `roundhouse.toml`. Every fault in it is reported with its line.
 
 mod models;
+mod tenants;
 #[cfg(test)]
 mod tests;
 mod validate;
@@ -13,12 +14,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 
-use roundhouse_policies::Tenant;
+use roundhouse_policies::{LimitsUrl, OnOutage, Price, StoreUrl};
 use serde::Deserialize;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue, Deserializer, ValueDeserializer};
 
 pub use self::models::ModelEntry;
+use self::tenants::{OidcEntry, TenantEntry};
 pub use self::values::{Address, Text, parsed};
 use crate::drivers::Driver;
 
@@ -34,6 +36,15 @@ pub struct Config {
     pub max_queued_bytes: NonZeroUsize,
     pub write_timeout_seconds: NonZeroU32,
     pub cors_origins: Vec<Spanned<Text>>,
+    #[serde(deserialize_with = "parsed")]
+    pub store: Option<StoreUrl>,
+    #[serde(deserialize_with = "parsed")]
+    pub limits: Option<LimitsUrl>,
+    #[serde(deserialize_with = "parsed")]
+    pub on_store_outage: Option<OnOutage>,
+    pub usage_retention_days: NonZeroU32,
+    anonymous_tenant: Option<Spanned<String>>,
+    oidc: Option<Spanned<OidcEntry>>,
     /// Each is read by its own driver, after the rest.
     #[serde(deserialize_with = "read_later")]
     pub backends: BTreeMap<String, Driver>,
@@ -42,6 +53,12 @@ pub struct Config {
     /// What relative paths start from.
     #[serde(skip)]
     pub folder: PathBuf,
+    /// `None` if it stands for a command line.
+    #[serde(skip)]
+    pub file: Option<PathBuf>,
+    /// What the file says that a reload cannot change.
+    #[serde(skip)]
+    pub fixed: toml::Table,
 }
 
 impl Default for Config {
@@ -55,10 +72,18 @@ impl Default for Config {
             max_queued_bytes: const { NonZeroUsize::new(256 << 20).unwrap() },
             write_timeout_seconds: const { NonZeroU32::new(30).unwrap() },
             cors_origins: Vec::new(),
+            store: None,
+            limits: None,
+            on_store_outage: None,
+            usage_retention_days: const { NonZeroU32::new(90).unwrap() },
+            anonymous_tenant: None,
+            oidc: None,
             backends: BTreeMap::new(),
             models: BTreeMap::new(),
             tenants: BTreeMap::new(),
             folder: PathBuf::new(),
+            file: None,
+            fixed: toml::Table::new(),
         }
     }
 }
@@ -79,19 +104,6 @@ impl std::str::FromStr for UnknownFields {
             _ => Err("`unknown_fields` must be \"ignore\" or \"refuse\""),
         }
     }
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct TenantEntry {
-    keys: Vec<Spanned<Text>>,
-    models: Option<Vec<Spanned<String>>>,
-    requests_per_minute: Option<NonZeroU32>,
-    max_concurrent: Option<NonZeroU32>,
-    cache_group: Option<String>,
-    weight: Option<NonZeroU32>,
-    max_queued: Option<u32>,
-    queue_timeout_seconds: Option<NonZeroU32>,
 }
 
 /// What is wrong, and at which bytes of the file.
@@ -121,7 +133,8 @@ impl Config {
         let text =
             std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
         let config = Self::parse(&text).with_context(|| path.display().to_string())?;
-        Ok(Self { folder: path.parent().map(Path::to_owned).unwrap_or_default(), ..config })
+        let folder = path.parent().map(Path::to_owned).unwrap_or_default();
+        Ok(Self { folder, file: Some(path.to_owned()), ..config })
     }
 
     fn parse(text: &str) -> Result<Self> {
@@ -148,29 +161,20 @@ impl Config {
             config.backends.insert(name.get_ref().to_string(), Driver::from_config(&driver, settings)?);
         }
         config.validate()?;
-        Ok(config)
+        Ok(Self { fixed: fixed_part(document)?, ..config })
     }
+}
 
-    pub fn tenants(&self) -> Vec<Tenant> {
-        let tenant = |(name, entry): (&String, &Spanned<TenantEntry>)| {
-            let entry = entry.get_ref();
-            Tenant {
-                name: name.as_str().into(),
-                keys: entry.keys.iter().map(|key| key.get_ref().0.clone()).collect(),
-                models: entry
-                    .models
-                    .as_ref()
-                    .map(|models| models.iter().map(|model| model.get_ref().clone()).collect()),
-                requests_per_minute: entry.requests_per_minute,
-                max_concurrent: entry.max_concurrent,
-                cache_group: entry.cache_group.clone(),
-                weight: entry.weight,
-                max_queued: entry.max_queued,
-                queue_timeout_seconds: entry.queue_timeout_seconds,
-            }
-        };
-        self.tenants.iter().map(tenant).collect()
+fn fixed_part(mut document: Spanned<DeTable>) -> Result<toml::Table, Fault> {
+    for key in ["tenants", "admin_key", "anonymous_tenant", "oidc"] {
+        document.get_mut().remove(key);
     }
+    let mut fixed = toml::Table::deserialize(Deserializer::from(document))?;
+    let models = fixed.get_mut("models").and_then(toml::Value::as_table_mut);
+    for (_, model) in models.into_iter().flatten() {
+        model.as_table_mut().map(|model| model.remove("price"));
+    }
+    Ok(fixed)
 }
 
 fn read_later<'de, D: serde::Deserializer<'de>>(input: D) -> Result<BTreeMap<String, Driver>, D::Error> {

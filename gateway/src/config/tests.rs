@@ -24,7 +24,8 @@ fn a_file_as_people_save_it_reads_like_a_clean_one() {
     for text in [CLEAN.to_owned(), format!("\u{feff}{}\r\n\r\n", CLEAN.replace('\n', "\r\n")), shouted] {
         let config = Config::parse(&text).unwrap();
         assert_eq!((config.listen.0.port(), config.backends.len()), (9000, 2));
-        assert_eq!(config.tenants()[0].keys, ["secret-one", "roundhouse-key"]);
+        let keys = Vec::from_iter(config.tenants().remove(0).keys.into_iter().map(|key| key.secret));
+        assert_eq!(keys, ["secret-one", "roundhouse-key"]);
     }
 }
 
@@ -71,4 +72,57 @@ fn a_mutated_file_never_panics() {
         Config::parse(&text).is_err()
     });
     assert!(refused.count() > 1000);
+}
+
+const TEAMS: &str = r#"store = "postgres://me:secret@db/usage"
+limits = "rediss://:secret@cache"
+on_store_outage = "Refuse"
+anonymous_tenant = "search"
+[oidc]
+issuer = "https://login.example/"
+audience = "llm"
+[backends.local]
+driver = "native"
+model = "owner/name"
+[models.chat]
+backends = ["local"]
+price = { input = 0.5, cached_input = 0.05, output = 2 }
+[tenants.search]
+keys = ["secret-one", { key = "secret-two", name = "ci", max_concurrent = 2 }]
+default_model = "chat"
+cost_per_month = 100
+on_budget_end = "WARN"
+per_key = { requests_per_minute = 30 }
+per_model.chat.tokens_per_minute = 1000
+"#;
+
+#[test]
+fn a_fault_in_the_teams_settings_is_named_with_its_line_and_without_any_secret() {
+    Config::parse(TEAMS).unwrap();
+    for (from, to, line, cause) in [
+        ("postgres://", "mysql://", 1, "sqlite://PATH"),
+        ("rediss://", "", 2, "rediss://"),
+        ("Refuse", "maybe", 3, "\"serve\" or \"refuse\""),
+        ("= \"search\"", "= \"serch\"", 4, "no tenant `serch`"),
+        ("https://login", "http://login", 6, "https://"),
+        ("audience = \"llm\"", "", 5, "missing field `audience`"),
+        ("input = 0.5", "input = -1", 13, "from 0 to"),
+        ("input = 0.5", "input = nan", 13, "from 0 to"),
+        ("0.05", "5", 11, "`cached_input`"),
+        (", output = 2", "", 13, "missing field `output`"),
+        ("price =", "# price =", 14, "`chat` has no `price`"),
+        ("secret-two", "secret-one", 15, "used twice"),
+        ("key = \"secret-two\", ", "", 15, "missing field `key`"),
+        ("name = \"ci\"", "nam = \"ci\"", 15, "unknown field `nam`"),
+        ("model = \"chat\"", "model = \"code\"", 16, "no model `code`"),
+        ("cost_per_month = 100", "models = []", 16, "not among the tenant's `models`"),
+        ("cost_per_month = 100", "tokens_per_day = -1", 17, "invalid value"),
+        ("WARN", "cut", 18, "\"truncate\""),
+        ("requests_per_minute", "tokens_per_day", 19, "unknown field `tokens_per_day`"),
+        ("per_model.chat", "per_model.code", 20, "no model `code`"),
+    ] {
+        let error = Config::parse(&TEAMS.replacen(from, to, 1)).err().expect(to).to_string();
+        let is_clear = error.starts_with(&format!("line {line}: ")) && error.contains(cause);
+        assert!(is_clear && !error.contains("secret"), "{to}: {error}");
+    }
 }

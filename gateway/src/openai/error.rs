@@ -17,9 +17,12 @@ fn describe(kind: ErrorKind) -> (StatusCode, &'static str, &'static str) {
         ErrorKind::Forbidden => (StatusCode::FORBIDDEN, REQUEST, "forbidden"),
         ErrorKind::UnknownModel => (StatusCode::NOT_FOUND, REQUEST, "model_not_found"),
         ErrorKind::UnknownRoute => (StatusCode::NOT_FOUND, REQUEST, "unknown_url"),
+        ErrorKind::NotFound => (StatusCode::NOT_FOUND, REQUEST, "not_found"),
         ErrorKind::WrongMethod => (StatusCode::METHOD_NOT_ALLOWED, REQUEST, "method_not_allowed"),
         ErrorKind::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, REQUEST, "request_too_large"),
         ErrorKind::RateLimited => (StatusCode::TOO_MANY_REQUESTS, "rate_limit_error", "rate_limit_exceeded"),
+        ErrorKind::BudgetSpent => (StatusCode::TOO_MANY_REQUESTS, "insufficient_quota", "insufficient_quota"),
+        ErrorKind::StoreDown => (StatusCode::SERVICE_UNAVAILABLE, "server_error", "store_unavailable"),
         ErrorKind::Overloaded => (StatusCode::TOO_MANY_REQUESTS, "rate_limit_error", "engine_overloaded"),
         ErrorKind::Internal => (StatusCode::INTERNAL_SERVER_ERROR, "server_error", "internal_error"),
         ErrorKind::BadBackend => (StatusCode::BAD_GATEWAY, "server_error", "backend_error"),
@@ -34,7 +37,11 @@ pub(super) fn error_body(error: &Error) -> Value {
 }
 
 pub fn error_response(error: &Error) -> Response {
-    let response = Response { status: describe(error.kind).0, ..Response::json(&error_body(error)) };
+    let mut response = Response { status: describe(error.kind).0, ..Response::json(&error_body(error)) };
+    if error.kind == ErrorKind::BudgetSpent {
+        // OpenAI's clients would otherwise try any 429 again at once.
+        response = response.with("x-should-retry", "false");
+    }
     let seconds = error.retry_after.map(|wait| wait.as_secs_f64().ceil().max(1.0));
     match seconds.or((response.status == StatusCode::TOO_MANY_REQUESTS).then_some(1.0)) {
         Some(seconds) => response.with("retry-after", seconds.to_string()),

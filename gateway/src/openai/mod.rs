@@ -6,7 +6,7 @@ mod error;
 mod fields;
 mod messages;
 
-use roundhouse_api::{Caller, Error};
+use roundhouse_api::{Caller, Error, Request};
 use serde_json::{Value, json};
 use tokio::sync::Mutex;
 
@@ -45,11 +45,11 @@ fn describe_model(gateway: &Gateway, name: &str) -> Value {
     json!({"id": name, "object": "model", "created": gateway.started, "owned_by": "roundhouse"})
 }
 
+/// `origin` has what is known before the body is read: the id, the caller, and where to note its standing.
 pub async fn generate(
     gateway: &Gateway,
     api: Api,
-    caller: Caller,
-    id: &str,
+    origin: Request,
     body: Vec<u8>,
     policy: UnknownFields,
 ) -> Result<Response, Error> {
@@ -59,16 +59,16 @@ pub async fn generate(
     } else {
         decode(api, &body)
     }?;
-    let route = gateway
-        .router
-        .routes
-        .get(&request.model)
-        .filter(|_| gateway.access.models(&caller).contains(&request.model));
+    request = Request { id: origin.id, caller: origin.caller, standing: origin.standing, ..request };
+    if request.model.is_empty() {
+        request.model = gateway.access.default_model(&request.caller)?;
+    }
+    let route = gateway.router.routes.get(&request.model);
+    let route = route.filter(|_| gateway.access.check(&request.caller, &request.model).is_ok());
     let forwarded = unknown.extract_if(.., |unknown| {
         route.is_some_and(|route| route.forward_fields.contains(&unknown.field.path))
     });
     request.forwarded = forwarded.map(|Unknown { field, .. }| (field.path, field.value)).collect();
-    request.caller = caller;
     if let (UnknownFields::Refuse, Some(Unknown { field, nearest })) = (policy, unknown.first()) {
         let advice = nearest.map(|nearest| format!("; did you mean `{nearest}`?")).unwrap_or_default();
         return Err(Error::invalid(
@@ -80,7 +80,7 @@ pub async fn generate(
 
     let encoder = Encoder {
         api,
-        id: id.to_owned(),
+        id: request.id.clone(),
         created: unix_time(),
         model: request.model.clone(),
         choices: request.prompts.len() * request.n,

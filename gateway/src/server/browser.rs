@@ -21,6 +21,17 @@ pub(super) fn require_local(headers: &HeaderMap) -> Result<(), Error> {
     }
 }
 
+/// Refuses a page from elsewhere, for the sake of `what`.
+pub(super) fn require_no_foreign_origin(headers: &HeaderMap, what: &str) -> Result<(), Error> {
+    if headers.get_all(ORIGIN).iter().all(is_loopback) {
+        return Ok(());
+    }
+    Err(Error::new(
+        ErrorKind::Forbidden,
+        format!("{what} cannot come from the site that the `origin` header names"),
+    ))
+}
+
 fn is_loopback(value: &HeaderValue) -> bool {
     let uri = Uri::try_from(value.as_bytes()).ok();
     uri.as_ref().and_then(Uri::host).is_some_and(|host| {

@@ -1,5 +1,6 @@
 //! HTTP: the listener, one exchange on a connection, and the routes.
 
+mod admin;
 mod browser;
 mod response;
 mod routes;

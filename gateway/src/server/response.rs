@@ -1,8 +1,11 @@
+use std::time::Duration;
+
 use bytes::Bytes;
 use futures::stream::BoxStream;
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue, StatusCode};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+use roundhouse_api::Standing;
 use serde_json::Value;
 
 pub struct Response {
@@ -35,6 +38,44 @@ impl Response {
                 .map(|value| (http::HeaderName::from_static(name), value)),
         );
         self
+    }
+
+    /// OpenAI's headers for rates, whichever API replies.
+    pub(super) fn with_standing(mut self, standing: Standing) -> Self {
+        for (headroom, [limit, remaining, reset]) in [
+            (
+                standing.requests,
+                [
+                    "x-ratelimit-limit-requests",
+                    "x-ratelimit-remaining-requests",
+                    "x-ratelimit-reset-requests",
+                ],
+            ),
+            (
+                standing.tokens,
+                ["x-ratelimit-limit-tokens", "x-ratelimit-remaining-tokens", "x-ratelimit-reset-tokens"],
+            ),
+        ] {
+            let Some(headroom) = headroom else { continue };
+            self = self
+                .with(limit, headroom.limit.to_string())
+                .with(remaining, headroom.remaining.to_string())
+                .with(reset, span(headroom.reset));
+        }
+        match standing.spent_budget {
+            Some(setting) => self.with("x-roundhouse-budget-spent", setting),
+            None => self,
+        }
+    }
+}
+
+/// As OpenAI writes one: `20ms`, `1.5s`, `6m0s`.
+fn span(time: Duration) -> String {
+    let (minutes, milliseconds) = (time.as_millis() / 60_000, time.as_millis() % 60_000);
+    match (minutes, milliseconds) {
+        (0, 1..1000) => format!("{milliseconds}ms"),
+        (0, _) => format!("{}s", milliseconds as f64 / 1000.0),
+        _ => format!("{minutes}m{}s", milliseconds as f64 / 1000.0),
     }
 }
 

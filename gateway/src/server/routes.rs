@@ -1,5 +1,6 @@
 //! Which paths exist, and who may call each. A route needs a key unless it says otherwise here.
 
+use std::borrow::Cow;
 use std::sync::OnceLock;
 use std::time::Duration;
 
@@ -7,29 +8,30 @@ use http::header::AUTHORIZATION;
 use http::request::Parts;
 use http::{HeaderMap, Method};
 use percent_encoding::percent_decode_str;
-use roundhouse_api::{Caller, Error, ErrorKind};
-use roundhouse_policies::Identity;
+use roundhouse_api::{Caller, Error, ErrorKind, Request};
 use serde_json::json;
 use tokio::sync::watch;
 
+use super::admin::Admin;
 use super::browser::{self, Cors};
 use super::{Body, Response};
 use crate::config::{Config, UnknownFields};
 use crate::gateway::Gateway;
+use crate::teams::Teams;
 use crate::{metrics, openai};
 
 /// What all listeners share.
 pub struct App {
     /// Set once the models have loaded.
     gateway: OnceLock<Gateway>,
-    identity: Identity,
+    pub teams: Teams,
     local_only: bool,
     unknown_fields: UnknownFields,
     pub(super) cors: Cors,
     pub(super) max_body_bytes: usize,
     pub(super) write_timeout: Duration,
-    /// Each open request holds a receiver.
-    pub(super) open_requests: watch::Sender<()>,
+    /// Each open request holds a receiver, and ends when this is true.
+    pub(super) open_requests: watch::Sender<bool>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -47,27 +49,31 @@ pub(super) enum Route {
     Models(Caller),
     Model(Caller, String),
     Generate(Caller, openai::Api),
+    Admin(Admin),
+}
+
+impl Route {
+    pub(super) fn has_body(&self) -> bool {
+        matches!(self, Self::Generate(..) | Self::Admin(Admin::CreateKey))
+    }
 }
 
 impl App {
-    pub fn new(config: &Config, local_only: bool) -> Self {
+    pub fn new(config: &Config, teams: Teams, local_only: bool) -> Self {
         Self {
             gateway: OnceLock::new(),
-            identity: Identity::new(
-                &config.tenants(),
-                config.admin_key.as_ref().map(|key| key.get_ref().0.as_str()),
-            ),
+            teams,
             local_only,
             unknown_fields: config.unknown_fields.unwrap_or(UnknownFields::Ignore),
             cors: Cors(config.cors_origins.iter().map(|origin| origin.get_ref().0.clone()).collect()),
             max_body_bytes: config.max_body_bytes.get(),
             write_timeout: Duration::from_secs(config.write_timeout_seconds.get().into()),
-            open_requests: watch::Sender::new(()),
+            open_requests: watch::Sender::new(false),
         }
     }
 
-    pub fn open(&self, gateway: Gateway) {
-        self.gateway.get_or_init(|| gateway);
+    pub fn open(&self, gateway: Gateway) -> &Gateway {
+        self.gateway.get_or_init(|| gateway)
     }
 
     /// Returns when no request is open.
@@ -75,9 +81,16 @@ impl App {
         self.open_requests.closed().await;
     }
 
+    /// Ends the open requests as if their callers had left.
+    pub async fn cut_requests(&self) {
+        self.open_requests.send_replace(true);
+        self.idle().await;
+    }
+
     /// Decides from the head alone, so that a caller without a key cannot make us read a body.
-    pub(super) fn route(&self, request: &Parts, scope: Scope) -> Result<Route, Error> {
-        let (path, key) = (request.uri.path().trim_end_matches('/'), bearer(&request.headers));
+    pub(super) async fn route(&self, request: &Parts, scope: Scope) -> Result<Route, Error> {
+        let (path, key) = (request.uri.path().trim_end_matches('/'), key(&request.headers));
+        let (key, identity) = (key.as_deref(), &self.teams.identity);
         let method = if request.method == Method::HEAD { &Method::GET } else { &request.method };
         let unknown =
             || Error::new(ErrorKind::UnknownRoute, format!("there is no route {:.200}", request.uri.path()));
@@ -88,16 +101,35 @@ impl App {
             ("/health", _) => (Method::GET, Route::Health),
             ("/metrics", Scope::Metrics) => (Method::GET, Route::Metrics),
             (_, Scope::Metrics) => return Err(unknown()),
-            ("/metrics", _) => (Method::GET, self.identity.operator(key).map(|()| Route::Metrics)?),
+            ("/metrics", _) => (Method::GET, identity.operator(key).map(|()| Route::Metrics)?),
+            _ if path.starts_with("/admin/") && (self.local_only || identity.has_admin_key()) => {
+                browser::require_no_foreign_origin(&request.headers, "a call to the admin API")?;
+                if identity.has_admin_key() {
+                    identity.admin(key)?;
+                }
+                let (expected, route) =
+                    Admin::route(method, path, request.uri.query()).ok_or_else(unknown)?;
+                (expected, Route::Admin(route))
+            }
             _ if method == Method::OPTIONS && self.cors.allowed_origin(&request.headers).is_some() => {
                 (Method::OPTIONS, Route::Preflight(browser::preflight(&request.headers)))
             }
             _ => {
-                let caller = self.identity.caller(key)?;
+                let caller = identity.caller(key).await?;
+                // The anonymous tenant would otherwise be open to every site that a user visits.
+                if key.is_none()
+                    && self.teams.rules.has_tenant(&caller.tenant)
+                    && self.cors.allowed_origin(&request.headers).is_none()
+                {
+                    browser::require_no_foreign_origin(&request.headers, "a request without a key")?;
+                }
                 match path {
                     "/v1/chat/completions" => (Method::POST, Route::Generate(caller, openai::Api::Chat)),
                     "/v1/completions" => (Method::POST, Route::Generate(caller, openai::Api::Completions)),
                     "/v1/models" => (Method::GET, Route::Models(caller)),
+                    "/v1/usage" => {
+                        (Method::GET, Route::Admin(Admin::own_usage(&caller, request.uri.query())))
+                    }
                     _ => {
                         let id = path.strip_prefix("/v1/models/").ok_or_else(unknown)?;
                         (
@@ -133,14 +165,23 @@ impl App {
             }
             Route::Models(caller) => Ok(openai::models(gateway?, &caller)),
             Route::Model(caller, model) => openai::model(gateway?, &caller, &model),
+            Route::Admin(route) => route.respond(&self.teams, &body).await,
             Route::Generate(caller, api) => {
-                openai::generate(gateway?, api, caller, id, body, self.unknown_fields).await
+                let origin = Request { id: id.to_owned(), caller, ..Request::default() };
+                let standing = origin.standing.clone();
+                let response = openai::generate(gateway?, api, origin, body, self.unknown_fields).await?;
+                Ok(response.with_standing(standing.lock().map(|standing| *standing).unwrap_or_default()))
             }
         }
     }
 }
 
-fn bearer(headers: &HeaderMap) -> Option<&str> {
-    let (scheme, key) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
-    scheme.eq_ignore_ascii_case("bearer").then_some(key.trim())
+/// An empty key is none. One that is not text is still a key, and a wrong one.
+fn key(headers: &HeaderMap) -> Option<Cow<'_, str>> {
+    let bearer = headers.get(AUTHORIZATION).and_then(|value| {
+        let (scheme, key) = value.as_bytes().split_at_checked("bearer ".len())?;
+        scheme.eq_ignore_ascii_case(b"bearer ").then_some(key)
+    });
+    let keys = bearer.into_iter().chain(headers.get("x-api-key").map(|value| value.as_bytes()));
+    keys.map(<[u8]>::trim_ascii).find(|key| !key.is_empty()).map(String::from_utf8_lossy)
 }

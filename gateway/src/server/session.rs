@@ -16,7 +16,6 @@ use pingora_http::ResponseHeader;
 use roundhouse_api::{Error, ErrorKind};
 use tokio::time::{sleep, timeout};
 
-use super::routes::Route;
 use super::{App, Body, Response, Scope, browser};
 use crate::openai;
 
@@ -49,7 +48,21 @@ impl HttpServerApp for Listener {
             }
             Ok(false) | Err(_) => return None,
         }
-        let _open = self.app.open_requests.subscribe();
+        let mut open = self.app.open_requests.subscribe();
+        tokio::select! {
+            biased;
+            _ = open.wait_for(|is_cut| *is_cut) => None,
+            reused = self.exchange(session, stopping) => reused,
+        }
+    }
+}
+
+impl Listener {
+    async fn exchange(
+        &self,
+        mut session: ServerSession,
+        stopping: &ShutdownWatch,
+    ) -> Option<ReusedHttpStream> {
         let keep_alive = session.get_keepalive().filter(|_| !*stopping.borrow());
         session.set_keepalive(keep_alive.map(|_| KEEP_ALIVE.as_secs()));
         session.set_write_timeout(Some(self.app.write_timeout));
@@ -69,13 +82,11 @@ impl HttpServerApp for Listener {
         let settings = HttpPersistentSettings::for_session(&session);
         Some(ReusedHttpStream::from_reusable_stream(session.finish().await.ok()??, settings))
     }
-}
 
-impl Listener {
     /// `None` if the client has left, which cancels the work.
     async fn answer(&self, session: &mut ServerSession, id: &str) -> Option<Result<Response, Error>> {
-        let route = match self.app.route(session.req_header(), self.scope) {
-            Ok(route @ Route::Generate(..)) => route,
+        let route = match self.app.route(session.req_header(), self.scope).await {
+            Ok(route) if route.has_body() => route,
             Ok(route) => return Some(self.app.respond(route, id, Vec::new()).await),
             Err(error) => return Some(Err(error)),
         };

@@ -1,0 +1,189 @@
+//! `[tenants.NAME]` and `[oidc]`: who may call, and how much.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::num::NonZeroU32;
+
+use roundhouse_api::Rates;
+use roundhouse_policies::{Budget, Key, Money, OidcSettings, OnBudgetEnd, Rules, Tenant};
+use serde::de::Error;
+use serde::{Deserialize, Deserializer};
+use toml::Spanned;
+
+use super::validate::look_up;
+use super::{Config, Fault, Text, parsed};
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct TenantEntry {
+    keys: Vec<Spanned<KeyEntry>>,
+    models: Option<Vec<Spanned<String>>>,
+    default_model: Option<Spanned<String>>,
+    requests_per_minute: Option<NonZeroU32>,
+    tokens_per_minute: Option<NonZeroU32>,
+    max_concurrent: Option<NonZeroU32>,
+    per_key: Rates,
+    per_model: BTreeMap<Spanned<String>, Rates>,
+    tokens_per_day: Option<u64>,
+    tokens_per_month: Option<u64>,
+    cost_per_day: Option<Money>,
+    cost_per_month: Option<Money>,
+    #[serde(deserialize_with = "parsed")]
+    on_budget_end: Option<OnBudgetEnd>,
+    cache_group: Option<String>,
+    weight: Option<NonZeroU32>,
+    max_queued: Option<u32>,
+    queue_timeout_seconds: Option<NonZeroU32>,
+}
+
+/// The key alone, or a table with its name and its own rates.
+struct KeyEntry(Key);
+
+impl<'de> Deserialize<'de> for KeyEntry {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        #[derive(Deserialize)]
+        #[serde(deny_unknown_fields)]
+        struct Named {
+            key: Text,
+            name: Option<String>,
+            requests_per_minute: Option<NonZeroU32>,
+            tokens_per_minute: Option<NonZeroU32>,
+            max_concurrent: Option<NonZeroU32>,
+        }
+        let table = match toml::Value::deserialize(input)? {
+            toml::Value::Table(table) => table,
+            key => toml::Table::from_iter([("key".to_owned(), key)]),
+        };
+        let Named { key, name, requests_per_minute, tokens_per_minute, max_concurrent } =
+            table.try_into().map_err(|error| D::Error::custom(Fault::from(error).1))?;
+        Ok(Self(Key {
+            secret: key.0,
+            name,
+            rates: Rates { requests_per_minute, tokens_per_minute, max_concurrent },
+        }))
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct OidcEntry {
+    issuer: Spanned<Text>,
+    audience: Text,
+    tenant_claim: Option<String>,
+    jwks_url: Option<Spanned<Text>>,
+}
+
+impl TenantEntry {
+    fn tenant(&self, name: &str) -> Tenant {
+        let Self { requests_per_minute, tokens_per_minute, max_concurrent, .. } = *self;
+        let Self { tokens_per_day, tokens_per_month, cost_per_day, cost_per_month, .. } = *self;
+        let (plain, on_end) =
+            (|name: &Spanned<String>| name.get_ref().clone(), self.on_budget_end.unwrap_or_default());
+        Tenant {
+            name: name.into(),
+            keys: self.keys.iter().map(|key| key.get_ref().0.clone()).collect(),
+            models: self.models.as_ref().map(|models| models.iter().map(plain).collect()),
+            default_model: self.default_model.as_ref().map(plain),
+            rates: Rates { requests_per_minute, tokens_per_minute, max_concurrent },
+            per_key: self.per_key,
+            per_model: self.per_model.iter().map(|(model, rates)| (plain(model), *rates)).collect(),
+            budget: Budget { tokens_per_day, tokens_per_month, cost_per_day, cost_per_month, on_end },
+            cache_group: self.cache_group.clone(),
+            weight: self.weight,
+            max_queued: self.max_queued,
+            queue_timeout_seconds: self.queue_timeout_seconds,
+        }
+    }
+}
+
+impl Config {
+    pub fn tenants(&self) -> Vec<Tenant> {
+        self.tenants.iter().map(|(name, entry)| entry.get_ref().tenant(name)).collect()
+    }
+
+    pub fn rules(&self) -> Rules {
+        let text = |text: &Spanned<Text>| text.get_ref().0.clone();
+        let oidc = self.oidc.as_ref().map(Spanned::get_ref).map(|entry| OidcSettings {
+            issuer: text(&entry.issuer),
+            audience: entry.audience.0.clone(),
+            tenant_claim: entry.tenant_claim.clone().unwrap_or("tenant".into()),
+            jwks_url: entry.jwks_url.as_ref().map(text),
+        });
+        let prices =
+            self.models.iter().filter_map(|(name, model)| Some((name.clone(), model.get_ref().price?)));
+        Rules {
+            tenants: self.tenants(),
+            admin_key: self.admin_key.as_ref().map(text),
+            anonymous: self.anonymous_tenant.as_ref().map(|name| name.get_ref().clone()),
+            oidc,
+            prices: prices.collect(),
+        }
+    }
+
+    /// For a model, each fallback that is among the `backends` of other models, and their names.
+    pub fn borrowed_fallbacks(&self) -> HashMap<String, Vec<(String, Vec<String>)>> {
+        let borrowed = |fallback: &Spanned<String>| {
+            let owners = self.models.iter().filter(|(_, model)| model.get_ref().backends.contains(fallback));
+            let owners = Vec::from_iter(owners.map(|(name, _)| name.clone()));
+            (!owners.is_empty()).then(|| (fallback.get_ref().clone(), owners))
+        };
+        let models = self.models.iter();
+        models
+            .map(|(name, model)| {
+                (name.clone(), model.get_ref().fallbacks.iter().filter_map(borrowed).collect())
+            })
+            .collect()
+    }
+
+    pub(super) fn validate_tenants(&self) -> Result<(), Fault> {
+        let mut seen = HashSet::new();
+        let keys = self.tenants.values().flat_map(|tenant| &tenant.get_ref().keys);
+        let keys = keys.map(|key| (key.span(), &key.get_ref().0.secret));
+        for (place, key) in self.admin_key.iter().map(|key| (key.span(), &key.get_ref().0)).chain(keys) {
+            if !key.bytes().all(|byte| byte.is_ascii_graphic()) {
+                return Err(Fault(Some(place), "a key must be printable ASCII, without spaces".into()));
+            }
+            if !seen.insert(key) {
+                return Err(Fault(Some(place), "this key is used twice; each must name one caller".into()));
+            }
+        }
+        for (name, model) in &self.models {
+            if model.get_ref().price.is_some_and(|price| price.cached_input > Some(price.input)) {
+                return Err(Fault::at(
+                    model,
+                    format!("the model `{name}` has a `cached_input` above its `input`"),
+                ));
+            }
+        }
+        self.tenants.iter().try_for_each(|(name, entry)| self.validate_tenant(name, entry))?;
+        self.anonymous_tenant.iter().try_for_each(|name| look_up("tenant", name, &self.tenants))?;
+
+        let Some(oidc) = &self.oidc else { return Ok(()) };
+        let source = oidc.get_ref().jwks_url.as_ref().unwrap_or(&oidc.get_ref().issuer);
+        if self.tenants.is_empty() {
+            Err(Fault::at(oidc, "`oidc` needs tenants, for its tokens to name"))
+        } else if !OidcSettings::is_safe_source(&source.get_ref().0) {
+            Err(Fault::at(source, "the issuer's keys must come from an https:// URL, or from this machine"))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn validate_tenant(&self, name: &str, place: &Spanned<TenantEntry>) -> Result<(), Fault> {
+        let (entry, tenant) = (place.get_ref(), place.get_ref().tenant(name));
+        for model in entry.models.iter().flatten().chain(&entry.default_model).chain(entry.per_model.keys()) {
+            look_up("model", model, &self.models)?;
+            if !tenant.may_use(model.get_ref()) {
+                return Err(Fault::at(model, format!("`{model}` is not among the tenant's `models`")));
+            }
+        }
+        tenant.unpriced(self.models.keys(), |model| self.models[model].get_ref().price.is_some()).map_or(
+            Ok(()),
+            |model| {
+                let problem = format!(
+                    "`{name}` has a budget of money, but its model `{model}` has no `price`; it may be 0"
+                );
+                Err(Fault::at(place, problem))
+            },
+        )
+    }
+}

@@ -1,0 +1,141 @@
+//! The admin API: keys and usage. A tenant reaches its own usage through it too.
+
+use std::num::NonZeroU32;
+use std::sync::Arc;
+use std::time::Duration;
+
+use clap::ValueEnum;
+use http::{Method, StatusCode};
+use roundhouse_api::{Caller, Error, ErrorKind, Rates};
+use roundhouse_policies::{NewKey, Table};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use tokio::task::block_in_place;
+use tokio::time::timeout;
+
+use super::{Body, Response};
+use crate::report::{Format, Question, object};
+use crate::teams::Teams;
+
+/// How long a report waits for this replica's latest usage to be written.
+const FLUSH_WAIT: Duration = Duration::from_secs(1);
+
+/// Each `String` but an id is a query string.
+pub(super) enum Admin {
+    CreateKey,
+    ListKeys(String),
+    RevokeKey(String),
+    Usage(String),
+    Requests(String),
+    OwnUsage(Arc<str>, String),
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct KeyOrder {
+    tenant: String,
+    name: Option<String>,
+    expires: Option<String>,
+    requests_per_minute: Option<NonZeroU32>,
+    tokens_per_minute: Option<NonZeroU32>,
+    max_concurrent: Option<NonZeroU32>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct KeyQuestion {
+    tenant: Option<String>,
+    format: Option<String>,
+}
+
+impl Admin {
+    /// With the method that it takes.
+    pub(super) fn route(method: &Method, path: &str, query: Option<&str>) -> Option<(Method, Self)> {
+        let query = query.unwrap_or_default().to_owned();
+        Some(match path {
+            "/admin/keys" if method == Method::POST => (Method::POST, Self::CreateKey),
+            "/admin/keys" => (Method::GET, Self::ListKeys(query)),
+            "/admin/usage" => (Method::GET, Self::Usage(query)),
+            "/admin/requests" => (Method::GET, Self::Requests(query)),
+            _ => (Method::DELETE, Self::RevokeKey(path.strip_prefix("/admin/keys/")?.to_owned())),
+        })
+    }
+
+    pub(super) fn own_usage(caller: &Caller, query: Option<&str>) -> Self {
+        Self::OwnUsage(caller.tenant.clone(), query.unwrap_or_default().to_owned())
+    }
+
+    pub(super) async fn respond(self, teams: &Teams, body: &[u8]) -> Result<Response, Error> {
+        let store = &teams.store;
+        let response = match &self {
+            Self::CreateKey => {
+                let made = store.create_key(new_key(teams, body)?).await?;
+                Response { status: StatusCode::CREATED, ..one(&made) }
+            }
+            Self::RevokeKey(id) => {
+                let revoked = store.revoke_key(id).await?;
+                teams.identity.refresh().await;
+                one(&revoked)
+            }
+            Self::ListKeys(query) => {
+                let KeyQuestion { tenant, format: wanted } = parse(query)?;
+                list(format(&wanted)?, &store.keys(tenant.as_deref()).await?)
+            }
+            Self::Usage(query) | Self::Requests(query) | Self::OwnUsage(_, query) => {
+                let mut question: Question = parse(query)?;
+                let format = format(&question.format)?;
+                match &self {
+                    Self::OwnUsage(own, _) if **question.tenant.get_or_insert(own.to_string()) != **own => {
+                        return Err(Error::new(ErrorKind::Forbidden, "a tenant sees only its own usage")
+                            .about("tenant"));
+                    }
+                    Self::OwnUsage(..) => {}
+                    _ => drop(timeout(FLUSH_WAIT, teams.ledger.flush()).await),
+                }
+                match self {
+                    Self::Requests(_) => list(format, &question.requests(store).await?),
+                    _ => list(format, &question.totals(store).await?),
+                }
+            }
+        };
+        Ok(response.with("cache-control", "no-store").with("x-content-type-options", "nosniff"))
+    }
+}
+
+fn new_key(teams: &Teams, body: &[u8]) -> Result<NewKey, Error> {
+    let order = serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body));
+    let KeyOrder { tenant, name, expires, requests_per_minute, tokens_per_minute, max_concurrent } =
+        order.map_err(|error| malformed("the request's body", &error))?;
+    if !teams.rules.has_tenant(&tenant) {
+        return Err(Error::invalid("tenant", "must name a tenant of the config"));
+    }
+    let rates = Rates { requests_per_minute, tokens_per_minute, max_concurrent };
+    Ok(NewKey { tenant, name: name.unwrap_or_default(), expires, rates })
+}
+
+fn parse<T: DeserializeOwned>(query: &str) -> Result<T, Error> {
+    serde_urlencoded::from_str(query).map_err(|error| malformed("the query", &error))
+}
+
+fn malformed(what: &str, error: &dyn std::error::Error) -> Error {
+    Error::new(ErrorKind::Invalid, format!("{what} is wrong: {:.300}", error.to_string()))
+}
+
+fn format(word: &Option<String>) -> Result<Format, Error> {
+    Format::from_str(word.as_deref().unwrap_or("json"), true)
+        .map_err(|_| Error::invalid("format", "must be json, csv or table"))
+}
+
+fn one(table: &Table) -> Response {
+    let object = table.rows.first().map(|row| object(table, row)).unwrap_or_default();
+    Response::new("application/json", Body::Whole(object.into()))
+}
+
+fn list(format: Format, table: &Table) -> Response {
+    let content_type = match format {
+        Format::Json => "application/json",
+        Format::Csv => "text/csv; charset=utf-8",
+        Format::Table => "text/plain; charset=utf-8",
+    };
+    Response::new(content_type, Body::Whole(block_in_place(|| format.render(table)).into()))
+}
