@@ -12,4 +12,5 @@ mod llamacpp;
 mod real;
 mod startup;
 mod support;
+mod teams;
 mod validation;
