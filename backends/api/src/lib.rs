@@ -16,5 +16,5 @@ pub use conversation::{Conversation, Image, Message, Role, ToolCall};
 pub use error::{Error, ErrorKind};
 pub use event::{Event, Events, FinishReason, Logprob, Reply, TokenLogprobs, Usage};
 pub use generation::{Alternative, Counts, Generation, Input, Output, Outputs, Scores, Token};
-pub use request::{Allowance, Caller, Prompt, Request};
+pub use request::{Allowance, Caller, Headroom, Prompt, Rates, Request, Standing};
 pub use sampling::{Sampling, SamplingOverrides};

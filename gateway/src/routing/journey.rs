@@ -56,6 +56,8 @@ impl Journey {
         let tiers = if is_shadow {
             route.shadow.iter().map(|(target, _)| vec![target.clone()]).collect()
         } else {
+            let is_barred = |name: &str| request.barred_backends.iter().any(|barred| barred == name);
+            let fallbacks = route.fallbacks.iter().filter(|target| !is_barred(&target.pool.name));
             let canary = route
                 .canary
                 .iter()
@@ -63,7 +65,7 @@ impl Journey {
                 .map(|(target, _)| vec![target.clone()]);
             canary
                 .chain([route.backends.clone()])
-                .chain(route.fallbacks.iter().map(|target| vec![target.clone()]))
+                .chain(fallbacks.map(|target| vec![target.clone()]))
                 .collect()
         };
         Self {

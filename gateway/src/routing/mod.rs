@@ -52,7 +52,7 @@ impl Router {
             Some(engine) => Some(engine.discover().await?),
             None => None,
         };
-        let (tenants, max_queued_bytes) = (config.tenants(), config.max_queued_bytes.get());
+        let max_queued_bytes = config.max_queued_bytes.get();
         let config = found.as_ref().unwrap_or(config);
         let mut folders = BTreeMap::new();
         for (name, driver) in &config.backends {
@@ -84,9 +84,7 @@ impl Router {
         };
         let routes = models.into_iter().map(route).collect();
         let seats = Arc::new(Seats::new(lines.values().max().map_or(0, |last| last + 1), max_queued_bytes));
-        let router = Self { pools, routes, counters: Counters::new(), seats, changed };
-        router.set_tenants(&tenants);
-        Ok(router)
+        Ok(Self { pools, routes, counters: Counters::new(), seats, changed })
     }
 
     /// Their weights and their places in the queue.

@@ -17,4 +17,5 @@ mod real;
 mod routing;
 mod startup;
 mod support;
+mod teams;
 mod validation;
