@@ -1,0 +1,250 @@
+//! What a check asks a server with: it sorts replies into answers, refusals and failures.
+
+mod defaults;
+mod greedy;
+mod limits;
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+
+use serde_json::{Value, json};
+
+use crate::schema::{self, Nulls};
+use crate::wire::{CHAT, COMPLETIONS, Client, Reply, Request, excerpt, items};
+
+pub(crate) use defaults::{SETTINGS, Setting};
+pub(crate) use greedy::{Greedy, TOKENS};
+pub(crate) use limits::ROOMY;
+
+/// Why a check did not pass.
+#[derive(Clone, Debug)]
+pub(crate) enum Halt {
+    /// What came in place of what the check states.
+    Failed(String),
+    Unsupported(String),
+    Skipped(String),
+}
+
+impl Halt {
+    pub(crate) fn reason(&self) -> &str {
+        let (Self::Failed(reason) | Self::Unsupported(reason) | Self::Skipped(reason)) = self;
+        reason
+    }
+}
+
+pub(crate) type Outcome<T = ()> = Result<T, Halt>;
+
+/// Fails the check, saying what came.
+macro_rules! assure {
+    ($holds:expr, $($came:tt)+) => {{
+        let holds: bool = $holds;
+        if !holds {
+            return Err($crate::probe::Halt::Failed(format!($($came)+)));
+        }
+    }};
+}
+
+/// Skips a check that cannot decide, saying why.
+macro_rules! need {
+    ($holds:expr, $($reason:tt)+) => {{
+        let holds: bool = $holds;
+        if !holds {
+            return Err($crate::probe::Halt::Skipped(format!($($reason)+)));
+        }
+    }};
+}
+pub(crate) use {assure, need};
+
+pub(crate) fn skip<T>(reason: &str) -> Outcome<T> {
+    Err(Halt::Skipped(reason.to_owned()))
+}
+
+#[derive(Clone)]
+pub(crate) struct Options {
+    /// The largest lead in logprob that rounding may overturn.
+    pub(crate) tolerance: f64,
+    /// The model's context window, in tokens.
+    pub(crate) context: Option<usize>,
+    pub(crate) embedding_model: Option<String>,
+}
+
+impl Options {
+    /// Two steps of a bfloat16 logit between 16 and 32.
+    pub(crate) const TOLERANCE: f64 = 0.25;
+}
+
+pub(crate) struct Probe {
+    pub(crate) client: Client,
+    pub(crate) options: Options,
+    /// The requests of the check that is running.
+    pub(crate) trail: RefCell<Vec<Request>>,
+    remembered: RefCell<Vec<(Request, Outcome<Rc<Reply>>)>>,
+    seeds_work: Cell<Option<bool>>,
+}
+
+pub(crate) fn user(content: impl Into<Value>) -> Value {
+    json!({"role": "user", "content": content.into()})
+}
+
+impl Probe {
+    pub(crate) fn new(client: Client, options: Options) -> Self {
+        Self {
+            client,
+            options,
+            trail: RefCell::default(),
+            remembered: RefCell::default(),
+            seeds_work: Cell::default(),
+        }
+    }
+
+    /// The smallest greedy chat request, with `fields`.
+    pub(crate) fn chat(&self, fields: Value) -> Request {
+        let plain = json!({"messages": [user("Hello")], "max_tokens": 1, "temperature": 0});
+        self.client.request(CHAT, plain).with(fields)
+    }
+
+    pub(crate) fn completion(&self, fields: Value) -> Request {
+        let plain = json!({"prompt": "Rails are steel", "max_tokens": 1, "temperature": 0});
+        self.client.request(COMPLETIONS, plain).with(fields)
+    }
+
+    /// Makes `request` the last of those that a failure shows.
+    pub(crate) fn blame(&self, request: &Request) {
+        let mut trail = self.trail.borrow_mut();
+        trail.retain(|earlier| earlier != request);
+        trail.push(request.clone());
+    }
+
+    /// The reply, whatever its status.
+    pub(crate) async fn send(&self, request: &Request) -> Outcome<Rc<Reply>> {
+        let reply = self.client.patiently(request).await;
+        self.blame(request);
+        let reply = reply.map_err(Halt::Failed)?;
+        need!(reply.status != 429, "the server stayed rate limited: {}", excerpt(&reply.message()));
+        Ok(Rc::new(reply))
+    }
+
+    /// As [`Self::send`], but checks share one reply to the same request.
+    pub(crate) async fn send_once(&self, request: &Request) -> Outcome<Rc<Reply>> {
+        self.blame(request);
+        if let Some((_, reply)) = self.remembered.borrow().iter().find(|(earlier, _)| earlier == request) {
+            return reply.clone();
+        }
+        let reply = self.send(request).await;
+        self.remembered.borrow_mut().push((request.clone(), reply.clone()));
+        reply
+    }
+
+    /// A served reply. A clean refusal makes the check unsupported, and anything else fails it.
+    pub(crate) async fn ok(&self, request: &Request) -> Outcome<Rc<Reply>> {
+        served(request, self.send(request).await?)
+    }
+
+    /// Sends them all at the same time.
+    pub(crate) async fn together(&self, requests: &[Request]) -> Outcome<Vec<Rc<Reply>>> {
+        futures::future::try_join_all(requests.iter().map(|request| self.ok(request))).await
+    }
+
+    pub(crate) async fn once(&self, request: &Request) -> Outcome<Rc<Reply>> {
+        served(request, self.send_once(request).await?)
+    }
+
+    /// As [`Self::ok`], where a refusal is the very fault that the check looks for.
+    pub(crate) async fn firm(&self, request: &Request) -> Outcome<Rc<Reply>> {
+        self.ok(request).await.map_err(|halt| match halt {
+            Halt::Unsupported(refusal) => Halt::Failed(refusal),
+            _ => halt,
+        })
+    }
+
+    /// The first request to a route that a server need not have, or may use for something else.
+    pub(crate) async fn offered(&self, request: &Request) -> Outcome<Rc<Reply>> {
+        let reply = self.send_once(request).await?;
+        if (400..500).contains(&reply.status) {
+            return Err(unsupported(&reply));
+        }
+        served(request, reply)
+    }
+
+    /// A reply that must blame the request.
+    pub(crate) async fn refused(&self, request: &Request) -> Outcome<Rc<Reply>> {
+        self.route(request).await?;
+        let reply = self.send_once(request).await?;
+        assure!(matches!(reply.status, 400 | 422), "{}", reply.summary());
+        Ok(reply)
+    }
+
+    /// A served reply, or none if the request is refused, for checks that allow either.
+    pub(crate) async fn served_or_refused(&self, request: &Request) -> Outcome<Option<Rc<Reply>>> {
+        self.route(request).await?;
+        let reply = self.send(request).await?;
+        if matches!(reply.status, 400 | 422) { Ok(None) } else { served(request, reply).map(Some) }
+    }
+
+    /// A refusal means nothing on a route that refuses everything.
+    async fn route(&self, request: &Request) -> Outcome {
+        let plain = match request.path.as_str() {
+            CHAT => self.chat(json!({})),
+            COMPLETIONS => self.completion(json!({})),
+            _ => return Ok(()),
+        };
+        self.once(&plain).await?;
+        self.trail.borrow_mut().retain(|earlier| *earlier != plain);
+        Ok(())
+    }
+
+    pub(crate) async fn prompt_tokens(&self, request: &Request) -> Outcome<u64> {
+        count(&*self.once(request).await?, "prompt_tokens")
+    }
+}
+
+pub(crate) fn count(reply: &Reply, name: &str) -> Outcome<u64> {
+    reply.count(name).map_or_else(|| skip(&format!("the server does not report `{name}`")), Ok)
+}
+
+/// A whole reply, or each chunk of a stream, must have this shape.
+pub(crate) fn shaped(reply: &Reply, shape: &'static str, nulls: Nulls) -> Outcome {
+    if reply.events.is_empty() {
+        assure!(reply.json.is_object(), "{}", reply.summary());
+        return schema::validate(shape, nulls, &reply.json).map_err(Halt::Failed);
+    }
+    reply.chunks().try_for_each(|chunk| schema::validate(shape, nulls, chunk)).map_err(Halt::Failed)
+}
+
+fn unsupported(reply: &Reply) -> Halt {
+    Halt::Unsupported(format!("status {}: {}", reply.status, excerpt(reply.message().trim())))
+}
+
+pub(crate) fn served(request: &Request, reply: Rc<Reply>) -> Outcome<Rc<Reply>> {
+    if reply.is_ok() {
+        if let Some(error) = reply.late_error() {
+            return Err(Halt::Failed(format!("status 200, then {}", excerpt(&error.to_string()))));
+        }
+        let generates = [CHAT, COMPLETIONS].contains(&request.path.as_str());
+        assure!(!generates || !reply.choices.is_empty(), "no choice, in {}", reply.summary());
+        return Ok(reply);
+    }
+    let too_long = reply.json["error"]["code"] == "context_length_exceeded";
+    need!(!too_long, "the model's context is too small for this check");
+    match reply.status {
+        404 | 405 | 501 => Err(unsupported(&reply)),
+        400 | 422 if names_a_parameter(request, &reply) => Err(unsupported(&reply)),
+        400 | 422 => Err(Halt::Failed(format!("a refusal that names no parameter, {}", reply.summary()))),
+        _ => Err(Halt::Failed(reply.summary())),
+    }
+}
+
+fn names_a_parameter(request: &Request, reply: &Reply) -> bool {
+    let complaint = format!("{} {}", reply.message(), reply.json["error"]["param"]).to_lowercase();
+    let words = Vec::from_iter(complaint.split(|c: char| !c.is_alphanumeric() && c != '_'));
+    let fields = request.json.as_object().into_iter().flatten().map(|(name, _)| name.as_str());
+    let messages = items(&request.json["messages"]);
+    let roles = messages.iter().map(|message| &message["role"]);
+    let parts = messages.iter().flat_map(|message| items(&message["content"])).map(|part| &part["type"]);
+    let inner =
+        roles.chain(parts).chain([&request.json["response_format"]["type"]]).filter_map(Value::as_str);
+    let mut names = fields.chain(inner).filter(|name| !["model", "text"].contains(name));
+    // People write "tool" for `tools`, and "image" for `image_url`.
+    let short = |name: &str| words.contains(&name.trim_end_matches('s').trim_end_matches("_url"));
+    complaint.contains("support") || names.any(|name| words.contains(&name) || short(name))
+}
