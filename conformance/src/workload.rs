@@ -48,7 +48,8 @@ fn parse(line: &[u8], number: usize) -> anyhow::Result<Option<Item>> {
         return Ok(None);
     }
     let mut object: Value = serde_json::from_str(line).map_err(|error| {
-        anyhow::anyhow!("it is not JSON: {}", error.to_string().replace("line 1 column", "column"))
+        let error = error.to_string().replace("line 1 column", "column");
+        anyhow::anyhow!("it is not JSON: {error}; each line must hold one request, and end in LF or CRLF")
     })?;
     ensure!(object.is_object(), "it must be one JSON object");
     let name = object["custom_id"].as_str().map_or_else(|| format!("line {number}"), str::to_owned);

@@ -154,8 +154,15 @@ async fn repetition_penalty(p: &Probe) -> Outcome {
     moves(p, "repetition_penalty", [2.0, 0.1], contested).await
 }
 
-/// The reply to a bias that has worked.
-pub(super) async fn biased(p: &Probe, id: u32) -> Outcome<Greedy> {
+/// As [`biased`], for a check that only uses a bias to choose a token.
+pub(super) async fn steered(p: &Probe, id: u32) -> Outcome<Greedy> {
+    match biased(p, id).await {
+        Err(Halt::Failed(_)) => skip("`logit_bias` does not work, so no token can be chosen"),
+        other => other,
+    }
+}
+
+async fn biased(p: &Probe, id: u32) -> Outcome<Greedy> {
     let forced = p.forced(id).await?;
     need!(!whole(&forced.text).trim().is_empty(), "token {id} has no text in this model");
     let piece = forced.text.get(..forced.text.len() / 4).unwrap_or_default();
@@ -171,7 +178,7 @@ async fn logit_bias(p: &Probe) -> Outcome {
 
 async fn logit_bias_size(p: &Probe) -> Outcome {
     for (large, small) in [(70, 75), (75, 70)] {
-        let forced = biased(p, large).await?;
+        let forced = steered(p, large).await?;
         let bias = json!({"logit_bias": {small.to_string(): 40, large.to_string(): 100}});
         let said = p.ok(&forced.request.with(bias)).await?.said();
         assure!(said == forced.text, "{said:?} in place of {:?}", forced.text);

@@ -47,7 +47,9 @@ impl Pair {
             } else {
                 "max_completion_tokens"
             };
-            let limit = request.json[name].as_u64().unwrap_or(u64::MAX).min(self.max_tokens);
+            let own = &request.json[name];
+            let too_long = own.is_null() || own.as_f64() > Some(self.max_tokens as f64);
+            let limit = if too_long { json!(self.max_tokens) } else { own.clone() };
             request = request.without("stream").without("stream_options").without("n");
             request = request.with(json!({"temperature": 0, name: limit}));
             let scored = request.scored(5);

@@ -47,6 +47,7 @@ impl Patterns {
             let mut text = String::new();
             std::fs::File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_string(&mut text)?;
             ensure!(text.len() as u64 <= MAX_FILE_BYTES, "it is over {} MiB", MAX_FILE_BYTES >> 20);
+            let text = text.replace("\r\n", "\n").replace('\r', "\n");
             let lines = text
                 .trim_start_matches('\u{feff}')
                 .lines()

@@ -16,6 +16,8 @@ fn specification() -> Value {
         let at = format!("/components/schemas/CreateCompletionResponse/properties/{at}");
         specification.pointer_mut(&at).unwrap()["nullable"] = json!(true);
     }
+    // It forgets to say so.
+    specification["components"]["schemas"]["Model"]["type"] = json!("object");
     for at in places(&specification["components"]["schemas"]).iter().rev() {
         let schema = specification["components"]["schemas"].pointer_mut(at).unwrap();
         if schema["nullable"] == true {

@@ -45,7 +45,11 @@ fn a_failure_shows_what_was_expected_what_came_and_a_curl_line() {
 
 #[test]
 fn a_known_failure_does_not_fail_the_run_however_its_file_was_saved() {
-    for file in ["chat.model\nchat.shape", "\u{feff}# ours\r\n\r\n  Chat.Model  # a reason\r\nchat.sh*\r\n"] {
+    for file in [
+        "chat.model\nchat.shape",
+        "# ours\rchat.model\rchat.shape",
+        "\u{feff}# ours\r\n\r\n  Chat.Model  # a reason\r\nchat.sh*\r\n",
+    ] {
         let ran =
             run_with("test OLD --only chat --known-failures FILE --junit ./junit.xml", &[hostile()], file);
         assert_eq!((ran.code, &ran.json["summary"]["known"]), (0, &json!(1)), "{}", ran.errors);

@@ -64,9 +64,7 @@ pub const FAULTS: Faults = &[
         h.whole().is("stop", Value::Null).is("temperature", 0).put("/choices/1/message/content", "")
     }),
     ("n.independent", |h| {
-        h.is("n", 3).list("/choices", |all| {
-            (1..3).for_each(|place| all[place]["message"] = all[0]["message"].clone())
-        })
+        h.chat().has("n").has("seed").list("/choices", |all| all[1]["message"] = all[0]["message"].clone())
     }),
     ("n.streamed", |h| h.streamed().has("n").objects(|all| drop(all.remove(all.len() - 2)))),
     ("n.role", |h| {
