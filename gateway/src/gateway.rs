@@ -10,6 +10,7 @@ use roundhouse_policies::{Access, Budgets, Meter, PolicyLayer, Rate, Rulebook};
 use tower::util::BoxCloneSyncService;
 use tower::{ServiceBuilder, ServiceExt};
 
+use crate::capture::Captures;
 use crate::config::Config;
 use crate::routing::Router;
 use crate::teams::Teams;
@@ -17,6 +18,7 @@ use crate::teams::Teams;
 pub struct Gateway {
     pub access: Arc<Access>,
     pub router: Arc<Router>,
+    pub captures: Captures,
     pub registry: Registry,
     pub ignored_fields: Counter,
     /// In seconds since 1970.
@@ -60,6 +62,7 @@ impl Gateway {
         let gateway = Self {
             access,
             router,
+            captures: Captures::new(),
             registry,
             ignored_fields,
             started: unix_time(),
@@ -88,6 +91,7 @@ impl Gateway {
                 tenant.name
             );
         }
+        self.captures.configure(config)?;
         self.router.set_tenants(&rules.tenants);
         self.rules.replace(rules);
         Ok(())

@@ -1,6 +1,7 @@
 //! The `roundhouse` binary.
 
 mod accounts;
+mod capture;
 mod check;
 mod cli;
 mod config;

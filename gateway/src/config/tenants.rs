@@ -9,6 +9,7 @@ use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 use toml::Spanned;
 
+use super::models::Fraction;
 use super::validate::look_up;
 use super::{Config, Fault, Text, parsed};
 
@@ -33,6 +34,15 @@ pub struct TenantEntry {
     weight: Option<NonZeroU32>,
     max_queued: Option<u32>,
     queue_timeout_seconds: Option<NonZeroU32>,
+    pub capture: Option<CaptureEntry>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct CaptureEntry {
+    pub file: Text,
+    pub share: Option<Fraction>,
+    pub max_bytes: Option<u64>,
 }
 
 /// The key alone, or a table with its name and its own rates.

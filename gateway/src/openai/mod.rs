@@ -53,6 +53,7 @@ pub async fn generate(
     body: Vec<u8>,
     policy: UnknownFields,
 ) -> Result<Response, Error> {
+    let sample = gateway.captures.sample(&origin.caller.tenant, &body);
     let Decoded { mut request, stream, include_usage, mut unknown } = if body.len() > LARGE_BODY {
         let _turn = LARGE_TURN.lock().await;
         tokio::task::block_in_place(move || decode(api, &body))
@@ -88,6 +89,10 @@ pub async fn generate(
     };
     let served = async {
         let reply = gateway.generate(request).await?;
+        let path = if api == Api::Chat { "/v1/chat/completions" } else { "/v1/completions" };
+        sample
+            .into_iter()
+            .for_each(|sample| gateway.captures.keep(sample, &encoder.id, path, &encoder.model));
         let response = if stream {
             Response::new("text/event-stream", Body::Events(encoder.stream(reply.events, include_usage)))
         } else {

@@ -6,6 +6,7 @@
 mod access;
 mod chat;
 mod completions;
+mod conforming;
 mod connections;
 mod drivers;
 mod engines;

@@ -1,6 +1,7 @@
 //! Against real things: SmolLM2, transformers' outputs, OpenAI's schemas and client, llama-server and Ollama.
 
 mod alike;
+mod conforming;
 mod llama_server;
 mod processes;
 mod reference;
