@@ -41,7 +41,7 @@ impl Model {
         model
     }
 
-    /// Makes every token unlikely that is neither printable ASCII nor an end token. One dimension is kept large for that.
+    /// Makes every token unlikely that is neither printable ASCII nor an end token. One dimension is kept positive for that.
     pub fn favour_plain_text(&mut self) {
         let tensors = &mut self.weights.tensors;
         tensors
@@ -50,14 +50,14 @@ impl Model {
             .1
             .iter_mut()
             .step_by(HIDDEN)
-            .for_each(|it| *it = 4.0);
+            .for_each(|it| *it = 1.0);
         for (_, (_, rows)) in
             tensors.iter_mut().filter(|(name, _)| name.contains("o_proj") || name.contains("down_proj"))
         {
             let width = rows.len() / HIDDEN;
             rows[..width].fill(0.0);
         }
-        tensors.get_mut("model.norm.weight").unwrap().1[0] = 1.0;
+        tensors.get_mut("model.norm.weight").unwrap().1.fill(4.0);
         for (token, weight) in
             (0..).zip(tensors.get_mut("lm_head.weight").unwrap().1.iter_mut().step_by(HIDDEN))
         {
