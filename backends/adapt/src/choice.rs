@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use roundhouse_api::{
-    Alternative, Counts, Error, ErrorKind, Event, FinishReason, Generation, Level, Logprob, Output, Scores,
-    Token, TokenLogprobs, Usage,
+    Alternative, Counts, Error, Event, FinishReason, Generation, Level, Logprob, Output, Scores, Token,
+    TokenLogprobs, Usage,
 };
 
 use crate::Model;
@@ -48,7 +48,7 @@ enum Stage {
 pub(crate) struct Run {
     pub(crate) job: Job,
     /// The choice's tokens before it.
-    before: usize,
+    pub(crate) before: usize,
     /// The fewest tokens that it can have had.
     at_least: usize,
     counts: Counts,
@@ -274,7 +274,9 @@ impl Choice {
         let reason = if self.is_stopped() { FinishReason::Stop } else { reason };
         let (counts, usage) = (run.counts, &mut self.usage);
         let total = counts.output.filter(|_| by_engine).map(|output| run.before + output.min(run.job.room));
-        let unseen = total.map_or(0, |total| total.saturating_sub(usage.output_tokens));
+        // A correction of estimates goes out as `Counted`, which no budget withholds: those tokens are spent.
+        let unseen =
+            total.filter(|_| run.job.exact).map_or(0, |total| total.saturating_sub(usage.output_tokens));
         usage.output_tokens = total.unwrap_or(usage.output_tokens);
         if self.counts_prompt && run.before == 0 {
             usage.prompt_tokens = counts.prompt.filter(|_| !run.job.exact).unwrap_or(usage.prompt_tokens);
@@ -312,5 +314,5 @@ impl Choice {
 }
 
 fn no_logprobs() -> Error {
-    Error::new(ErrorKind::BadBackend, "the engine gave no logprobs")
+    Error::unsupported("logprobs", "this model's engine gave none")
 }

@@ -36,7 +36,7 @@ impl Backend for Deadlines {
             while let Some(output) = timeout(left, outputs.next()).await.map_err(|_| silent(limit))? {
                 let output = output?;
                 match output {
-                    Output::Prefilled { .. } => {}
+                    Output::Prefilled { .. } | Output::Counted(_) => {}
                     Output::Progress => left = limit,
                     _ => (limit, left) = (next_token, next_token),
                 }

@@ -87,14 +87,17 @@ impl Draft {
     /// The last event is `Done`. After an error, another backend may [`Draft::start`] on the rest.
     pub async fn next(&mut self, work: &mut Work) -> Result<Event, Error> {
         loop {
+            // Counts change only when a choice finishes. They go first, since its client may then leave.
+            if matches!(self.ready.front(), Some(Event::Finished { .. })) && self.usage() != self.reported {
+                self.ready.push_front(Event::Counted(self.usage()));
+            }
             if let Some(event) = self.ready.pop_front() {
                 self.reported.count(&event);
                 return Ok(event);
             }
             match work.running.next().await {
                 Some((run, step)) => self.take(work, run, step)?,
-                None if self.usage() == self.reported => return Ok(Event::Done),
-                None => self.ready.push_back(Event::Counted(self.usage())),
+                None => return Ok(Event::Done),
             }
         }
     }
@@ -126,14 +129,17 @@ impl Draft {
     }
 
     fn take(&mut self, work: &mut Work, mut run: Box<Run>, step: Step) -> Result<(), Error> {
-        if let Step::Read(Some(Ok(Output::Interrupted)), _) = step
-            && let Ok(rest) = self.again(&run.job)
-        {
-            work.waiting.push_front(rest);
-            self.open_next(work);
-            return Ok(());
-        }
         let (index, closed) = (run.job.choice, "the engine closed its stream before it had finished");
+        if let Step::Read(Some(Ok(Output::Interrupted)), _) = step {
+            if self.choices[index].generated() <= run.before {
+                return Err(Error::new(ErrorKind::BadBackend, closed));
+            }
+            if let Ok(rest) = self.again(&run.job) {
+                work.waiting.push_front(rest);
+                self.open_next(work);
+                return Ok(());
+            }
+        }
         let (choice, echo) = (&mut self.choices[index], self.prompts[index / self.request.n].echo.as_ref());
         let mut outputs = match step {
             Step::Opened(outputs) => outputs?,

@@ -46,7 +46,13 @@ impl Model {
         if level == Level::Text && !ids.starts_with(&tokenizer.opening) {
             return Some("puts a BOS token before each prompt, and the model's template has none".into());
         }
-        let theirs = match theirs? {
+        let Some(theirs) = theirs else {
+            return offer.levels[1..]
+                .contains(&Level::Chat)
+                .then(|| "did not show its own chat template, so that was not compared".into());
+        };
+        let quoted = |text: String| format!("{:?}", format!("{text:.500}"));
+        let theirs = match theirs {
             // An engine leaves out the BOS that its tokenizer will add.
             Rendering::Text(text)
                 if text == ours || spell_ids(files, &tokenizer.opening).text + &text == ours =>
@@ -55,8 +61,8 @@ impl Model {
             }
             Rendering::Tokens(theirs) if theirs == ids => return None,
             Rendering::Count(count) if count == ids.len() => return None,
-            Rendering::Text(text) => format!("{text:.500?}"),
-            Rendering::Tokens(theirs) => format!("{:.500?}", spell_ids(files, &theirs).text),
+            Rendering::Text(text) => quoted(text),
+            Rendering::Tokens(theirs) => quoted(spell_ids(files, &theirs).text),
             Rendering::Count(count) => format!("{count} tokens"),
         };
         Some(format!(

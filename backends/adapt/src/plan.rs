@@ -8,6 +8,9 @@ use crate::Draft;
 use crate::choice::Choice;
 use crate::reading::{estimate, too_long};
 
+/// Stands for the longest reply where neither the request nor the engine gives a limit.
+const LIKELY_LONGEST: usize = 32_768;
+
 /// A job for each choice that has not finished.
 #[derive(Default)]
 pub struct Plan {
@@ -32,10 +35,13 @@ pub(crate) struct Job {
 impl Draft {
     pub fn plan(&self, backend: &dyn Backend, offer: &Arc<Offer>) -> Result<Plan, Error> {
         self.check(offer)?;
-        let mut plan = Plan::default();
+        let (mut plan, mut accepted) = (Plan::default(), None);
         for (prompt, choices) in self.choices.chunks(self.request.n).enumerate() {
             let whole = self.job(prompt, offer)?;
-            backend.accepts(&whole.generation)?;
+            let level = Some(whole.generation.input.level());
+            if std::mem::replace(&mut accepted, level) != level {
+                backend.accepts(&whole.generation)?;
+            }
             plan.prompt_tokens += whole.prompt_tokens;
             for (copy, choice) in choices.iter().enumerate().filter(|(_, choice)| !choice.is_finished()) {
                 let mut job = self.rest(choice, whole.clone(), offer)?;
@@ -43,7 +49,11 @@ impl Draft {
                 // Far apart, so that a choice does not repeat the first choice of a nearby seed.
                 let apart = (copy as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
                 job.generation.seed = self.request.seed.map(|seed| seed.wrapping_add(apart));
-                plan.output_tokens = plan.output_tokens.saturating_add(job.room);
+                plan.output_tokens = plan.output_tokens.saturating_add(if job.room == usize::MAX {
+                    LIKELY_LONGEST
+                } else {
+                    job.room
+                });
                 plan.jobs.push(job);
             }
         }
@@ -127,8 +137,10 @@ impl Draft {
                 (Some(room), room)
             }
             // Some engines refuse a limit that is past their context. In a chat, none means the rest of it.
-            (None, Some(context)) if prompt_tokens.saturating_add(wanted) > context => {
-                let rest = context.saturating_sub(prompt_tokens).max(context / 8).min(wanted);
+            (None, Some(context))
+                if wanted > context / 8 && prompt_tokens.saturating_add(wanted) > context =>
+            {
+                let rest = context.saturating_sub(prompt_tokens).max(context / 8);
                 ((level == Level::Text).then_some(rest), wanted.min(context))
             }
             (None, _) => (request.max_tokens, wanted),

@@ -213,12 +213,8 @@ pub(crate) fn estimate(prompt: &Prompt) -> usize {
         Prompt::Tokens(ids) => ids.len(),
         Prompt::Text(text) => text.len().div_ceil(3),
         Prompt::Chat(chat) => {
-            let tools = chat.tools.iter().map(|tool| tool.to_string().len());
-            let calls =
-                chat.messages.iter().flat_map(|said| &said.tool_calls).map(|call| call.arguments.len());
-            let bytes: usize =
-                chat.messages.iter().map(|said| said.content.len()).chain(tools).chain(calls).sum();
-            bytes.div_ceil(3) + chat.messages.iter().map(|said| 8 + IMAGE * said.images.len()).sum::<usize>()
+            let framing = chat.messages.iter().map(|said| 8 + IMAGE * said.images.len());
+            chat.text_sizes().sum::<usize>().div_ceil(3) + framing.sum::<usize>()
         }
     }
 }

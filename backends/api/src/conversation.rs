@@ -16,22 +16,21 @@ impl Conversation {
         self.messages.iter().any(|message| !message.images.is_empty())
     }
 
-    pub(crate) fn weight(&self) -> usize {
-        let message = |message: &Message| {
+    /// The bytes of each text that a template may print.
+    pub fn text_sizes(&self) -> impl Iterator<Item = usize> {
+        let texts = self.messages.iter().flat_map(|message| {
             let texts = [&message.name, &message.reasoning, &message.tool_call_id].into_iter().flatten();
             let calls = message.tool_calls.iter().flat_map(|call| [&call.id, &call.name, &call.arguments]);
-            // Even an empty string costs a template some work.
-            let images = message.images.iter().map(|image| &image.url);
-            texts
-                .chain(calls)
-                .chain(images)
-                .chain([&message.content])
-                .map(|text| 64 + text.len())
-                .sum::<usize>()
-        };
-        let json =
-            self.tools.iter().chain(self.template_variables.values()).map(|value| value.to_string().len());
-        self.messages.iter().map(message).chain(json).sum()
+            texts.chain(calls).chain([&message.content])
+        });
+        let json = self.tools.iter().chain(self.template_variables.values());
+        texts.map(String::len).chain(json.map(|value| value.to_string().len()))
+    }
+
+    pub(crate) fn weight(&self) -> usize {
+        let images = self.messages.iter().flat_map(|message| &message.images).map(|image| image.url.len());
+        // Even an empty string costs a template some work.
+        self.text_sizes().chain(images).map(|size| 64 + size).sum()
     }
 }
 

@@ -31,6 +31,8 @@ pub(crate) struct Chunk {
 #[derive(Default)]
 pub(crate) struct Tally {
     pub(crate) events: usize,
+    /// The tokens that the engine has read, and those that it has generated.
+    pub(crate) prompt: usize,
     pub(crate) tokens: usize,
     /// The last piece, and how many times running it has come.
     pub(crate) run: (String, usize),
@@ -44,7 +46,9 @@ pub(crate) fn finish_reason(word: Option<&str>) -> Result<Option<FinishReason>, 
         "stop" | "eos" | "word" | "eos_token" | "stop_sequence" | "end_turn" => FinishReason::Stop,
         "length" | "limit" | "max_tokens" | "model_length" | "repetition" => FinishReason::Length,
         "content_filter" => FinishReason::ContentFilter,
-        other => return Err(bad_backend(format!("the engine ended the reply with {other:.40?}"))),
+        other => {
+            return Err(bad_backend(format!("the engine ended the reply with {:?}", format!("{other:.20}"))));
+        }
     }))
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use async_stream::try_stream;
 use roundhouse_adapt::Work;
-use roundhouse_api::{Error, ErrorKind, Event, Prompt, Reply, Request};
+use roundhouse_api::{Error, ErrorKind, Event, Prompt, Reply, Request, Usage};
 use tokio::sync::futures::Notified;
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -19,6 +19,8 @@ use super::{Route, Router, lock};
 
 /// What a waiting request holds beside its prompts.
 const REQUEST_BYTES: usize = 16 << 10;
+/// Each job has its own copy of its prompt, so the choices of a huge one take turns.
+const RUNNING_BYTES: usize = 64 << 20;
 /// Before an engine that has just refused is asked again; up to twice this.
 const PAUSE: Duration = Duration::from_millis(100);
 
@@ -32,6 +34,7 @@ pub(super) struct Journey {
     arrival: u64,
     /// The attempts left, after the one under way.
     retries: u32,
+    failures: u32,
     continuations: u32,
     is_shadow: bool,
     pub(super) has_waited: bool,
@@ -73,6 +76,7 @@ impl Journey {
             prefixes: None,
             arrival: ARRIVALS.fetch_add(1, Relaxed),
             retries: if is_shadow { 0 } else { route.retries },
+            failures: route.failures,
             continuations: route.continuations,
             has_waited: false,
             is_shadow,
@@ -121,8 +125,7 @@ impl Journey {
                 Err(error) => error,
             };
             self.record(&listed, Some(&error));
-            // Whatever a canary refuses, the backends that it is to replace may serve.
-            if !error.kind.is_backend_specific() && !self.is_canary(&listed) {
+            if !error.kind.is_backend_specific() && !listed.target.is_canary {
                 return Err(error);
             }
             self.shortlist.strike(
@@ -130,17 +133,30 @@ impl Journey {
                 &error,
                 matches!(error.kind, ErrorKind::Overloaded | ErrorKind::Unavailable),
             );
-            // A connection that was never made cost no engine anything.
-            if error.kind != ErrorKind::Unreachable {
-                self.retries = self.retries.checked_sub(1).ok_or_else(|| self.shortlist.failure())?;
+            if !self.spend(&listed, &error) {
+                return Err(self.shortlist.failure());
             }
         }
+    }
+
+    /// Takes a retry from the budget, and returns whether there was one.
+    fn spend(&mut self, listed: &Listed, error: &Error) -> bool {
+        // A connection that was never made cost no engine anything, and a trial is not to cost the client.
+        if error.kind == ErrorKind::Unreachable || listed.target.is_canary {
+            return true;
+        }
+        let has_failed = matches!(error.kind, ErrorKind::BadBackend | ErrorKind::Timeout);
+        let left = self.retries.checked_sub(1).zip(self.failures.checked_sub(has_failed.into()));
+        left.map(|left| (self.retries, self.failures) = left).is_some()
     }
 
     fn want(&mut self, listed: &[Listed], is_begun: bool) -> Want {
         if self.route.follows_prefixes && listed.len() > 1 {
             self.prefixes.get_or_insert_with(|| Prefixes::of(&self.request));
         }
+        let weights = Vec::from_iter(self.request.prompts.iter().map(Prompt::weight));
+        let job_bytes =
+            REQUEST_BYTES + weights.iter().max().unwrap_or(&0) + 64 * self.request.logit_bias.len();
         let candidate = |one: &Listed| Candidate {
             member: one.member.clone(),
             weight: one.target.weight,
@@ -155,11 +171,12 @@ impl Journey {
             arrival: self.arrival,
             candidates: listed.iter().map(candidate).collect(),
             balancer: self.route.balancer.clone(),
-            sequences: self.shortlist.drafts[listed[0].draft].1.unfinished(),
+            sequences: self.shortlist.drafts[listed[0].draft]
+                .1
+                .unfinished()
+                .min((RUNNING_BYTES / job_bytes).max(1)),
             prompt_tokens: if is_begun { 0 } else { listed[0].plan.prompt_tokens },
-            bytes: REQUEST_BYTES
-                + self.request.prompts.iter().map(Prompt::weight).sum::<usize>()
-                + 4 * listed[0].plan.prompt_tokens,
+            bytes: REQUEST_BYTES + weights.iter().sum::<usize>() + 4 * listed[0].plan.prompt_tokens,
             is_admitted: self.has_waited || is_begun,
         }
     }
@@ -202,7 +219,7 @@ impl Journey {
     }
 
     pub(super) fn reply(mut self, mut placed: Placed) -> Reply {
-        let backend = placed.listed.member.name.clone();
+        let (backend, mut usage) = (placed.listed.member.name.clone(), Usage::default());
         let events = try_stream! {
             loop {
                 let draft = &mut self.shortlist.drafts[placed.listed.draft].1;
@@ -213,11 +230,11 @@ impl Journey {
                         continue;
                     }
                 };
+                let before = usage.output_tokens;
+                usage.count(&event);
+                placed.seat.tab.iter().for_each(|tab| tab.charge(usage.output_tokens.saturating_sub(before)));
                 match event {
-                    Event::Text { tokens: tokens @ 1.., .. } => {
-                        placed.seat.tab.iter().for_each(|tab| tab.charge(tokens));
-                        placed.listed.member.note(Sign::Delivered);
-                    }
+                    Event::Text { tokens: 1.., .. } => placed.listed.member.note(Sign::Delivered),
                     Event::Finished { .. } => placed.seat.keep(draft.unfinished()),
                     Event::Done => {
                         self.record(&placed.listed, None);
@@ -239,11 +256,12 @@ impl Journey {
         drop((work, seat));
         if error.kind.is_callers_fault()
             || !error.kind.is_backend_specific()
-            || self.continuations.min(self.retries) == 0
+            || self.continuations == 0
+            || !self.spend(&listed, &error)
         {
             return Err(error);
         }
-        (self.continuations, self.retries) = (self.continuations - 1, self.retries - 1);
+        self.continuations -= 1;
         self.shortlist.strike(&listed, &error, false);
         self.shortlist.forget_failure();
         let placed = self.place(Some(&listed)).await.map_err(|refusal| match refusal.kind {
@@ -257,15 +275,6 @@ impl Journey {
         );
         self.router.counters.continuation(&self.request.model);
         Ok(placed)
-    }
-
-    fn is_canary(&self, listed: &Listed) -> bool {
-        !self.is_shadow
-            && self
-                .route
-                .canary
-                .as_ref()
-                .is_some_and(|(target, _)| Arc::ptr_eq(&target.pool, &listed.target.pool))
     }
 
     /// How an attempt has ended.
@@ -282,7 +291,7 @@ impl Journey {
             }
         };
         self.router.counters.attempt(model, backend, outcome);
-        if let Some((_, canary)) = self.route.canary.as_ref().filter(|_| self.is_canary(listed))
+        if let Some((_, canary)) = self.route.canary.as_ref().filter(|_| listed.target.is_canary)
             && ["done", "failed"].contains(&outcome)
             && canary.record(error.is_some())
         {

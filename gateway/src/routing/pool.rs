@@ -55,20 +55,19 @@ impl Pool {
 
     /// Finds the engines and probes each once, then goes on doing both for as long as the pool lives.
     pub async fn start(self: &Arc<Self>) {
-        join_all(self.resolve().await.iter().map(|member| member.probe())).await;
-        self.members().iter().flat_map(|members| members.iter()).for_each(|member| self.watch(member, true));
+        self.resolve().await;
         let (pool, every) = (Arc::downgrade(self), self.settings.probe_every);
         if self.settings.name.is_some() {
             tokio::spawn(async move {
                 while let ((), Some(pool)) = (sleep(every).await, pool.upgrade()) {
-                    pool.resolve().await.iter().for_each(|member| pool.watch(member, false));
+                    pool.resolve().await;
                 }
             });
         }
     }
 
-    /// Returns the members that are new. One that has gone finishes its requests, and gets no more.
-    async fn resolve(&self) -> Vec<Arc<Member>> {
+    /// A member that has gone finishes its requests, and gets no more.
+    async fn resolve(&self) {
         let addresses = match &self.settings.name {
             Some(name) => Vec::from_iter(look_up(name.clone()).await.into_iter().map(Some)),
             None => vec![None],
@@ -76,7 +75,7 @@ impl Pool {
         let old = self.members().unwrap_or_default();
         // A name server's failure is no reason to drop engines that work. Probes find those that do not.
         if addresses.is_empty() || addresses.iter().eq(old.iter().map(|member| &member.address)) {
-            return vec![];
+            return;
         }
         let mut new = Vec::new();
         let member = |address| {
@@ -98,19 +97,24 @@ impl Pool {
         if self.settings.name.is_some() {
             tracing::info!(backend = &*self.name, addresses = members.len(), "its host name has resolved");
         }
+        // The old ones serve until the new have been asked, in case all are replaced at once.
+        join_all(new.iter().map(|member| member.probe())).await;
         *lock(&self.members) = Ok(members);
         self.changed.notify_waiters();
-        new
+        new.iter().for_each(|member| self.watch(member));
     }
 
     /// Each has its own task, so that one which hangs delays no other's probes.
-    fn watch(&self, member: &Arc<Member>, is_probed: bool) {
-        let (member, every) = (Arc::downgrade(member), self.settings.probe_every);
+    fn watch(&self, member: &Arc<Member>) {
+        let every = self.settings.probe_every;
+        let wait = move |member: &Member| {
+            if member.offer().is_ok() { every } else { every.min(Duration::from_secs(1)) }
+        };
+        let (mut next, member) = (wait(member), Arc::downgrade(member));
         tokio::spawn(async move {
-            let mut wait = if is_probed { every } else { Duration::ZERO };
-            while let ((), Some(member)) = (sleep(wait).await, member.upgrade()) {
-                let is_well = member.probe().await.is_ok() || member.offer().is_ok();
-                wait = if is_well { every } else { every.min(Duration::from_secs(1)) };
+            while let ((), Some(member)) = (sleep(next).await, member.upgrade()) {
+                let _ = member.probe().await;
+                next = wait(&member);
             }
         });
     }

@@ -24,6 +24,8 @@ pub struct Route {
     pub(super) balancer: Arc<Mutex<Balancer>>,
     pub(super) follows_prefixes: bool,
     pub(super) retries: u32,
+    /// Those of them that may follow an engine's failure, which the request itself may have caused.
+    pub(super) failures: u32,
     pub(super) continuations: u32,
     pub forward_fields: Vec<String>,
 }
@@ -36,6 +38,8 @@ pub(super) struct Target {
     pub(super) weight: f64,
     /// It is known to run the weights that the model's name stands for. A fallback may run any.
     pub(super) is_the_model: bool,
+    /// Whatever a canary refuses, the backends that it is to replace may serve.
+    pub(super) is_canary: bool,
 }
 
 /// Each backend's tokenizer. `own` has the model of each local backend, and `given` the entry's `tokenizer`.
@@ -90,6 +94,7 @@ impl Route {
                     * repeats.max(1) as f64,
                 // A local one shares a `Model` with the others only if its weights are in the tokenizer's folder.
                 is_the_model: repeats > 0 || entry.same_model.contains(name) || pool.settings.is_local,
+                is_canary: false,
                 pool,
             }
         };
@@ -102,12 +107,16 @@ impl Route {
         Self {
             backends: sharing.map(|(_, name)| target(name)).collect(),
             fallbacks: entry.fallbacks.iter().map(target).collect(),
-            canary: entry.canary.as_ref().map(|canary| (target(&canary.backend), Canary::new(canary))),
+            canary: entry
+                .canary
+                .as_ref()
+                .map(|canary| (Target { is_canary: true, ..target(&canary.backend) }, Canary::new(canary))),
             shadow: entry.shadow.as_ref().map(|shadow| (target(&shadow.backend), shadow.share.0)),
             balancer: Arc::new(Balancer::new(balance).into()),
             follows_prefixes: balance == Balance::Affinity,
             // Enough to reach the last fallback.
             retries: entry.retries.unwrap_or(2.max(entry.backends.len() + entry.fallbacks.len() - 1) as u32),
+            failures: entry.retries.unwrap_or(2),
             continuations: entry.continuations.unwrap_or(1),
             forward_fields: entry.forward_fields.clone(),
         }

@@ -122,7 +122,7 @@ impl Shortlist {
                 Some((_, plan)) => plan,
                 None => match self.drafts[draft].1.plan(&*member.backend, &offer) {
                     Ok(plan) => Arc::new(plan),
-                    Err(error) if error.kind.is_backend_specific() => {
+                    Err(error) if error.kind.is_backend_specific() || target.is_canary => {
                         self.note(error);
                         continue;
                     }
@@ -150,6 +150,10 @@ impl Shortlist {
     /// Takes an engine off the list, for the reason that it gave.
     pub(super) fn strike(&mut self, listed: &Listed, error: &Error, may_repeat: bool) {
         self.tried.push((listed.member.id, may_repeat));
+        if listed.target.is_canary {
+            self.tiers.retain(|tier| !tier[0].is_canary);
+            return;
+        }
         if error.kind == ErrorKind::ContextLength {
             self.too_small = self.too_small.max(listed.offer.context.unwrap_or(0));
             let alike = listed.target.pool.members().unwrap_or_default();

@@ -155,3 +155,13 @@ fn an_engine_that_is_down_fails_its_requests_but_not_the_gateway() {
     assert!(!server.chat(json!({})).error(502, "does not answer").to_string().contains("127.0.0.1"));
     assert!(server.get("/metrics").text.contains("roundhouse_backend_up{backend=\"old\"} 0"));
 }
+
+#[test]
+fn reading_the_prompt_is_timed_as_the_first_token() {
+    let progress = event(json!({"prompt_progress": {"cache": 0, "processed": 1}, "tokens": [0]}));
+    let fake = Fake::llama_server(Script::Stall(vec![progress]));
+    let limits = "first_token_timeout_seconds = 2\nnext_token_timeout_seconds = 1";
+    let config =
+        format!("models.m = {{ backends = ['old'], tokenizer = 'tiny' }}\n{}\n{limits}", fake.backend("old"));
+    Server::with_config(&Model::random(), &config).chat(json!({})).error(504, "for 2 s");
+}

@@ -14,6 +14,8 @@ struct Event {
 
 #[derive(Deserialize)]
 struct Choice {
+    /// A server that cannot stream sends the whole message.
+    #[serde(alias = "message")]
     delta: Option<Delta>,
     logprobs: Option<Logprobs>,
     finish_reason: Option<String>,

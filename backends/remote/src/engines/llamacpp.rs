@@ -77,6 +77,7 @@ fn sample_as_asked(job: &Generation, body: &mut Value) {
         body,
         json!({"logit_bias": logit_bias, "samplers": samplers, "cache_prompt": true, "post_sampling_probs": false}),
     );
+    body["ignore_eos"] = json!(job.ignore_eos);
     fit_penalties_and_seed(job, body);
     if let Some(id) = job.offer.adapters.iter().position(|name| Some(&**name) == job.adapter.as_deref()) {
         body["lora"] = json!([{"id": id, "scale": 1.0}]);
@@ -112,7 +113,8 @@ async fn describe(client: &Client, offer: &mut Offer) -> Result<(), Error> {
     offer.slots = positive(&props["total_slots"]);
     offer.images = props["modalities"]["vision"] == true;
     // An adapter's id is its place in this list, and its name is its file's.
-    let adapters = client.get("/lora-adapters").await.unwrap_or_default();
+    let (_, adapters) = client.exchange("/lora-adapters", None).await?;
+    let adapters: Value = parse(&adapters).unwrap_or_default();
     let name = |adapter: &Value| {
         Some(Path::new(adapter["path"].as_str()?).file_stem()?.to_string_lossy().into_owned())
     };
@@ -159,6 +161,8 @@ struct Event {
 #[derive(Deserialize)]
 struct PromptProgress {
     cache: usize,
+    #[serde(default)]
+    processed: usize,
 }
 
 #[derive(Deserialize)]
@@ -179,12 +183,14 @@ impl Probability {
 
 fn read(event: &[u8], _: &Generation, tally: &mut Tally) -> Result<Chunk, Error> {
     let mut event: Event = parse(event)?;
-    let cached = event.prompt_progress.map(|progress| progress.cache);
+    let cached = event.prompt_progress.as_ref().map(|progress| progress.cache);
     let mut chunk =
         Chunk { counts: Counts { prompt: event.tokens_evaluated, cached, output: None }, ..Chunk::default() };
     // A progress event carries a placeholder id.
-    if cached.is_some() {
-        return Ok(Chunk { outputs: vec![Output::Progress], ..chunk });
+    if let Some(PromptProgress { processed, .. }) = event.prompt_progress {
+        chunk.outputs.extend((processed > tally.prompt).then_some(Output::Progress));
+        tally.prompt = tally.prompt.max(processed);
+        return Ok(chunk);
     }
     // A token that ends inside a character has no event; the count then jumps with the next.
     let count = event.tokens_predicted.map_or(event.tokens.len(), |total| total.saturating_sub(tally.tokens));

@@ -83,7 +83,7 @@ struct Event {
     logprobs: Option<String>,
 }
 
-fn read(event: &[u8], _: &Generation, tally: &mut Tally) -> Result<Chunk, Error> {
+fn read(event: &[u8], job: &Generation, tally: &mut Tally) -> Result<Chunk, Error> {
     let event: Event = parse(event)?;
     let scored: Option<Vec<Map<String, Value>>> =
         parse(event.logprobs.as_deref().unwrap_or("null").as_bytes())?;
@@ -101,18 +101,15 @@ fn read(event: &[u8], _: &Generation, tally: &mut Tally) -> Result<Chunk, Error>
     // A token is counted with its text. If the engine fails before that, another has to generate it again.
     let finish = finish_reason(event.finish_reason.as_deref())?;
     tally.tokens = tally.tokens.saturating_add(event.num_output_tokens);
-    let output = if event.text_output.is_empty() && finish.is_none() {
-        Output::Progress
+    let is_due = !event.text_output.is_empty() || finish.is_some() || Some(tally.tokens) > job.max_tokens;
+    let output = if is_due {
+        let (count, bytes) = (std::mem::take(&mut tally.tokens), Some(event.text_output.into()));
+        Some(Output::Token(Token { count, id: None, bytes, scores }))
     } else {
-        Output::Token(Token {
-            count: std::mem::take(&mut tally.tokens),
-            id: None,
-            bytes: Some(event.text_output.into()),
-            scores,
-        })
+        (event.num_output_tokens > 0).then_some(Output::Progress)
     };
     Ok(Chunk {
-        outputs: vec![output],
+        outputs: Vec::from_iter(output),
         counts: Counts { prompt: event.num_input_tokens, ..Counts::default() },
         finish,
         ..Chunk::default()

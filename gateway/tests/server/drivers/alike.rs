@@ -162,6 +162,9 @@ fn ollama_keeps_one_context_and_goes_on_where_it_gives_up_on_a_repeated_token() 
     assert!(sent.len() > 1 && sent.iter().all(|seen| seen.body["options"]["num_ctx"] == 4096));
 
     assert_eq!(server.chat(json!({"model": "short", "max_tokens": null})).usage(), [22, 0, 42]);
+    ollama.fail(Some(Fault::Status(200, "{\"response\": \"\", \"done\": false}\n".repeat(40))));
+    server.chat(json!({})).error(502, "closed its stream");
+    ollama.fail(None);
     for model in ["short", "bare"] {
         let long = json!([{"role": "user", "content": "a".repeat(80)}, {"role": "user", "content": "Hi"}]);
         let error =

@@ -38,6 +38,21 @@ fn reasoning_by_either_name_and_a_content_filter_come_through() {
     assert_eq!((&streamed.pieces(0)[0]["delta"]["role"], streamed.usage()), (&json!("assistant"), [5, 4, 2]));
 }
 
+/// B11
+#[test]
+fn a_server_that_neither_streams_nor_gives_logprobs_is_served_and_stays_in_rotation() {
+    let fleet = Fleet::new();
+    let engine = fleet.engine(Kind::OpenAi);
+    let server = fleet.serve(&[&backend("a", Kind::OpenAi, &engine, ""), "models.m.backends = ['a']"]);
+    let whole = json!({"choices": [{"message": {"content": "ok"}, "finish_reason": "stop"}]});
+    engine.fail(Some(Fault::Status(200, whole.to_string())));
+    server.chat(json!({})).assert_says("ok", "stop");
+    (0..4).for_each(|_| {
+        assert_eq!(server.chat(json!({"logprobs": true})).error(400, "gave none")["param"], "logprobs")
+    });
+    assert_eq!(server.metric("attempts_total", "failed"), 0.0);
+}
+
 /// A10, B07
 #[test]
 fn the_operator_says_which_fields_a_server_has_and_what_it_calls_them() {
@@ -106,4 +121,23 @@ fn a_private_ca_is_trusted_where_it_is_named_and_a_server_needs_no_list_of_model
     let server = Server::with_config(&Model::random(), &lines.join("\n"));
     server.chat(json!({})).assert_says("ok", "stop");
     server.chat(json!({"model": "other"})).error(503, "certificate");
+}
+
+#[test]
+fn output_that_an_engine_hides_until_its_count_is_charged_past_the_end_of_a_budget() {
+    let fleet = Fleet::new();
+    let engine = fleet.engine(Kind::OpenAi);
+    let budget = "tenants.a = { keys = ['a'], tokens_per_day = 2000 }";
+    let mut server =
+        fleet.serve(&[&backend("a", Kind::OpenAi, &engine, ""), "models.m.backends = ['a']", budget]);
+    server.key = Some("a");
+    let long = json!([{"role": "assistant", "reasoning_content": "a".repeat(9000)}]);
+    assert_eq!(server.chat(json!({"messages": long})).error(429, "budget")["code"], "insufficient_quota");
+
+    let usage = json!({"prompt_tokens": 5, "completion_tokens": 5000});
+    let event = json!({"choices": [{"delta": {"content": "ok"}, "finish_reason": "stop"}], "usage": usage});
+    engine.fail(Some(Fault::Status(200, format!("data: {event}\n\n"))));
+    let reply = server.chat(json!({"max_tokens": null}));
+    assert_eq!((reply.choice(0).1, reply.usage()), ("stop".into(), [5, 0, 5000]));
+    server.chat(json!({})).error(429, "has 0 tokens left");
 }

@@ -97,3 +97,13 @@ fn an_engine_that_answers_probes_and_fails_requests_is_ejected() {
     assert_eq!((a.requests().len(), server.metric("backend_engines", "\"a\"")), (3, 0.0));
     assert_eq!(server.metric("attempts_total", "failed"), 3.0);
 }
+
+#[test]
+fn by_default_a_request_reaches_the_last_fallback_but_breaks_no_more_than_three_engines() {
+    let (server, engines) = four("probe_seconds = 600", "backends = ['a', 'b', 'c'], fallbacks = ['d']");
+    engines[..3].iter().for_each(|engine| engine.fail(Some(Fault::Overloaded)));
+    assert_eq!(server.chat(json!({})).ok().backend(), "d");
+    engines[..3].iter().for_each(|engine| engine.fail(Some(Fault::Html)));
+    server.chat(json!({})).error(502, "the engine");
+    assert_eq!(engines[3].requests().len(), 1);
+}

@@ -59,7 +59,8 @@ fn a_shadow_that_hangs_delays_nobody_and_is_the_first_to_go_under_load() {
 
 #[test]
 fn a_canary_keeps_its_conversations_and_is_withdrawn_when_it_fails() {
-    let (server, _old, new) = swap(Fleet::new().model, "canary = { backend = 'new', weight = 0.3 }");
+    let (server, _old, new) =
+        swap(Fleet::new().model, "retries = 0, canary = { backend = 'new', weight = 0.3 }");
     let side = |conversation: usize, turns: usize| {
         let messages = Vec::from_iter(
             (0..turns).map(|turn| json!({"role": "user", "content": format!("{conversation} {turn}")})),
@@ -71,6 +72,8 @@ fn a_canary_keeps_its_conversations_and_is_withdrawn_when_it_fails() {
     assert!((0..20).all(|conversation| (side(conversation, 3) == "new") == tried.contains(&conversation)));
     assert_eq!(server.metric("canary_withdrawn", ""), 0.0);
 
+    new.fail(Some(Fault::Status(400, json!({"error": "maximum context length"}).to_string())));
+    assert_eq!(side(tried[0], 1), "old");
     new.fail(Some(Fault::Status(500, String::new())));
     assert_eq!([(); 2].map(|()| side(tried[0], 1)), ["old"; 2]);
     new.fail(None);
