@@ -81,7 +81,7 @@ impl Serve {
                 "the flags under \"Engine\" are for Roundhouse's own, not for a URL"
             );
             let engine = UnknownEngine::new(model.trim(), self.name.clone(), self.remote.clone())?;
-            return Ok(Config { engine: Some(engine), ..Config::default() });
+            return Ok(Config::of_url(engine));
         }
         ensure!(
             self.remote == UrlFlags::default(),

@@ -11,7 +11,7 @@ use toml::Spanned;
 
 use super::validate::look_up;
 use super::{Config, Fault, Text, parsed, values};
-use crate::drivers::Driver;
+use crate::drivers::{Driver, UnknownEngine};
 use crate::routing::Balance;
 
 const MAX_RETRIES: u32 = 100;
@@ -104,6 +104,10 @@ impl Config {
             models: [(model, Spanned::new(0..0, entry))].into(),
             ..Self::default()
         }
+    }
+
+    pub fn of_url(engine: UnknownEngine) -> Self {
+        Self { engine: Some(engine), ..Self::default() }
     }
 
     pub(super) fn validate_models(&self) -> Result<(), Fault> {
