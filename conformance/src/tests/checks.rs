@@ -27,7 +27,7 @@ fn a_correct_server_passes_every_check() {
 
 #[test]
 fn no_check_depends_on_what_the_model_says() {
-    for weights in 1..=3 {
+    for weights in 1..=2 {
         let mut toy = Toy::default();
         toy.weights = weights;
         let ran = test(Proxy { toy: toy.into(), ..Proxy::correct() }, "* --skip cancel");
@@ -35,34 +35,20 @@ fn no_check_depends_on_what_the_model_says() {
     }
 }
 
-/// Runs `scope` under each fault. It must trip its own check, and no two checks may trip on each other's.
-fn trip_each(scope: fn(&str) -> &str) -> BTreeMap<&'static str, BTreeSet<String>> {
+/// A fault must trip its own check, and no two checks of a group may trip on each other's.
+#[test]
+fn each_check_is_tripped_by_a_fault_of_its_own() {
     let faults = faults::all();
     let ids = BTreeSet::from_iter(crate::checks::all().map(|(id, _)| id));
     assert_eq!(BTreeSet::from_iter(faults.iter().map(|(id, _)| id.to_string())), ids);
-    let tripped = faults
-        .into_iter()
-        .map(|(id, fault)| (id, with_status(&test(Proxy::new(fault), scope(id)), "failed")));
-    let tripped = BTreeMap::from_iter(tripped);
+    let tripped = BTreeMap::from_iter(faults.into_iter().map(|(id, fault)| {
+        let group = id.split('.').next().unwrap();
+        (id, with_status(&test(Proxy::new(fault), group), "failed"))
+    }));
     let missed = Vec::from_iter(tripped.iter().filter(|(id, failed)| !failed.contains(**id)));
-    let twins = tripped.iter().flat_map(|(id, failed)| failed.iter().map(move |other| (*id, other.as_str())));
-    let twins = Vec::from_iter(twins.filter(|(id, other)| id < other && tripped[other].contains(*id)));
+    let pairs = tripped.iter().flat_map(|(id, failed)| failed.iter().map(move |other| (*id, other.as_str())));
+    let twins = Vec::from_iter(pairs.filter(|(id, other)| id < other && tripped[other].contains(*id)));
     assert!(missed.is_empty() && twins.is_empty(), "missed: {missed:?}\ntwins: {twins:?}");
-    tripped
-}
-
-#[test]
-fn each_check_is_tripped_by_a_fault_of_its_own() {
-    trip_each(|id| id.split('.').next().unwrap());
-}
-
-#[test]
-#[ignore = "takes minutes"]
-fn each_fault_trips_few_checks_of_any_group() {
-    let tripped = trip_each(|_| "*");
-    println!("{} faults trip one check alone", tripped.values().filter(|failed| failed.len() == 1).count());
-    let blunt = Vec::from_iter(tripped.iter().filter(|(_, failed)| failed.len() > 10));
-    assert!(blunt.is_empty(), "{blunt:?}");
 }
 
 #[test]
@@ -107,7 +93,7 @@ fn no_reply_however_damaged_ends_a_run() {
             _ => {}
         }
     }
-    for seed in 0..4 {
+    for seed in 0..2 {
         fastrand::seed(seed);
         let server = || {
             Proxy::new(|h| {

@@ -86,8 +86,9 @@ impl Reply {
         self.chunks().flat_map(|chunk| items(&chunk["choices"]))
     }
 
+    /// An absurd count is as good as none, and so sums cannot overflow.
     pub(crate) fn count(&self, name: &str) -> Option<u64> {
-        self.usage[name].as_u64()
+        self.usage[name].as_u64().filter(|tokens| *tokens <= u32::MAX.into())
     }
 
     /// An error that came in spite of the status.
