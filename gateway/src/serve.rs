@@ -75,7 +75,7 @@ pub async fn serve(config: Config, no_auth: bool) -> Result<()> {
 
 async fn reload_on(mut hangups: Signal, running: &Config, gateway: &Gateway, teams: &Teams) {
     while hangups.recv().await.is_some() {
-        let outcome = tokio::task::block_in_place(|| reload(running, gateway));
+        let outcome = tokio::task::block_in_place(|| reload(running, gateway, teams));
         match &outcome {
             Ok(()) => tracing::info!("reloaded the tenants, keys, limits and prices"),
             Err(error) => tracing::error!("nothing was reloaded: {error:#}"),
@@ -84,12 +84,13 @@ async fn reload_on(mut hangups: Signal, running: &Config, gateway: &Gateway, tea
     }
 }
 
-fn reload(running: &Config, gateway: &Gateway) -> Result<()> {
+fn reload(running: &Config, gateway: &Gateway, teams: &Teams) -> Result<()> {
     let config = Config::read(running.file.as_deref().context("there is no config file")?)?;
     ensure!(
         config.tenants.is_empty() == running.tenants.is_empty(),
         "adding the first tenant, or removing the last, takes a restart"
     );
+    teams.check_reload(&config)?;
     gateway.apply(&config)?;
     let keys = BTreeSet::from_iter(running.fixed.keys().chain(config.fixed.keys()));
     for key in keys.into_iter().filter(|key| running.fixed.get(*key) != config.fixed.get(*key)) {

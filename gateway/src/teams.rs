@@ -1,10 +1,11 @@
 //! What the policies keep: the rules in force, the stores, and the ledger.
 
 use std::fs::File;
+use std::io::Write;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::registry::Registry;
@@ -25,13 +26,21 @@ pub struct Teams {
     pub limits: Arc<Limits>,
     pub ledger: Arc<Ledger>,
     pub on_outage: OnOutage,
+    /// Why the store is in memory, although the config did not ask for that.
+    unwritable: Option<String>,
     reloads: Family<[(&'static str, &'static str); 1], Counter>,
 }
 
 impl Teams {
     pub async fn open(config: &Config) -> Result<Self> {
         let (rules, on_outage) = (config.rules(), config.on_store_outage.unwrap_or_default());
-        let store = Store::open(&usable_store(config, &rules.tenants)?).await?;
+        let unwritable = unwritable_default(config);
+        require_a_store_for_budgets(unwritable.as_deref(), &rules.tenants)?;
+        unwritable.iter().for_each(|why| {
+            tracing::warn!("{why}; until `store` is set, usage and stored keys are only in memory")
+        });
+        let store =
+            Store::open(&if unwritable.is_some() { StoreUrl::Memory } else { store_url(config) }).await?;
         let (rules, limits) =
             (Rulebook::new(rules), config.limits.clone().unwrap_or_default().within(&config.folder));
         Ok(Self {
@@ -43,6 +52,7 @@ impl Teams {
             rules,
             store,
             on_outage,
+            unwritable,
             reloads: Family::default(),
         })
     }
@@ -52,6 +62,10 @@ impl Teams {
         self.limits.register(registry);
         self.ledger.register(registry);
         registry.register("reloads", "Reloads of the config, by how they ended", self.reloads.clone());
+    }
+
+    pub fn check_reload(&self, config: &Config) -> Result<()> {
+        require_a_store_for_budgets(self.unwritable.as_deref(), &config.tenants())
     }
 
     pub fn count_reload(&self, is_done: bool) {
@@ -79,21 +93,26 @@ pub fn store_url(config: &Config) -> StoreUrl {
     config.store.clone().unwrap_or(default).within(&config.folder)
 }
 
-/// A config that names no store is served from a read-only folder too, unless it has a budget to keep.
-fn usable_store(config: &Config, tenants: &[Tenant]) -> Result<StoreUrl> {
-    let url = store_url(config);
-    let (StoreUrl::Sqlite(path), None) = (&url, &config.store) else { return Ok(url) };
-    let Err(error) = File::options().append(true).create(true).open(path) else { return Ok(url) };
+/// A config that names no store is served from a read-only or full folder too.
+fn unwritable_default(config: &Config) -> Option<String> {
+    let (StoreUrl::Sqlite(path), None) = (store_url(config), &config.store) else { return None };
+    let write = || {
+        // SQLite keeps its log beside the file.
+        tempfile::tempfile_in(std::path::absolute(&path)?.with_file_name(""))?.write_all(&[0; 256 << 10])?;
+        File::options().append(true).create(true).open(&path)
+    };
+    write().err().map(|error| format!("cannot write {}: {error}", path.display()))
+}
+
+fn require_a_store_for_budgets(unwritable: Option<&str>, tenants: &[Tenant]) -> Result<()> {
     let has_budget = |tenant: &Tenant| {
         let Budget { tokens_per_day, tokens_per_month, cost_per_day, cost_per_month, .. } = tenant.budget;
         tokens_per_day.or(tokens_per_month).is_some() || cost_per_day.or(cost_per_month).is_some()
     };
-    ensure!(
-        !tenants.iter().any(has_budget),
-        "cannot write {url}: {error}; budgets need a `store`, such as \"sqlite:///var/lib/roundhouse/roundhouse.db\""
-    );
-    tracing::warn!(
-        "cannot write {url}: {error}; until `store` is set, usage and stored keys are only in memory"
-    );
-    Ok(StoreUrl::Memory)
+    match unwritable.filter(|_| tenants.iter().any(has_budget)) {
+        Some(why) => {
+            bail!("{why}; budgets need a `store`, such as \"sqlite:///var/lib/roundhouse/roundhouse.db\"")
+        }
+        None => Ok(()),
+    }
 }

@@ -135,7 +135,8 @@ impl Choice {
             Output::Prefilled { .. } | Output::Progress => {}
             Output::Counted(counts) => run.counts = counts,
             Output::Finished(reason) => self.finish(run, reason, true, events),
-            Output::Interrupted => self.finish(run, FinishReason::Length, false, events),
+            Output::Interrupted(Some(error)) if !self.is_stopped() => return Err(error),
+            Output::Interrupted(_) => self.finish(run, FinishReason::Length, false, events),
             _ if self.is_stopped() => self.finish(run, FinishReason::Stop, false, events),
             Output::Token(token) => self.token(run, token, events).inspect_err(|_| self.transcript = None)?,
             _ if run.at_least >= run.job.room => self.finish(run, FinishReason::Length, false, events),

@@ -130,9 +130,9 @@ impl Draft {
 
     fn take(&mut self, work: &mut Work, mut run: Box<Run>, step: Step) -> Result<(), Error> {
         let (index, closed) = (run.job.choice, "the engine closed its stream before it had finished");
-        if let Step::Read(Some(Ok(Output::Interrupted)), _) = step {
+        if let Step::Read(Some(Ok(Output::Interrupted(error))), _) = &step {
             if self.choices[index].generated() <= run.before {
-                return Err(Error::new(ErrorKind::BadBackend, closed));
+                return Err(error.clone().unwrap_or_else(|| Error::new(ErrorKind::BadBackend, closed)));
             }
             if let Ok(rest) = self.again(&run.job) {
                 work.waiting.push_front(rest);

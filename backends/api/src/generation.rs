@@ -81,7 +81,8 @@ pub enum Output {
     /// The sequence's totals. They may come before its last tokens.
     Counted(Counts),
     /// Ends the stream, like `Finished`: the engine gave up by a rule of its own, and may be asked for the rest.
-    Interrupted,
+    /// Where that cannot be right, the sequence ends with this error, or with none as if at its length.
+    Interrupted(Option<Error>),
     Finished(FinishReason),
 }
 

@@ -28,7 +28,7 @@ use crate::refusal::{bad_backend, refusal, unexpected};
 use crate::{Dialect, Endpoint};
 
 const QUERY_TIMEOUT: Duration = Duration::from_secs(5);
-/// Under the five seconds after which llama-server and uvicorn close an idle connection.
+/// Under the five seconds after which uvicorn closes an idle connection.
 const IDLE_CONNECTION: Duration = Duration::from_secs(3);
 /// For one event or one whole reply. An event may repeat the prompt.
 const MAX_MESSAGE_BYTES: usize = 32 << 20;
@@ -54,6 +54,7 @@ impl Client {
         let tls = HttpsConnectorBuilder::new().with_tls_config(endpoint.tls.clone());
         let http = legacy::Client::builder(TokioExecutor::new())
             .pool_timer(TokioTimer::new())
+            .pool_max_idle_per_host(if dialect.keeps_connections { usize::MAX } else { 0 })
             .pool_idle_timeout(IDLE_CONNECTION)
             .build(tls.https_or_http().enable_http1().wrap_connector(tcp));
         Self { http, endpoint, dialect }

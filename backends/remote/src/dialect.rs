@@ -29,6 +29,8 @@ pub struct Dialect {
     pub(crate) describe: for<'a> fn(&'a Client, &'a mut Offer) -> Answer<'a, ()>,
     pub(crate) gauges: Option<Gauges>,
     pub(crate) busy_is_503: bool,
+    /// Whether a connection that it offers to keep alive can be used again.
+    pub(crate) keeps_connections: bool,
     pub(crate) every_id: bool,
     pub(crate) habits: for<'a> fn(&'a Client, &'a Offer, Value) -> BoxFuture<'a, Habits>,
 }

@@ -44,6 +44,7 @@ pub(crate) fn refusal(client: &Client, status: Option<u16>, body: &[u8]) -> Erro
         401 | 403 => {
             return bad_backend(format!("{title} refused the gateway's key; check the backend's `api_key`"));
         }
+        500 if said.starts_with("Failed to parse input at pos") => return broken_text(),
         429 | 529 => ErrorKind::Overloaded,
         503 if client.dialect.busy_is_503 => ErrorKind::Overloaded,
         503 => ErrorKind::Unavailable,
@@ -65,6 +66,14 @@ fn tgi_status(said: &str) -> u16 {
         Some("Input validation error" | "Template error") => 422,
         _ => 500,
     }
+}
+
+/// llama-server's own words for this quote the reply, and it is no sign of ill health.
+pub(crate) fn broken_text() -> Error {
+    Error::new(
+        ErrorKind::Unsupported,
+        "llama-server cannot deliver this reply, in which the model wrote broken UTF-8",
+    )
 }
 
 pub(crate) fn bad_backend(message: impl Into<String>) -> Error {

@@ -9,7 +9,7 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::client::Client;
 use crate::dialect::Form;
-use crate::refusal::{bad_backend, is_refusal, refusal, unexpected};
+use crate::refusal::{bad_backend, broken_text, is_refusal, refusal, unexpected};
 
 /// How long the counts may take that some engines send after the finish reason.
 const TRAILER: Duration = Duration::from_secs(2);
@@ -111,38 +111,43 @@ pub(crate) async fn outputs(
     let mut reader = Reader { client, form, job, lines, tally: Tally::default(), text_bytes: 0 };
     let mut chunk = reader.next().await?.ok_or_else(closed)?;
     Ok(Box::pin(try_stream! {
-        let cached_tokens = chunk.counts.cached.unwrap_or(0);
-        yield Output::Prefilled { cached_tokens, scores: std::mem::take(&mut chunk.prompt_scores) };
-        let mut counts = Counts::default();
-        loop {
-            let before = counts;
-            counts = newer(chunk.counts, counts);
-            // The caller stops reading at an end token, so the counts go before it. Reading to the end
-            // also keeps the connection.
-            if chunk.finish.is_some() {
-                let deadline = Instant::now() + TRAILER;
-                while let Ok(Ok(Some(trailer))) = timeout_at(deadline, reader.next()).await {
-                    counts = newer(trailer.counts, counts);
-                }
-            }
-            if counts != before {
-                yield Output::Counted(counts);
-            }
-            for output in chunk.outputs {
-                yield output;
-            }
-            if let Some(reason) = chunk.finish {
-                yield Output::Finished(reason);
-                break;
-            }
-            let next = reader.next().await?;
-            if next.is_none() && reader.tally.may_give_up {
-                yield Output::Interrupted;
-                break;
-            }
-            chunk = next.ok_or_else(closed)?;
-        }
-    }))
+           let cached_tokens = chunk.counts.cached.unwrap_or(0);
+           yield Output::Prefilled { cached_tokens, scores: std::mem::take(&mut chunk.prompt_scores) };
+           let mut counts = Counts::default();
+           loop {
+               let before = counts;
+               counts = newer(chunk.counts, counts);
+               // The caller stops reading at an end token, so the counts go before it. Reading to the end
+               // also keeps the connection.
+               if chunk.finish.is_some() {
+                   let deadline = Instant::now() + TRAILER;
+                   while let Ok(Ok(Some(trailer))) = timeout_at(deadline, reader.next()).await {
+                       counts = newer(trailer.counts, counts);
+                   }
+               }
+               if counts != before {
+                   yield Output::Counted(counts);
+               }
+               for output in chunk.outputs {
+                   yield output;
+               }
+               if let Some(reason) = chunk.finish {
+                   yield Output::Finished(reason);
+                   break;
+               }
+               match reader.next().await {
+                   Ok(None) if reader.tally.may_give_up => {
+    yield Output::Interrupted(None);
+    break;
+    }
+                   Err(error) if error == broken_text() => {
+    yield Output::Interrupted(Some(error));
+    break;
+    }
+                   next => chunk = next?.ok_or_else(closed)?,
+               }
+           }
+       }))
 }
 
 fn newer(new: Counts, old: Counts) -> Counts {

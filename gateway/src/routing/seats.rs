@@ -122,6 +122,7 @@ impl Seats {
         let tab = state.lines[line].arrive(&want.tenant, terms.weight);
         let chosen = lock(&want.balancer).pick(&want.candidates);
         if let Some(chosen) = chosen {
+            state.lines[line].had_turn(&want.tenant);
             return Ok(Answer::Now(self.seat(&want, chosen, Some(tab))));
         }
         self.crowded[line].notify_waiters();

@@ -127,6 +127,12 @@ impl App {
                     "/v1/chat/completions" => (Method::POST, Route::Generate(caller, openai::Api::Chat)),
                     "/v1/completions" => (Method::POST, Route::Generate(caller, openai::Api::Completions)),
                     "/v1/models" => (Method::GET, Route::Models(caller)),
+                    "/v1/usage" if key.is_none() && self.teams.rules.has_tenant(&caller.tenant) => {
+                        return Err(Error::new(
+                            ErrorKind::Unauthorized,
+                            "no key was sent, and usage is shown only for one",
+                        ));
+                    }
                     "/v1/usage" => {
                         (Method::GET, Route::Admin(Admin::own_usage(&caller, request.uri.query())))
                     }
@@ -183,5 +189,12 @@ fn key(headers: &HeaderMap) -> Option<Cow<'_, str>> {
         scheme.eq_ignore_ascii_case(b"bearer ").then_some(key)
     });
     let keys = bearer.into_iter().chain(headers.get("x-api-key").map(|value| value.as_bytes()));
+    // A key without its scheme is a wrong one, and must not be metered as none.
+    let unlabelled = headers
+        .get(AUTHORIZATION)
+        .filter(|value| !value.as_bytes().trim_ascii().eq_ignore_ascii_case(b"bearer"));
+    let keys = keys.chain(
+        unlabelled.filter(|value| bearer.is_none() && !value.is_empty()).map(|_| &b"not a bearer token"[..]),
+    );
     keys.map(<[u8]>::trim_ascii).find(|key| !key.is_empty()).map(String::from_utf8_lossy)
 }

@@ -165,3 +165,19 @@ fn reading_the_prompt_is_timed_as_the_first_token() {
         format!("models.m = {{ backends = ['old'], tokenizer = 'tiny' }}\n{}\n{limits}", fake.backend("old"));
     Server::with_config(&Model::random(), &config).chat(json!({})).error(504, "for 2 s");
 }
+
+#[test]
+fn a_token_that_the_server_chokes_on_is_drawn_again_and_the_reply_stays_out_of_the_log() {
+    let choke = event(json!({"error": {"code": 500, "message": "Failed to parse input at pos 0: private"}}));
+    let fake = Fake::llama_server(Script::Pieces(vec![token("a", 97, 1), choke]));
+    let server = Server::over(&fake, "", "");
+    assert!(
+        server
+            .chat(json!({"temperature": 1, "seed": 1, "stream": true}))
+            .late_error()
+            .contains("broken UTF-8")
+    );
+    server.complete(json!({"temperature": 1, "max_tokens": 3})).assert_says("aaa", "length");
+    assert_eq!(spelled(&fake.last_job()["prompt"]), "{bos}Aaa");
+    assert!(!server.log().contains("private") && server.metric("attempts_total", "failed") == 0.0);
+}

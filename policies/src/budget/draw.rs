@@ -109,7 +109,11 @@ impl Draw {
         if answer.verdict != Verdict::Unseeded {
             return Ok(answer);
         }
-        self.accounts.seed(&self.tenant, self.day, &self.lines, claim).await?;
+        let seeded = self.accounts.seed(&self.tenant, self.day, &self.lines, claim).await;
+        // A reply that has begun goes on with the figures that admitted it.
+        if locked(&self.progress).usage == Usage::default() {
+            seeded?;
+        }
         lease.claim(claim).await
     }
 

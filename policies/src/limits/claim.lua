@@ -4,9 +4,10 @@
 --   spent, held      sums of the fields below
 --   p:PROCESS        "spent version"
 --   l:LEASE          "amount expiry"
---   seeded, sweep    whether it has the ledger's figures; when to look for expired leases
+--   seeded, sweep    until when the ledger's figures in it are trusted; when to look for expired leases
 local claim, process, lease = cjson.decode(ARGV[1]), 'p:' .. ARGV[2], 'l:' .. ARGV[3]
 local lease_life, PARTS, SHARE = tonumber(ARGV[4]), tonumber(ARGV[5]), tonumber(ARGV[6])
+local SEED_LIFE = 60000
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 
@@ -35,7 +36,7 @@ end
 
 local function learn(key, counter)
   local stored = redis.call('HMGET', key, 'spent', 'held', 'seeded', 'sweep')
-  local tally = { spent = tonumber(stored[1] or 0), held = tonumber(stored[2] or 0), seeded = stored[3] }
+  local tally = { spent = tonumber(stored[1] or 0), held = tonumber(stored[2] or 0), seeded = now < tonumber(stored[3] or 0) }
   if tonumber(stored[4] or 0) <= now then sweep(key, tally) end
   if counter.own then
     local spent, version = split(redis.call('HGET', key, process))
@@ -52,7 +53,7 @@ local function learn(key, counter)
         tally.spent = tally.spent + seed[2] - spent
       end
     end
-    redis.call('HSET', key, 'seeded', 1)
+    redis.call('HSET', key, 'seeded', whole(now + SEED_LIFE))
     tally.seeded = true
   end
   tally.mine = split(redis.call('HGET', key, lease))

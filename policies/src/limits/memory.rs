@@ -83,6 +83,11 @@ impl Memory {
         Answer { verdict, counters, buckets }
     }
 
+    /// Rates are kept, so that a shared store which keeps coming and going does not refill them.
+    pub(super) fn forget_counters(&mut self) {
+        self.counters.clear();
+    }
+
     /// Forgets what no longer limits anybody.
     pub(super) fn sweep(&mut self) {
         let now = self.now();

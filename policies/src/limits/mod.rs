@@ -134,7 +134,7 @@ impl Limits {
         let is_up = redis.connect().await.is_ok();
         self.up.set(is_up.into());
         if is_up {
-            *locked(&self.local) = Memory::default();
+            locked(&self.local).forget_counters();
             let unsent = std::mem::take(&mut *locked(&self.unsent));
             let send = |counter| async move {
                 drop(

@@ -76,6 +76,12 @@ impl<T> FairQueue<T> {
         Tab { counter, highest: self.highest.clone(), price: (TOKEN / u64::from(weight.get())).max(1) }
     }
 
+    /// For a request that did not have to wait. Of tenants that are level, the last to have had a turn goes last.
+    pub fn had_turn(&mut self, tenant: &Arc<str>) {
+        self.turns += 1;
+        self.account(tenant).last_turn = self.turns;
+    }
+
     /// `arrival` orders a tenant's requests, and names this one.
     pub fn push(&mut self, tenant: &Arc<str>, arrival: u64, request: T) {
         self.account(tenant).waiting.insert(arrival, (request, 0));
@@ -103,9 +109,8 @@ impl<T> FairQueue<T> {
         let tenant =
             able.min_by_key(|(_, account)| (account.counter.load(Relaxed), account.last_turn))?.0.clone();
 
-        self.turns += 1;
+        self.had_turn(&tenant);
         let account = self.accounts.get_mut(&tenant)?;
-        account.last_turn = self.turns;
         let able = account.waiting.iter_mut().filter(|(_, (request, _))| fit(request) != Fit::No);
         let mut able = Vec::from_iter(able.take(PATIENCE));
         let place = able

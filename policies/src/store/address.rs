@@ -56,14 +56,19 @@ pub struct ServerUrl {
     pub(crate) url: Url,
     /// From `sslrootcert`: the authorities to trust, instead of the system's.
     roots: Option<PathBuf>,
+    /// Whether there was an `sslrootcert`, even one that says `system`.
+    pub(crate) names_roots: bool,
 }
 
 impl ServerUrl {
     pub(crate) fn parse(text: &str, schemes: &[&str]) -> Option<Self> {
         let mut url = Url::parse(text).ok().filter(|url| schemes.contains(&url.scheme()))?;
-        let roots =
-            take_parameter(&mut url, "sslrootcert").filter(|file| file != "system").map(PathBuf::from);
-        Some(Self { url, roots })
+        let roots = take_parameter(&mut url, "sslrootcert");
+        Some(Self {
+            url,
+            names_roots: roots.is_some(),
+            roots: roots.filter(|file| file != "system").map(PathBuf::from),
+        })
     }
 
     pub(crate) fn within(self, folder: &Path) -> Self {

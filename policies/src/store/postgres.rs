@@ -44,7 +44,7 @@ impl Postgres {
         let mode = match take_parameter(&mut url, "sslmode").map(|mode| mode.to_ascii_lowercase()).as_deref()
         {
             Some("require" | "verify-ca" | "verify-full") => SslMode::Require,
-            None if pem.is_some() => SslMode::Require,
+            None if address.names_roots => SslMode::Require,
             None if is_loopback(&url) => SslMode::Disable,
             None | Some("prefer" | "allow") => SslMode::Prefer,
             Some("disable") => SslMode::Disable,

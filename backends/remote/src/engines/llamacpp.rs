@@ -63,6 +63,8 @@ pub(super) const LLAMACPP: Dialect = Dialect {
         running: "llamacpp:requests_processing",
         waiting: "llamacpp:requests_deferred",
     }),
+    // It closes one after a stream, unannounced.
+    keeps_connections: false,
     every_id: false,
     habits: |client, _, chat| Box::pin(habits(client, chat)),
     ..ENGINE

@@ -56,6 +56,7 @@ pub(super) const OPENAI: Dialect = Dialect {
     },
     gauges: None,
     busy_is_503: false,
+    keeps_connections: true,
     every_id: false,
     habits: |_, _, _| Box::pin(async { Habits::default() }),
 };

@@ -89,7 +89,7 @@ fn assert_alike(server: &Server, model: &str, lacking: &[&str]) {
 #[test]
 #[ignore = "needs ../shared, SmolLM2, LLAMA_SERVER and SMOL_GGUF"]
 fn an_application_cannot_tell_llama_cpp_from_the_native_engine() {
-    let llama = Process::llama_server(1);
+    let llama = Process::llama_server("SMOL_GGUF", 1);
     let server = in_front_of(&[("m", &llama.settings)], "");
     assert_alike(&server, "m", &["min_tokens", "echo"]);
     let cached =
@@ -100,7 +100,7 @@ fn an_application_cannot_tell_llama_cpp_from_the_native_engine() {
 #[test]
 #[ignore = "needs ../shared, SmolLM2, OLLAMA and SMOL_GGUF"]
 fn an_application_cannot_tell_ollama_from_the_native_engine() {
-    let ollama = Process::ollama();
+    let ollama = Process::ollama("SMOL_GGUF");
     let server = in_front_of(&[("m", &ollama.settings)], "models.bare.backends = ['m']");
     assert_alike(&server, "m", &["stop_token_ids", "ignore_eos", "min_tokens", "logit_bias", "echo"]);
     server

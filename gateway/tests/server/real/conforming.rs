@@ -1,29 +1,39 @@
-//! `conformance test` over the gateway, on real weights and real engines.
+//! `conformance test` over the gateway, on real weights and on real engines.
 
-use super::in_front_of;
 use super::processes::Process;
+use super::{SMOL, given, serve};
 use crate::conforming::failures;
+use crate::support::*;
 
-/// A check that fills a window would take minutes on a real model, and the stand-ins have it.
-fn assert_conforms(backends: &[(&str, &str)], model: &str) {
-    let failures = failures(&in_front_of(backends, ""), model, &[]);
+fn assert_conforms(server: &Server, arguments: &[&str]) {
+    eventually("the engine answers", || server.metric("backend_engines", "") == 1.0);
+    let failures = failures(server, "m", arguments);
     assert!(failures.is_none(), "{}", failures.unwrap_or_default());
+}
+
+fn assert_engine_conforms(engine: Process) {
+    let tokenizer = given("TINY_GGUF").with_extension("");
+    let config = format!(
+        "backends.a = {{ {} }}\nmodels.m = {{ backends = ['a'], tokenizer = {tokenizer:?} }}",
+        engine.settings
+    );
+    assert_conforms(&Server::with_config(&Model::random(), &config), &["--context", "2048"]);
 }
 
 #[test]
 #[ignore = "needs SmolLM2"]
 fn no_check_fails_over_the_native_engine() {
-    assert_conforms(&[], "native");
+    assert_conforms(&serve(&[SMOL, "--name", "m"]), &[]);
 }
 
 #[test]
-#[ignore = "needs SmolLM2, LLAMA_SERVER and SMOL_GGUF"]
+#[ignore = "needs LLAMA_SERVER and TINY_GGUF"]
 fn no_check_fails_over_llama_cpp() {
-    assert_conforms(&[("m", &Process::llama_server(2).settings)], "m");
+    assert_engine_conforms(Process::llama_server("TINY_GGUF", 2));
 }
 
 #[test]
-#[ignore = "needs SmolLM2, OLLAMA and SMOL_GGUF"]
+#[ignore = "needs OLLAMA and TINY_GGUF"]
 fn no_check_fails_over_ollama() {
-    assert_conforms(&[("m", &Process::ollama().settings)], "m");
+    assert_engine_conforms(Process::ollama("TINY_GGUF"));
 }

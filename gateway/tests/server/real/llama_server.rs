@@ -12,7 +12,7 @@ use crate::support::*;
 #[test]
 #[ignore = "needs SmolLM2, LLAMA_SERVER and SMOL_GGUF"]
 fn limits_hang_ups_and_a_killed_engine_are_handled() {
-    let llama = Process::llama_server(1);
+    let llama = Process::llama_server("SMOL_GGUF", 1);
     let server = in_front_of(&[("m", &llama.settings)], "");
     server.complete(json!({"prompt": vec![1; 2048]})).error(400, "is 2048 tokens");
     let started = || {
@@ -35,7 +35,7 @@ fn limits_hang_ups_and_a_killed_engine_are_handled() {
 #[test]
 #[ignore = "needs SmolLM2, LLAMA_SERVER and SMOL_GGUF"]
 fn twenty_streams_survive_a_kill_with_no_token_lost_or_repeated() {
-    let llama = Process::llama_server(20);
+    let llama = Process::llama_server("SMOL_GGUF", 20);
     let model = format!("models.m = {{ backends = ['old'], fallbacks = ['local'], tokenizer = '{SMOL}' }}");
     let server = in_front_of(&[("old", &llama.settings)], &model);
     // Counting has no near-ties, and its emoji are where llama-server gives no ids.

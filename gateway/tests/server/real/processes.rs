@@ -1,4 +1,4 @@
-//! Real engines, with SmolLM2, for the length of a test.
+//! Real engines, for the length of a test. `gguf` is the variable that names their model.
 
 use std::net::{TcpListener, TcpStream};
 use std::os::unix::process::CommandExt;
@@ -17,9 +17,9 @@ pub struct Process {
 }
 
 impl Process {
-    pub fn llama_server(slots: usize) -> Self {
+    pub fn llama_server(gguf: &str, slots: usize) -> Self {
         let (port, mut command) = (free_port(), Command::new(given("LLAMA_SERVER")));
-        command.arg("-m").arg(given("SMOL_GGUF")).args([
+        command.arg("-m").arg(given(gguf)).args([
             "--host",
             "127.0.0.1",
             "--port",
@@ -36,7 +36,7 @@ impl Process {
         )
     }
 
-    pub fn ollama() -> Self {
+    pub fn ollama(gguf: &str) -> Self {
         let (address, home) = (format!("127.0.0.1:{}", free_port()), tempfile::tempdir().unwrap());
         let ollama = |arguments: &[&str]| {
             let mut command = Command::new(given("OLLAMA"));
@@ -46,7 +46,7 @@ impl Process {
         };
         std::fs::write(
             home.path().join("Modelfile"),
-            format!("FROM {}\nPARAMETER num_thread 1", given("SMOL_GGUF").display()),
+            format!("FROM {}\nPARAMETER num_thread 1", given(gguf).display()),
         )
         .unwrap();
         let (serve, mut create) = (ollama(&["serve"]), ollama(&["create", "smol"]));

@@ -112,6 +112,8 @@ fn callers_without_a_key_are_metered_as_the_anonymous_tenant_and_a_wrong_key_is_
         Site::new("anonymous_tenant = 'old'\ntenants.old.tokens_per_day = 30\ntenants.a.keys = ['key-a']");
     let server = site.serve();
     server.ask("key-b", 1, json!({})).error(401, "not accepted");
+    server.request("GET", "/v1/models", &[("authorization", "key-a")], "").error(401, "not accepted");
+    server.request("GET", "/v1/usage", &[], "").error(401, "no key");
     server
         .request("POST", "/v1/completions", &[("origin", "https://app.example")], "{}")
         .error(403, "without a key");
@@ -174,7 +176,7 @@ fn no_secret_reaches_a_reply_a_metric_a_log_or_the_ledger() {
 
     let postgres = hangs_up.replace("http://", "store = 'postgres://me:canary@") + "'\nadmin_key";
     let redis = hangs_up.replace("http://", "limits = 'redis://:canary@") + "'\nadmin_key";
-    for (from, to) in [("/canary-path", "/?key=canary"), ("admin_key", &postgres), ("admin_key", &redis)] {
+    for (from, to) in [("http://", "http://me:canary@"), ("admin_key", &postgres), ("admin_key", &redis)] {
         std::fs::write(server.folder.path().join("other.toml"), config.replace(from, to)).unwrap();
         let arguments = ["serve", "--config", "other.toml", "--listen", "127.0.0.1:0", "--log", "debug"];
         let output = roundhouse(&server.folder).args(arguments).output().unwrap();
