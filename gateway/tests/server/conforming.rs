@@ -36,7 +36,7 @@ fn no_check_fails_over_any_drivers_stand_in() {
     let mut model = Model::random();
     model.weights.config["max_position_embeddings"] = json!(1024);
     model.favour_plain_text();
-    let (server, _engines) = Fleet::of(model).of_every_kind("", "");
+    let (server, _engines) = Fleet::of(model).of_every_kind("images = false", "");
     let models = Vec::from_iter(Kind::ALL.map(Kind::driver).into_iter().chain(["m"]));
     let run = |models: &[&str]| {
         Vec::from_iter(models.iter().filter_map(|model| failures(&server, model, &["--context", "1024"])))
