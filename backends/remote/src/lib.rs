@@ -10,6 +10,8 @@ mod probe;
 mod refusal;
 mod remote;
 mod stream;
+#[cfg(test)]
+mod tests;
 
 pub use body::RENAMABLE;
 pub use dialect::Dialect;

@@ -116,6 +116,7 @@ fn real_templates_render_as_in_transformers() {
             .find(|role| json!(role) == message["role"])
             .unwrap(),
         content: text(&message["content"]).unwrap(),
+        images: vec![],
         name: text(&message["name"]),
         reasoning: None,
         tool_call_id: text(&message["tool_call_id"]),

@@ -17,7 +17,10 @@ fn assert_engine_conforms(engine: Process) {
         "backends.a = {{ {} }}\nmodels.m = {{ backends = ['a'], tokenizer = {tokenizer:?} }}",
         engine.settings
     );
-    assert_conforms(&Server::with_config(&Model::random(), &config), &["--context", "2048", "--timeout", "60"]);
+    assert_conforms(
+        &Server::with_config(&Model::random(), &config),
+        &["--context", "2048", "--timeout", "60"],
+    );
 }
 
 #[test]

@@ -1,0 +1,119 @@
+//! What holds for every form of every dialect, under seeded random input.
+
+use std::sync::Arc;
+
+use roundhouse_api::{Conversation, Generation, Input, Level, Message, Offer, Sampling};
+use serde_json::{Value, json};
+
+use crate::DIALECTS;
+use crate::body::Writer;
+use crate::dialect::Form;
+use crate::stream::Tally;
+
+fn forms() -> impl Iterator<Item = (&'static str, &'static Form)> {
+    DIALECTS.into_iter().flat_map(|dialect| dialect.forms.iter().map(|form| (dialect.name, form)))
+}
+
+fn job(level: Level) -> Generation {
+    Generation {
+        offer: Arc::new(Offer { context: Some(64), ..Offer::default() }),
+        adapter: None,
+        input: match level {
+            Level::Tokens => Input::Tokens([1, 2].into()),
+            Level::Text => Input::Text("a".into()),
+            Level::Chat => Input::Chat(
+                Conversation { messages: vec![Message::default()], ..Conversation::default() }.into(),
+            ),
+        },
+        max_tokens: Some(9),
+        min_tokens: 0,
+        sampling: Sampling::default(),
+        seed: None,
+        logit_bias: [].into(),
+        end_tokens: [3].into(),
+        ignore_eos: false,
+        stop_tokens: [].into(),
+        stop_hints: [].into(),
+        logprobs: None,
+        prompt_logprobs: false,
+        cache_salt: "".into(),
+        forwarded: Arc::default(),
+    }
+}
+
+/// B07
+#[test]
+fn a_setting_changes_the_request_or_is_refused_whatever_else_is_set() {
+    let changes: [fn(&mut Generation); _] = [
+        |job| job.max_tokens = Some(8),
+        |job| job.min_tokens = 2,
+        |job| job.sampling.temperature = 0.5,
+        |job| job.sampling.top_p = 0.5,
+        |job| job.sampling.top_k = 5,
+        |job| job.sampling.min_p = 0.5,
+        |job| job.sampling.presence_penalty = 0.5,
+        |job| job.sampling.frequency_penalty = 0.5,
+        |job| job.sampling.repetition_penalty = 1.5,
+        |job| job.seed = Some(5),
+        |job| job.logit_bias = [(5, 1.0)].into(),
+        |job| job.logprobs = Some(2),
+    ];
+    let mut rng = fastrand::Rng::with_seed(1);
+    for (name, form) in forms() {
+        let body = |job: &Generation| Writer { form, renamed: &[], job }.body().ok();
+        for (number, change) in changes.iter().enumerate().cycle().take(200) {
+            let mut job = job(form.level);
+            changes
+                .iter()
+                .enumerate()
+                .filter(|(other, _)| *other != number && rng.u8(..4) == 0)
+                .for_each(|(_, other)| other(&mut job));
+            let before = body(&job);
+            change(&mut job);
+            assert!(
+                body(&job).is_none_or(|after| Some(after) != before),
+                "{name} {:?} drops setting {number}",
+                form.level
+            );
+        }
+    }
+}
+
+fn mutate(value: &mut Value, rng: &mut fastrand::Rng) {
+    match value {
+        _ if rng.u8(..25) == 0 => {
+            *value = rng
+                .choice([json!(null), json!(u64::MAX), json!(-1), json!(0), json!([]), json!({}), json!("é")])
+                .unwrap()
+        }
+        Value::Array(items) => items.iter_mut().for_each(|item| mutate(item, rng)),
+        Value::Object(fields) => fields.values_mut().for_each(|field| mutate(field, rng)),
+        _ => {}
+    }
+}
+
+#[test]
+fn no_event_makes_a_reader_panic() {
+    let (entry, score) =
+        (json!({"id": 1, "token": "a", "text": "a", "special": false, "logprob": -1}), json!([[-1, 1]]));
+    // It has the fields of every engine.
+    let event = json!({
+        "choices": [{"text": "a", "token_ids": [1], "delta": {"content": "a"}, "finish_reason": "stop",
+            "logprobs": {"content": [entry], "tokens": ["a"], "token_logprobs": [-1], "top_logprobs": [{"token_id:1": -1}]}}],
+        "usage": {"prompt_tokens": 1}, "output_ids": [1], "content": "a", "tokens": [1], "tokens_predicted": 1,
+        "meta_info": {"input_token_logprobs": score, "output_token_logprobs": score, "output_top_logprobs": [score]},
+        "completion_probabilities": [entry], "response": "a", "done": false, "token": entry, "top_tokens": [entry],
+        "text_output": "a", "num_output_tokens": 1,
+    });
+    let mut rng = fastrand::Rng::with_seed(2);
+    for (name, form) in forms() {
+        let (job, mut tally) = (Generation { prompt_logprobs: true, ..job(form.level) }, Tally::default());
+        let read = (0..300).filter(|round| {
+            let mut event = event.clone();
+            event["meta_info"]["completion_tokens"] = json!(round % 3);
+            mutate(&mut event, &mut rng);
+            (form.read)(event.to_string().as_bytes(), &job, &mut tally).is_ok()
+        });
+        assert!((30..300).contains(&read.count()), "{name} {:?}", form.level);
+    }
+}
