@@ -199,7 +199,9 @@ impl Draft {
         let sampling = generation.sampling;
         if generation.seed.is_some() && !sampling.is_greedy() {
             return cannot("it has a seed");
-        } else if [sampling.presence_penalty, sampling.frequency_penalty] != [0.0; 2] {
+        } else if [sampling.presence_penalty, sampling.frequency_penalty] != [0.0; 2]
+            || (sampling.repetition_penalty != 1.0 && offer.repetition_skips_prompt)
+        {
             return cannot("its penalties count what was generated");
         } else if !generation.forwarded.is_empty() {
             return cannot("a forwarded field may have a state in the engine");

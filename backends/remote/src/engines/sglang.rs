@@ -63,6 +63,7 @@ pub(super) const SGLANG: Dialect = Dialect {
     describe: |client, offer| {
         Box::pin(async {
             offer.images = client.get("/model_info").await?["has_image_understanding"] == true;
+            offer.repetition_skips_prompt = true;
             offer.max_prompt = offer.context.map(|context| context.saturating_sub(6));
             Ok(())
         })

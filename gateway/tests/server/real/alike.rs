@@ -7,7 +7,8 @@ use super::processes::Process;
 use super::reference::cases;
 use crate::support::*;
 
-/// Sends one set of requests, valid and not, to both. `model` may refuse only the parameters in `lacking`.
+/// Sends one set of requests, valid and not, to both. `model` may refuse only the parameters in `lacking`;
+/// one with a `~` before it means something else there, and is not compared.
 fn assert_alike(server: &Server, model: &str, lacking: &[&str]) {
     let wrong = std::cell::RefCell::new(Vec::new());
     let same = |send: fn(&Server, Value) -> Reply, fields: Value| {
@@ -17,7 +18,12 @@ fn assert_alike(server: &Server, model: &str, lacking: &[&str]) {
             200 => json!([reply.choice(0), reply.choice(1), reply.usage()[0], reply.usage()[2]]),
             status => json!([status, reply.json()["error"]["code"], reply.json()["error"]["param"]]),
         });
+        let is_excused = lacking
+            .iter()
+            .filter_map(|param| param.strip_prefix('~'))
+            .any(|param| fields.get(param).is_some());
         if theirs != ours
+            && !is_excused
             && !lacking.iter().any(|param| theirs == json!([400, "unsupported_parameter", param]))
         {
             wrong.borrow_mut().push(format!("{model} {:.200}: {theirs}, not {ours}", fields.to_string()));

@@ -67,6 +67,8 @@ fn any_engine_takes_over_with_stops_limits_logprobs_and_choices_intact() {
             "{kind:?}"
         );
         assert_eq!(server.metric("continuations_total", ""), 3.0);
+        let penalised = after(1, json!({"repetition_penalty": 1.1}));
+        assert_eq!(penalised.choice(0).0, if kind == Kind::Sglang { "b" } else { SAYING });
     }
 }
 
