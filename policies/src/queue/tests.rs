@@ -48,7 +48,7 @@ fn a_newcomer_is_next_and_neither_idling_nor_using_idle_capacity_is_remembered()
     line.join(1, 1, 1_000_000);
     line.serve();
     (0..100).for_each(|_| line.join(0, 1, 10));
-    (0..10).for_each(|_| drop(line.serve()));
+    assert!((0..10).all(|_| line.serve().0 == 0));
     line.join(1, 1, 10);
     assert_eq!(line.serve().0, 1);
 
