@@ -145,8 +145,9 @@ impl Draft {
             }
             (None, _) => (request.max_tokens, wanted),
         };
-        // An engine that stops by itself sends the logprobs of the match.
-        let engine_stops = counted.is_none() && request.min_tokens == 0 && request.logprobs.is_none();
+        // Most engines that stop by themselves send the logprobs of the match.
+        let engine_stops = request.min_tokens == 0
+            && (offer.wants_stops || (counted.is_none() && request.logprobs.is_none()));
         let ends = model.files.iter().flat_map(|files| &files.end_tokens).copied();
         let generation = Generation {
             offer: offer.clone(),

@@ -81,6 +81,8 @@ pub struct Offer {
     pub cache_salt: bool,
     /// Reports the id of every token, even of one that ends inside a character.
     pub every_id: bool,
+    /// Is better told of stop strings than hung up on at one.
+    pub wants_stops: bool,
     /// Its `repetition_penalty` counts the output alone.
     pub repetition_skips_prompt: bool,
 }

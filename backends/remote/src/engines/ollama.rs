@@ -114,6 +114,8 @@ async fn describe(client: &Client, offer: &mut Offer) -> Result<(), Error> {
     };
     offer.context =
         Some(fact("context_length").ok_or_else(|| bad_backend("Ollama does not give this model's context"))?);
+    // Under load, a hang-up can leave its runner stuck for good.
+    offer.wants_stops = true;
     offer.vocabulary = fact("vocab_size");
     offer.images = shown["capabilities"].as_array().is_some_and(|all| all.contains(&json!("vision")));
     Ok(())

@@ -161,6 +161,8 @@ fn ollama_keeps_one_context_and_goes_on_where_it_gives_up_on_a_repeated_token() 
     let sent = ollama.requests();
     assert!(sent.len() > 1 && sent.iter().all(|seen| seen.body["options"]["num_ctx"] == 4096));
 
+    server.chat(json!({"stop": "00"})).assert_says("", "stop");
+    assert_eq!(ollama.requests().pop().unwrap().body["options"]["stop"], json!(["00"]));
     assert_eq!(server.chat(json!({"model": "short", "max_tokens": null})).usage(), [22, 0, 42]);
     ollama.fail(Some(Fault::Status(200, "{\"response\": \"\", \"done\": false}\n".repeat(40))));
     server.chat(json!({})).error(502, "closed its stream");

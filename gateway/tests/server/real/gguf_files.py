@@ -17,8 +17,7 @@ from make_models import SMOL, to_gguf
 from ml_dtypes import bfloat16
 from safetensors.numpy import save_file
 
-# With a smaller vocabulary tokens come so fast that Ollama can hang for good when a client leaves.
-VOCABULARY, HIDDEN, FFN, LAYERS = 24576, 64, 128, 2
+VOCABULARY, HIDDEN, FFN, LAYERS = 2048, 64, 128, 2
 
 
 def write_tiny(smol, out):
