@@ -7,7 +7,7 @@ use std::time::Duration;
 use async_stream::try_stream;
 use async_trait::async_trait;
 use futures::StreamExt;
-use roundhouse_api::{Backend, Error, ErrorKind, Generation, Habits, Offer, Output, Outputs, Status};
+use roundhouse_api::{Backend, Error, Generation, Habits, Offer, Output, Outputs, Status};
 use tokio::time::{Instant, timeout};
 
 pub struct Deadlines {
@@ -28,12 +28,13 @@ impl Backend for Deadlines {
 
     async fn generate(&self, job: Generation) -> Result<Outputs, Error> {
         let (first_token, next_token, asked) = (self.first_token, self.next_token, Instant::now());
-        let mut outputs =
-            timeout(first_token, self.backend.generate(job)).await.map_err(|_| silent(first_token))??;
+        let mut outputs = timeout(first_token, self.backend.generate(job))
+            .await
+            .map_err(|_| Error::silent(first_token))??;
         let (mut limit, mut left) = (first_token, first_token.saturating_sub(asked.elapsed()));
         Ok(Box::pin(try_stream! {
             // The clock runs only while this is polled, so a slow client never counts against the engine.
-            while let Some(output) = timeout(left, outputs.next()).await.map_err(|_| silent(limit))? {
+            while let Some(output) = timeout(left, outputs.next()).await.map_err(|_| Error::silent(limit))? {
                 let output = output?;
                 match output {
                     Output::Prefilled { .. } | Output::Counted(_) => {}
@@ -48,8 +49,4 @@ impl Backend for Deadlines {
     async fn habits(&self, offer: &Offer, greeting: &str) -> Habits {
         self.backend.habits(offer, greeting).await
     }
-}
-
-fn silent(wait: Duration) -> Error {
-    Error::new(ErrorKind::Timeout, format!("the engine said nothing for {} s", wait.as_secs()))
 }

@@ -6,9 +6,7 @@ use std::sync::Arc;
 use futures::future::BoxFuture;
 use futures::stream::{self, FuturesUnordered};
 use futures::{FutureExt, StreamExt};
-use roundhouse_api::{
-    Backend, Error, ErrorKind, Event, FinishReason, Offer, Output, Outputs, Request, Usage,
-};
+use roundhouse_api::{Backend, Error, Event, FinishReason, Offer, Output, Outputs, Request, Usage};
 use serde_json::{Map, Value};
 
 use crate::choice::{Choice, Run};
@@ -63,6 +61,11 @@ impl Draft {
     /// The choices that an engine still has to work on.
     pub fn unfinished(&self) -> usize {
         self.choices.iter().filter(|choice| !choice.is_finished()).count()
+    }
+
+    /// The output tokens that the events so far add up to.
+    pub fn reported_output(&self) -> usize {
+        self.reported.output_tokens
     }
 
     /// Runs `lanes` jobs at a time. Returns once the backend has accepted the first.
@@ -129,10 +132,10 @@ impl Draft {
     }
 
     fn take(&mut self, work: &mut Work, mut run: Box<Run>, step: Step) -> Result<(), Error> {
-        let (index, closed) = (run.job.choice, "the engine closed its stream before it had finished");
+        let index = run.job.choice;
         if let Step::Read(Some(Ok(Output::Interrupted(error))), _) = &step {
             if self.choices[index].generated() <= run.before {
-                return Err(error.clone().unwrap_or_else(|| Error::new(ErrorKind::BadBackend, closed)));
+                return Err(error.clone().unwrap_or_else(Error::closed_early));
             }
             if let Ok(rest) = self.again(&run.job) {
                 work.waiting.push_front(rest);
@@ -153,7 +156,7 @@ impl Draft {
                 outputs
             }
             Step::Read(Some(Err(error)), _) => return Err(error),
-            Step::Read(None, _) => return Err(Error::new(ErrorKind::BadBackend, closed)),
+            Step::Read(None, _) => return Err(Error::closed_early()),
         };
         if choice.is_finished() {
             // The engine stops now, however slowly the rest is read.

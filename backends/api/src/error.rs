@@ -70,6 +70,19 @@ impl Error {
         Self::new(ErrorKind::Unsupported, format!("`{param}` is not supported: {reason}")).about(param)
     }
 
+    /// For a parameter that a driver has no way to pass on.
+    pub fn unhonoured(param: &str) -> Self {
+        Self::unsupported(param, "this model's engine cannot honour it")
+    }
+
+    pub fn silent(wait: Duration) -> Self {
+        Self::new(ErrorKind::Timeout, format!("the engine said nothing for {} s", wait.as_secs()))
+    }
+
+    pub fn closed_early() -> Self {
+        Self::new(ErrorKind::BadBackend, "the engine closed its stream before it had finished")
+    }
+
     pub fn about(self, param: &str) -> Self {
         Self { param: Some(param.to_owned()), ..self }
     }

@@ -92,9 +92,7 @@ impl Backend for Plugin {
             ("echo", 0, job.prompt_logprobs),
         ];
         let missing = needs.into_iter().find(|(_, flag, is_needed)| *is_needed && can & flag == 0);
-        missing.map_or(Ok(()), |(param, ..)| {
-            Err(Error::unsupported(param, "this model's engine cannot honour it"))
-        })
+        missing.map_or(Ok(()), |(param, ..)| Err(Error::unhonoured(param)))
     }
 
     async fn generate(&self, job: Generation) -> Result<Outputs, Error> {

@@ -68,7 +68,7 @@ impl Writer<'_> {
             let size = value.as_array().map(|list| list.len() as f64).or(value.as_f64());
             match (self.has(name), needed_for) {
                 (false, Some(param)) => {
-                    return Err(Error::unsupported(param, "this model's engine cannot honour it"));
+                    return Err(Error::unhonoured(param));
                 }
                 (true, Some(param)) if size > Some(limit) => {
                     return Err(Error::unsupported(

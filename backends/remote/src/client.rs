@@ -84,9 +84,7 @@ impl Client {
             Ok((status, collect(reply).await?))
         };
         let wait = QUERY_TIMEOUT.max(self.endpoint.connect_timeout);
-        let silent =
-            |_| Error::new(ErrorKind::Timeout, format!("the engine said nothing for {} s", wait.as_secs()));
-        timeout(wait, answer).await.map_err(silent)?
+        timeout(wait, answer).await.map_err(|_| Error::silent(wait))?
     }
 
     /// Posts `body`, and yields the lines that answer it. The caller bounds the waits.

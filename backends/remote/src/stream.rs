@@ -107,9 +107,8 @@ pub(crate) async fn outputs(
     job: Generation,
     lines: impl Stream<Item = Result<String, Error>> + Unpin + Send + 'static,
 ) -> Result<Outputs, Error> {
-    let closed = || bad_backend("the engine closed its stream before it had finished");
     let mut reader = Reader { client, form, job, lines, tally: Tally::default(), text_bytes: 0 };
-    let mut chunk = reader.next().await?.ok_or_else(closed)?;
+    let mut chunk = reader.next().await?.ok_or_else(Error::closed_early)?;
     Ok(Box::pin(try_stream! {
            let cached_tokens = chunk.counts.cached.unwrap_or(0);
            yield Output::Prefilled { cached_tokens, scores: std::mem::take(&mut chunk.prompt_scores) };
@@ -144,7 +143,7 @@ pub(crate) async fn outputs(
     yield Output::Interrupted(Some(error));
     break;
     }
-                   next => chunk = next?.ok_or_else(closed)?,
+                   next => chunk = next?.ok_or_else(Error::closed_early)?,
                }
            }
        }))

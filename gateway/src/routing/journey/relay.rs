@@ -1,17 +1,18 @@
 //! A reply that has begun: its events, and its continuation on another engine if its own fails.
 
 use async_stream::try_stream;
-use roundhouse_api::{Error, ErrorKind, Event, Reply, Usage};
+use roundhouse_api::{Error, ErrorKind, Event, Reply};
 
 use super::{Journey, Placed};
 use crate::routing::health::Sign;
 
 impl Journey {
     pub(in crate::routing) fn reply(mut self, mut placed: Placed) -> Reply {
-        let (backend, mut usage) = (placed.listed.member.name.clone(), Usage::default());
+        let backend = placed.listed.member.name.clone();
         let events = try_stream! {
             loop {
                 let draft = &mut self.shortlist.drafts[placed.listed.draft].1;
+                let before = draft.reported_output();
                 let event = match draft.next(&mut placed.work).await {
                     Ok(event) => event,
                     Err(error) => {
@@ -19,9 +20,7 @@ impl Journey {
                         continue;
                     }
                 };
-                let before = usage.output_tokens;
-                usage.count(&event);
-                placed.seat.tab.iter().for_each(|tab| tab.charge(usage.output_tokens.saturating_sub(before)));
+                placed.seat.tab.iter().for_each(|tab| tab.charge(draft.reported_output().saturating_sub(before)));
                 match event {
                     Event::Text { tokens: 1.., .. } => placed.listed.member.note(Sign::Delivered),
                     Event::Finished { .. } => placed.seat.keep(draft.unfinished()),
