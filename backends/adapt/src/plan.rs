@@ -162,6 +162,7 @@ impl Draft {
             ignore_eos: request.ignore_eos,
             stop_tokens: request.stop_token_ids.as_slice().into(),
             stop_hints: if engine_stops { self.stops.clone() } else { [].into() },
+            constraint: None,
             logprobs: request.logprobs,
             prompt_logprobs: request.echo && request.logprobs.is_some(),
             cache_salt: request.caller.cache_salt.clone(),

@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use crate::{Error, Generation, Outputs, SamplingOverrides};
+use crate::{Encoding, Error, Generation, Outputs, SamplingOverrides, Task, Vectors};
 
 /// One engine with one model. It runs the model and samples, and as little else as it allows.
 #[async_trait]
@@ -15,6 +15,11 @@ pub trait Backend: Send + Sync {
 
     /// Returns once the engine has accepted the job.
     async fn generate(&self, job: Generation) -> Result<Outputs, Error>;
+
+    /// Embeds or scores whole passages. Dropping the future cancels the job.
+    async fn encode(&self, _job: Encoding) -> Result<Vectors, Error> {
+        Err(Error::unsupported("model", "this model's engine makes no embeddings or scores"))
+    }
 
     /// What the engine does by itself with a conversation of one user message, `greeting`.
     async fn habits(&self, _offer: &Offer, _greeting: &str) -> Habits {
@@ -64,6 +69,7 @@ pub struct Status {
 pub struct Offer {
     /// The model's name there.
     pub model: String,
+    pub task: Option<Task>,
     pub adapters: Vec<String>,
     /// The best first.
     pub levels: Vec<Level>,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use futures::stream::BoxStream;
 use serde_json::{Map, Value};
 
-use crate::{Conversation, Error, FinishReason, Level, Offer, Sampling};
+use crate::{Constraint, Conversation, Error, FinishReason, Level, Offer, Sampling};
 
 #[derive(Clone, Debug)]
 pub enum Input {
@@ -45,6 +45,8 @@ pub struct Generation {
     pub stop_tokens: Arc<[u32]>,
     /// The caller looks for these itself. An engine that stops at them still tells its counts.
     pub stop_hints: Arc<[String]>,
+    /// It binds the output from its first token.
+    pub constraint: Option<Constraint>,
     pub logprobs: Option<u8>,
     pub prompt_logprobs: bool,
     pub cache_salt: Arc<str>,

@@ -5,16 +5,20 @@
 
 mod backend;
 mod conversation;
+mod encoding;
 mod error;
 mod event;
 mod generation;
+mod grammar;
 mod request;
 mod sampling;
 
 pub use backend::{Backend, Habits, KvLoad, Level, Load, Offer, Rendering, Status};
 pub use conversation::{Conversation, Image, Message, Role, ToolCall};
+pub use encoding::{Encoding, Passage, Task, Vectors};
 pub use error::{Error, ErrorKind};
 pub use event::{Event, Events, FinishReason, Logprob, Reply, TokenLogprobs, Usage};
 pub use generation::{Alternative, Counts, Generation, Input, Output, Outputs, Scores, Token};
+pub use grammar::{Constraint, Grammar, Vocabulary};
 pub use request::{Allowance, Caller, Headroom, Prompt, Rates, Request, Standing};
 pub use sampling::{Sampling, SamplingOverrides};

@@ -35,6 +35,7 @@ fn job(level: Level) -> Generation {
         stop_tokens: [].into(),
         stop_hints: [].into(),
         logprobs: None,
+        constraint: None,
         prompt_logprobs: false,
         cache_salt: "".into(),
         forwarded: Arc::default(),

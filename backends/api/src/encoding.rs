@@ -1,0 +1,40 @@
+//! What goes to an engine that reads whole texts, and what comes back.
+
+use std::sync::Arc;
+
+use crate::Offer;
+
+/// What a model is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Task {
+    Generate,
+    Embed,
+    Rerank,
+}
+
+#[derive(Clone, Debug)]
+pub struct Encoding {
+    pub offer: Arc<Offer>,
+    /// With one, each passage is scored against it. Without, each is embedded.
+    pub query: Option<Arc<str>>,
+    pub passages: Arc<[Passage]>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Passage {
+    pub text: String,
+    /// All that the model reads: its special tokens and the query too. They fit the offer's context.
+    /// Empty where the model has no tokenizer.
+    pub ids: Vec<u32>,
+    /// The ids from here on have the second token type.
+    pub second_part: usize,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Vectors {
+    /// For each passage in order: its embedding as the model pools and normalises it, or its one score, from
+    /// 0 to 1.
+    pub rows: Vec<Vec<f32>>,
+    /// As the engine counted them, if it says.
+    pub tokens: Option<usize>,
+}

@@ -1,0 +1,33 @@
+use std::fmt::Debug;
+use std::sync::Arc;
+
+use serde_json::Value;
+
+/// The form that a text must have. An end token may be drawn only once it is complete.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Grammar {
+    /// Any JSON object.
+    Object,
+    /// JSON that this schema accepts.
+    Schema(Value),
+    /// The whole text matches.
+    Regex(String),
+    /// Exactly one of these.
+    Choice(Vec<String>),
+}
+
+/// A grammar, for one sequence of an engine.
+#[derive(Clone, Debug)]
+pub struct Constraint {
+    pub grammar: Arc<Grammar>,
+    /// The parameter that a refusal names.
+    pub param: &'static str,
+    /// The model's, if it has a tokenizer.
+    pub vocabulary: Option<Arc<dyn Vocabulary>>,
+}
+
+pub trait Vocabulary: Debug + Send + Sync {
+    /// What each id spells, which may be part of a character. `None` is a token that leaves no text. This is
+    /// slow: keep what is made of it for as long as the same `Arc` comes.
+    fn spellings(&self) -> Vec<Option<Vec<u8>>>;
+}
