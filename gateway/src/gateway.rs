@@ -5,14 +5,15 @@ use std::sync::Arc;
 use anyhow::{Result, bail, ensure};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::registry::Registry;
-use roundhouse_api::{Error, Reply, Request};
+use roundhouse_api::{Error, Reply, Request, Task};
 use roundhouse_policies::{Access, Budgets, Meter, PolicyLayer, Rate, Rulebook};
 use tower::util::BoxCloneSyncService;
 use tower::{ServiceBuilder, ServiceExt};
 
 use crate::capture::Captures;
 use crate::config::Config;
-use crate::routing::Router;
+use crate::metrics::TgiMetrics;
+use crate::routing::{Route, Router};
 use crate::teams::Teams;
 
 pub struct Gateway {
@@ -21,6 +22,7 @@ pub struct Gateway {
     pub captures: Captures,
     pub registry: Registry,
     pub ignored_fields: Counter,
+    pub tgi: Arc<TgiMetrics>,
     /// In seconds since 1970.
     pub started: u64,
     rules: Rulebook,
@@ -33,12 +35,14 @@ impl Gateway {
         let Teams { rules, store, limits, ledger, on_outage, .. } = teams;
         let models = router.routes.keys().cloned().collect();
         let access = Arc::new(Access::new(rules.clone(), models, config.borrowed_fallbacks()));
-        let routed = router.clone();
+        let (routed, tgi) = (router.clone(), Arc::new(TgiMetrics::new(config.tgi.max_concurrent_requests)));
         let stack = ServiceBuilder::new()
             // May this tenant use this model?
             .layer(PolicyLayer(access.clone()))
             // Count the request, however it ends.
             .layer(PolicyLayer(Arc::new(Meter::new(&mut registry))))
+            // The same under the names that TGI gave them, and its limit on open requests.
+            .layer(PolicyLayer(tgi.clone()))
             // Record what it used, and what that cost.
             .layer(PolicyLayer(ledger.clone()))
             // Hold a seat, and spend from the minute's requests and tokens.
@@ -65,6 +69,7 @@ impl Gateway {
             captures: Captures::new(),
             registry,
             ignored_fields,
+            tgi,
             started: unix_time(),
             rules: rules.clone(),
             stack: BoxCloneSyncService::new(stack),
@@ -97,7 +102,43 @@ impl Gateway {
         Ok(())
     }
 
-    pub async fn generate(&self, request: Request) -> Result<Reply, Error> {
+    /// Settles which model a request means, and that its caller may use it.
+    pub fn route(&self, request: &mut Request) -> Result<Arc<Route>, Error> {
+        let routes = &self.router.routes;
+        if !routes.contains_key(&request.model) {
+            // Ollama's clients add the tag. TGI serves one model, and its clients call that what they like.
+            match request.model.strip_suffix(":latest").filter(|name| routes.contains_key(*name)) {
+                Some(name) => request.model = name.into(),
+                None if ["", "tgi", "dummy"].contains(&&*request.model) => {
+                    request.model = self.default_model(request)?
+                }
+                None => {}
+            }
+        }
+        self.access.check(&request.caller, &request.model)?;
+        Ok(routes[&request.model].clone())
+    }
+
+    /// The tenant's; or else one that is called `tgi`; or else the only one that could be meant.
+    fn default_model(&self, request: &Request) -> Result<String, Error> {
+        self.access.default_model(&request.caller).or_else(|unnamed| {
+            let mut models = self.access.models(&request.caller);
+            let task = request.ask.task().or((models.len() > 1).then_some(Task::Generate));
+            let fits = |route: &Arc<Route>| {
+                let facts = route.facts();
+                !facts.is_adapter && facts.task.zip(task).is_none_or(|(offered, asked)| offered == asked)
+            };
+            models.retain(|name| self.router.routes.get(name).is_some_and(fits));
+            let place = models.iter().position(|name| name == "tgi" || models.len() == 1);
+            let advice =
+                ", unless the tenant has a `default_model`, or there is one model, or one called `tgi`";
+            place
+                .map(|place| models.swap_remove(place))
+                .ok_or(Error { message: unnamed.message + advice, ..unnamed })
+        })
+    }
+
+    pub async fn serve(&self, request: Request) -> Result<Reply, Error> {
         self.stack.clone().oneshot(request).await
     }
 }

@@ -11,12 +11,12 @@ mod hardware;
 mod hub;
 mod launch;
 mod metrics;
-mod openai;
 mod report;
 mod routing;
 mod serve;
 mod server;
 mod teams;
+mod wire;
 
 use std::process::ExitCode;
 

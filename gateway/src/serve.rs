@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use roundhouse_api::Task;
 use serde_json::json;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::watch;
@@ -16,9 +17,6 @@ use crate::gateway::Gateway;
 use crate::routing::Router;
 use crate::server::{App, Scope, listen};
 use crate::teams::Teams;
-
-/// How long open requests may go on after SIGTERM.
-const DRAIN: Duration = Duration::from_secs(30);
 
 pub async fn serve(config: Config, no_auth: bool) -> Result<()> {
     let open = config.tenants.is_empty();
@@ -62,7 +60,7 @@ pub async fn serve(config: Config, no_auth: bool) -> Result<()> {
         tracing::info!("stopping once the open requests have ended");
         tokio::select! {
             () = app.idle() => {}
-            () = tokio::time::sleep(DRAIN) => tracing::warn!("cutting the requests that are still open"),
+            () = tokio::time::sleep(Duration::from_secs(config.drain_seconds.into())) => tracing::warn!("cutting the requests that are still open"),
             _ = interrupt.recv() => {}
         }
     }
@@ -104,6 +102,13 @@ fn greeting(address: SocketAddr, gateway: &Gateway, open: bool) -> String {
     let reachable =
         if address.ip().is_unspecified() { (Ipv4Addr::LOCALHOST, address.port()).into() } else { address };
     let (path, body) = match routes.first_key_value() {
+        Some((model, route)) if route.facts().task == Some(Task::Embed) => {
+            ("embeddings", json!({"model": model, "input": "Hello!"}))
+        }
+        Some((model, route)) if route.facts().task == Some(Task::Rerank) => (
+            "rerank",
+            json!({"model": model, "query": "Which is a colour?", "documents": ["Tuesday", "Green"]}),
+        ),
         Some((model, route)) if route.can_chat() => {
             ("chat/completions", json!({"model": model, "messages": [{"role": "user", "content": "Hello!"}]}))
         }

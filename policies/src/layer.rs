@@ -21,7 +21,7 @@ pub trait Policy: Send + Sync + 'static {
 
 /// Lives as long as the reply. What it holds is released by `Drop`, so no way out can leak it.
 pub trait Permit: Sized + Send + 'static {
-    fn accepted(&mut self, _backend: &Arc<str>) {}
+    fn accepted(&mut self, _reply: &Reply) {}
 
     /// Sees each event but the last, before the caller does.
     fn observe(&mut self, _event: &Event) -> impl Future<Output = Result<Flow, Error>> + Send {
@@ -86,7 +86,7 @@ where
             let choices = request.prompts.len() * request.n;
             match inner.call(request).await {
                 Ok(reply) => {
-                    permit.accepted(&reply.backend);
+                    permit.accepted(&reply);
                     Ok(Reply { events: watch(reply.events, permit, choices), ..reply })
                 }
                 Err(error) => {

@@ -30,7 +30,7 @@ impl Meter {
             in_flight: Family::default(),
             first_token: Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.01, 2.0, 14))),
         };
-        registry.register("requests", "Generation requests, by how they ended", meter.requests.clone());
+        registry.register("requests", "Requests for a model, by how they ended", meter.requests.clone());
         registry.register(
             "tokens",
             "Tokens of ended requests; cached ones are among the prompt's",

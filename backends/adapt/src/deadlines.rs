@@ -7,7 +7,7 @@ use std::time::Duration;
 use async_stream::try_stream;
 use async_trait::async_trait;
 use futures::StreamExt;
-use roundhouse_api::{Backend, Error, Generation, Habits, Offer, Output, Outputs, Status};
+use roundhouse_api::{Backend, Encoding, Error, Generation, Habits, Offer, Output, Outputs, Status, Vectors};
 use tokio::time::{Instant, timeout};
 
 pub struct Deadlines {
@@ -44,6 +44,12 @@ impl Backend for Deadlines {
                 yield output;
             }
         }))
+    }
+
+    async fn encode(&self, job: Encoding) -> Result<Vectors, Error> {
+        timeout(self.first_token, self.backend.encode(job))
+            .await
+            .map_err(|_| Error::silent(self.first_token))?
     }
 
     async fn habits(&self, offer: &Offer, greeting: &str) -> Habits {

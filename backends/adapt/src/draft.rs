@@ -6,12 +6,16 @@ use std::sync::Arc;
 use futures::future::BoxFuture;
 use futures::stream::{self, FuturesUnordered};
 use futures::{FutureExt, StreamExt};
-use roundhouse_api::{Backend, Error, Event, FinishReason, Offer, Output, Outputs, Request, Usage};
+use roundhouse_api::{
+    Ask, Backend, Error, ErrorKind, Event, FinishReason, Offer, Output, Outputs, Request, Usage,
+};
 use serde_json::{Map, Value};
 
 use crate::choice::{Choice, Run};
+use crate::demands::Demands;
+use crate::passages::Passages;
 use crate::plan::Job;
-use crate::reading::Forms;
+use crate::reading::{Forms, off_thread};
 use crate::{Model, Plan};
 
 pub struct Draft {
@@ -19,6 +23,9 @@ pub struct Draft {
     pub(crate) request: Arc<Request>,
     pub(crate) prompts: Vec<Forms>,
     pub(crate) choices: Vec<Choice>,
+    pub(crate) demands: Arc<Demands>,
+    /// In place of prompts and choices, for embeddings and scores.
+    pub(crate) passages: Option<Passages>,
     /// Shared by all jobs.
     pub(crate) stops: Arc<[String]>,
     pub(crate) logit_bias: Arc<[(u32, f64)]>,
@@ -26,6 +33,8 @@ pub struct Draft {
     ready: VecDeque<Event>,
     /// What the events so far add up to.
     reported: Usage,
+    /// Follows the events that are ready.
+    verdict: Option<Error>,
 }
 
 /// A plan that a backend has accepted. Dropping it cancels the jobs.
@@ -44,10 +53,23 @@ impl Draft {
     /// Reads the request's prompts for engines with these offers.
     pub async fn new(model: Arc<Model>, request: Arc<Request>, offers: &[Arc<Offer>]) -> Result<Self, Error> {
         let stops: Arc<[String]> = request.stop.as_slice().into();
-        let choice = |index| Choice::new(model.clone(), stops.clone(), index, index % request.n == 0);
+        let generates = request.ask == Ask::Generate;
+        let choice =
+            |index| Choice::new(model.clone(), stops.clone(), index, index % request.n == 0, request.itemise);
+        let choices = (0..request.prompts.len() * request.n).filter(|_| generates).map(choice).collect();
+        let is_quick = model.files.is_none() && !Demands::are_heavy(&request);
+        let (reader, asked, offers) = (model.clone(), request.clone(), offers.to_vec());
+        let read = move || match generates {
+            true => Ok((Demands::new(&asked)?, reader.read(&asked, &offers), None)),
+            false => Ok((Demands::default(), vec![], Some(Passages::read(&reader, &asked, &offers)))),
+        };
+        let (demands, prompts, passages) = off_thread(&request, is_quick, read).await?;
         Ok(Self {
-            choices: (0..request.prompts.len() * request.n).map(choice).collect(),
-            prompts: model.clone().read(request.clone(), offers).await?,
+            choices,
+            prompts,
+            passages,
+            demands: demands.into(),
+            verdict: None,
             logit_bias: request.logit_bias.as_slice().into(),
             forwarded: request.forwarded.clone().into(),
             ready: VecDeque::new(),
@@ -60,7 +82,7 @@ impl Draft {
 
     /// The choices that an engine still has to work on.
     pub fn unfinished(&self) -> usize {
-        self.choices.iter().filter(|choice| !choice.is_finished()).count()
+        self.choices.iter().filter(|choice| !choice.is_finished()).count() + self.passages.iter().count()
     }
 
     /// The output tokens that the events so far add up to.
@@ -75,6 +97,10 @@ impl Draft {
         backend: Arc<dyn Backend>,
         lanes: usize,
     ) -> Result<Work, Error> {
+        if let Some(encoding) = &plan.encoding {
+            let events = crate::passages::encode(&*backend, encoding, plan.prompt_tokens).await?;
+            self.ready.extend(events);
+        }
         let mut work = Work { backend, waiting: plan.jobs.clone().into(), running: FuturesUnordered::new() };
         (0..lanes).for_each(|_| self.open_next(&mut work));
         // An engine with few slots accepts later choices only as earlier ones end. So this waits for
@@ -98,9 +124,15 @@ impl Draft {
                 self.reported.count(&event);
                 return Ok(event);
             }
-            match work.running.next().await {
-                Some((run, step)) => self.take(work, run, step)?,
-                None => return Ok(Event::Done),
+            self.verdict.take().map_or(Ok(()), Err)?;
+            let Some((run, step)) = work.running.next().await else { return Ok(Event::Done) };
+            match self.take(work, run, step) {
+                // Its tokens were spent all the same.
+                Err(error) if error.kind == ErrorKind::InvalidOutput => {
+                    self.ready.push_back(Event::Counted(self.usage()));
+                    self.verdict = Some(error);
+                }
+                outcome => outcome?,
             }
         }
     }
@@ -110,6 +142,7 @@ impl Draft {
             prompt_tokens: sum.prompt_tokens + one.prompt_tokens,
             cached_tokens: sum.cached_tokens + one.cached_tokens,
             output_tokens: sum.output_tokens + one.output_tokens,
+            reasoning_tokens: sum.reasoning_tokens + one.reasoning_tokens,
         })
     }
 
@@ -152,15 +185,21 @@ impl Draft {
             }
             // Only its counts were still to come.
             Step::Read(_, outputs) if choice.is_stopped() => {
-                choice.finish(&run, FinishReason::Stop, false, &mut self.ready);
+                choice.finish(&run, FinishReason::Stop, false, &mut self.ready)?;
                 outputs
             }
             Step::Read(Some(Err(error)), _) => return Err(error),
             Step::Read(None, _) => return Err(Error::closed_early()),
         };
-        if choice.is_finished() {
+        if choice.is_finished() || choice.is_turning() {
             // The engine stops now, however slowly the rest is read.
             drop(outputs);
+            match choice.is_turning().then(|| self.again(&run.job)) {
+                Some(Err(error)) if error.kind == ErrorKind::ContextLength => {
+                    self.choices[index].end(FinishReason::Length, &mut self.ready)
+                }
+                next => next.transpose()?.into_iter().for_each(|leg| work.waiting.push_front(leg)),
+            }
             self.open_next(work);
         } else {
             work.running.push(Box::pin(async move { (run, Step::Read(outputs.next().await, outputs)) }));

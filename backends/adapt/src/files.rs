@@ -25,7 +25,7 @@ pub(crate) const SPECIAL_TOKENS: [&str; 7] =
     ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
 
 pub(crate) struct Files {
-    pub(crate) tokenizer: Tokenizer,
+    pub(crate) tokenizer: std::sync::Arc<Tokenizer>,
     pub(crate) template: Option<Template>,
     pub(crate) end_tokens: Vec<u32>,
     /// The context that the model was made for.
@@ -77,7 +77,7 @@ impl Files {
         let window = [&config, &config["text_config"]].map(|config| &config["max_position_embeddings"]);
         let window = window.into_iter().find_map(|window| usize::deserialize(window).ok());
         let defaults = (!generation.is_null()).then(|| generation_defaults(&generation));
-        Ok(Self { tokenizer, template, end_tokens, window, defaults })
+        Ok(Self { tokenizer: tokenizer.into(), template, end_tokens, window, defaults })
     }
 }
 

@@ -20,7 +20,7 @@ impl Model {
             (false, _) => {}
         }
         // Engines keep these in single precision.
-        let pairs = theirs.values().into_iter().zip(self.defaults.values());
+        let pairs = theirs.values().into_iter().zip(self.defaults.over(Sampling::default()).values());
         let pairs = pairs.map(|((name, theirs), (_, ours))| (name, theirs as f32, ours as f32));
         let unlike = pairs.filter(|(_, theirs, ours)| theirs != ours);
         let unlike =

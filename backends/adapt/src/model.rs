@@ -4,9 +4,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use roundhouse_api::{Error, Level, Offer, Prompt, Request, Sampling, SamplingOverrides};
+use roundhouse_api::{Ask, Error, Level, Offer, Prompt, Request, SamplingOverrides, Task};
 
 use crate::files::Files;
+use crate::syntax::CallFormat;
 use crate::tokenizer::Tokenizer;
 
 /// The sampling values that hold where a request gives none.
@@ -34,12 +35,21 @@ pub struct Settings {
     pub adapter: Option<Arc<str>>,
     /// Lets messages spell control tokens to an engine that will parse them.
     pub allow_control_tokens: bool,
+    /// Lets texts to embed be given as ids.
+    pub allow_token_ids: bool,
+    /// Replaces the one that the template shows.
+    pub tool_format: Option<CallFormat>,
+    /// Leaves reasoning in the content, with its tags.
+    pub keeps_reasoning: bool,
+    /// Lower limits than the engines': of a prompt and its reply together, and of a prompt.
+    pub max_total_tokens: Option<usize>,
+    pub max_input_tokens: Option<usize>,
 }
 
 pub struct Model {
     /// `None` leaves tokenizing, counting and the template to the engine.
     pub(crate) files: Option<Files>,
-    pub(crate) defaults: Sampling,
+    pub(crate) defaults: SamplingOverrides,
     pub(crate) settings: Settings,
 }
 
@@ -56,8 +66,7 @@ impl Model {
                 found.with_context(|| format!("{} has no generation_config.json", folder.display()))?
             }
         };
-        let defaults =
-            defaults.validate().context("the sampling defaults are not valid")?.over(Sampling::default());
+        let defaults = defaults.validate().context("the sampling defaults are not valid")?;
         Ok(Self { files, defaults, settings })
     }
 
@@ -73,15 +82,35 @@ impl Model {
     }
 
     pub fn is_greedy(&self, request: &Request) -> bool {
-        request.sampling.over(self.defaults).is_greedy()
+        request.sampling.over(self.defaults.over(request.usual)).is_greedy()
     }
 
     pub(crate) fn tokenizer(&self) -> Option<&Tokenizer> {
-        self.files.as_ref().map(|files| &files.tokenizer)
+        self.files.as_ref().map(|files| &*files.tokenizer)
     }
 
     pub(crate) fn context(&self, offer: &Offer) -> Option<usize> {
-        offer.context.or(self.files.as_ref().and_then(|files| files.window))
+        let context = offer.context.or(self.files.as_ref().and_then(|files| files.window));
+        context.into_iter().chain(self.settings.max_total_tokens).min()
+    }
+
+    pub(crate) fn max_prompt(&self, offer: &Offer) -> Option<usize> {
+        offer.max_prompt.into_iter().chain(self.settings.max_input_tokens).min()
+    }
+
+    pub(crate) fn check_task(&self, ask: &Ask, offer: &Offer) -> Result<(), Error> {
+        let name = |task| match task {
+            Task::Generate => "generating text",
+            Task::Embed => "embedding",
+            Task::Rerank => "reranking",
+        };
+        match offer.task.zip(ask.task()).filter(|(offered, asked)| offered != asked) {
+            Some((offered, asked)) => Err(Error::unsupported(
+                "model",
+                format!("this one is for {}, not {}", name(offered), name(asked)),
+            )),
+            None => Ok(()),
+        }
     }
 
     /// The level at which an engine gets `prompt`.

@@ -2,11 +2,14 @@
 
 use std::sync::Arc;
 
-use roundhouse_api::{Backend, Error, ErrorKind, Generation, Input, Level, Offer};
+use roundhouse_api::{
+    Backend, Constraint, Encoding, Error, ErrorKind, Generation, Input, Level, Offer, Sampling,
+};
 
 use crate::Draft;
-use crate::choice::Choice;
+use crate::course::Course;
 use crate::reading::{estimate, too_long};
+use crate::transcript::Transcript;
 
 /// Stands for the longest reply where neither the request nor the engine gives a limit.
 const LIKELY_LONGEST: usize = 32_768;
@@ -15,6 +18,8 @@ const LIKELY_LONGEST: usize = 32_768;
 #[derive(Default)]
 pub struct Plan {
     pub(crate) jobs: Vec<Job>,
+    /// In their place, for passages.
+    pub(crate) encoding: Option<Encoding>,
     /// Each prompt once. An estimate, where only the engine can count.
     pub prompt_tokens: usize,
     /// The most that all choices can take.
@@ -30,25 +35,27 @@ pub(crate) struct Job {
     pub(crate) exact: bool,
     /// Holds even where the engine was sent no limit.
     pub(crate) room: usize,
+    /// How a choice that has no token yet begins on this engine.
+    pub(crate) opening: Option<Box<(Course, Transcript)>>,
 }
 
 impl Draft {
     pub fn plan(&self, backend: &dyn Backend, offer: &Arc<Offer>) -> Result<Plan, Error> {
+        self.model.check_task(&self.request.ask, offer)?;
+        if let Some(passages) = &self.passages {
+            return passages.plan(&self.model, &self.request, offer);
+        }
         self.check(offer)?;
         let (mut plan, mut accepted) = (Plan::default(), None);
         for (prompt, choices) in self.choices.chunks(self.request.n).enumerate() {
             let whole = self.job(prompt, offer)?;
             let level = Some(whole.generation.input.level());
             if std::mem::replace(&mut accepted, level) != level {
-                backend.accepts(&whole.generation)?;
+                self.ask(backend, &whole.generation)?;
             }
             plan.prompt_tokens += whole.prompt_tokens;
-            for (copy, choice) in choices.iter().enumerate().filter(|(_, choice)| !choice.is_finished()) {
-                let mut job = self.rest(choice, whole.clone(), offer)?;
-                job.choice = choice.index;
-                // Far apart, so that a choice does not repeat the first choice of a nearby seed.
-                let apart = (copy as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-                job.generation.seed = self.request.seed.map(|seed| seed.wrapping_add(apart));
+            for choice in choices.iter().filter(|choice| !choice.is_finished()) {
+                let job = self.rest(choice, whole.clone(), offer)?;
                 plan.output_tokens = plan.output_tokens.saturating_add(if job.room == usize::MAX {
                     LIKELY_LONGEST
                 } else {
@@ -60,11 +67,26 @@ impl Draft {
         Ok(plan)
     }
 
-    /// The job for the rest of one choice, on the engine that has interrupted it.
-    pub(crate) fn again(&self, interrupted: &Job) -> Result<Job, Error> {
-        let (choice, offer) = (interrupted.choice, &interrupted.generation.offer);
-        let whole = self.job(choice / self.request.n, offer)?;
-        self.rest(&self.choices[choice], Job { choice, ..whole }, offer)
+    /// The job for the rest of one choice, on the engine that had the last.
+    pub(crate) fn again(&self, last: &Job) -> Result<Job, Error> {
+        let offer = &last.generation.offer;
+        self.rest(&self.choices[last.choice], self.job(last.choice / self.request.n, offer)?, offer)
+    }
+
+    /// Asks about every leg that the reply may come to have.
+    fn ask(&self, backend: &dyn Backend, job: &Generation) -> Result<(), Error> {
+        let is_relayed = job.input.level() == Level::Chat;
+        let forms =
+            self.demands.forms().take(if is_relayed { self.demands.format.iter().count() } else { 2 });
+        let constraints = forms.map(|form| Some(self.constraint(&form.constraint)));
+        constraints
+            .chain([None])
+            .try_for_each(|constraint| backend.accepts(&Generation { constraint, ..job.clone() }))
+    }
+
+    pub(crate) fn constraint(&self, constraint: &Constraint) -> Constraint {
+        let vocabulary = self.model.files.as_ref().map(|files| files.tokenizer.clone() as _);
+        Constraint { vocabulary, ..constraint.clone() }
     }
 
     /// What does not depend on the prompt.
@@ -147,15 +169,19 @@ impl Draft {
         };
         // Most engines that stop by themselves send the logprobs of the match.
         let engine_stops = request.min_tokens == 0
+            && !request.exact_stops
             && (offer.wants_stops || (counted.is_none() && request.logprobs.is_none()));
         let ends = model.files.iter().flat_map(|files| &files.end_tokens).copied();
+        let usual =
+            Sampling { top_k: if offer.lacks_top_k { 0 } else { request.usual.top_k }, ..request.usual };
         let generation = Generation {
             offer: offer.clone(),
             adapter: model.settings.adapter.clone(),
             input,
             max_tokens,
             min_tokens: request.min_tokens,
-            sampling: request.sampling.over(model.defaults),
+            sampling: request.sampling.over(model.defaults.over(usual)),
+            typical_p: request.typical_p,
             seed: request.seed,
             logit_bias: self.logit_bias.clone(),
             end_tokens: ends.filter(|id| (*id as usize) < self.vocabulary(offer)).collect(),
@@ -163,74 +189,25 @@ impl Draft {
             stop_tokens: request.stop_token_ids.as_slice().into(),
             stop_hints: if engine_stops { self.stops.clone() } else { [].into() },
             constraint: None,
+            spells_special: false,
             logprobs: request.logprobs,
             prompt_logprobs: request.echo && request.logprobs.is_some(),
             cache_salt: request.caller.cache_salt.clone(),
             forwarded: self.forwarded.clone(),
         };
-        Ok(Job { choice: 0, generation, prompt_tokens, exact: counted.is_some(), room })
+        Ok(Job { choice: 0, generation, prompt_tokens, exact: counted.is_some(), room, opening: None })
     }
 
     /// What a prompt of so many tokens leaves of the context.
-    fn room(&self, param: &str, tokens: usize, offer: &Offer) -> Result<usize, Error> {
+    pub(crate) fn room(&self, param: &str, tokens: usize, offer: &Offer) -> Result<usize, Error> {
         let unknown =
             "neither this model's engine nor its config.json gives its context; set the backend's `context`";
         let context = self.model.context(offer).ok_or_else(|| Error::new(ErrorKind::Unavailable, unknown))?;
         let room = context.checked_sub(tokens).filter(|room| *room > 0 || self.request.max_tokens == Some(0));
         let room = room.ok_or_else(|| too_long(param, tokens, context))?;
-        match offer.max_prompt.filter(|most| tokens > *most) {
+        match self.model.max_prompt(offer).filter(|most| tokens > *most) {
             Some(most) => Err(too_long(param, tokens, most + 1)),
             None => Ok(room),
         }
-    }
-
-    /// `job`, for what is left of a choice that another backend began.
-    fn rest(&self, choice: &Choice, mut job: Job, offer: &Offer) -> Result<Job, Error> {
-        job.generation.prompt_logprobs &= !choice.is_open();
-        if choice.generated() == 0 {
-            return Ok(job);
-        }
-        let generation = &mut job.generation;
-        let cannot = |reason| {
-            Err(Error::new(ErrorKind::Unsupported, format!("the reply cannot be continued: {reason}")))
-        };
-        let (Some(files), Some(transcript), true) = (&self.model.files, choice.transcript(), job.exact)
-        else {
-            return cannot("only its engine knows its tokens");
-        };
-        let sampling = generation.sampling;
-        if generation.seed.is_some() && !sampling.is_greedy() {
-            return cannot("it has a seed");
-        } else if [sampling.presence_penalty, sampling.frequency_penalty] != [0.0; 2]
-            || (sampling.repetition_penalty != 1.0 && offer.repetition_skips_prompt)
-        {
-            return cannot("its penalties count what was generated");
-        } else if !generation.forwarded.is_empty() {
-            return cannot("a forwarded field may have a state in the engine");
-        }
-        let resumes_a_character = Choice::keeps_partial_characters(generation);
-        if transcript.ends_inside_a_character() && !resumes_a_character && generation.logprobs.is_some() {
-            return cannot("it broke off inside a character that has logprobs");
-        }
-        let ids = transcript.ids(&files.tokenizer, resumes_a_character);
-        generation.input = match &generation.input {
-            Input::Tokens(prompt) => Input::Tokens([&prompt[..], &ids].concat().into()),
-            Input::Text(prompt) => {
-                let text = crate::reading::spell_ids(files, &ids).text;
-                if files.tokenizer.shield.finds(&text) {
-                    return cannot("it spells a control token");
-                }
-                Input::Text(format!("{prompt}{text}").into())
-            }
-            Input::Chat(_) => return cannot("only its engine knows its tokens"),
-        };
-        let kept = choice.generated().saturating_sub(transcript.shortfall(&ids));
-        job.room = job.room.saturating_sub(kept);
-        if job.room > 0 {
-            job.room = job.room.min(self.room("prompt", job.prompt_tokens + ids.len(), offer)?);
-        }
-        generation.max_tokens = Some(job.room);
-        generation.min_tokens = generation.min_tokens.saturating_sub(kept);
-        Ok(job)
     }
 }

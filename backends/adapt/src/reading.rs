@@ -7,6 +7,7 @@ use tokio::sync::Semaphore;
 
 use crate::files::Files;
 use crate::stops::Characters;
+use crate::syntax::Syntax;
 use crate::{Model, shield};
 
 /// Requests heavier than this take turns to be read. That work cannot be cancelled, and must not
@@ -16,7 +17,7 @@ static HEAVY_TURNS: LazyLock<Semaphore> = LazyLock::new(|| {
     Semaphore::new(std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2)))
 });
 /// Bounds the tokenizing where nobody says what the context is.
-const LARGEST_CONTEXT: usize = 16 << 20;
+pub(crate) const LARGEST_CONTEXT: usize = 16 << 20;
 
 /// One prompt. A form is `None` if no engine wanted it, and an error if it would not be right.
 #[derive(Default)]
@@ -25,6 +26,8 @@ pub(crate) struct Forms {
     pub(crate) text: Option<Result<Spelled, Error>>,
     pub(crate) chat: Option<Result<Arc<Conversation>, Error>>,
     pub(crate) echo: Option<Echo>,
+    /// For a conversation that the template here has rendered.
+    pub(crate) syntax: Option<Syntax>,
 }
 
 #[derive(Clone)]
@@ -47,32 +50,57 @@ pub(crate) struct Echo {
     pub(crate) offsets: Vec<usize>,
 }
 
+/// Does the work of reading a request where it holds up no stream, unless it `is_quick` for its size.
+pub(crate) async fn off_thread<T: Send + 'static>(
+    request: &Request,
+    is_quick: bool,
+    read: impl FnOnce() -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    let is_heavy = request.prompts.iter().map(Prompt::weight).sum::<usize>() > HEAVY;
+    if is_quick && !is_heavy {
+        return read();
+    }
+    let turn = if is_heavy { HEAVY_TURNS.acquire().await.ok() } else { None };
+    let read = tokio::task::spawn_blocking(move || (read(), turn).0);
+    read.await.map_err(|_| Error::new(ErrorKind::Internal, "preparing the prompt failed"))?
+}
+
 impl Model {
     /// Makes the forms that engines with these offers want.
-    pub(crate) async fn read(
-        self: Arc<Self>,
-        request: Arc<Request>,
-        offers: &[Arc<Offer>],
-    ) -> Result<Vec<Forms>, Error> {
-        let levels =
-            |prompt| Vec::from_iter(offers.iter().filter_map(|offer| self.level(prompt, offer).ok()));
-        let levels = Vec::from_iter(request.prompts.iter().map(levels));
-        let context = offers.iter().map(|offer| self.context(offer).unwrap_or(LARGEST_CONTEXT)).max();
-        let is_heavy = request.prompts.iter().map(Prompt::weight).sum::<usize>() > HEAVY;
-        let is_quick = !is_heavy && self.files.is_none();
-        let turn = if is_heavy { HEAVY_TURNS.acquire().await.ok() } else { None };
-        let read = move || {
-            let _turn = turn;
-            let forms = |(prompt, levels): (_, Vec<_>)| {
-                self.forms(prompt, &levels, request.echo, context.unwrap_or(0))
-            };
-            request.prompts.iter().zip(levels).map(forms).collect()
+    pub(crate) fn read(&self, request: &Request, offers: &[Arc<Offer>]) -> Vec<Forms> {
+        let context =
+            offers.iter().map(|offer| self.context(offer).unwrap_or(LARGEST_CONTEXT)).max().unwrap_or(0);
+        let forms = |prompt: &Prompt| {
+            let levels = Vec::from_iter(offers.iter().filter_map(|offer| self.level(prompt, offer).ok()));
+            match request
+                .truncate
+                .map(|most| self.end_of(prompt, most.min(context.saturating_sub(1))))
+                .transpose()
+            {
+                Ok(cut) => {
+                    self.forms(cut.flatten().as_ref().unwrap_or(prompt), &levels, request.echo, context)
+                }
+                Err(error) => {
+                    Forms { tokens: Some(Err(error.clone())), text: Some(Err(error)), ..Forms::default() }
+                }
+            }
         };
-        if is_quick {
-            return Ok(read());
+        request.prompts.iter().map(forms).collect()
+    }
+
+    /// The last tokens of a text that has more than `most`.
+    fn end_of(&self, prompt: &Prompt, most: usize) -> Result<Option<Prompt>, Error> {
+        let (Prompt::Text(text), Some(tokenizer)) = (prompt, self.tokenizer()) else {
+            return Err(Error::unsupported("truncate", "it needs the model to have a `tokenizer`"));
+        };
+        let mut text = &text[..];
+        while let half = &text[text.floor_char_boundary(text.len() / 2)..]
+            && tokenizer.far_beyond(half, most)?.is_some()
+        {
+            text = half;
         }
-        let failure = |_| Error::new(ErrorKind::Internal, "preparing the prompt failed");
-        tokio::task::spawn_blocking(read).await.map_err(failure)
+        let (ids, _) = tokenizer.encode_raw(text)?;
+        Ok((ids.len() > most).then(|| Prompt::Tokens(ids[ids.len() - most..].into())))
     }
 
     fn forms(&self, prompt: &Prompt, levels: &[Level], echo: bool, context: usize) -> Forms {
@@ -84,7 +112,14 @@ impl Model {
                 .filter(|_| !self.settings.allow_control_tokens);
             let is_unsafe =
                 shield.is_some_and(|shield| chat.messages.iter().any(|said| shield.finds(&said.content)));
-            forms.chat = Some(if is_unsafe { Err(spells_control()) } else { Ok(Arc::new(chat.clone())) });
+            forms.chat = Some(match chat.prefill.is_empty() {
+                _ if is_unsafe => Err(spells_control()),
+                true => Ok(Arc::new(chat.clone())),
+                false => Err(Error::unsupported(
+                    "messages",
+                    "only a model with a `tokenizer` can go on from the assistant's words",
+                )),
+            });
         }
         if levels.iter().all(|level| *level == Level::Chat) {
             return forms;
@@ -97,8 +132,7 @@ impl Model {
             }
             return forms;
         };
-        let read = tokenize(files, prompt, echo, context).map(|(ids, rendered, echo)| {
-            forms.echo = echo;
+        let read = self.tokenize(files, prompt, echo, context, &mut forms).map(|(ids, rendered)| {
             (Tokenized { highest: ids.iter().copied().max().unwrap_or(0), ids: ids.into() }, rendered)
         });
         forms.text = levels.contains(&Level::Text).then(|| {
@@ -159,40 +193,44 @@ impl Model {
         }
         Ok(Spelled { text: text.into(), tokens: Some(tokens) })
     }
+
+    /// A prompt's ids, and for a conversation the template's output. What else is learnt goes into `forms`.
+    fn tokenize(
+        &self,
+        files: &Files,
+        prompt: &Prompt,
+        echo: bool,
+        context: usize,
+        forms: &mut Forms,
+    ) -> Result<(Vec<u32>, String), Error> {
+        let tokenizer = &files.tokenizer;
+        let read = match prompt {
+            Prompt::Tokens(ids) => {
+                forms.echo = (echo && ids.len() <= context).then(|| spell_ids(files, ids));
+                (ids.clone(), String::new())
+            }
+            Prompt::Text(text) => {
+                check_size(files, prompt.param(), text, context)?;
+                let (ids, offsets) = tokenizer.encode_raw(text)?;
+                forms.echo = echo.then(|| Echo { text: text.clone(), ids: ids.clone(), offsets });
+                (ids, String::new())
+            }
+            Prompt::Chat(conversation) => {
+                let (text, syntax) = self.render(files, conversation)?;
+                check_size(files, prompt.param(), &text, context)?;
+                forms.syntax = Some(syntax);
+                (tokenizer.encode_rendered(&text)?, text)
+            }
+        };
+        if read.0.is_empty() { Err(no_tokens(prompt.param())) } else { Ok(read) }
+    }
 }
 
-/// A prompt's ids, and for a conversation the template's output.
-fn tokenize(
-    files: &Files,
-    prompt: &Prompt,
-    echo: bool,
-    context: usize,
-) -> Result<(Vec<u32>, String, Option<Echo>), Error> {
-    let tokenizer = &files.tokenizer;
-    let check_size = |text: &str| match tokenizer.far_beyond(text, context)? {
-        Some(tokens) => Err(too_long(prompt.param(), format!("more than {tokens}"), context)),
-        None => Ok(()),
-    };
-    let read = match prompt {
-        Prompt::Tokens(ids) => {
-            (ids.clone(), String::new(), (echo && ids.len() <= context).then(|| spell_ids(files, ids)))
-        }
-        Prompt::Text(text) => {
-            check_size(text)?;
-            let (ids, offsets) = tokenizer.encode_raw(text)?;
-            let echo = echo.then(|| Echo { text: text.clone(), ids: ids.clone(), offsets });
-            (ids, String::new(), echo)
-        }
-        Prompt::Chat(conversation) => {
-            let missing =
-                || Error::unsupported("messages", "this model has no chat template; send it a plain prompt");
-            let text =
-                files.template.as_ref().ok_or_else(missing)?.render(conversation, &tokenizer.shield)?;
-            check_size(&text)?;
-            (tokenizer.encode_rendered(&text)?, text, None)
-        }
-    };
-    if read.0.is_empty() { Err(no_tokens(prompt.param())) } else { Ok(read) }
+/// Refuses a text that is far too long, before all of it is tokenized.
+pub(crate) fn check_size(files: &Files, param: &str, text: &str, context: usize) -> Result<(), Error> {
+    let Some(tokens) = files.tokenizer.far_beyond(text, context)? else { return Ok(()) };
+    let error = too_long(param, tokens, context);
+    Err(Error { message: error.message.replace(" has ", " has more than "), ..error })
 }
 
 pub(crate) fn spell_ids(files: &Files, ids: &[u32]) -> Echo {
@@ -228,9 +266,12 @@ fn spells_control() -> Error {
 }
 
 /// Clients recognise this error by its code, or by the words "maximum context length".
-pub(crate) fn too_long(param: &str, tokens: impl std::fmt::Display, context: usize) -> Error {
+pub(crate) fn too_long(param: &str, tokens: usize, context: usize) -> Error {
     let message = format!(
         "This model's maximum context length is {context} tokens, the reply included, but `{param}` has {tokens} tokens"
     );
-    Error::new(ErrorKind::ContextLength, message).about(param)
+    Error {
+        excess: Some((tokens, context.saturating_sub(1))),
+        ..Error::new(ErrorKind::ContextLength, message).about(param)
+    }
 }

@@ -42,7 +42,7 @@ impl Shield {
         }
     }
 
-    fn mark(&self, text: &str, deleted: &[String]) -> String {
+    pub(crate) fn mark(&self, text: &str, deleted: &[String]) -> String {
         let mut starts: Vec<usize> =
             self.finder.find_overlapping_iter(text).map(|found| found.start()).collect();
         // The start of a token is completed if the template puts the rest beside it: from the next

@@ -20,8 +20,8 @@ impl Characters {
         text
     }
 
-    pub(crate) fn is_whole(&self) -> bool {
-        self.held.is_empty()
+    pub(crate) fn held(&self) -> usize {
+        self.held.len()
     }
 }
 
@@ -36,23 +36,23 @@ impl Stops {
         Self { stops, held: String::new() }
     }
 
-    /// Returns the text that can be sent, and whether a stop string follows it. A match that ends in
+    /// Returns the text that can be sent, and which stop string follows it. A match that ends in
     /// `text` counts only if `armed`.
-    pub(crate) fn push(&mut self, text: &str, armed: bool) -> (String, bool) {
+    pub(crate) fn push(&mut self, text: &str, armed: bool) -> (String, Option<usize>) {
         let old = self.held.len();
         self.held.push_str(text);
         let held = &self.held;
-        let find = |stop: &String| {
+        let find = |(which, stop): (usize, &String)| {
             let from = held.ceil_char_boundary((old + 1).saturating_sub(stop.len()));
-            held[from..].find(stop.as_str()).map(|at| from + at)
+            held[from..].find(stop.as_str()).map(|at| (from + at, which))
         };
-        if let Some(start) = self.stops.iter().filter(|_| armed).filter_map(find).min() {
+        if let Some((start, which)) = self.stops.iter().enumerate().filter(|_| armed).filter_map(find).min() {
             self.held.truncate(start);
-            return (self.flush(), true);
+            return (self.flush(), Some(which));
         }
         let may_grow = |at: &usize| self.stops.iter().any(|stop| stop.starts_with(&held[*at..]));
         let safe = held.char_indices().map(|(at, _)| at).find(may_grow).unwrap_or(held.len());
-        (self.held.drain(..safe).collect(), false)
+        (self.held.drain(..safe).collect(), None)
     }
 
     pub(crate) fn flush(&mut self) -> String {
@@ -92,8 +92,8 @@ mod tests {
                 let (text, stopped) = stops.push(token, true);
                 seen += token;
                 sent += &text;
-                assert_eq!(stopped, strings.iter().any(|stop| seen.contains(stop)));
-                stopped
+                assert_eq!(stopped.is_some(), strings.iter().any(|stop| seen.contains(stop)));
+                stopped.inspect(|which| assert!(seen[sent.len()..].starts_with(&strings[*which]))).is_some()
             });
             let first = strings.iter().filter_map(|stop| seen.find(stop)).min();
             assert_eq!(
@@ -107,8 +107,8 @@ mod tests {
     #[test]
     fn a_match_that_ended_while_disarmed_does_not_count_later() {
         let mut stops = Stops::new(["ab".to_owned()].into());
-        assert_eq!(stops.push("xab", false), ("x".into(), false));
-        assert_eq!(stops.push("a", true), ("ab".into(), false));
-        assert_eq!(stops.push("b", true), (String::new(), true));
+        assert_eq!(stops.push("xab", false), ("x".into(), None));
+        assert_eq!(stops.push("a", true), ("ab".into(), None));
+        assert_eq!(stops.push("b", true), (String::new(), Some(0)));
     }
 }

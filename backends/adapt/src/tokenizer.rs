@@ -1,7 +1,7 @@
 //! Text to ids and back.
 
 use anyhow::{Result, anyhow, bail};
-use roundhouse_api::{Error, ErrorKind};
+use roundhouse_api::{Error, ErrorKind, Passage, Tokenized, Vocabulary};
 use serde_json::Value;
 use tokenizers::{DecoderWrapper, Model, OffsetType, PreTokenizer};
 
@@ -13,8 +13,9 @@ const PIECE_BYTES: usize = 256 << 10;
 
 pub(crate) struct Tokenizer {
     inner: tokenizers::Tokenizer,
-    /// Byte-level tokens spell each byte as one character; the others are SentencePiece's.
+    /// Byte-level tokens spell each byte as one character; the others are WordPiece's or SentencePiece's.
     byte_level: bool,
+    word_pieces: bool,
     size: usize,
     /// What it puts before a raw prompt: a BOS token, or nothing.
     pub(crate) opening: Vec<u32>,
@@ -28,9 +29,11 @@ impl Tokenizer {
         inner.with_padding(None).with_truncation(None).map_err(|error| anyhow!("{error}"))?;
         let decoder =
             inner.get_decoder().map_or(Ok(Value::Null), serde_json::to_value::<&DecoderWrapper>)?.to_string();
-        let byte_level = decoder.contains("ByteLevel");
-        if !byte_level && !decoder.contains('▁') {
-            bail!("its decoder is neither byte-level nor SentencePiece's, the two kinds that are supported");
+        let (byte_level, word_pieces) = (decoder.contains("ByteLevel"), decoder.contains("WordPiece"));
+        if !byte_level && !word_pieces && !decoder.contains('▁') {
+            bail!(
+                "its decoder is not byte-level, SentencePiece's or WordPiece's, the kinds that are supported"
+            );
         }
         let added = inner.get_added_tokens_decoder();
         let size = added.keys().map(|id| *id as usize + 1).fold(inner.get_vocab_size(false), usize::max);
@@ -44,6 +47,7 @@ impl Tokenizer {
             shield: Shield::new(control.map(|token| token.content).collect())?,
             inner,
             byte_level,
+            word_pieces,
             size,
         })
     }
@@ -67,6 +71,23 @@ impl Tokenizer {
             start
         });
         Ok((encoding.get_ids().to_vec(), starts.collect()))
+    }
+
+    pub(crate) fn spans(&self, text: &str, adds_special: bool) -> Result<Tokenized, Error> {
+        let encoding = self.inner.encode(text, adds_special).map_err(failure)?;
+        let spans = encoding.get_offsets().iter().map(|(start, end)| *start..*end).collect();
+        Ok(Tokenized { text: text.into(), ids: encoding.get_ids().into(), spans })
+    }
+
+    /// A text as an encoder reads it, after the query if there is one.
+    pub(crate) fn passage(&self, query: Option<&str>, text: &str) -> Result<Passage, Error> {
+        let encoding = match query {
+            Some(query) => self.inner.encode_fast((query, text), true),
+            None => self.inner.encode_fast(text, true),
+        };
+        let encoding = encoding.map_err(failure)?;
+        let second_part = encoding.get_type_ids().iter().take_while(|kind| **kind == 0).count();
+        Ok(Passage { text: text.into(), ids: encoding.get_ids().into(), second_part })
     }
 
     /// A template's output. It prints its own BOS, and what the [`Shield`] marked stays text.
@@ -127,6 +148,10 @@ impl Tokenizer {
         Ok(None)
     }
 
+    pub(crate) fn is_added(&self, id: u32) -> bool {
+        self.inner.get_added_vocabulary().get_added_tokens_decoder().contains_key(&id)
+    }
+
     /// Special tokens leave no text in a reply.
     pub(crate) fn is_special(&self, id: u32) -> bool {
         self.inner
@@ -149,9 +174,24 @@ impl Tokenizer {
         let token = self.inner.get_model().id_to_token(id).unwrap_or_default();
         if self.byte_level {
             token.chars().map(byte_of).collect::<Option<_>>().unwrap_or_else(|| token.into_bytes())
+        } else if self.word_pieces {
+            token.strip_prefix("##").map_or_else(|| format!(" {token}"), str::to_owned).into()
         } else {
             piece_bytes(&token)
         }
+    }
+}
+
+impl Vocabulary for Tokenizer {
+    fn spellings(&self) -> Vec<Option<Vec<u8>>> {
+        let spell = |id| Some(self.bytes(id)).filter(|bytes| !bytes.is_empty() && !self.is_special(id));
+        (0..self.size as u32).map(spell).collect()
+    }
+}
+
+impl std::fmt::Debug for Tokenizer {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "{} tokens", self.size)
     }
 }
 

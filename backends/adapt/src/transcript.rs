@@ -2,11 +2,13 @@
 
 use crate::tokenizer::Tokenizer;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Transcript {
     ids: Vec<u32>,
     /// While the last character is incomplete: how many ids end on a whole one, and the text since them.
     partial: Option<(usize, String)>,
+    /// The ids before this leg and the words that lead into it.
+    leg: usize,
 }
 
 impl Transcript {
@@ -18,6 +20,33 @@ impl Transcript {
             self.partial.get_or_insert((self.ids.len(), String::new())).1 += text;
         }
         self.ids.extend(ids);
+    }
+
+    /// Begins a leg, with words that the model did not write.
+    pub(crate) fn steer(&mut self, ids: &[u32]) {
+        (self.leg, self.partial) = (self.ids.len(), None);
+        self.ids.extend(ids);
+    }
+
+    pub(crate) fn take_back_leg(&mut self) {
+        self.ids.truncate(self.leg);
+    }
+
+    /// Takes back the last `bytes` of the text. `text_of` is what an id has added to it.
+    pub(crate) fn take_back(
+        &mut self,
+        mut bytes: usize,
+        tokenizer: &Tokenizer,
+        text_of: impl Fn(u32) -> Vec<u8>,
+    ) {
+        while bytes > 0
+            && let Some(text) = self.ids.pop().map(&text_of)
+        {
+            if text.len() > bytes {
+                self.ids.extend(tokenizer.encode_piece(&text[..text.len() - bytes]));
+            }
+            bytes = bytes.saturating_sub(text.len());
+        }
     }
 
     pub(crate) fn ends_inside_a_character(&self) -> bool {
@@ -41,7 +70,7 @@ impl Transcript {
     pub(crate) fn drop_partial(&mut self, tokenizer: &Tokenizer) -> usize {
         let ids = self.ids(tokenizer, false);
         let shortfall = self.shortfall(&ids);
-        *self = Self { ids, partial: None };
+        (self.ids, self.partial) = (ids, None);
         shortfall
     }
 }

@@ -91,6 +91,7 @@ pub struct Offer {
     pub wants_stops: bool,
     /// Its `repetition_penalty` counts the output alone.
     pub repetition_skips_prompt: bool,
+    pub lacks_top_k: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default)]

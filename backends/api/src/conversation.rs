@@ -6,12 +6,35 @@ pub struct Conversation {
     pub messages: Vec<Message>,
     /// Definitions in OpenAI's form, which is the one that chat templates read.
     pub tools: Vec<Value>,
+    pub tool_choice: ToolChoice,
+    /// At most one call in a reply.
+    pub single_call: bool,
+    /// The start of the assistant's turn, which the reply goes on from.
+    pub prefill: String,
     pub reasoning_effort: Option<String>,
     /// More variables for the chat template.
     pub template_variables: Map<String, Value>,
 }
 
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum ToolChoice {
+    #[default]
+    Auto,
+    None,
+    Required,
+    /// One of the tools.
+    Named(String),
+}
+
 impl Conversation {
+    pub fn may_call(&self) -> bool {
+        !self.tools.is_empty() && self.tool_choice != ToolChoice::None
+    }
+
+    pub fn must_call(&self) -> bool {
+        matches!(self.tool_choice, ToolChoice::Required | ToolChoice::Named(_))
+    }
+
     pub fn has_images(&self) -> bool {
         self.messages.iter().any(|message| !message.images.is_empty())
     }
@@ -24,7 +47,7 @@ impl Conversation {
             texts.chain(calls).chain([&message.content])
         });
         let json = self.tools.iter().chain(self.template_variables.values());
-        texts.map(String::len).chain(json.map(|value| value.to_string().len()))
+        texts.chain([&self.prefill]).map(String::len).chain(json.map(|value| value.to_string().len()))
     }
 
     pub(crate) fn weight(&self) -> usize {
@@ -60,9 +83,15 @@ pub struct Message {
 pub struct Image {
     /// The byte of the message's content that it stands before.
     pub at: usize,
-    /// A `data:` URL, in base64.
+    /// A `data:` URL in base64, or one for the engine to fetch from a host that the operator has listed.
     pub url: String,
     pub detail: Option<&'static str>,
+}
+
+impl Message {
+    pub fn new(role: Role, content: impl Into<String>) -> Self {
+        Self { role, content: content.into(), ..Self::default() }
+    }
 }
 
 #[derive(Clone, Debug)]

@@ -18,6 +18,8 @@ pub struct Encoding {
     /// With one, each passage is scored against it. Without, each is embedded.
     pub query: Option<Arc<str>>,
     pub passages: Arc<[Passage]>,
+    /// An engine that tokenizes may cut a passage that is too long.
+    pub may_truncate: bool,
 }
 
 #[derive(Clone, Debug, Default)]

@@ -27,6 +27,8 @@ pub enum ErrorKind {
     Unreachable,
     /// The engine failed, or said something that makes no sense.
     BadBackend,
+    /// A finished reply lacks the form that was asked for. The engine may be well.
+    InvalidOutput,
     Timeout,
     Internal,
 }
@@ -54,11 +56,13 @@ pub struct Error {
     pub message: String,
     pub param: Option<String>,
     pub retry_after: Option<Duration>,
+    /// For a prompt that is too long, where they are known: at least its tokens, and the most that fit.
+    pub excess: Option<(usize, usize)>,
 }
 
 impl Error {
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), param: None, retry_after: None }
+        Self { kind, message: message.into(), param: None, retry_after: None, excess: None }
     }
 
     /// `problem` goes on from the parameter's name: "must be ...".

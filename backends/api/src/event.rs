@@ -1,4 +1,6 @@
+use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::stream::BoxStream;
 
@@ -11,6 +13,14 @@ pub type Events = BoxStream<'static, Result<Event, Error>>;
 pub struct Reply {
     pub backend: Arc<str>,
     pub events: Events,
+    pub delays: Delays,
+}
+
+/// What kept a request from its backend.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Delays {
+    pub preparing: Duration,
+    pub queueing: Duration,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -27,11 +37,34 @@ pub enum Event {
         tokens: usize,
         logprobs: Vec<TokenLogprobs>,
     },
-    /// What an engine at chat level set apart from the text. A `Text` event counts its tokens.
+    /// `tokens` of those that `Text` events have counted were reasoning. The text may be empty.
     Reasoning {
         choice: usize,
         text: String,
+        tokens: usize,
     },
+    /// Opens a tool call, and closes the one before it.
+    Call {
+        choice: usize,
+        id: String,
+        name: String,
+    },
+    /// A piece of the open call's arguments.
+    Arguments {
+        choice: usize,
+        text: String,
+    },
+    /// For a request that asks to `itemise`: each token, even the end token and those of a stop string.
+    /// `text` is the characters that it completes.
+    Token {
+        choice: usize,
+        token: Box<TokenLogprobs>,
+        text: String,
+        is_last: bool,
+    },
+    /// An embedding, or one score, for each prompt.
+    Vectors(Vec<Vec<f32>>),
+    Tokenized(Box<Tokenized>),
     Finished {
         choice: usize,
         reason: FinishReason,
@@ -42,9 +75,30 @@ pub enum Event {
     Done,
 }
 
+impl Event {
+    pub fn choice(&self) -> Option<usize> {
+        match self {
+            Self::Text { choice, .. }
+            | Self::Reasoning { choice, .. }
+            | Self::Call { choice, .. }
+            | Self::Arguments { choice, .. }
+            | Self::Token { choice, .. }
+            | Self::Finished { choice, .. } => Some(*choice),
+            Self::Prefilled { .. }
+            | Self::Vectors(_)
+            | Self::Tokenized(_)
+            | Self::Counted(_)
+            | Self::Done => None,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FinishReason {
     Stop,
+    /// By its place among the request's. Unless that asks for `exact_stops`, it may be told as `Stop`.
+    StopString(usize),
+    ToolCalls,
     Length,
     /// A hosted API withheld the rest.
     ContentFilter,
@@ -52,6 +106,8 @@ pub enum FinishReason {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct TokenLogprobs {
+    pub id: Option<u32>,
+    pub is_special: bool,
     pub bytes: Vec<u8>,
     /// Characters of the choice's text before this token.
     pub offset: usize,
@@ -62,8 +118,19 @@ pub struct TokenLogprobs {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Logprob {
+    pub id: Option<u32>,
+    pub is_special: bool,
     pub bytes: Vec<u8>,
     pub logprob: f32,
+}
+
+/// A prompt as the model reads it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Tokenized {
+    pub text: String,
+    pub ids: Vec<u32>,
+    /// The bytes of `text` that each id stands for.
+    pub spans: Vec<Range<usize>>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -71,6 +138,8 @@ pub struct Usage {
     pub prompt_tokens: usize,
     pub cached_tokens: usize,
     pub output_tokens: usize,
+    /// Among the output's.
+    pub reasoning_tokens: usize,
 }
 
 impl Usage {
@@ -82,7 +151,8 @@ impl Usage {
             }
             Event::Text { tokens, .. } => self.output_tokens += tokens,
             Event::Counted(usage) => *self = *usage,
-            Event::Reasoning { .. } | Event::Finished { .. } | Event::Done => {}
+            Event::Reasoning { tokens, .. } => self.reasoning_tokens += tokens,
+            _ => {}
         }
     }
 }

@@ -35,6 +35,7 @@ pub struct Generation {
     pub max_tokens: Option<usize>,
     pub min_tokens: usize,
     pub sampling: Sampling,
+    pub typical_p: Option<f64>,
     pub seed: Option<u64>,
     pub logit_bias: Arc<[(u32, f64)]>,
     /// Empty where the model has no tokenizer. The caller ends the sequence at one, if the engine does not.
@@ -47,6 +48,8 @@ pub struct Generation {
     pub stop_hints: Arc<[String]>,
     /// It binds the output from its first token.
     pub constraint: Option<Constraint>,
+    /// The caller reads special tokens, so an engine that gives only text is to spell them.
+    pub spells_special: bool,
     pub logprobs: Option<u8>,
     pub prompt_logprobs: bool,
     pub cache_salt: Arc<str>,
@@ -80,12 +83,22 @@ pub enum Output {
         scores: Vec<(Vec<u8>, Scores)>,
     },
     Reasoning(String),
+    Call(CallPiece),
     /// The sequence's totals. They may come before its last tokens.
     Counted(Counts),
     /// Ends the stream, like `Finished`: the engine gave up by a rule of its own, and may be asked for the rest.
     /// Where that cannot be right, the sequence ends with this error, or with none as if at its length.
     Interrupted(Option<Error>),
     Finished(FinishReason),
+}
+
+/// A piece of a tool call, from an engine that parses them itself. Engines number and name them unreliably.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct CallPiece {
+    pub index: Option<usize>,
+    pub id: String,
+    pub name: String,
+    pub arguments: String,
 }
 
 /// Usually one token; several where the engine does not report each.
@@ -110,6 +123,7 @@ pub struct Counts {
     pub prompt: Option<usize>,
     pub cached: Option<usize>,
     pub output: Option<usize>,
+    pub reasoning: Option<usize>,
 }
 
 /// The model's own logprobs at one position, before any sampling setting.

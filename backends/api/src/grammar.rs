@@ -1,7 +1,7 @@
 use std::fmt::Debug;
 use std::sync::Arc;
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 /// The form that a text must have. An end token may be drawn only once it is complete.
 #[derive(Clone, Debug, PartialEq)]
@@ -16,14 +16,21 @@ pub enum Grammar {
     Choice(Vec<String>),
 }
 
-/// A grammar, for one sequence of an engine.
 #[derive(Clone, Debug)]
 pub struct Constraint {
     pub grammar: Arc<Grammar>,
     /// The parameter that a refusal names.
     pub param: &'static str,
-    /// The model's, if it has a tokenizer.
+    /// A schema's `name`, `description` and `strict`, for an engine that reads them.
+    pub label: Map<String, Value>,
+    /// In a job, the model's, if it has a tokenizer.
     pub vocabulary: Option<Arc<dyn Vocabulary>>,
+}
+
+impl Constraint {
+    pub fn new(grammar: Grammar, param: &'static str) -> Self {
+        Self { grammar: grammar.into(), param, label: Map::new(), vocabulary: None }
+    }
 }
 
 pub trait Vocabulary: Debug + Send + Sync {

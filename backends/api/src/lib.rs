@@ -14,11 +14,11 @@ mod request;
 mod sampling;
 
 pub use backend::{Backend, Habits, KvLoad, Level, Load, Offer, Rendering, Status};
-pub use conversation::{Conversation, Image, Message, Role, ToolCall};
+pub use conversation::{Conversation, Image, Message, Role, ToolCall, ToolChoice};
 pub use encoding::{Encoding, Passage, Task, Vectors};
 pub use error::{Error, ErrorKind};
-pub use event::{Event, Events, FinishReason, Logprob, Reply, TokenLogprobs, Usage};
-pub use generation::{Alternative, Counts, Generation, Input, Output, Outputs, Scores, Token};
+pub use event::{Delays, Event, Events, FinishReason, Logprob, Reply, TokenLogprobs, Tokenized, Usage};
+pub use generation::{Alternative, CallPiece, Counts, Generation, Input, Output, Outputs, Scores, Token};
 pub use grammar::{Constraint, Grammar, Vocabulary};
-pub use request::{Allowance, Caller, Headroom, Prompt, Rates, Request, Standing};
+pub use request::{Allowance, Ask, Caller, Headroom, Prompt, Rates, Request, Standing};
 pub use sampling::{Sampling, SamplingOverrides};

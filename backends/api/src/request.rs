@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::{Conversation, Error, SamplingOverrides};
+use crate::{Constraint, Conversation, Error, Sampling, SamplingOverrides, Task};
 
 /// Who is asking.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -70,7 +70,33 @@ impl Prompt {
     }
 }
 
-/// What a caller wants generated, whichever API it came by. Its values are within their ranges.
+/// What is to be done with the prompts.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Ask {
+    #[default]
+    Generate,
+    Embed,
+    /// Score each against this query.
+    Rerank(Arc<str>),
+    /// Tell the text and the ids of the one prompt. No engine is asked.
+    Tokenize {
+        adds_special: bool,
+    },
+}
+
+impl Ask {
+    /// `None` if any model will do.
+    pub fn task(&self) -> Option<Task> {
+        match self {
+            Self::Generate => Some(Task::Generate),
+            Self::Embed => Some(Task::Embed),
+            Self::Rerank(_) => Some(Task::Rerank),
+            Self::Tokenize { .. } => None,
+        }
+    }
+}
+
+/// What a caller wants, whichever API it came by. Its values are within their ranges.
 #[derive(Clone, Debug, Default)]
 pub struct Request {
     pub id: String,
@@ -82,20 +108,32 @@ pub struct Request {
     pub model: String,
     /// Fallbacks that this caller may not use.
     pub barred_backends: Vec<String>,
+    pub ask: Ask,
     pub prompts: Vec<Prompt>,
+    /// A text of more tokens, or of more than the context takes, is cut: a prompt keeps its end, and a
+    /// passage its start.
+    pub truncate: Option<usize>,
     /// Choices for each prompt. They are numbered prompt by prompt.
     pub n: usize,
     /// `None` is the rest of the context.
     pub max_tokens: Option<usize>,
     pub min_tokens: usize,
     pub sampling: SamplingOverrides,
+    /// What holds where neither that nor the model's defaults give a value.
+    pub usual: Sampling,
+    pub typical_p: Option<f64>,
+    pub format: Option<Constraint>,
     pub seed: Option<u64>,
     pub logit_bias: Vec<(u32, f64)>,
     pub stop: Vec<String>,
+    /// The caller must learn which of them ended a choice, so no engine is told of them.
+    pub exact_stops: bool,
     pub stop_token_ids: Vec<u32>,
     pub ignore_eos: bool,
     /// Report logprobs, with this many alternatives.
     pub logprobs: Option<u8>,
+    /// Report each token in an event of its own.
+    pub itemise: bool,
     /// Start each choice with its prompt.
     pub echo: bool,
     /// Fields unknown to the gateway, which the operator has it pass to the engine.

@@ -32,7 +32,7 @@ impl Default for Sampling {
 
 impl Sampling {
     pub fn is_greedy(&self) -> bool {
-        self.temperature < 1e-5
+        self.temperature < 1e-5 || self.top_p < 1e-6
     }
 
     /// Each value, by its name in a request.

@@ -71,6 +71,8 @@ impl Backend for Plugin {
             slots: Some(known(status.slots).unwrap_or(DEFAULT_SLOTS)),
             cache_salt: status.can & abi::CAN_CACHE_SALT != 0,
             every_id: true,
+            lacks_top_k: status.can & abi::CAN_TOP_K == 0,
+            task: Some(roundhouse_api::Task::Generate),
             ..Offer::default()
         };
         Ok(Status { offer: offer.into(), load: None })
@@ -88,8 +90,10 @@ impl Backend for Plugin {
             ("min_tokens", abi::CAN_MIN_TOKENS, job.min_tokens > 0),
             ("ignore_eos", abi::CAN_BAN_TOKENS, job.ignore_eos),
             ("logprobs", abi::CAN_LOGPROBS, job.logprobs.is_some()),
-            // No flag offers this.
+            // No flag offers these.
             ("echo", 0, job.prompt_logprobs),
+            ("typical_p", 0, job.typical_p.is_some()),
+            (job.constraint.as_ref().map_or("", |constraint| constraint.param), 0, job.constraint.is_some()),
         ];
         let missing = needs.into_iter().find(|(_, flag, is_needed)| *is_needed && can & flag == 0);
         missing.map_or(Ok(()), |(param, ..)| Err(Error::unhonoured(param)))

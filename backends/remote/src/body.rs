@@ -1,6 +1,6 @@
 //! A job, as the body of a request. Every setting is either written or refused.
 
-use roundhouse_api::{Conversation, Error, Generation, Input, Level, Message, Role, Sampling};
+use roundhouse_api::{Conversation, Error, Generation, Input, Level, Message, Role, Sampling, ToolChoice};
 use serde_json::{Map, Value, json};
 
 use crate::dialect::Form;
@@ -37,22 +37,28 @@ struct Setting {
     needed_for: Option<&'static str>,
 }
 
-impl Writer<'_> {
+impl Form {
     /// The engine's name for a setting, and whether that is nested.
-    fn field(&self, name: &str) -> Option<(&str, bool)> {
+    pub(crate) fn field<'a>(
+        &self,
+        renamed: &'a [(String, Option<String>)],
+        name: &str,
+    ) -> Option<(&'a str, bool)> {
         let find = |list: &'static str| {
             let mut pairs = list.split_whitespace().map(|pair| pair.split_once('=').unwrap_or((pair, pair)));
             pairs.find(|(ours, _)| *ours == name).map(|(_, theirs)| theirs)
         };
-        let top = self.form.fields.iter().find_map(|list| find(list));
-        match self.renamed.iter().find(|(ours, _)| ours == name) {
-            Some((_, theirs)) => Some((theirs.as_deref()?, top.is_none() && !self.form.nest.is_empty())),
-            None => top.map(|theirs| (theirs, false)).or_else(|| Some((find(self.form.nested)?, true))),
+        let top = self.fields.iter().find_map(|list| find(list));
+        match renamed.iter().find(|(ours, _)| ours == name) {
+            Some((_, theirs)) => Some((theirs.as_deref()?, top.is_none() && !self.nest.is_empty())),
+            None => top.map(|theirs| (theirs, false)).or_else(|| Some((find(self.nested)?, true))),
         }
     }
+}
 
+impl Writer<'_> {
     fn has(&self, name: &str) -> bool {
-        self.field(name).is_some()
+        self.form.field(self.renamed, name).is_some()
     }
 
     /// The body, but for the prompt.
@@ -80,6 +86,10 @@ impl Writer<'_> {
             }
             self.set(&mut body, name, value);
         }
+        if let Some(constraint) = &self.job.constraint {
+            let unable = || Error::unsupported(constraint.param, "this model's engine cannot enforce it");
+            add(&mut body, (self.form.grammar)(constraint).ok_or_else(unable)?);
+        }
         Ok(body)
     }
 
@@ -103,7 +113,7 @@ impl Writer<'_> {
     }
 
     fn set(&self, body: &mut Value, name: &str, value: Value) {
-        match self.field(name) {
+        match self.form.field(self.renamed, name) {
             Some(("", _)) | None => {}
             Some((theirs, true)) => body[self.form.nest][theirs] = value,
             Some((theirs, false)) => body[theirs] = value,
@@ -121,7 +131,8 @@ impl Writer<'_> {
         let max_tokens = job.max_tokens.map(|most| most.clamp(1, i32::MAX as usize));
         want("max_tokens", json!(max_tokens), None);
 
-        let greedy = is_greedy(job);
+        // Engines refuse the `top_p` of 0 that leaves one token.
+        let greedy = job.sampling.is_greedy();
         let sampling = if greedy {
             Sampling { temperature: 0.0, top_p: 1.0, top_k: 0, min_p: 0.0, ..job.sampling }
         } else {
@@ -132,6 +143,7 @@ impl Writer<'_> {
                 if name == "top_k" { json!(value.min(i32::MAX.into()) as u32) } else { json!(value) };
             want(name, number, (value != neutral).then_some(name));
         }
+        want("typical_p", json!(job.typical_p), Some("typical_p"));
         // Engines take a signed seed, and -1 means "random". Both halves count, for those that keep one.
         let seed = job.seed.map(|seed| (seed ^ (seed >> 63)) & i64::MAX as u64);
         want("seed", json!(seed), (!greedy).then_some("seed"));
@@ -173,6 +185,7 @@ impl Writer<'_> {
             let param = if self.form.level == Level::Chat { "top_logprobs" } else { "logprobs" };
             want("top_logprobs", json!(alternatives.max(1)), Some(param));
         }
+        want("skip_special_tokens", json!(job.spells_special.then_some(false)), None);
         want("echo", json!(job.prompt_logprobs.then_some(true)), Some("echo"));
         // A digest is within every engine's rules for a salt, and keeps tenants' names from it.
         let salt = (!job.cache_salt.is_empty()).then(|| blake3::hash(job.cache_salt.as_bytes()).to_string());
@@ -182,7 +195,26 @@ impl Writer<'_> {
             let Conversation { tools, reasoning_effort, template_variables, .. } = &**chat;
             if !tools.is_empty() {
                 want("tools", json!(tools), Some("tools"));
-                want("tool_choice", json!("none"), Some("tools"));
+                let choice = match &chat.tool_choice {
+                    ToolChoice::Auto => json!("auto"),
+                    ToolChoice::None => json!("none"),
+                    ToolChoice::Required => json!("required"),
+                    ToolChoice::Named(name) => json!({"type": "function", "function": {"name": name}}),
+                };
+                want("tool_choice", choice, (chat.tool_choice != ToolChoice::Auto).then_some("tool_choice"));
+                // Without it, the caller takes only the first call.
+                want("parallel_tool_calls", json!(chat.single_call.then_some(false)), None);
+                if tools.iter().any(|tool| tool["function"]["strict"] == true) {
+                    want("strict", json!(true), Some("tools"));
+                }
+            }
+            if chat
+                .messages
+                .iter()
+                .flat_map(|message| &message.images)
+                .any(|image| !image.url.starts_with("data:"))
+            {
+                want("image_urls", json!(true), Some("image_url"));
             }
             want("reasoning_effort", json!(reasoning_effort), Some("reasoning_effort"));
             let variables = (!template_variables.is_empty()).then_some(template_variables);
@@ -190,11 +222,6 @@ impl Writer<'_> {
         }
         Ok(all)
     }
-}
-
-/// Engines refuse the `top_p` of 0 that leaves one token.
-pub(crate) fn is_greedy(job: &Generation) -> bool {
-    job.sampling.is_greedy() || job.sampling.top_p < 1e-6
 }
 
 /// A message as OpenAI's API has it.
@@ -228,9 +255,14 @@ fn message(message: &Message) -> Value {
     value
 }
 
-/// Sets each field of `fields` in `body`.
+/// Sets each field of `fields` in `body`. An object that both have gets the fields of both.
 pub(crate) fn add(body: &mut Value, fields: Value) {
     if let Value::Object(fields) = fields {
-        fields.into_iter().for_each(|(name, value)| body[name] = value);
+        for (name, value) in fields {
+            match &mut body[name] {
+                place if place.is_object() && value.is_object() => add(place, value),
+                place => *place = value,
+            }
+        }
     }
 }

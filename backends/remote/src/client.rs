@@ -87,6 +87,12 @@ impl Client {
         timeout(wait, answer).await.map_err(|_| Error::silent(wait))?
     }
 
+    /// A job whose reply comes whole, with any status. The caller bounds the wait.
+    pub(crate) async fn work(&self, path: &str, body: &Value) -> Result<(StatusCode, Bytes), Error> {
+        let (status, reply) = self.send(path, Some(body)).await?;
+        Ok((status, collect(reply).await?))
+    }
+
     /// Posts `body`, and yields the lines that answer it. The caller bounds the waits.
     pub(crate) async fn lines(
         &self,

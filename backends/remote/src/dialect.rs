@@ -1,10 +1,11 @@
 //! What can differ between engines.
 
 use futures::future::BoxFuture;
-use roundhouse_api::{Error, Generation, Habits, Level, Offer};
+use roundhouse_api::{Constraint, Error, Generation, Habits, Level, Offer};
 use serde_json::Value;
 
 use crate::client::Client;
+use crate::encode::{Embedder, Reranker};
 use crate::probe::Card;
 use crate::stream::{Chunk, Tally};
 
@@ -32,6 +33,8 @@ pub struct Dialect {
     /// Whether a connection that it offers to keep alive can be used again.
     pub(crate) keeps_connections: bool,
     pub(crate) every_id: bool,
+    pub(crate) embedder: Option<Embedder>,
+    pub(crate) reranker: Option<Reranker>,
     pub(crate) habits: for<'a> fn(&'a Client, &'a Offer, Value) -> BoxFuture<'a, Habits>,
 }
 
@@ -71,6 +74,8 @@ pub(crate) struct Form {
     pub(crate) limits: &'static [(&'static str, f64)],
     /// Whether its events have ids.
     pub(crate) ids: bool,
+    /// The fields that hold it to a grammar, if it can keep to that one.
+    pub(crate) grammar: fn(&Constraint) -> Option<Value>,
     /// Adds what every request has, and what renaming cannot say.
     pub(crate) finish: fn(&Generation, &mut Value),
     pub(crate) read: fn(&[u8], &Generation, &mut Tally) -> Result<Chunk, Error>,

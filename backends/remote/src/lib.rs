@@ -4,8 +4,10 @@
 mod body;
 mod client;
 mod dialect;
+mod encode;
 mod endpoint;
 mod engines;
+mod grammar;
 mod probe;
 mod refusal;
 mod remote;

@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use crate::client::Client;
 use crate::dialect::{Gauges, Sign};
+use crate::engines::ROUNDHOUSE;
 use crate::refusal::{bad_backend, refusal};
 use crate::{DIALECTS, Dialect, Endpoint};
 
@@ -40,8 +41,7 @@ pub async fn recognise(
     endpoint: Arc<Endpoint>,
     known: Option<&'static Dialect>,
 ) -> Result<(&'static Dialect, Vec<Card>), Error> {
-    for dialect in DIALECTS.into_iter().filter(|dialect| known.is_none_or(|known| known.name == dialect.name))
-    {
+    for dialect in known.map_or_else(|| [&[&ROUNDHOUSE][..], &DIALECTS].concat(), |known| vec![known]) {
         let (client, Sign(path, place, expected)) =
             (Client::new(endpoint.clone(), dialect, None), &dialect.sign);
         if known.is_none() {
@@ -54,7 +54,9 @@ pub async fn recognise(
                 502..=504 => {
                     return Err(Error::new(ErrorKind::Unavailable, format!("the engine answers {status}")));
                 }
-                401 | 403 if dialect.is_hosted() => return Err(refusal(&client, Some(401), &body)),
+                401 | 403 if dialect.is_hosted() && expected.is_none() => {
+                    return Err(refusal(&client, Some(401), &body));
+                }
                 _ => {}
             }
             let body: Value = serde_json::from_slice(&body).unwrap_or_default();

@@ -6,7 +6,9 @@ use serde_json::Value;
 use crate::client::Client;
 
 /// Few engines give a long prompt a code of its own.
-const TOO_LONG: [&str; 13] = [
+const TOO_LONG: [&str; 15] = [
+    "too large to process",
+    "max context size",
     "context_length_exceeded",
     "exceed_context_size",
     "context length",

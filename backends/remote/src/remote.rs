@@ -5,13 +5,15 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use async_trait::async_trait;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use roundhouse_api::{Backend, Error, ErrorKind, Generation, Habits, Offer, Outputs, Status};
+use roundhouse_api::{
+    Backend, Encoding, Error, ErrorKind, Generation, Habits, Offer, Outputs, Status, Vectors,
+};
 use serde_json::json;
 
 use crate::body::Writer;
 use crate::client::Client;
 use crate::probe::{self, Card};
-use crate::{Dialect, Endpoint, stream};
+use crate::{Dialect, Endpoint, encode, stream};
 
 /// What the operator says of an engine, where the engine may not.
 #[derive(Clone, Default)]
@@ -69,6 +71,7 @@ impl Remote {
             vocabulary: base.vocabulary,
             cache_salt: dialect.forms[0].fields.iter().any(|fields| fields.contains("cache_salt")),
             every_id: dialect.every_id,
+            lacks_top_k: dialect.forms.iter().any(|form| form.field(&settings.fields, "top_k").is_none()),
             ..Offer::default()
         };
         (dialect.describe)(client, &mut offer).await?;
@@ -112,6 +115,10 @@ impl Backend for Remote {
         let form = writer.form;
         let lines = self.client.lines(&with_model(form.path, &job.offer.model), writer.body()?).await?;
         stream::outputs(self.client.clone(), form, job, lines).await
+    }
+
+    async fn encode(&self, job: Encoding) -> Result<Vectors, Error> {
+        encode::encode(&self.client, &job).await
     }
 
     async fn habits(&self, offer: &Offer, greeting: &str) -> Habits {

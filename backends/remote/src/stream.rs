@@ -45,6 +45,7 @@ pub(crate) fn finish_reason(word: Option<&str>) -> Result<Option<FinishReason>, 
         "" | "None" => return Ok(None),
         "stop" | "eos" | "word" | "eos_token" | "stop_sequence" | "end_turn" => FinishReason::Stop,
         "length" | "limit" | "max_tokens" | "model_length" | "repetition" => FinishReason::Length,
+        "tool_calls" | "function_call" | "tool_use" => FinishReason::ToolCalls,
         "content_filter" => FinishReason::ContentFilter,
         other => {
             return Err(bad_backend(format!("the engine ended the reply with {:?}", format!("{other:.20}"))));
@@ -88,6 +89,7 @@ impl<L: Stream<Item = Result<String, Error>> + Unpin> Reader<L> {
         for output in &chunk.outputs {
             self.text_bytes += match output {
                 Output::Text { text, .. } | Output::Reasoning(text) => text.len(),
+                Output::Call(piece) => 1 + piece.id.len() + piece.name.len() + piece.arguments.len(),
                 Output::Token(token) => token.bytes.as_ref().map_or(0, Vec::len),
                 _ => 0,
             };
@@ -110,43 +112,37 @@ pub(crate) async fn outputs(
     let mut reader = Reader { client, form, job, lines, tally: Tally::default(), text_bytes: 0 };
     let mut chunk = reader.next().await?.ok_or_else(Error::closed_early)?;
     Ok(Box::pin(try_stream! {
-           let cached_tokens = chunk.counts.cached.unwrap_or(0);
-           yield Output::Prefilled { cached_tokens, scores: std::mem::take(&mut chunk.prompt_scores) };
-           let mut counts = Counts::default();
-           loop {
-               let before = counts;
-               counts = newer(chunk.counts, counts);
-               // The caller stops reading at an end token, so the counts go before it. Reading to the end
-               // also keeps the connection.
-               if chunk.finish.is_some() {
-                   let deadline = Instant::now() + TRAILER;
-                   while let Ok(Ok(Some(trailer))) = timeout_at(deadline, reader.next()).await {
-                       counts = newer(trailer.counts, counts);
-                   }
-               }
-               if counts != before {
-                   yield Output::Counted(counts);
-               }
-               for output in chunk.outputs {
-                   yield output;
-               }
-               if let Some(reason) = chunk.finish {
-                   yield Output::Finished(reason);
-                   break;
-               }
-               match reader.next().await {
-                   Ok(None) if reader.tally.may_give_up => {
-    yield Output::Interrupted(None);
-    break;
-    }
-                   Err(error) if error == broken_text() => {
-    yield Output::Interrupted(Some(error));
-    break;
-    }
-                   next => chunk = next?.ok_or_else(Error::closed_early)?,
-               }
-           }
-       }))
+        let cached_tokens = chunk.counts.cached.unwrap_or(0);
+        yield Output::Prefilled { cached_tokens, scores: std::mem::take(&mut chunk.prompt_scores) };
+        let mut counts = Counts::default();
+        let last = loop {
+            let before = counts;
+            counts = newer(chunk.counts, counts);
+            // The caller stops reading at an end token, so the counts go before it. Reading to the end
+            // also keeps the connection.
+            if chunk.finish.is_some() {
+                let deadline = Instant::now() + TRAILER;
+                while let Ok(Ok(Some(trailer))) = timeout_at(deadline, reader.next()).await {
+                    counts = newer(trailer.counts, counts);
+                }
+            }
+            if counts != before {
+                yield Output::Counted(counts);
+            }
+            for output in chunk.outputs {
+                yield output;
+            }
+            if let Some(reason) = chunk.finish {
+                break Output::Finished(reason);
+            }
+            match reader.next().await {
+                Ok(None) if reader.tally.may_give_up => break Output::Interrupted(None),
+                Err(error) if error == broken_text() => break Output::Interrupted(Some(error)),
+                next => chunk = next?.ok_or_else(Error::closed_early)?,
+            }
+        };
+        yield last;
+    }))
 }
 
 fn newer(new: Counts, old: Counts) -> Counts {
@@ -156,5 +152,6 @@ fn newer(new: Counts, old: Counts) -> Counts {
         prompt: pick(new.prompt, old.prompt),
         cached: pick(new.cached, old.cached),
         output: pick(new.output, old.output),
+        reasoning: pick(new.reasoning, old.reasoning),
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use roundhouse_api::{Conversation, Generation, Input, Level, Message, Offer, Sampling};
+use roundhouse_api::{Constraint, Conversation, Generation, Grammar, Input, Level, Message, Offer, Sampling};
 use serde_json::{Value, json};
 
 use crate::DIALECTS;
@@ -35,7 +35,9 @@ fn job(level: Level) -> Generation {
         stop_tokens: [].into(),
         stop_hints: [].into(),
         logprobs: None,
+        typical_p: None,
         constraint: None,
+        spells_special: false,
         prompt_logprobs: false,
         cache_salt: "".into(),
         forwarded: Arc::default(),
@@ -55,6 +57,9 @@ fn a_setting_changes_the_request_or_is_refused_whatever_else_is_set() {
         |job| job.sampling.presence_penalty = 0.5,
         |job| job.sampling.frequency_penalty = 0.5,
         |job| job.sampling.repetition_penalty = 1.5,
+        |job| job.typical_p = Some(0.5),
+        |job| job.constraint = Some(Constraint::new(Grammar::Choice(vec!["a".into()]), "format")),
+        |job| job.constraint = Some(Constraint::new(Grammar::Schema(json!({"properties": {}})), "format")),
         |job| job.seed = Some(5),
         |job| job.logit_bias = [(5, 1.0)].into(),
         |job| job.logprobs = Some(2),

@@ -1,5 +1,6 @@
 //! `roundhouse.toml`. Every fault in it is reported with its line.
 
+mod clients;
 mod models;
 mod tenants;
 #[cfg(test)]
@@ -19,6 +20,7 @@ use serde::Deserialize;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue, Deserializer, ValueDeserializer};
 
+pub use self::clients::{ImageHost, TgiLimits};
 pub use self::models::{CanaryEntry, ModelEntry};
 use self::tenants::{OidcEntry, TenantEntry};
 pub use self::values::{Address, Text, parsed};
@@ -35,7 +37,10 @@ pub struct Config {
     pub max_body_bytes: NonZeroUsize,
     pub max_queued_bytes: NonZeroUsize,
     pub write_timeout_seconds: NonZeroU32,
+    pub drain_seconds: u32,
     pub cors_origins: Vec<Spanned<Text>>,
+    pub image_hosts: Vec<ImageHost>,
+    pub tgi: TgiLimits,
     #[serde(deserialize_with = "parsed")]
     pub store: Option<StoreUrl>,
     #[serde(deserialize_with = "parsed")]
@@ -74,7 +79,10 @@ impl Default for Config {
             max_body_bytes: const { NonZeroUsize::new(16 << 20).unwrap() },
             max_queued_bytes: const { NonZeroUsize::new(256 << 20).unwrap() },
             write_timeout_seconds: const { NonZeroU32::new(30).unwrap() },
+            drain_seconds: 30,
             cors_origins: Vec::new(),
+            image_hosts: Vec::new(),
+            tgi: TgiLimits::default(),
             store: None,
             limits: None,
             on_store_outage: None,

@@ -1,10 +1,10 @@
 //! `[models.NAME]`: a name that clients ask for, and the backends behind it.
 
 use std::collections::BTreeMap;
-use std::num::NonZeroU32;
+use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::Path;
 
-use roundhouse_adapt::{Defaults, Settings};
+use roundhouse_adapt::{CallFormat, Defaults, Settings};
 use roundhouse_api::Level;
 use serde::Deserialize;
 use toml::Spanned;
@@ -35,6 +35,12 @@ pub struct ModelEntry {
     pub level: Option<Level>,
     pub adapter: Option<String>,
     pub allow_control_tokens: bool,
+    pub allow_token_ids: bool,
+    #[serde(deserialize_with = "parsed")]
+    pub tool_format: Option<CallFormat>,
+    pub separate_reasoning: Option<bool>,
+    pub max_total_tokens: Option<NonZeroUsize>,
+    pub max_input_tokens: Option<NonZeroUsize>,
     #[serde(deserialize_with = "values::defaults")]
     pub defaults: Option<Defaults>,
     pub forward_fields: Vec<String>,
@@ -89,6 +95,11 @@ impl ModelEntry {
             level: self.level,
             adapter: self.adapter.as_deref().map(Into::into),
             allow_control_tokens: self.allow_control_tokens,
+            allow_token_ids: self.allow_token_ids,
+            tool_format: self.tool_format,
+            keeps_reasoning: self.separate_reasoning == Some(false),
+            max_total_tokens: self.max_total_tokens.map(NonZeroUsize::get),
+            max_input_tokens: self.max_input_tokens.map(NonZeroUsize::get),
         }
     }
 }
@@ -171,6 +182,15 @@ impl Config {
                 return needs("its `defaults` are the model's".into());
             }
             _ => {}
+        }
+        let counted = [
+            ("tool_format", model.tool_format.is_some()),
+            ("allow_token_ids", model.allow_token_ids),
+            ("max_total_tokens", model.max_total_tokens.is_some()),
+            ("max_input_tokens", model.max_input_tokens.is_some()),
+        ];
+        if let Some((key, _)) = counted.into_iter().find(|(_, is_set)| *is_set && !has_tokenizer) {
+            return needs(format!("it has `{key}`"));
         }
         for backend in model.all_backends() {
             let driver = driver(backend);

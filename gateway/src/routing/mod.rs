@@ -22,7 +22,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result};
 use futures::future::join_all;
-use roundhouse_api::{Error, ErrorKind, Reply, Request};
+use roundhouse_api::{Ask, Error, ErrorKind, Reply, Request};
 use roundhouse_policies::Tenant;
 use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
@@ -105,6 +105,9 @@ impl Router {
     pub async fn serve(self: Arc<Self>, request: Request) -> Result<Reply, Error> {
         let unrouted = || Error::new(ErrorKind::Internal, "the model has no backend");
         let route = self.routes.get(&request.model).ok_or_else(unrouted)?.clone();
+        if let Ask::Tokenize { .. } = request.ask {
+            return route.tokenize(request).await;
+        }
         let mut journey = Journey::new(self.clone(), route.clone(), Arc::new(request), false);
         let placed = journey.place(None).await?;
         let mirror = shadow::Mirror::start(&self, &route, &journey);

@@ -5,7 +5,9 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
-use roundhouse_adapt::Model;
+use futures::{StreamExt, stream};
+use roundhouse_adapt::{Facts, Model};
+use roundhouse_api::{Delays, Error, Event, Reply, Request};
 use tokio::task::spawn_blocking;
 
 use super::Pool;
@@ -124,6 +126,35 @@ impl Route {
 
     pub fn can_chat(&self) -> bool {
         self.backends.iter().chain(&self.fallbacks).any(|target| target.model.can_chat())
+    }
+
+    /// As the first of its backends that has ever answered has them.
+    pub fn facts(&self) -> Facts {
+        let mut offers = self.backends.iter().filter_map(|target| {
+            Some((target, target.pool.members().ok()?.iter().find_map(|member| member.offer().ok())?))
+        });
+        let (target, offer) = offers.next().unwrap_or_else(|| (&self.backends[0], Arc::default()));
+        target.model.facts(&offer)
+    }
+
+    pub fn template(&self) -> Option<&str> {
+        self.backends[0].model.template()
+    }
+
+    /// With the first backend's tokenizer, and without its engine.
+    pub(super) async fn tokenize(&self, request: Request) -> Result<Reply, Error> {
+        let Target { model, pool, .. } = &self.backends[0];
+        let events = [Event::Tokenized(model.clone().inspect(request.into()).await?.into()), Event::Done];
+        Ok(Reply {
+            backend: pool.name.clone(),
+            events: stream::iter(events.map(Ok)).boxed(),
+            delays: Delays::default(),
+        })
+    }
+
+    /// Whether `target` is known to have the weights of the backends. Another model's vectors would not fit theirs.
+    pub(super) fn is_alike(&self, target: &Target) -> bool {
+        target.is_the_model && Arc::ptr_eq(&target.model, &self.backends[0].model)
     }
 
     /// `None` if there is no canary.

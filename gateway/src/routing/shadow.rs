@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt};
-use roundhouse_api::{Error, ErrorKind, Event, FinishReason, Reply, Request, Usage};
+use roundhouse_api::{Ask, Error, ErrorKind, Event, FinishReason, Reply, Request, Usage};
 use tokio::sync::{Semaphore, oneshot};
 
 use super::journey::Journey;
@@ -26,10 +26,17 @@ impl Summary {
     fn add(&mut self, event: &Event) {
         self.usage.count(event);
         match event {
-            Event::Text { choice, text, .. } => {
+            Event::Text { choice, text, .. }
+            | Event::Call { choice, name: text, .. }
+            | Event::Arguments { choice, text } => {
                 self.choices.entry(*choice).or_default().0.update(text.as_bytes());
             }
-            Event::Finished { choice, reason } => self.choices.entry(*choice).or_default().1 = Some(*reason),
+            Event::Finished { choice, reason } => {
+                // An engine that stops at a string itself does not say so.
+                let reason =
+                    if let FinishReason::StopString(_) = reason { FinishReason::Stop } else { *reason };
+                self.choices.entry(*choice).or_default().1 = Some(reason);
+            }
             _ => {}
         }
     }
@@ -56,7 +63,10 @@ pub(super) struct Mirror(oneshot::Sender<Summary>);
 impl Mirror {
     /// `live` has just been accepted.
     pub(super) fn start(router: &Arc<Router>, route: &Arc<Route>, live: &Journey) -> Option<Self> {
-        let (target, _) = route.shadow.as_ref().filter(|(_, share)| fastrand::f64() < *share)?;
+        let (target, _) = route
+            .shadow
+            .as_ref()
+            .filter(|(_, share)| live.request.ask == Ask::Generate && fastrand::f64() < *share)?;
         let Some(running) = RUNNING.try_acquire().ok().filter(|_| !live.has_waited) else {
             router.counters.shadow(&live.request.model, "dropped");
             return None;

@@ -6,7 +6,7 @@ use http::header::{ACCESS_CONTROL_REQUEST_HEADERS, HOST, ORIGIN};
 use http::{HeaderMap, HeaderValue, Uri};
 use roundhouse_api::{Error, ErrorKind};
 
-use super::{Body, Response};
+use super::Response;
 
 /// Refuses a name that was rebound to loopback (its `Host`), and a page from elsewhere (its `Origin`).
 pub(super) fn require_local(headers: &HeaderMap) -> Result<(), Error> {
@@ -54,7 +54,7 @@ impl Cors {
 
 pub(super) fn preflight(headers: &HeaderMap) -> Response {
     let asked = headers.get(ACCESS_CONTROL_REQUEST_HEADERS).and_then(|asked| asked.to_str().ok());
-    Response::new("text/plain", Body::Whole("".into()))
+    Response::empty("text/plain")
         .with("access-control-allow-methods", "GET, POST")
         .with("access-control-allow-headers", asked.unwrap_or("authorization"))
         .with("access-control-max-age", "600")

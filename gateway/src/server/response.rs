@@ -6,7 +6,7 @@ use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue, StatusCode};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use roundhouse_api::Standing;
-use serde_json::Value;
+use serde::Serialize;
 
 pub struct Response {
     pub status: StatusCode,
@@ -16,7 +16,7 @@ pub struct Response {
 
 pub enum Body {
     Whole(Bytes),
-    /// Server-sent events, each already framed.
+    /// Server-sent events or lines, each already framed.
     Events(BoxStream<'static, String>),
 }
 
@@ -26,8 +26,12 @@ impl Response {
         Self { status: StatusCode::OK, headers, body }
     }
 
-    pub fn json(value: &Value) -> Self {
-        Self::new("application/json", Body::Whole(value.to_string().into()))
+    pub fn empty(content_type: &'static str) -> Self {
+        Self::new(content_type, Body::Whole(Bytes::new()))
+    }
+
+    pub fn json(value: &impl Serialize) -> Self {
+        Self::new("application/json", Body::Whole(serde_json::to_vec(value).unwrap_or_default().into()))
     }
 
     /// Adds a header. Text from outside goes through [`header_text`] first.

@@ -15,10 +15,11 @@ use tokio::sync::watch;
 use super::admin::Admin;
 use super::browser::{self, Cors};
 use super::{Body, Response};
-use crate::config::{Config, UnknownFields};
+use crate::config::Config;
 use crate::gateway::Gateway;
+use crate::metrics;
 use crate::teams::Teams;
-use crate::{metrics, openai};
+use crate::wire::{self, Family, Post};
 
 /// What all listeners share.
 pub struct App {
@@ -26,7 +27,7 @@ pub struct App {
     gateway: OnceLock<Gateway>,
     pub teams: Teams,
     local_only: bool,
-    unknown_fields: UnknownFields,
+    wire: wire::Settings,
     pub(super) cors: Cors,
     pub(super) max_body_bytes: usize,
     pub(super) write_timeout: Duration,
@@ -43,18 +44,18 @@ pub enum Scope {
 
 /// A request that may go ahead.
 pub(super) enum Route {
-    Health,
+    Health(Family),
     Metrics,
     Preflight(Response),
-    Models(Caller),
+    Get(Caller, wire::Get),
     Model(Caller, String),
-    Generate(Caller, openai::Api),
+    Post(Caller, Post),
     Admin(Admin),
 }
 
 impl Route {
     pub(super) fn has_body(&self) -> bool {
-        matches!(self, Self::Generate(..) | Self::Admin(Admin::CreateKey))
+        matches!(self, Self::Post(..) | Self::Admin(Admin::CreateKey))
     }
 }
 
@@ -64,7 +65,7 @@ impl App {
             gateway: OnceLock::new(),
             teams,
             local_only,
-            unknown_fields: config.unknown_fields.unwrap_or(UnknownFields::Ignore),
+            wire: wire::Settings::new(config),
             cors: Cors(config.cors_origins.iter().map(|origin| origin.get_ref().0.clone()).collect()),
             max_body_bytes: config.max_body_bytes.get(),
             write_timeout: Duration::from_secs(config.write_timeout_seconds.get().into()),
@@ -98,7 +99,7 @@ impl App {
             browser::require_local(&request.headers)?;
         }
         let (expected, route) = match (path, scope) {
-            ("/health", _) => (Method::GET, Route::Health),
+            ("/health" | "/ping", _) => (Method::GET, Route::Health(Family::of(path))),
             ("/metrics", Scope::Metrics) => (Method::GET, Route::Metrics),
             (_, Scope::Metrics) => return Err(unknown()),
             ("/metrics", _) => (Method::GET, identity.operator(key).map(|()| Route::Metrics)?),
@@ -124,9 +125,9 @@ impl App {
                     browser::require_no_foreign_origin(&request.headers, "a request without a key")?;
                 }
                 match path {
-                    "/v1/chat/completions" => (Method::POST, Route::Generate(caller, openai::Api::Chat)),
-                    "/v1/completions" => (Method::POST, Route::Generate(caller, openai::Api::Completions)),
-                    "/v1/models" => (Method::GET, Route::Models(caller)),
+                    "" if method == Method::GET => (Method::GET, Route::Health(Family::Tgi)),
+                    _ if let Some(post) = Post::at(path) => (Method::POST, Route::Post(caller, post)),
+                    _ if let Some(get) = wire::get(path) => (Method::GET, Route::Get(caller, get)),
                     "/v1/usage" if key.is_none() && self.teams.rules.has_tenant(&caller.tenant) => {
                         return Err(Error::new(
                             ErrorKind::Unauthorized,
@@ -149,7 +150,7 @@ impl App {
         if *method == expected {
             Ok(route)
         } else {
-            Err(Error::new(ErrorKind::WrongMethod, format!("{path:.200} takes {expected}")))
+            Err(Error::new(ErrorKind::WrongMethod, format!("{:.200} takes {expected}", request.uri.path())))
         }
     }
 
@@ -160,22 +161,24 @@ impl App {
         let gateway = self.gateway.get().ok_or_else(loading);
         match route {
             Route::Preflight(response) => Ok(response),
-            Route::Health => {
-                gateway?.router.health().await.map(|()| Response::json(&json!({"status": "ok"})))
-            }
+            Route::Health(family) => Ok(match async { gateway?.router.health().await }.await {
+                Ok(()) if family == Family::Tgi => Response::empty("text/plain"),
+                Ok(()) => Response::json(&json!({"status": "ok"})),
+                Err(error) => family.unhealthy(&error),
+            }),
             Route::Metrics => {
                 let text = metrics::render(gateway?)
                     .await
                     .map_err(|error| Error::new(ErrorKind::Internal, error.to_string()))?;
                 Ok(Response::new("text/plain; version=0.0.4; charset=utf-8", Body::Whole(text.into())))
             }
-            Route::Models(caller) => Ok(openai::models(gateway?, &caller)),
-            Route::Model(caller, model) => openai::model(gateway?, &caller, &model),
+            Route::Get(caller, get) => get(gateway?, &caller, &self.wire),
+            Route::Model(caller, model) => wire::model(gateway?, &caller, &model),
             Route::Admin(route) => route.respond(&self.teams, &body).await,
-            Route::Generate(caller, api) => {
+            Route::Post(caller, post) => {
                 let origin = Request { id: id.to_owned(), caller, ..Request::default() };
                 let standing = origin.standing.clone();
-                let response = openai::generate(gateway?, api, origin, body, self.unknown_fields).await?;
+                let response = post.answer(gateway?, &self.wire, origin, body).await;
                 Ok(response.with_standing(standing.lock().map(|standing| *standing).unwrap_or_default()))
             }
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures::StreamExt;
-use http::header::{CACHE_CONTROL, CONTENT_LENGTH, EXPECT, TRANSFER_ENCODING};
+use http::header::{CACHE_CONTROL, CONTENT_LENGTH, CONTENT_TYPE, EXPECT, TRANSFER_ENCODING};
 use http::{Method, Version};
 use pingora_core::ErrorType;
 use pingora_core::apps::{HttpPersistentSettings, HttpServerApp, ReusedHttpStream};
@@ -17,7 +17,7 @@ use roundhouse_api::{Error, ErrorKind};
 use tokio::time::{sleep, timeout};
 
 use super::{App, Body, Response, Scope, browser};
-use crate::openai;
+use crate::wire::Family;
 
 /// For an idle connection, and the head of its next request. Longer than load balancers' usual 60 s.
 const KEEP_ALIVE: Duration = Duration::from_secs(75);
@@ -69,8 +69,9 @@ impl Listener {
         session.set_total_drain_timeout(Some(DRAIN_TIMEOUT));
 
         let id = format!("{:032x}", fastrand::u128(..));
+        let answer = self.answer(&mut session, &id).await?;
         let mut response =
-            self.answer(&mut session, &id).await?.unwrap_or_else(|error| openai::error_response(&error));
+            answer.unwrap_or_else(|error| Family::of(session.req_header().uri.path()).refusal(&error));
         if let Some(origin) = self.app.cors.allowed_origin(&session.req_header().headers) {
             response = browser::share(response, &origin);
         }
@@ -151,11 +152,13 @@ async fn write(session: &mut ServerSession, Response { status, headers, body }: 
     head.insert_header(CACHE_CONTROL, "no-cache").ok()?;
     head.insert_header("x-accel-buffering", "no").ok()?;
     session.write_response_header(Box::new(head)).await.ok()?;
+    // Lines of JSON have no comments.
+    let has_comments = headers.get(CONTENT_TYPE).is_some_and(|kind| kind == "text/event-stream");
     loop {
         let text = tokio::select! {
             ready = events.next() => ready.map(|events| events.concat()),
             _ = session.read_body_or_idle(true) => return None,
-            () = sleep(HEARTBEAT) => Some(":\n\n".to_owned()),
+            () = sleep(HEARTBEAT), if has_comments => Some(":\n\n".to_owned()),
         };
         let Some(text) = text else { break };
         session.write_response_body(Bytes::from(text), false).await.ok()?;

@@ -9,7 +9,7 @@ use std::time::Instant;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
-use roundhouse_api::{Error, Event, Request};
+use roundhouse_api::{Error, Event, Reply, Request};
 
 use crate::meter::{CANCELLED, outcome};
 use crate::store::{Batch, Record, Totals, TotalsKey};
@@ -120,8 +120,8 @@ pub struct Entry {
 }
 
 impl Permit for Entry {
-    fn accepted(&mut self, backend: &Arc<str>) {
-        locked(&self.line).record.backend = Some(backend.clone());
+    fn accepted(&mut self, reply: &Reply) {
+        locked(&self.line).record.backend = Some(reply.backend.clone());
     }
 
     async fn observe(&mut self, event: &Event) -> Result<Flow, Error> {

@@ -80,7 +80,7 @@ fn count(tokens: usize) -> i64 {
 
 impl Record {
     pub(crate) fn totals(&self) -> Totals {
-        let Usage { prompt_tokens, cached_tokens, output_tokens } = self.usage;
+        let Usage { prompt_tokens, cached_tokens, output_tokens, .. } = self.usage;
         Totals([1, count(prompt_tokens), count(cached_tokens), count(output_tokens), self.cost])
     }
 

@@ -165,7 +165,7 @@ async fn route(request: Request) -> Result<Reply, Error> {
         Some("refuses") => return Err(failure),
         Some("breaks") => events.push(Err(failure)),
         Some("recounts") => {
-            events.push(Ok(Event::Counted(Usage { prompt_tokens: 3, cached_tokens: 0, output_tokens: 2 })));
+            events.push(Ok(Event::Counted(Usage { prompt_tokens: 3, output_tokens: 2, ..Usage::default() })));
         }
         _ => {}
     }
@@ -174,5 +174,5 @@ async fn route(request: Request) -> Result<Reply, Error> {
         tokio::task::yield_now().await;
         event
     });
-    Ok(Reply { backend: "engine".into(), events: events.boxed() })
+    Ok(Reply { backend: "engine".into(), events: events.boxed(), delays: Default::default() })
 }

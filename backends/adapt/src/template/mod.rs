@@ -1,5 +1,7 @@
 //! Chat templates, rendered as transformers renders them.
 
+mod fit;
+mod manners;
 #[cfg(test)]
 mod tests;
 mod tojson;
@@ -12,6 +14,7 @@ use regex::Regex;
 use roundhouse_api::{Conversation, Error, Message, Role};
 use serde_json::{Map, Value, json};
 
+pub(crate) use self::manners::Manners;
 use crate::files::SPECIAL_TOKENS;
 use crate::shield::Shield;
 
@@ -26,7 +29,13 @@ pub(crate) struct Template {
     /// What it replaces by nothing.
     deleted: Vec<String>,
     knows_developer: bool,
-    knows_effort: bool,
+    pub(crate) knows_effort: bool,
+    /// `enable_thinking`
+    pub(crate) knows_switch: bool,
+    /// Its name for a message's reasoning is `thinking`.
+    knows_thinking: bool,
+    pub(crate) manners: Manners,
+    pub(crate) source: String,
 }
 
 impl Template {
@@ -60,12 +69,26 @@ impl Template {
         let deleted = deletion.captures_iter(&source).map(|found| found[1].replace("\\n", "\n")).collect();
         let knows_developer = source.contains("'developer'") || source.contains("\"developer\"");
         let knows_effort = source.contains("reasoning_effort");
-        environment.add_template_owned("chat", source)?;
-        Ok(Self { environment, special_tokens, deleted, knows_developer, knows_effort })
+        let (knows_switch, knows_thinking) =
+            (source.contains("enable_thinking"), source.contains("message.thinking"));
+        environment.add_template_owned("chat", source.clone())?;
+        let manners = Manners::default();
+        let template = Self {
+            environment,
+            special_tokens,
+            deleted,
+            knows_developer,
+            knows_effort,
+            knows_switch,
+            knows_thinking,
+            manners,
+            source,
+        };
+        Ok(Self { manners: Manners::of(&template)?, ..template })
     }
 
     pub(crate) fn render(&self, conversation: &Conversation, shield: &Shield) -> Result<String, Error> {
-        let Conversation { messages, tools, reasoning_effort, template_variables } = conversation;
+        let Conversation { messages, tools, reasoning_effort, template_variables, .. } = conversation;
         let is_reserved =
             |name: &&String| RESERVED.iter().chain(&SPECIAL_TOKENS).any(|reserved| reserved == name);
         if let Some(name) = template_variables.keys().find(is_reserved) {
@@ -114,6 +137,12 @@ impl Template {
         ];
         for (key, text) in optional {
             text.iter().for_each(|text| value[key] = text.as_str().into());
+        }
+        // Beside a call, gpt-oss takes the content for reasoning, and refuses to have both.
+        if let Some(reasoning) = message.reasoning.as_deref().filter(|_| self.knows_thinking)
+            && (message.content.is_empty() || message.tool_calls.is_empty())
+        {
+            value["thinking"] = reasoning.into();
         }
         if !message.tool_calls.is_empty() {
             let calls = message.tool_calls.iter().map(|call| {

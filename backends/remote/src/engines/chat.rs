@@ -1,7 +1,8 @@
 //! The events of `/v1/chat/completions`.
 
-use roundhouse_api::{Alternative, Counts, Error, FinishReason, Generation, Output, Scores};
+use roundhouse_api::{Alternative, CallPiece, Counts, Error, FinishReason, Generation, Output, Scores};
 use serde::Deserialize;
+use serde_json::Value;
 
 use crate::client::parse;
 use crate::stream::{Chunk, Tally, finish_reason};
@@ -27,6 +28,39 @@ struct Delta {
     refusal: Option<String>,
     reasoning: Option<String>,
     reasoning_content: Option<String>,
+    tool_calls: Option<Vec<Call>>,
+}
+
+#[derive(Deserialize)]
+pub(super) struct Call {
+    index: Option<usize>,
+    id: Option<String>,
+    function: Option<Function>,
+}
+
+#[derive(Default, Deserialize)]
+struct Function {
+    name: Option<String>,
+    /// A piece of JSON, or from some engines the whole object.
+    #[serde(default)]
+    arguments: Value,
+}
+
+impl Call {
+    pub(super) fn output(self) -> Output {
+        let Function { name, arguments } = self.function.unwrap_or_default();
+        let arguments = match arguments {
+            Value::String(text) => text,
+            Value::Null => String::new(),
+            whole => whole.to_string(),
+        };
+        Output::Call(CallPiece {
+            index: self.index,
+            id: self.id.unwrap_or_default(),
+            name: name.unwrap_or_default(),
+            arguments,
+        })
+    }
 }
 
 #[derive(Deserialize)]
@@ -58,11 +92,13 @@ pub(super) struct Usage {
     prompt_tokens: Option<usize>,
     completion_tokens: Option<usize>,
     prompt_tokens_details: Option<Details>,
+    completion_tokens_details: Option<Details>,
 }
 
 #[derive(Deserialize)]
 struct Details {
     cached_tokens: Option<usize>,
+    reasoning_tokens: Option<usize>,
 }
 
 impl Usage {
@@ -70,7 +106,8 @@ impl Usage {
         let cached = self.prompt_tokens_details.and_then(|details| details.cached_tokens);
         // Some fill the object with zeros until the end.
         let told = |count: Option<usize>| count.filter(|count| *count > 0);
-        Counts { prompt: told(self.prompt_tokens), cached, output: told(self.completion_tokens) }
+        let reasoning = told(self.completion_tokens_details.and_then(|details| details.reasoning_tokens));
+        Counts { prompt: told(self.prompt_tokens), cached, output: told(self.completion_tokens), reasoning }
     }
 }
 
@@ -83,7 +120,8 @@ pub(super) fn read(event: &[u8], _: &Generation, _: &mut Tally) -> Result<Chunk,
     let Some(choice) = choices.into_iter().flatten().next() else { return Ok(chunk) };
     chunk.finish = finish_reason(choice.finish_reason.as_deref())?;
 
-    let Delta { content, refusal, reasoning, reasoning_content } = choice.delta.unwrap_or_default();
+    let Delta { content, refusal, reasoning, reasoning_content, tool_calls } =
+        choice.delta.unwrap_or_default();
     let reasoning = [reasoning_content, reasoning].into_iter().flatten().find(|text| !text.is_empty());
     let mut text: String = [content, refusal].into_iter().flatten().collect();
     let entries = choice.logprobs.and_then(|logprobs| logprobs.content).unwrap_or_default();
@@ -92,6 +130,7 @@ pub(super) fn read(event: &[u8], _: &Generation, _: &mut Tally) -> Result<Chunk,
     let has_text = !text.is_empty() || (!scores.is_empty() && reasoning.is_none());
     chunk.outputs.extend(reasoning.map(Output::Reasoning));
     chunk.outputs.extend(has_text.then_some(Output::Text { text, scores }));
+    chunk.outputs.extend(tool_calls.into_iter().flatten().map(Call::output));
     Ok(chunk)
 }
 

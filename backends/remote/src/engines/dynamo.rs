@@ -5,18 +5,21 @@ use serde_json::json;
 
 use super::openai::{self, ENGINE, EXTRAS, MESSAGES, PROMPT, SAMPLING, model_habits, streamed};
 use crate::dialect::{Dialect, Form, Gauges, Sign};
+use crate::grammar;
 
 const OWN: &str = "cache_salt adapter=model";
 
 const CHAT: Form = Form {
-    fields: &[MESSAGES, SAMPLING, EXTRAS, OWN, "chat_template_kwargs"],
+    fields: &[MESSAGES, SAMPLING, EXTRAS, OWN, "chat_template_kwargs parallel_tool_calls"],
     limits: &[("stop", 32.0), ("stop_token_ids", 32.0), ("repetition_penalty", 2.0)],
+    grammar: grammar::dynamo,
     ..openai::CHAT
 };
 
 const TEXT: Form = Form {
-    fields: &[PROMPT, SAMPLING, EXTRAS, OWN],
+    fields: &[PROMPT, SAMPLING, EXTRAS, OWN, "skip_special_tokens"],
     limits: &[("stop", 32.0), ("stop_token_ids", 32.0), ("repetition_penalty", 2.0), ("top_logprobs", 5.0)],
+    grammar: CHAT.grammar,
     ..openai::TEXT
 };
 

@@ -13,6 +13,8 @@ use super::openai::{self, ENGINE, MESSAGES, streamed};
 use crate::body::add;
 use crate::client::{Client, parse};
 use crate::dialect::{Dialect, Form, Gauges, Sign};
+use crate::encode::Reranker;
+use crate::grammar;
 use crate::probe::positive;
 use crate::refusal::bad_backend;
 use crate::stream::{Chunk, Tally, finish_reason};
@@ -21,7 +23,7 @@ use crate::stream::{Chunk, Tally, finish_reason};
 const SEEDS: u64 = 4_294_967_291;
 
 /// Its `ignore_eos` does ban the end tokens.
-const SAMPLING: &str = "model temperature top_p top_k min_p presence_penalty frequency_penalty \
+const SAMPLING: &str = "model temperature top_p top_k min_p typical_p presence_penalty frequency_penalty \
     repetition_penalty=repeat_penalty seed logit_bias= ignore_eos adapter= stop";
 
 const TOKENS: Form = Form {
@@ -30,6 +32,7 @@ const TOKENS: Form = Form {
     fields: &[SAMPLING, "prompt max_tokens=n_predict logprobs= top_logprobs=n_probs"],
     limits: &[],
     ids: true,
+    grammar: grammar::llamacpp,
     finish: |job, body| {
         sample_as_asked(job, body);
         // The first progress event says how much was cached, which a stream that we cut would never tell.
@@ -40,7 +43,8 @@ const TOKENS: Form = Form {
 };
 
 const CHAT: Form = Form {
-    fields: &[MESSAGES, SAMPLING, "max_tokens chat_template_kwargs"],
+    fields: &[MESSAGES, SAMPLING, "max_tokens chat_template_kwargs parallel_tool_calls"],
+    grammar: TOKENS.grammar,
     limits: &[],
     finish: |job, body| {
         sample_as_asked(job, body);
@@ -66,6 +70,7 @@ pub(super) const LLAMACPP: Dialect = Dialect {
     // It closes one after a stream, unannounced.
     keeps_connections: false,
     every_id: false,
+    reranker: Some(Reranker::Logits),
     habits: |client, _, chat| Box::pin(habits(client, chat)),
     ..ENGINE
 };
@@ -74,7 +79,8 @@ fn sample_as_asked(job: &Generation, body: &mut Value) {
     let banned = job.end_tokens.iter().filter(|_| job.ignore_eos).map(|token| json!([token, false]));
     let logit_bias = Value::from_iter(job.logit_bias.iter().map(|bias| json!(bias)).chain(banned));
     // The server's own list has more samplers, and applies the temperature last.
-    let samplers = ["penalties", "temperature", "top_k", "top_p", "min_p"];
+    let samplers = ["penalties", "temperature", "top_k", "top_p", "min_p"].into_iter();
+    let samplers = Vec::from_iter(samplers.chain(job.typical_p.map(|_| "typ_p")));
     add(
         body,
         json!({"logit_bias": logit_bias, "samplers": samplers, "cache_prompt": true, "post_sampling_probs": false}),
@@ -186,8 +192,10 @@ impl Probability {
 fn read(event: &[u8], _: &Generation, tally: &mut Tally) -> Result<Chunk, Error> {
     let mut event: Event = parse(event)?;
     let cached = event.prompt_progress.as_ref().map(|progress| progress.cache);
-    let mut chunk =
-        Chunk { counts: Counts { prompt: event.tokens_evaluated, cached, output: None }, ..Chunk::default() };
+    let mut chunk = Chunk {
+        counts: Counts { prompt: event.tokens_evaluated, cached, ..Counts::default() },
+        ..Chunk::default()
+    };
     // A progress event carries a placeholder id.
     if let Some(PromptProgress { processed, .. }) = event.prompt_progress {
         chunk.outputs.extend((processed > tally.prompt).then_some(Output::Progress));

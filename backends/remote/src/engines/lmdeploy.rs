@@ -5,16 +5,20 @@ use serde_json::json;
 
 use super::generate;
 use super::openai::{self, ENGINE, MESSAGES, PROMPT, model_habits};
-use crate::body::{add, is_greedy};
+use crate::body::add;
 use crate::dialect::{Dialect, Form, Gauges, Sign};
+use crate::grammar;
 
 /// Its `ignore_eos` does ban the end tokens.
 const SAMPLING: &str = "max_tokens temperature top_p top_k min_p repetition_penalty ignore_eos";
 /// Its stop strings work only where they are one token, so they are not sent.
 const OPENAI: &str = "model seed adapter=model";
 
-const CHAT: Form =
-    Form { fields: &[MESSAGES, SAMPLING, OPENAI, "logit_bias chat_template_kwargs"], ..openai::CHAT };
+const CHAT: Form = Form {
+    fields: &[MESSAGES, SAMPLING, OPENAI, "logit_bias chat_template_kwargs"],
+    grammar: grammar::lmdeploy,
+    ..openai::CHAT
+};
 const TEXT: Form = Form { fields: &[PROMPT, SAMPLING, OPENAI], limits: &[], ..openai::TEXT };
 
 const TOKENS: Form = Form {
@@ -29,7 +33,7 @@ const TOKENS: Form = Form {
         // The second keeps the end token's id in the stream, and so in the count.
         add(body, json!({"stream": true, "include_stop_str_in_output": true}));
         // TurboMind does not read a temperature of 0 as greedy.
-        if is_greedy(job) {
+        if job.sampling.is_greedy() {
             body["top_k"] = json!(1);
         }
     },
@@ -56,6 +60,7 @@ pub(super) const LMDEPLOY: Dialect = Dialect {
         running: "lmdeploy:num_requests_running",
         waiting: "lmdeploy:num_requests_waiting",
     }),
+    embedder: None,
     habits: |client, offer, chat| {
         let defaults =
             SamplingOverrides { temperature: Some(0.8), top_k: Some(50), ..SamplingOverrides::default() };

@@ -15,6 +15,7 @@ mod triton;
 mod trtllm;
 mod vllm;
 
+pub(crate) use self::openai::ROUNDHOUSE;
 use crate::Dialect;
 
 /// In the order in which they are recognised: NIM wraps vLLM, and SGLang imitates Ollama.

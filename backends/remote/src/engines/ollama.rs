@@ -1,17 +1,19 @@
 //! Ollama, through `/api/generate` with a raw prompt. Its OpenAI routes cannot keep it from cutting one.
 
 use roundhouse_api::{
-    Counts, Error, Generation, Habits, Input, Level, Message, Offer, Output, Rendering, Role,
+    Counts, Error, Generation, Habits, Input, Level, Message, Offer, Output, Rendering, Role, Task,
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::chat::Entry;
+use super::chat::{Call, Entry};
 use super::llamacpp::{defaults, fit_penalties_and_seed};
 use super::openai::ENGINE;
 use crate::body::add;
 use crate::client::{Client, parse};
 use crate::dialect::{Dialect, Form, Sign};
+use crate::encode::Embedder;
+use crate::grammar;
 use crate::probe::{Card, positive};
 use crate::refusal::{bad_backend, unexpected};
 use crate::stream::{Chunk, Tally, finish_reason};
@@ -24,10 +26,11 @@ const TEXT: Form = Form {
     path: "/api/generate",
     fields: &["model prompt logprobs top_logprobs"],
     nest: "options",
-    nested: "max_tokens=num_predict temperature top_p top_k min_p presence_penalty frequency_penalty \
+    nested: "max_tokens=num_predict temperature top_p top_k min_p typical_p presence_penalty frequency_penalty \
         repetition_penalty=repeat_penalty seed stop",
     limits: &[],
     ids: false,
+    grammar: grammar::ollama,
     finish: |job, body| {
         finish(job, body);
         // It would otherwise take the reasoning out even of a raw reply.
@@ -39,7 +42,7 @@ const TEXT: Form = Form {
 const CHAT: Form = Form {
     level: Level::Chat,
     path: "/api/chat",
-    fields: &["model messages= logprobs top_logprobs reasoning_effort="],
+    fields: &["model messages= logprobs top_logprobs tools reasoning_effort="],
     finish: |job, body| {
         finish(job, body);
         let Input::Chat(chat) = &job.input else { return };
@@ -65,6 +68,7 @@ pub(super) const OLLAMA: Dialect = Dialect {
     describe: |client, offer| Box::pin(describe(client, offer)),
     busy_is_503: true,
     every_id: false,
+    embedder: Some(Embedder::Ollama),
     habits: |client, offer, chat| Box::pin(habits(client, offer, chat)),
     ..ENGINE
 };
@@ -117,7 +121,12 @@ async fn describe(client: &Client, offer: &mut Offer) -> Result<(), Error> {
     // Under load, a hang-up can leave its runner stuck for good.
     offer.wants_stops = true;
     offer.vocabulary = fact("vocab_size");
-    offer.images = shown["capabilities"].as_array().is_some_and(|all| all.contains(&json!("vision")));
+    let can = |what: &str| shown["capabilities"].as_array().is_some_and(|all| all.contains(&json!(what)));
+    offer.images = can("vision");
+    offer.task = [("completion", Task::Generate), ("embedding", Task::Embed)]
+        .into_iter()
+        .find(|(what, _)| can(what))
+        .map(|(_, task)| task);
     Ok(())
 }
 
@@ -158,11 +167,12 @@ struct Line {
 struct Said {
     content: String,
     thinking: String,
+    tool_calls: Vec<Call>,
 }
 
 fn read(line: &[u8], _: &Generation, tally: &mut Tally) -> Result<Chunk, Error> {
     let line: Line = parse(line)?;
-    let Said { content, thinking } = line.message.unwrap_or_default();
+    let Said { content, thinking, tool_calls } = line.message.unwrap_or_default();
     let text = line.response.unwrap_or(content);
     let piece = [text.trim(), thinking.trim()].concat();
     tally.run.1 = if tally.run.0 == piece { tally.run.1 + 1 } else { 1 };
@@ -178,8 +188,9 @@ fn read(line: &[u8], _: &Generation, tally: &mut Tally) -> Result<Chunk, Error> 
         outputs: reasoning
             .into_iter()
             .chain((!text.is_empty()).then_some(Output::Text { text, scores }))
+            .chain(tool_calls.into_iter().map(Call::output))
             .collect(),
-        counts: Counts { prompt: line.prompt_eval_count, cached: None, output: line.eval_count },
+        counts: Counts { prompt: line.prompt_eval_count, output: line.eval_count, ..Counts::default() },
         finish: finish_reason(line.done_reason.as_deref().filter(|_| line.done))?,
         ..Chunk::default()
     })

@@ -8,6 +8,8 @@ use super::{chat, completions};
 use crate::body::add;
 use crate::client::{Client, parse};
 use crate::dialect::{Answer, Dialect, Form, Sign};
+use crate::encode::{Embedder, Reranker};
+use crate::grammar;
 use crate::probe::{Card, positive};
 use crate::refusal::{refusal, unexpected};
 
@@ -16,16 +18,18 @@ pub(super) const SAMPLING: &str =
 /// What vLLM added, and most engines after it.
 pub(super) const EXTRAS: &str = "top_k min_p repetition_penalty min_tokens stop_token_ids";
 pub(super) const PROMPT: &str = "prompt logprobs= top_logprobs=logprobs";
-pub(super) const MESSAGES: &str = "messages logprobs top_logprobs tools tool_choice reasoning_effort";
+pub(super) const MESSAGES: &str =
+    "messages logprobs top_logprobs tools tool_choice strict= image_urls= reasoning_effort";
 
 pub(super) const CHAT: Form = Form {
     level: Level::Chat,
     path: "/v1/chat/completions",
-    fields: &[MESSAGES, SAMPLING, "logit_bias adapter=model"],
+    fields: &[MESSAGES, SAMPLING, "logit_bias adapter=model parallel_tool_calls"],
     nested: "",
     nest: "",
     limits: &[("stop", 4.0)],
     ids: false,
+    grammar: grammar::openai,
     finish: streamed,
     read: chat::read,
 };
@@ -35,6 +39,7 @@ pub(super) const TEXT: Form = Form {
     path: "/v1/completions",
     fields: &[PROMPT, SAMPLING, "logit_bias adapter=model"],
     limits: &[("stop", 4.0), ("top_logprobs", 5.0)],
+    grammar: grammar::none,
     read: completions::read,
     ..CHAT
 };
@@ -58,8 +63,14 @@ pub(super) const OPENAI: Dialect = Dialect {
     busy_is_503: false,
     keeps_connections: true,
     every_id: false,
+    embedder: Some(Embedder::OpenAi),
+    reranker: Some(Reranker::Scores),
     habits: |_, _, _| Box::pin(async { Habits::default() }),
 };
+
+/// Roundhouse itself has TGI's and Ollama's routes too.
+pub(crate) const ROUNDHOUSE: Dialect =
+    Dialect { sign: Sign("/v1/models", "/data/0/owned_by", Some("roundhouse")), ..OPENAI };
 
 /// An engine that one runs oneself.
 pub(super) const ENGINE: Dialect = Dialect {
@@ -68,6 +79,7 @@ pub(super) const ENGINE: Dialect = Dialect {
     one_model: true,
     describe: |_, _| Box::pin(async { Ok(()) }),
     every_id: true,
+    reranker: None,
     habits: counted_habits,
     ..OPENAI
 };

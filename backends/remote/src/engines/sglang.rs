@@ -6,21 +6,25 @@ use serde_json::{Value, json};
 use super::generate;
 use super::openai::{self, ENGINE, EXTRAS, MESSAGES, PROMPT, SAMPLING, model_habits, streamed};
 use crate::dialect::{Dialect, Form, Gauges, Sign};
+use crate::encode::Reranker;
+use crate::grammar;
 
 const OWN: &str = "logit_bias cache_salt adapter=lora_path";
 
 const CHAT: Form = Form {
-    fields: &[MESSAGES, SAMPLING, EXTRAS, OWN, "chat_template_kwargs"],
+    fields: &[MESSAGES, SAMPLING, EXTRAS, OWN, "chat_template_kwargs parallel_tool_calls"],
     limits: &[("repetition_penalty", 2.0)],
     finish: |job, body| {
         streamed(job, body);
         keep_all_tokens(job, body);
     },
+    grammar: grammar::sglang,
     ..openai::CHAT
 };
 
 const TEXT: Form = Form {
-    fields: &[PROMPT, SAMPLING, EXTRAS, OWN],
+    fields: &[PROMPT, SAMPLING, EXTRAS, OWN, "skip_special_tokens"],
+    grammar: CHAT.grammar,
     limits: CHAT.limits,
     finish: CHAT.finish,
     ..openai::TEXT
@@ -37,6 +41,7 @@ const TOKENS: Form = Form {
         presence_penalty frequency_penalty repetition_penalty logit_bias stop_token_ids",
     limits: CHAT.limits,
     ids: true,
+    grammar: grammar::sglang_native,
     finish: |job, body| {
         body["stream"] = json!(true);
         body["logprob_start_len"] = json!(if job.prompt_logprobs { 0 } else { -1 });
@@ -74,6 +79,7 @@ pub(super) const SGLANG: Dialect = Dialect {
         waiting: "sglang:num_queue_reqs",
     }),
     busy_is_503: true,
+    reranker: Some(Reranker::Scores),
     habits: model_habits,
     ..ENGINE
 };

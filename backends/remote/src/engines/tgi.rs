@@ -7,9 +7,10 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::openai::{self, ENGINE, streamed};
-use crate::body::{add, is_greedy};
+use crate::body::add;
 use crate::client::{Client, parse};
 use crate::dialect::{Dialect, Form, Gauges, Sign};
+use crate::grammar;
 use crate::probe::{Card, positive};
 use crate::stream::{Chunk, Tally, finish_reason};
 
@@ -18,13 +19,17 @@ const TEXT: Form = Form {
     path: "/generate_stream",
     fields: &["prompt=inputs logprobs="],
     nest: "parameters",
-    nested: "max_tokens=max_new_tokens temperature top_p top_k frequency_penalty repetition_penalty seed stop \
+    nested: "max_tokens=max_new_tokens temperature top_p top_k typical_p frequency_penalty repetition_penalty seed stop \
         top_logprobs=top_n_tokens adapter=adapter_id",
     limits: &[("stop", 4.0), ("top_logprobs", 5.0)],
     ids: true,
+    grammar: |constraint| Some(json!({"parameters": {"grammar": grammar::tgi(constraint)?}})),
     finish: |job, body| {
         let parameters = &mut body["parameters"];
-        add(parameters, json!({"do_sample": !is_greedy(job), "details": true, "return_full_text": false}));
+        add(
+            parameters,
+            json!({"do_sample": !job.sampling.is_greedy(), "details": true, "return_full_text": false}),
+        );
         omit(parameters, &[("temperature", 0.0), ("top_k", 0.0), ("top_p", 1.0)]);
     },
     read,
@@ -33,9 +38,11 @@ const TEXT: Form = Form {
 /// Here `presence_penalty` would become a repetition penalty.
 const CHAT: Form = Form {
     fields: &[
-        "messages logprobs top_logprobs tools tool_choice max_tokens temperature top_p frequency_penalty seed stop adapter=model",
+        "messages logprobs top_logprobs tools tool_choice strict= image_urls=",
+        "max_tokens temperature top_p frequency_penalty seed stop adapter=model",
     ],
     limits: TEXT.limits,
+    grammar: |constraint| Some(json!({"response_format": grammar::tgi(constraint)?})),
     finish: |job, body| {
         streamed(job, body);
         omit(body, &[("top_p", 1.0)]);
@@ -55,6 +62,7 @@ pub(super) const TGI: Dialect = Dialect {
         })
     },
     checks_names: false,
+    embedder: None,
     describe: |client, offer| Box::pin(describe(client, offer)),
     gauges: Some(Gauges { path: "/metrics", running: "tgi_batch_current_size", waiting: "tgi_queue_size" }),
     habits: |client, offer, chat| {

@@ -8,6 +8,7 @@ use super::openai::ENGINE;
 use crate::body::add;
 use crate::client::{Client, parse};
 use crate::dialect::{Dialect, Form, Sign};
+use crate::grammar;
 use crate::probe::Card;
 use crate::refusal::{bad_backend, unexpected};
 use crate::remote::with_model;
@@ -19,9 +20,10 @@ const TEXT: Form = Form {
     fields: &["prompt=text_input logprobs=return_logprobs"],
     nest: "sampling_parameters",
     nested: "max_tokens temperature top_p top_k min_p presence_penalty frequency_penalty repetition_penalty seed \
-        min_tokens stop stop_token_ids top_logprobs=logprobs adapter=lora_name",
+        min_tokens stop stop_token_ids top_logprobs=logprobs adapter=lora_name skip_special_tokens",
     limits: &[("stop", 4.0)],
     ids: false,
+    grammar: grammar::triton,
     finish: |_, body| {
         body["sampling_parameters"] = body["sampling_parameters"].to_string().into();
         for input in [
@@ -48,6 +50,7 @@ pub(super) const TRITON: Dialect = Dialect {
     describe: |client, offer| Box::pin(describe(client, offer)),
     busy_is_503: true,
     every_id: false,
+    embedder: None,
     habits: |_, _, _| Box::pin(async { Habits::default() }),
     ..ENGINE
 };

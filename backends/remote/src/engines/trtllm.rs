@@ -6,13 +6,19 @@ use serde_json::json;
 use super::openai::{self, ENGINE, EXTRAS, MESSAGES, PROMPT, SAMPLING, streamed};
 use crate::body::add;
 use crate::dialect::{Dialect, Form, Gauges, Sign};
+use crate::grammar;
 
 const CHAT: Form = Form {
     fields: &[MESSAGES, SAMPLING, EXTRAS, "logit_bias chat_template_kwargs cache_salt"],
+    grammar: grammar::trtllm,
     ..openai::CHAT
 };
-const TEXT: Form =
-    Form { fields: &[PROMPT, SAMPLING, EXTRAS, "logit_bias"], limits: CHAT.limits, ..openai::TEXT };
+const TEXT: Form = Form {
+    fields: &[PROMPT, SAMPLING, EXTRAS, "logit_bias skip_special_tokens"],
+    limits: CHAT.limits,
+    grammar: CHAT.grammar,
+    ..openai::TEXT
+};
 
 const TOKENS: Form = Form {
     level: Level::Tokens,
@@ -37,5 +43,6 @@ pub(super) const TRTLLM: Dialect = Dialect {
         waiting: "trtllm_num_requests_waiting",
     }),
     busy_is_503: true,
+    embedder: None,
     ..ENGINE
 };

@@ -7,16 +7,24 @@ use serde_json::json;
 use super::openai::{self, ENGINE, EXTRAS, MESSAGES, PROMPT, SAMPLING, streamed};
 use crate::body::add;
 use crate::dialect::{Dialect, Form, Gauges, Sign};
+use crate::encode::Reranker;
+use crate::grammar;
 
 const OWN: &str = "logit_bias cache_salt adapter=model";
 
 const CHAT: Form = Form {
-    fields: &[MESSAGES, SAMPLING, EXTRAS, OWN, "chat_template_kwargs"],
+    fields: &[MESSAGES, SAMPLING, EXTRAS, OWN, "chat_template_kwargs parallel_tool_calls"],
     limits: &[("stop", 4.0), ("stop_token_ids", 128.0)],
+    grammar: grammar::vllm,
     ..openai::CHAT
 };
 
-const TEXT: Form = Form { fields: &[PROMPT, SAMPLING, EXTRAS, OWN], limits: CHAT.limits, ..openai::TEXT };
+const TEXT: Form = Form {
+    fields: &[PROMPT, SAMPLING, EXTRAS, OWN, "skip_special_tokens"],
+    limits: CHAT.limits,
+    grammar: CHAT.grammar,
+    ..openai::TEXT
+};
 
 const TOKENS: Form = Form {
     level: Level::Tokens,
@@ -40,6 +48,7 @@ pub(super) const VLLM: Dialect = Dialect {
         waiting: "vllm:num_requests_waiting",
     }),
     busy_is_503: true,
+    reranker: Some(Reranker::AskedForLogits),
     habits: |client, offer, chat| {
         Box::pin(async move {
             let tokenized = client.post("/tokenize", &chat).await.unwrap_or_default();

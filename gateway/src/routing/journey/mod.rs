@@ -7,12 +7,13 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use roundhouse_adapt::Work;
-use roundhouse_api::{Error, ErrorKind, Prompt, Request};
+use roundhouse_api::{Ask, Delays, Error, ErrorKind, Prompt, Request};
 use tokio::sync::futures::Notified;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::affinity::Prefixes;
 use super::balance::Candidate;
+use super::route::Target;
 use super::seats::{Answer, Seat, Want};
 use super::shortlist::{Listed, Round, Shortlist};
 use super::{Route, Router, lock};
@@ -38,6 +39,7 @@ pub(super) struct Journey {
     continuations: u32,
     is_shadow: bool,
     pub(super) has_waited: bool,
+    delays: Delays,
 }
 
 /// An engine has accepted the request.
@@ -60,11 +62,13 @@ impl Journey {
             route.shadow.iter().map(|(target, _)| vec![target.clone()]).collect()
         } else {
             let is_barred = |name: &str| request.barred_backends.iter().any(|barred| barred == name);
-            let fallbacks = route.fallbacks.iter().filter(|target| !is_barred(&target.pool.name));
+            let suits = |target: &Target| request.ask != Ask::Embed || route.is_alike(target);
+            let fallbacks =
+                route.fallbacks.iter().filter(|target| !is_barred(&target.pool.name) && suits(target));
             let canary = route
                 .canary
                 .iter()
-                .filter(|(_, canary)| canary.takes(&request))
+                .filter(|(target, canary)| suits(target) && canary.takes(&request))
                 .map(|(target, _)| vec![target.clone()]);
             canary
                 .chain([route.backends.clone()])
@@ -79,6 +83,7 @@ impl Journey {
             failures: route.failures,
             continuations: route.continuations,
             has_waited: false,
+            delays: Delays::default(),
             is_shadow,
             router,
             route,
@@ -90,8 +95,9 @@ impl Journey {
     pub(super) async fn place(&mut self, begun: Option<&Listed>) -> Result<Placed, Error> {
         let (router, mut deadline) = (self.router.clone(), None);
         loop {
-            let changed = router.changed.notified();
+            let (changed, asked) = (router.changed.notified(), Instant::now());
             let (round, listed) = self.shortlist.next(begun).await?;
+            self.delays.preparing += asked.elapsed();
             if let Some(allowance) =
                 self.request.allowance.as_ref().filter(|_| begun.is_none() && !self.is_shadow)
             {
@@ -103,8 +109,10 @@ impl Journey {
             if round == Round::Again {
                 sleep(PAUSE.mul_f64(1.0 + fastrand::f64())).await;
             }
-            let want = self.want(&listed, begun.is_some());
-            let seat = match self.wait(want, changed, &mut deadline).await {
+            let (want, asked) = (self.want(&listed, begun.is_some()), Instant::now());
+            let waited = self.wait(want, changed, &mut deadline).await;
+            self.delays.queueing += asked.elapsed();
+            let seat = match waited {
                 Ok(Some(seat)) => seat,
                 Ok(None) => continue,
                 // An engine's own queue is full, which is what fallbacks are for.

@@ -8,7 +8,7 @@ use crate::routing::health::Sign;
 
 impl Journey {
     pub(in crate::routing) fn reply(mut self, mut placed: Placed) -> Reply {
-        let backend = placed.listed.member.name.clone();
+        let (backend, delays) = (placed.listed.member.name.clone(), self.delays);
         let events = try_stream! {
             loop {
                 let draft = &mut self.shortlist.drafts[placed.listed.draft].1;
@@ -22,7 +22,7 @@ impl Journey {
                 };
                 placed.seat.tab.iter().for_each(|tab| tab.charge(draft.reported_output().saturating_sub(before)));
                 match event {
-                    Event::Text { tokens: 1.., .. } => placed.listed.member.note(Sign::Delivered),
+                    Event::Text { tokens: 1.., .. } | Event::Vectors(_) => placed.listed.member.note(Sign::Delivered),
                     Event::Finished { .. } => placed.seat.keep(draft.unfinished()),
                     Event::Done => {
                         self.record(&placed.listed, None);
@@ -34,7 +34,7 @@ impl Journey {
                 yield event;
             }
         };
-        Reply { backend, events: Box::pin(events) }
+        Reply { backend, events: Box::pin(events), delays }
     }
 
     /// Has another engine go on with a reply, or gives back the error that broke it off.

@@ -39,6 +39,14 @@ impl Fields {
         Some(Field { path: format!("{}{name}", self.prefix), value })
     }
 
+    pub(super) fn peek(&self, name: &str) -> Option<&Value> {
+        self.map.get(name).filter(|value| !value.is_null())
+    }
+
+    pub(super) fn has(&self, name: &str) -> bool {
+        self.peek(name).is_some()
+    }
+
     pub(super) fn require(&mut self, name: &'static str) -> Result<Field, Error> {
         self.take(name).ok_or_else(|| Error::invalid(&format!("{}{name}", self.prefix), "is required"))
     }
@@ -54,6 +62,15 @@ impl Fields {
 
     pub(super) fn flag(&mut self, name: &'static str) -> Result<bool, Error> {
         Ok(self.get(name, Field::boolean)?.unwrap_or(false))
+    }
+
+    /// A string, or an empty one.
+    pub(super) fn text(&mut self, name: &'static str) -> Result<String, Error> {
+        Ok(self.get(name, Field::string)?.unwrap_or_default())
+    }
+
+    pub(super) fn count(&mut self, name: &'static str, least: i64) -> Result<Option<usize>, Error> {
+        self.get(name, |field| Ok(field.integer(least..=i64::MAX)? as usize))
     }
 
     /// Refuses a known field that cannot be honoured, unless its value is `harmless`.

@@ -1,11 +1,14 @@
 //! `/metrics`: the policies' counters, and what each backend says at this moment.
 
+mod tgi;
+
 use prometheus_client::encoding::prometheus_text::encode;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
+pub use self::tgi::TgiMetrics;
 use crate::gateway::Gateway;
 
 type ByBackend<M> = Family<[(&'static str, String); 1], M>;
@@ -27,6 +30,7 @@ pub async fn render(gateway: &Gateway) -> Result<String, std::fmt::Error> {
     let preemptions = ByBackend::<Counter>::default();
     registry.register("preemptions", "Times that a sequence gave up its KV", preemptions.clone());
 
+    let (mut all_waiting, mut all_running) = (0, 0);
     for pool in gateway.router.pools.values() {
         let (label, members) = ([("backend", pool.name.to_string())], pool.members().unwrap_or_default());
         let add = |family: &ByBackend<Gauge>, value: usize| {
@@ -39,7 +43,10 @@ pub async fn render(gateway: &Gateway) -> Result<String, std::fmt::Error> {
             }
             add(&seated, member.seated());
             add(&waiting, member.queued());
-            let Some(load) = member.reported_load() else { continue };
+            let load = member.reported_load();
+            all_waiting += member.queued() + load.map_or(0, |load| load.waiting);
+            all_running += load.map_or(member.seated(), |load| load.running);
+            let Some(load) = load else { continue };
             add(&running, load.running);
             add(&waiting, load.waiting);
             let Some(kv) = load.kv else { continue };
@@ -63,5 +70,5 @@ pub async fn render(gateway: &Gateway) -> Result<String, std::fmt::Error> {
     for registry in [&gateway.registry, &gateway.router.counters.registry, &registry, &canaries] {
         encode(&mut text, registry)?;
     }
-    Ok(text)
+    gateway.tgi.write(&mut text, all_waiting, all_running).map(|()| text)
 }

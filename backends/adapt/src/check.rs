@@ -1,0 +1,166 @@
+//! Whether a finished text has the form that was asked for. No engine is trusted with that.
+
+use jsonschema::{PatternOptions, Validator};
+use regex::{Regex, RegexBuilder};
+use roundhouse_api::{Constraint, Error, ErrorKind, Grammar};
+use serde_json::Value;
+
+/// Of a schema as it is written, of a regex, and of all choices together.
+const MAX_BYTES: usize = 1 << 20;
+/// Values in a schema once each reference stands for its target.
+const MAX_EXPANDED: usize = 1_000_000;
+/// Of objects and references within each other.
+const MAX_DEPTH: usize = 256;
+const MAX_COMPILED_REGEX: usize = 16 << 20;
+
+pub(crate) struct Check {
+    param: &'static str,
+    test: Test,
+}
+
+enum Test {
+    Object,
+    Schema(Box<Validator>),
+    Regex(Regex),
+    Choice(Vec<String>),
+}
+
+impl Check {
+    /// This can be slow.
+    pub(crate) fn new(constraint: &Constraint) -> Result<Self, Error> {
+        let param = constraint.param;
+        let bad = |what: &str, cause: String| Error::invalid(param, format!("has {what}: {cause:.500}"));
+        let within = |bytes: usize| match bytes <= MAX_BYTES {
+            true => Ok(()),
+            false => Err(Error::invalid(param, format!("has a grammar of over {MAX_BYTES} bytes"))),
+        };
+        let test = match &*constraint.grammar {
+            Grammar::Object => Test::Object,
+            Grammar::Choice(choices) => {
+                within(choices.iter().map(String::len).sum())?;
+                Test::Choice(choices.clone())
+            }
+            Grammar::Regex(source) => {
+                within(source.len())?;
+                // By itself too, since its own brackets could close ours.
+                let build = |source: &str| RegexBuilder::new(source).size_limit(MAX_COMPILED_REGEX).build();
+                let whole = build(source).and_then(|_| build(&format!(r"\A(?:{source})\z")));
+                Test::Regex(whole.map_err(|error| bad("a regex that is not valid", error.to_string()))?)
+            }
+            Grammar::Schema(schema) => {
+                within(schema.to_string().len())?;
+                expand(schema, schema, 0, &mut Vec::new(), &mut { MAX_EXPANDED }).ok_or_else(|| {
+                    let limits = format!("over {MAX_EXPANDED} values, or over {MAX_DEPTH} levels");
+                    bad(
+                        "a schema that is too large",
+                        format!("with its references filled in it has {limits}"),
+                    )
+                })?;
+                let patterns =
+                    PatternOptions::fancy_regex().backtrack_limit(100_000).size_limit(MAX_COMPILED_REGEX);
+                let options =
+                    jsonschema::options().should_validate_formats(false).with_pattern_options(patterns);
+                let validator = options.build(schema);
+                Test::Schema(
+                    validator.map_err(|error| bad("a schema that is not valid", error.to_string()))?.into(),
+                )
+            }
+        };
+        Ok(Self { param, test })
+    }
+
+    /// The error is logged, so it quotes nothing of the text.
+    pub(crate) fn verify(&self, text: &str) -> Result<(), Error> {
+        let json = || serde_json::from_str::<Value>(text);
+        let fault = match &self.test {
+            Test::Object if json().is_ok_and(|value| value.is_object()) => return Ok(()),
+            Test::Object => "is not a JSON object",
+            Test::Schema(validator) => match json() {
+                Ok(value) if validator.is_valid(&value) => return Ok(()),
+                Ok(_) => "does not fit the schema",
+                Err(_) => "is not JSON",
+            },
+            Test::Regex(regex) if regex.is_match(text) => return Ok(()),
+            Test::Regex(_) => "does not match the regex",
+            Test::Choice(choices) if choices.iter().any(|choice| choice == text) => return Ok(()),
+            Test::Choice(_) => "is none of the choices",
+        };
+        Err(unmet(self.param, format!("what it wrote {fault}")))
+    }
+}
+
+pub(crate) fn unmet(param: &str, how: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::InvalidOutput, format!("this model's engine did not keep to `{param}`: {how}"))
+        .about(param)
+}
+
+/// Takes one from `left` for each value, going through each reference that is not `open` already.
+fn expand<'a>(
+    value: &'a Value,
+    root: &'a Value,
+    depth: usize,
+    open: &mut Vec<&'a str>,
+    left: &mut usize,
+) -> Option<()> {
+    *left = left.checked_sub(1).filter(|_| depth < MAX_DEPTH)?;
+    match value {
+        Value::Array(items) => items.iter().try_for_each(|item| expand(item, root, depth + 1, open, left)),
+        Value::Object(map) => map.iter().try_for_each(|(key, item)| match (key.as_str(), item.as_str()) {
+            ("$defs" | "definitions", _) => Some(()),
+            ("$ref", Some(reference)) if !open.contains(&reference) => {
+                let target = reference.strip_prefix('#').and_then(|pointer| root.pointer(pointer));
+                open.push(reference);
+                expand(target.unwrap_or(item), root, depth + 1, open, left).and(open.pop().map(drop))
+            }
+            _ => expand(item, root, depth + 1, open, left),
+        }),
+        _ => Some(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn check(grammar: Grammar) -> Result<Check, Error> {
+        Check::new(&Constraint::new(grammar, "format"))
+    }
+
+    #[test]
+    fn a_text_passes_only_if_all_of_it_has_the_form() {
+        let list = json!({"anyOf": [{"type": "null"}, {"type": "array", "items": {"$ref": "#"}}]});
+        for (grammar, good, bad) in [
+            (Grammar::Object, " {}\n", "[]"),
+            (Grammar::Schema(list), "[[null]]", "[[1]]"),
+            (Grammar::Regex("a|ab".into()), "ab", "ab\n"),
+            (Grammar::Choice(vec!["a".into()]), "a", "a "),
+        ] {
+            let check = check(grammar).unwrap();
+            assert_eq!(
+                (check.verify(good), check.verify(bad).unwrap_err().kind),
+                (Ok(()), ErrorKind::InvalidOutput)
+            );
+        }
+    }
+
+    /// C17
+    #[test]
+    fn a_grammar_that_is_wrong_or_without_bounds_is_refused() {
+        let twice = |level: usize| json!({"$ref": format!("#/$defs/{}", level + 1)});
+        let levels = Value::from_iter(
+            (0..40).map(|level| (level.to_string(), json!({"allOf": [twice(level), twice(level)]}))),
+        );
+        for (grammar, cause) in [
+            (Grammar::Schema(json!({"$ref": "#/$defs/0", "$defs": levels})), "too large"),
+            (Grammar::Schema(json!({"$ref": "schemas/other.json"})), "not valid"),
+            (Grammar::Schema(json!({"type": "text"})), "not valid"),
+            (Grammar::Regex("a)|(b".into()), "not valid"),
+            (Grammar::Choice(vec!["a".repeat(MAX_BYTES + 1)]), "bytes"),
+        ] {
+            let error = check(grammar).err().unwrap();
+            assert!(error.kind == ErrorKind::Invalid && error.message.contains(cause), "{error}");
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! A reply from an engine that has the template, and parses calls itself.
+
+use std::sync::Arc;
+
+use roundhouse_api::{CallPiece, Error, ErrorKind};
+
+use super::{Call, Course, Said};
+use crate::check::unmet;
+use crate::demands::Demands;
+use crate::parse::Parser;
+use crate::syntax::{CallFormat, Opening, Syntax, Thought};
+
+#[derive(Clone, Default)]
+pub(super) struct Label {
+    index: Option<usize>,
+    pub(super) id: String,
+    name: String,
+}
+
+impl Course {
+    /// An engine may leave the reasoning in the content, and `separates` has it taken out.
+    pub(crate) fn relayed(demands: Arc<Demands>, separates: bool) -> Self {
+        let syntax =
+            Syntax { format: CallFormat::Plain, thought: Some(Thought::THINK), opening: Opening::Free };
+        Self { parser: separates.then(|| Parser::new(syntax, [].into())), ..Self::plain(demands) }
+    }
+
+    pub(crate) fn relay(&mut self, piece: CallPiece, said: &mut Vec<Said>) -> Result<(), Error> {
+        let CallPiece { index, id, name, arguments } = piece;
+        // Some engines repeat the name in each piece, and some give every call the same number and no id.
+        let is_other = |Call { label, is_whole, .. }: &Call| {
+            name != label.name
+                || index.zip(label.index).is_some_and(|(new, old)| new != old)
+                || if id.is_empty() {
+                    *is_whole
+                } else {
+                    id != label.id || (*is_whole && !arguments.is_empty())
+                }
+        };
+        let opens = !name.is_empty() && self.call.as_ref().is_none_or(is_other);
+        if self.demands.tools.is_empty() {
+            return Err(unmet("tool_choice", "it made a call, and could make none"));
+        } else if opens && self.demands.single_call && !self.ids.is_empty() {
+            return self.close_call(said);
+        } else if opens {
+            // Text that was held back for a mark came before the call.
+            self.parser.iter_mut().for_each(|parser| parser.end(true));
+            self.follow(said, false)?;
+            self.open_call(name.clone(), Label { index, id, name }, said)?;
+        }
+        let strays = match &self.call {
+            Some(call) => index.zip(call.label.index).is_some_and(|(new, old)| new < old),
+            None => self.ids.is_empty(),
+        };
+        if strays && !arguments.is_empty() {
+            return Err(Error::new(
+                ErrorKind::BadBackend,
+                "the engine sent arguments that belong to no open call",
+            ));
+        }
+        self.arguments(arguments, said);
+        Ok(())
+    }
+}

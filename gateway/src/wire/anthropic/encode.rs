@@ -1,0 +1,110 @@
+//! Events into a message, or into the stream that builds one.
+
+use roundhouse_api::{Error, Event, FinishReason, Usage};
+use serde_json::{Value, json};
+
+use crate::server::Response;
+use crate::wire::Family;
+use crate::wire::reply::{Block, Encoder, Frames, Head, Kind, Said, merged, named_event};
+
+pub(super) fn whole(stops: Vec<String>) -> Encoder {
+    Encoder::whole(move |head, whole| {
+        let said = whole.choices.into_iter().next().unwrap_or_default();
+        let content = said.blocks.iter().map(|Block { kind, text }| {
+            match (kind, serde_json::from_str::<Value>(text)) {
+                (Kind::Call { .. }, Ok(input @ Value::Object(_))) => {
+                    merged(block(kind, ""), json!({"input": input}))
+                }
+                (Kind::Call { .. }, _) if said.reason == Some(FinishReason::Length) => block(kind, ""),
+                // The tool will refuse it, and the model can then try again.
+                (Kind::Call { .. }, _) => merged(block(kind, ""), json!({"input": {"INVALID_JSON": text}})),
+                _ => block(kind, text),
+            }
+        });
+        let message = merged(message(head, content.collect()), ending(said.reason, &stops));
+        Ok(Response::json(&message).with("request-id", &head.id))
+    })
+}
+
+pub(super) fn stream(stops: Vec<String>) -> Encoder {
+    Encoder::Stream(Box::new(Stream { stops, said: Said::default(), is_open: false }))
+}
+
+fn message(head: &Head, content: Vec<Value>) -> Value {
+    json!({
+        "id": format!("msg_{}", head.id), "type": "message", "role": "assistant", "model": head.model, "content": content,
+        "stop_reason": null, "stop_sequence": null, "usage": usage(head.usage),
+    })
+}
+
+fn block(kind: &Kind, text: &str) -> Value {
+    match kind {
+        Kind::Reasoning => json!({"type": "thinking", "thinking": text, "signature": ""}),
+        Kind::Text => json!({"type": "text", "text": text}),
+        Kind::Call { id, name } => json!({"type": "tool_use", "id": id, "name": name, "input": {}}),
+    }
+}
+
+fn ending(reason: Option<FinishReason>, stops: &[String]) -> Value {
+    let (reason, stop) = match reason.unwrap_or(FinishReason::Stop) {
+        FinishReason::Stop => ("end_turn", None),
+        FinishReason::StopString(which) => ("stop_sequence", stops.get(which)),
+        FinishReason::ToolCalls => ("tool_use", None),
+        FinishReason::Length => ("max_tokens", None),
+        FinishReason::ContentFilter => ("refusal", None),
+    };
+    json!({"stop_reason": reason, "stop_sequence": stop})
+}
+
+/// Here the cached tokens are not among the input's.
+fn usage(usage: Usage) -> Value {
+    json!({
+        "input_tokens": usage.prompt_tokens.saturating_sub(usage.cached_tokens), "output_tokens": usage.output_tokens,
+        "cache_read_input_tokens": usage.cached_tokens, "cache_creation_input_tokens": 0,
+    })
+}
+
+struct Stream {
+    stops: Vec<String>,
+    said: Said,
+    is_open: bool,
+}
+
+impl Frames for Stream {
+    fn headers(&self, head: &Head) -> Response {
+        Response::empty("text/event-stream").with("request-id", &head.id)
+    }
+
+    fn event(&mut self, head: &Head, event: Event) -> String {
+        let (mut events, before, is_done) = (Vec::new(), self.said.blocks.len(), event == Event::Done);
+        if !std::mem::replace(&mut self.is_open, true) {
+            events.push(json!({"type": "message_start", "message": message(head, vec![])}));
+        }
+        let grown = self.said.add(event).zip(self.said.blocks.last());
+        let is_new = self.said.blocks.len() > before;
+        if before > 0 && (is_new || is_done) {
+            events.push(json!({"type": "content_block_stop", "index": before - 1}));
+        }
+        if let Some((start, Block { kind, text })) = grown {
+            let (index, text) = (self.said.blocks.len() - 1, &text[start..]);
+            events.extend(is_new.then(
+                || json!({"type": "content_block_start", "index": index, "content_block": block(kind, "")}),
+            ));
+            let delta = match kind {
+                Kind::Reasoning => json!({"type": "thinking_delta", "thinking": text}),
+                Kind::Text => json!({"type": "text_delta", "text": text}),
+                Kind::Call { .. } => json!({"type": "input_json_delta", "partial_json": text}),
+            };
+            events.push(json!({"type": "content_block_delta", "index": index, "delta": delta}));
+        }
+        if is_done {
+            events.push(json!({"type": "message_delta", "delta": ending(self.said.reason, &self.stops), "usage": usage(head.usage)}));
+            events.push(json!({"type": "message_stop"}));
+        }
+        events.iter().map(named_event).collect()
+    }
+
+    fn failure(&mut self, _: &Head, error: &Error) -> String {
+        named_event(&Family::Anthropic.body(error))
+    }
+}

@@ -1,0 +1,204 @@
+//! Events into OpenAI's replies.
+
+use roundhouse_api::{Error, Event, FinishReason, TokenLogprobs, Usage};
+use serde_json::{Value, json};
+
+use super::logprobs::{columns, token_entries};
+use crate::wire::Family;
+use crate::wire::reply::{Encoder, Frames, Head, Kind, Said, merged};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Api {
+    Chat,
+    Completions,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Writer {
+    pub(super) api: Api,
+    pub(super) logprobs: bool,
+    /// TGI's clients want every field in every delta, and OpenAI's would join the roles.
+    pub(super) is_for_tgi: bool,
+}
+
+impl Writer {
+    pub(super) fn whole(self) -> Encoder {
+        Encoder::json(move |head, whole| {
+            let choice = |(index, said): (usize, &Said)| {
+                let logprobs = self.logprobs.then_some(&said.logprobs[..]);
+                match self.api {
+                    Api::Chat => self.choice(index, "message", message(said), logprobs, said.reason),
+                    Api::Completions => {
+                        self.choice(index, "text", said.all(&Kind::Text).into(), logprobs, said.reason)
+                    }
+                }
+            };
+            self.envelope(
+                head,
+                "chat.completion",
+                whole.choices.iter().enumerate().map(choice).collect(),
+                Some(usage(head.usage)),
+            )
+        })
+    }
+
+    pub(super) fn stream(self, include_usage: bool) -> Encoder {
+        Encoder::Stream(Box::new(Chunks { writer: self, include_usage, calls: Vec::new() }))
+    }
+
+    fn envelope(&self, head: &Head, chat_object: &str, choices: Vec<Value>, usage: Option<Value>) -> Value {
+        let (prefix, object) =
+            if self.api == Api::Chat { ("chatcmpl", chat_object) } else { ("cmpl", "text_completion") };
+        let mut envelope = json!({
+            "id": format!("{prefix}-{}", head.id), "object": object, "created": head.created, "model": head.model,
+            "system_fingerprint": concat!("roundhouse-", env!("CARGO_PKG_VERSION")),
+        });
+        envelope["choices"] = choices.into();
+        usage.into_iter().for_each(|usage| envelope["usage"] = usage);
+        envelope
+    }
+
+    fn choice(
+        &self,
+        index: usize,
+        key: &str,
+        content: Value,
+        logprobs: Option<&[TokenLogprobs]>,
+        reason: Option<FinishReason>,
+    ) -> Value {
+        let logprobs = logprobs.map_or(Value::Null, |tokens| match self.api {
+            Api::Chat => Value::from_iter([("content", token_entries(tokens)), ("refusal", Value::Null)]),
+            Api::Completions => columns(tokens),
+        });
+        let reason = reason.map(|reason| match reason {
+            FinishReason::Stop | FinishReason::StopString(_) => "stop",
+            FinishReason::ToolCalls => "tool_calls",
+            FinishReason::Length => "length",
+            FinishReason::ContentFilter => "content_filter",
+        });
+        Value::from_iter([
+            ("index", index.into()),
+            (key, content),
+            ("logprobs", logprobs),
+            ("finish_reason", reason.into()),
+        ])
+    }
+}
+
+fn message(said: &Said) -> Value {
+    let (text, reasoning) = (said.all(&Kind::Text), said.all(&Kind::Reasoning));
+    let calls = Vec::from_iter(said.calls().map(|(id, name, arguments)| call(id, name, arguments)));
+    let content = (!text.is_empty() || calls.is_empty()).then_some(text);
+    let mut message = json!({"role": "assistant", "content": content, "refusal": null});
+    if !reasoning.is_empty() {
+        message["reasoning_content"] = reasoning.into();
+    }
+    if !calls.is_empty() {
+        message["tool_calls"] = calls.into();
+    }
+    message
+}
+
+fn call(id: &str, name: &str, arguments: &str) -> Value {
+    json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}})
+}
+
+fn usage(usage: Usage) -> Value {
+    json!({
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.output_tokens,
+        "total_tokens": usage.prompt_tokens + usage.output_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+    })
+}
+
+struct Chunks {
+    writer: Writer,
+    include_usage: bool,
+    /// The ids of each choice's calls. Empty until the choices have opened.
+    calls: Vec<Vec<String>>,
+}
+
+impl Chunks {
+    fn frame(&self, head: &Head, choices: Vec<Value>, usage: Value) -> String {
+        format!(
+            "data: {}\n\n",
+            self.writer.envelope(head, "chat.completion.chunk", choices, self.include_usage.then_some(usage))
+        )
+    }
+
+    fn piece(
+        &self,
+        head: &Head,
+        index: usize,
+        mut delta: Value,
+        logprobs: &[TokenLogprobs],
+        reason: Option<FinishReason>,
+    ) -> String {
+        let (key, content) = match self.writer.api {
+            Api::Completions => ("text", delta.get_mut("content").map_or(json!(""), Value::take)),
+            Api::Chat if self.writer.is_for_tgi => {
+                ("delta", merged(json!({"role": "assistant", "content": "", "tool_calls": null}), delta))
+            }
+            Api::Chat => ("delta", delta),
+        };
+        let choice = self.writer.choice(
+            index,
+            key,
+            content,
+            Some(logprobs).filter(|tokens| !tokens.is_empty()),
+            reason,
+        );
+        self.frame(head, vec![choice], Value::Null)
+    }
+}
+
+impl Frames for Chunks {
+    fn event(&mut self, head: &Head, event: Event) -> String {
+        let index = event.choice().unwrap_or(0);
+        let earlier = self.calls.get(index).map_or(&[][..], Vec::as_slice);
+        let (delta, logprobs, reason) = match event {
+            Event::Text { text, logprobs, .. } if !text.is_empty() || !logprobs.is_empty() => {
+                (json!({"content": text}), logprobs, None)
+            }
+            Event::Reasoning { text, .. } if !text.is_empty() => {
+                (json!({"content": "", "reasoning_content": text}), vec![], None)
+            }
+            Event::Call { id, name, .. } => (
+                json!({"tool_calls": [merged(json!({"index": earlier.len()}), call(&id, &name, ""))]}),
+                vec![],
+                None,
+            ),
+            Event::Arguments { text, .. } => {
+                let mut piece =
+                    json!({"index": earlier.len().saturating_sub(1), "function": {"arguments": text}});
+                if self.writer.is_for_tgi {
+                    piece = merged(piece, json!({"id": earlier.last(), "type": "function"}));
+                }
+                (json!({"tool_calls": [piece]}), vec![], None)
+            }
+            Event::Finished { reason, .. } => (json!({}), vec![], Some(reason)),
+            Event::Done if self.include_usage => {
+                return self.frame(head, vec![], usage(head.usage)) + "data: [DONE]\n\n";
+            }
+            Event::Done => return "data: [DONE]\n\n".into(),
+            _ => return String::new(),
+        };
+        // All choices open together and in order: OpenAI's client fails on one that opens early.
+        let unopened = if self.calls.is_empty() && self.writer.api == Api::Chat { head.choices } else { 0 };
+        let opening = |index| self.piece(head, index, json!({"role": "assistant", "content": ""}), &[], None);
+        let text = (0..unopened).map(opening).collect::<String>();
+        self.calls.resize(head.choices, Vec::new());
+        let opened = &delta["tool_calls"][0];
+        self.calls[index].extend(
+            opened["id"].as_str().filter(|_| opened["function"]["name"].is_string()).map(str::to_owned),
+        );
+        text + &self.piece(head, index, delta, &logprobs, reason)
+    }
+
+    /// There is no `[DONE]` after it.
+    fn failure(&mut self, _: &Head, error: &Error) -> String {
+        format!("data: {}\n\n", Family::OpenAi.body(error))
+    }
+}
