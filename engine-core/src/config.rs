@@ -99,6 +99,7 @@ impl Config {
             layers: size("num_hidden_layers", fields.num_hidden_layers)?,
             kv_heads: size("num_key_value_heads", fields.num_key_value_heads.unwrap_or(heads))?,
             head_dim: size("head_dim", fields.head_dim.unwrap_or(fields.hidden_size / heads))?,
+            eight_bit: false,
         };
         ensure!(heads % kv.kv_heads == 0, "`num_attention_heads` is not a multiple of `num_key_value_heads`");
         ensure!(kv.head_dim.is_multiple_of(2), "`head_dim` is {}, but must be even", kv.head_dim);

@@ -77,7 +77,8 @@ fn main() -> Result<()> {
         }
     }
 
-    let (heads, shape, context) = (32, KvShape { layers: 16, kv_heads: 8, head_dim: 64 }, 4096);
+    let (heads, shape, context) =
+        (32, KvShape { layers: 16, kv_heads: 8, head_dim: 64, eight_bit: false }, 4096);
     let (mut kv, table) = (cpu.kv_pool(shape, context / 16)?, Vec::from_iter(0..context as u32 / 16));
     for rows in [context, 1, 64] {
         let mut batch = Batch::default();

@@ -1,19 +1,40 @@
+use std::num::NonZeroUsize;
 use std::ops::Range;
 
 /// Tokens in one block of the KV pool.
 pub const BLOCK_TOKENS: usize = 16;
 
-/// What the KV pool stores for each token. Keys and values are kept as float16.
+/// What the KV pool stores for each token.
 #[derive(Clone, Copy, Debug)]
 pub struct KvShape {
     pub layers: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
+    /// Each head's key, and its value, as bytes with one float32 scale, and not as float16.
+    pub eight_bit: bool,
 }
 
 impl KvShape {
     pub fn bytes_per_token(self) -> usize {
-        self.layers * self.kv_heads * self.head_dim * 2 * size_of::<half::f16>()
+        let head = if self.eight_bit { self.head_dim + size_of::<f32>() } else { 2 * self.head_dim };
+        self.layers * self.kv_heads * 2 * head
+    }
+}
+
+/// How one layer attends.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Focus {
+    /// A token sees this many tokens, itself included. By default it sees all before it.
+    pub window: Option<NonZeroUsize>,
+    /// What scores are multiplied by. By default, one over the root of the head's size.
+    pub scale: Option<f32>,
+}
+
+impl Focus {
+    /// The window, and the scale for scores in units of log 2.
+    pub(crate) fn resolve(self, head_dim: usize) -> (usize, f32) {
+        let scale = self.scale.unwrap_or((head_dim as f32).sqrt().recip());
+        (self.window.map_or(usize::MAX, NonZeroUsize::get), scale * std::f32::consts::LOG2_E)
     }
 }
 

@@ -1,70 +1,6 @@
 use anyhow::{Result, bail};
 
-use crate::{Batch, Draw, Drawn, KvShape};
-
-/// The number format of a stored weight.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Dtype {
-    Bf16,
-    F16,
-    F32,
-}
-
-impl Dtype {
-    pub fn bytes(self) -> usize {
-        match self {
-            Self::Bf16 | Self::F16 => 2,
-            Self::F32 => 4,
-        }
-    }
-
-    /// The value of one little-endian number of this type.
-    pub fn widen(self, bytes: &[u8]) -> f32 {
-        match self {
-            Self::Bf16 => half::bf16::from_le_bytes([bytes[0], bytes[1]]).to_f32(),
-            Self::F16 => half::f16::from_le_bytes([bytes[0], bytes[1]]).to_f32(),
-            Self::F32 => f32::from_le_bytes([bytes[0], bytes[1], bytes[2], bytes[3]]),
-        }
-    }
-
-    /// Writes the number of this type that is nearest to `value`.
-    pub fn narrow(self, value: f32, out: &mut [u8]) {
-        match self {
-            Self::Bf16 => out.copy_from_slice(&half::bf16::from_f32(value).to_le_bytes()),
-            Self::F16 => out.copy_from_slice(&half::f16::from_f32(value).to_le_bytes()),
-            Self::F32 => out.copy_from_slice(&value.to_le_bytes()),
-        }
-    }
-}
-
-/// The value of a float8 number with four exponent bits (E4M3).
-pub fn widen_fp8(code: u8) -> f32 {
-    // Its bits, placed in a float16, are too small by the difference of the exponents' biases.
-    let bits = u16::from(code & 0x80) << 8 | u16::from(code & 0x7f) << 7;
-    if code & 0x7f == 0x7f { f32::NAN } else { half::f16::from_bits(bits).to_f32() * 256.0 }
-}
-
-/// A stored matrix, one row per output. A device reads it piece by piece into its own layout, so
-/// the weights are never in memory twice.
-pub trait Tensor: Sync {
-    fn dtype(&self) -> Dtype;
-    /// Rows and columns.
-    fn shape(&self) -> (usize, usize);
-    /// Fills `out` with whole rows, from `first_row` on.
-    fn read(&self, first_row: usize, out: &mut [u8]) -> std::io::Result<()>;
-    /// A handle that a device may keep, so as to start work before it has read everything.
-    fn share(&self) -> Option<Box<dyn Tensor + Send>> {
-        None
-    }
-    /// The scale of each row, if the matrix is stored as float8 (E4M3). [`Tensor::read`] then widens it.
-    fn fp8_scales(&self) -> Option<&[f32]> {
-        None
-    }
-    /// Like [`Tensor::read`], for the bytes of such a matrix as they are stored.
-    fn read_fp8(&self, _first_row: usize, _out: &mut [u8]) -> std::io::Result<()> {
-        Err(std::io::ErrorKind::Unsupported.into())
-    }
-}
+use crate::{Batch, Draw, Drawn, Focus, KvShape, Tensor};
 
 /// What a model needs from a processor.
 ///
@@ -79,7 +15,7 @@ pub trait Device: Send + 'static {
 
     /// Bytes that could still be allocated.
     fn free_memory(&self) -> Result<u64>;
-    /// Stacks `parts`, which share their type and width, into one matrix.
+    /// Stacks `parts`, which share their width but may differ in type, into one matrix.
     fn matrix(&mut self, parts: &[&dyn Tensor]) -> Result<Self::Matrix>;
     fn has_fp8(&self) -> bool {
         false
@@ -137,6 +73,18 @@ pub trait Device: Send + 'static {
         batch: &Batch,
         kv: &Self::KvPool,
         layer: usize,
+        out: &mut Self::Rows,
+    ) {
+        self.focused_attention(qkv, batch, kv, layer, Focus::default(), out);
+    }
+    /// Like [`Device::attention`], with a window or a scale of the layer's own.
+    fn focused_attention(
+        &mut self,
+        qkv: &Self::Rows,
+        batch: &Batch,
+        kv: &Self::KvPool,
+        layer: usize,
+        focus: Focus,
         out: &mut Self::Rows,
     );
     /// SiLU of the first half of each row, times the second half.

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::values::{Values, noise};
-use crate::{BLOCK_TOKENS, Batch, Device, Draw, Dtype, KvShape, Sampler, Tensor};
+use crate::{BLOCK_TOKENS, Batch, Device, Draw, Dtype, Focus, KvShape, Sampler, Tensor};
 
 /// A batch whose tokens count up from zero. Each span is a position and a number of tokens; the
 /// sequences' blocks lie interleaved and backwards.
@@ -137,6 +137,8 @@ pub(super) struct Heads {
     pub(super) queries: usize,
     pub(super) kv: usize,
     pub(super) dim: usize,
+    pub(super) eight_bit: bool,
+    pub(super) focus: Focus,
 }
 
 /// Stores each sequence's earlier tokens in one step, and attends to them from its new ones in the next.
@@ -148,8 +150,10 @@ pub(super) fn attention<D: Device>(
 ) -> Result<Vec<f32>> {
     let blocks_each =
         spans.iter().map(|(stored, new)| (stored + new).div_ceil(BLOCK_TOKENS)).max().unwrap_or(1);
-    let mut kv = device
-        .kv_pool(KvShape { layers: 2, kv_heads: heads.kv, head_dim: heads.dim }, blocks_each * spans.len())?;
+    let mut kv = device.kv_pool(
+        KvShape { layers: 2, kv_heads: heads.kv, head_dim: heads.dim, eight_bit: heads.eight_bit },
+        blocks_each * spans.len(),
+    )?;
     let frequencies: Vec<f32> = (0..heads.dim / 2).map(|pair| 0.8f32.powi(pair as i32)).collect();
     let frequencies = device.upload(&frequencies, heads.dim / 2)?;
     let mut store = |device: &mut D, batch: &Batch| {
@@ -168,7 +172,7 @@ pub(super) fn attention<D: Device>(
     let batch = batch(spans.iter().copied(), blocks_each);
     let qkv = store(device, &batch)?;
     let mut out = device.narrow_rows(batch.tokens.len(), heads.queries * heads.dim)?;
-    device.attention(&qkv, &batch, &kv, 1, &mut out);
+    device.focused_attention(&qkv, &batch, &kv, 1, heads.focus, &mut out);
     device.download(&out)
 }
 

@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 
 use self::cases::{Heads, Kind};
 use self::values::Values;
-use crate::{Cpu, Device, Dtype, Isa};
+use crate::{Cpu, Device, Dtype, Focus, Isa};
 
 /// What to check.
 pub struct Scope<'a> {
@@ -141,8 +141,10 @@ pub fn operations<D: Device>(device: &mut D, scope: &Scope) -> Result<Vec<Findin
     for (&dim, (queries, kv, spans)) in scope.head_dims.iter().flat_map(|dim| {
         [(8, 2, decode), (3, 1, mixed), (2, 2, &mixed[2..]), (18, 1, &[(530, 1)])].map(|shape| (dim, shape))
     }) {
-        let (heads, case) =
-            (Heads { queries, kv, dim }, format!("{queries} and {kv} heads of {dim}, {spans:?}"));
+        let (heads, case) = (
+            Heads { queries, kv, dim, eight_bit: false, focus: Focus::default() },
+            format!("{queries} and {kv} heads of {dim}, {spans:?}"),
+        );
         compare!(
             "rope, attention",
             2.0 * rounding,
@@ -150,6 +152,18 @@ pub fn operations<D: Device>(device: &mut D, scope: &Scope) -> Result<Vec<Findin
             case,
             attention(dtype, heads, spans)
         );
+    }
+
+    let spans = &[(300, 1), (5, 1), (37, 70), (45, 3)][..];
+    let windowed = Focus { window: NonZeroUsize::new(21), scale: Some(0.07) };
+    let variations =
+        scope.head_dims.iter().map(|dim| ("attention in a window", *dim, false, windowed, 2.0 * rounding));
+    // A value that is rounded another way first can land on the next code.
+    let eight_bit =
+        scope.head_dims.first().map(|dim| ("attention, 8-bit KV", *dim, true, Focus::default(), 0.02));
+    for (operation, dim, eight_bit, focus, bound) in variations.chain(eight_bit) {
+        let (heads, case) = (Heads { queries: 4, kv: 2, dim, eight_bit, focus }, format!("heads of {dim}"));
+        compare!(operation, bound, Some(4 * dim), case, attention(dtype, heads, spans));
     }
 
     for vocabulary in [7, 5003] {

@@ -1,205 +1,209 @@
-//! Causal attention over the paged KV pool.
+//! Causal attention over the paged KV pool: how it is shared out, and put together.
 //!
-//! A tile is several queries that share a KV head, from one token or from neighbours, so that each
-//! key and value is read once for all of them. A query's scores are all computed before its softmax,
-//! and every sum runs in the order of the sequence: its result does not depend on the tile.
+//! A tile is queries that share a KV head, from one token or from neighbours, so that each key and
+//! value comes from memory once for all of them. A sequence's keys are cut into segments at fixed
+//! positions. Each segment has a softmax of its own, and a query merges them in order: its result is
+//! the same in any tile, and whether one thread takes all its segments or several share them.
 
 use std::ops::Range;
-use std::sync::Mutex;
 
-use super::isa::Supported;
 use super::kv::KvPool;
-use super::pool::{Disjoint, Pool};
-use super::simd::{LANES, Simd, prefetch, tile_rows_of, vectorised, with_rows};
-use super::{Rows, lock, scratch};
-use crate::{BLOCK_TOKENS, Batch, Span};
+use super::pool::Disjoint;
+use super::segment::{self, SEGMENT_TOKENS, Segment};
+use super::simd::{LANES, MAX_TILE_ROWS, tile_rows_of, vectorised};
+use super::{Cpu, Rows, lock, scratch};
+use crate::{Batch, Focus};
 
-/// Blocks between the one that is read and the one that is prefetched.
-const AHEAD: usize = 2;
+const TILE_QUERIES: usize = 96;
+/// With fewer tiles than this for each thread, their segments are shared out too.
+const TILES_PER_THREAD: usize = 8;
 
 /// Queries are counted through a span token by token, and within a token through the head's group.
-pub(super) struct Tile {
+#[derive(Clone)]
+struct Tile {
     span: usize,
     kv_head: usize,
     queries: Range<usize>,
+    segments: Range<usize>,
+    /// Where the first segment's partial results go, if they are merged later.
+    slot: usize,
 }
 
-pub(super) struct Attention<'a> {
-    pub(super) qkv: &'a Rows,
-    pub(super) batch: &'a Batch,
-    pub(super) kv: &'a KvPool,
-    pub(super) layer: usize,
+#[derive(Default)]
+pub(super) struct Plan {
+    tiles: Vec<Tile>,
+    /// The same, with one segment each.
+    pieces: Vec<Tile>,
+    partials: Vec<f32>,
+}
+
+struct Attention<'a> {
+    qkv: &'a Rows,
+    batch: &'a Batch,
+    kv: &'a KvPool,
+    layer: usize,
+    window: usize,
+    scale: f32,
+    /// Query heads to a KV head.
+    group: usize,
+    /// The size of one query's partial result.
+    partial: usize,
+    out: Disjoint<'a, f32>,
+}
+
+pub(super) fn attention(
+    cpu: &mut Cpu,
+    qkv: &Rows,
+    batch: &Batch,
+    kv: &KvPool,
+    layer: usize,
+    focus: Focus,
+    out: &mut Rows,
+) {
+    let Cpu { isa, pool, buffers, plan: Plan { tiles, pieces, partials }, .. } = cpu;
+    let (isa, shape) = (*isa, kv.layout.shape);
+    assert_eq!(qkv.width, out.width + 2 * shape.kv_heads * shape.head_dim);
+    let ((window, scale), group) =
+        (focus.resolve(shape.head_dim), out.width / shape.head_dim / shape.kv_heads);
+    let (partial, out) = (segment::partial_len(kv.layout), Disjoint::new(out.resize(batch.tokens.len())));
+    let attention = &Attention { qkv, batch, kv, layer, window, scale, group, partial, out };
+
+    let (enough, mut slots) = (TILES_PER_THREAD * pool.threads(), 0);
+    let even = (batch.tokens.len() * group * shape.kv_heads).div_ceil(enough);
+    let height = even.next_multiple_of(MAX_TILE_ROWS).clamp(MAX_TILE_ROWS, TILE_QUERIES);
+    tiles.clear();
+    for (span, rows) in batch.spans.iter().map(|span| span.rows.len()).enumerate() {
+        for kv_head in 0..shape.kv_heads {
+            // The longest first, so that the threads end on short ones.
+            for first in (0..rows * group).step_by(height).rev() {
+                let queries = first..(rows * group).min(first + height);
+                let keys = attention.seen(span, first).start..attention.seen(span, queries.end - 1).end;
+                let segments = keys.start / SEGMENT_TOKENS..keys.end.div_ceil(SEGMENT_TOKENS);
+                let slot = slots;
+                slots += segments.len() * queries.len();
+                tiles.push(Tile { span, kv_head, queries, segments, slot });
+            }
+        }
+    }
+    if tiles.len() >= enough || height > MAX_TILE_ROWS || tiles.iter().all(|tile| tile.segments.len() == 1) {
+        return pool.run(tiles.len(), |range, thread| {
+            tiles[range]
+                .iter()
+                .for_each(|tile| attention.attend(isa, tile, &mut lock(&buffers[thread]), None));
+        });
+    }
+
+    pieces.clear();
+    pieces.extend(tiles.iter().flat_map(|tile| {
+        tile.segments.clone().enumerate().map(|(index, segment)| Tile {
+            segments: segment..segment + 1,
+            slot: tile.slot + index * tile.queries.len(),
+            ..tile.clone()
+        })
+    }));
+    let partials = scratch(partials, slots * partial);
+    let shared = Disjoint::new(partials);
+    pool.run(pieces.len(), |range, thread| {
+        for piece in &pieces[range] {
+            // SAFETY: each piece has slots of its own.
+            let slots = unsafe { shared.slice(piece.slot * partial, piece.queries.len() * partial) };
+            attention.attend(isa, piece, &mut lock(&buffers[thread]), Some(slots));
+        }
+    });
+    let shared = Disjoint::new(partials);
+    pool.run(tiles.len(), |range, _| {
+        for tile in &tiles[range] {
+            let len = tile.queries.len() * partial;
+            // SAFETY: each tile has slots of its own.
+            let (merged, rest) =
+                unsafe { shared.slice(tile.slot * partial, tile.segments.len() * len) }.split_at_mut(len);
+            rest.chunks_exact(len).for_each(|next| merge(isa, merged, next, partial));
+            attention.finish(tile, merged);
+        }
+    });
 }
 
 impl Attention<'_> {
-    pub(super) fn run(
-        &self,
-        isa: Supported,
-        pool: &mut Pool,
-        tiles: &mut Vec<Tile>,
-        buffers: &[Mutex<Vec<f32>>],
-        out: &mut Rows,
-    ) {
-        let (shape, rows) = (self.kv.layout.shape, self.batch.tokens.len());
-        assert_eq!(self.qkv.width, out.width + 2 * shape.kv_heads * shape.head_dim);
-        let heads = out.width / shape.head_dim;
-        // Smaller tiles, where whole ones would leave threads with nothing to do.
-        let height = tile_rows_of(isa).min((rows * heads).div_ceil(pool.threads())).max(1);
-        tiles.clear();
-        for (span, Span { rows, .. }) in self.batch.spans.iter().enumerate() {
-            let queries = rows.len() * heads / shape.kv_heads;
-            for kv_head in 0..shape.kv_heads {
-                let starts = (0..queries).step_by(height);
-                tiles.extend(starts.map(|first| Tile {
-                    span,
-                    kv_head,
-                    queries: first..queries.min(first + height),
-                }));
+    /// The positions that a query attends to.
+    fn seen(&self, span: usize, query: usize) -> Range<usize> {
+        let end = self.batch.spans[span].position + query / self.group + 1;
+        end.saturating_sub(self.window)..end
+    }
+
+    /// A query's row, and the column where its head starts.
+    fn place(&self, tile: &Tile, query: usize) -> (usize, usize) {
+        let head = tile.kv_head * self.group + query % self.group;
+        (self.batch.spans[tile.span].rows.start + query / self.group, head * self.kv.layout.shape.head_dim)
+    }
+
+    /// Leaves the tile's partial results in `slots`, or without those finishes it.
+    fn attend(&self, isa: super::Supported, tile: &Tile, buffer: &mut Vec<f32>, slots: Option<&mut [f32]>) {
+        let (dim, count, height) = (self.kv.layout.shape.head_dim, tile.queries.len(), tile_rows_of(isa));
+        let buffer = scratch(buffer, height * (SEGMENT_TOKENS + self.partial) + count * (self.partial + dim));
+        let (scores, buffer) = buffer.split_at_mut(height * SEGMENT_TOKENS);
+        let (next, buffer) = buffer.split_at_mut(height * self.partial);
+        let (own, queries) = buffer.split_at_mut(count * self.partial);
+        let (finishes, merged) = (slots.is_none(), slots.unwrap_or(own));
+
+        // In bands that fit the registers; within one, for each dimension, every query's value.
+        let mut seen = [const { 0..0 }; TILE_QUERIES];
+        for (index, query) in tile.queries.clone().enumerate() {
+            let ((row, column), first) = (self.place(tile, query), index / height * height);
+            let band = queries[first * dim..].chunks_exact_mut(height.min(count - first));
+            band.zip(&self.qkv.row(row)[column..][..dim])
+                .for_each(|(lanes, x)| lanes[index - first] = x * self.scale);
+            seen[index] = self.seen(tile.span, query);
+        }
+
+        let table = &self.batch.blocks[self.batch.spans[tile.span].table..];
+        let table = &table[..seen[count - 1].end.div_ceil(crate::BLOCK_TOKENS)];
+        for index in tile.segments.clone() {
+            let segment = Segment { head: self.kv.head(self.layer, tile.kv_head), table, index };
+            let bands = queries.chunks(height * dim).zip(seen[..count].chunks(height));
+            for ((queries, seen), merged) in bands.zip(merged.chunks_mut(height * self.partial)) {
+                if index == tile.segments.start {
+                    segment::attend(isa, &segment, queries, seen, scores, merged);
+                } else {
+                    segment::attend(isa, &segment, queries, seen, scores, &mut next[..merged.len()]);
+                    merge(isa, merged, next, self.partial);
+                }
             }
         }
-        let out = Disjoint::new(out.resize(rows));
-        pool.run(tiles.len(), |range, thread| {
-            let mut buffer = lock(&buffers[thread]);
-            tiles[range].iter().for_each(|tile| attend(isa, self, tile, &mut buffer, &out));
-        });
+        if finishes {
+            self.finish(tile, merged);
+        }
+    }
+
+    fn finish(&self, tile: &Tile, merged: &[f32]) {
+        let crate::KvShape { kv_heads, head_dim, .. } = self.kv.layout.shape;
+        for (query, partial) in tile.queries.clone().zip(merged.chunks_exact(self.partial)) {
+            let ((row, column), scale) = (self.place(tile, query), partial[segment::TOTAL].recip());
+            // SAFETY: each head of each row is in one tile.
+            let out = unsafe { self.out.slice(row * self.group * kv_heads * head_dim + column, head_dim) };
+            out.iter_mut().zip(&partial[LANES..]).for_each(|(out, sum)| *out = sum * scale);
+        }
     }
 }
 
 vectorised! {
-    fn attend<S>(attention: &Attention, tile: &Tile, buffer: &mut Vec<f32>, out: &Disjoint<f32>) {
-        with_rows!(tile.queries.len(), attend_rows::<S>(attention, tile, buffer, out))
-    }
-}
-
-#[inline(always)]
-fn attend_rows<S: Simd, const R: usize>(
-    attention: &Attention,
-    tile: &Tile,
-    buffer: &mut Vec<f32>,
-    out: &Disjoint<f32>,
-) {
-    let Attention { qkv, batch, kv, layer } = *attention;
-    let (layout, span) = (kv.layout, &batch.spans[tile.span]);
-    let (dim, stride) = (layout.shape.head_dim, layout.value_stride());
-    let width = qkv.width - 2 * layout.shape.kv_heads * dim;
-    let group = width / dim / layout.shape.kv_heads;
-    let token: [usize; R] = std::array::from_fn(|r| (tile.queries.start + r) / group);
-    let column: [usize; R] =
-        std::array::from_fn(|r| (tile.kv_head * group + (tile.queries.start + r) % group) * dim);
-    let length = token.map(|token| span.position + token + 1);
-    let table = &batch.blocks[span.table..][..length[R - 1].div_ceil(BLOCK_TOKENS)];
-
-    let buffer = scratch(buffer, R * (stride + table.len() * LANES + dim));
-    let (sums, buffer) = buffer.split_at_mut(R * stride);
-    let (scores, queries) = buffer.split_at_mut(R * table.len() * LANES);
-    let scale = (dim as f32).sqrt().recip();
-    for r in 0..R {
-        let query = &qkv.row(span.rows.start + token[r])[column[r]..][..dim];
-        for (lanes, value) in queries.chunks_exact_mut(R).zip(query) {
-            lanes[r] = value * scale;
-        }
-    }
-
-    // Scores lie block by block, and within a block query by query.
-    for (index, scores) in scores.chunks_exact_mut(R * LANES).enumerate() {
-        let (keys, _) = kv.head(table[index], layer, tile.kv_head);
-        let next = match table.get(index + AHEAD) {
-            Some(block) => kv.head(*block, layer, tile.kv_head).0,
-            None => kv.head(table[(index + AHEAD) % table.len()], layer, tile.kv_head).1,
-        };
-        let mut dots = [S::splat(0.0); R];
-        for (d, (keys, queries)) in keys.chunks_exact(LANES).zip(queries.chunks_exact(R)).enumerate() {
-            prefetch(next.as_ptr().wrapping_add(d * LANES));
-            // SAFETY: the chunk has sixteen values.
-            let keys = unsafe { S::load_f16(keys.as_ptr()) };
-            for r in 0..R {
-                dots[r] = dots[r].fma(S::splat(queries[r]), keys);
+    /// Adds the next segment to each query's results, which are `len` values long.
+    fn merge<S>(merged: &mut [f32], next: &[f32], len: usize) {
+        use segment::{HIGHEST, TOTAL};
+        for (merged, next) in merged.chunks_exact_mut(len).zip(next.chunks_exact(len)) {
+            // Segments that a query does not see must leave no trace, not even in the sign of a zero.
+            if next[TOTAL] == 0.0 {
+                continue;
+            } else if merged[TOTAL] == 0.0 {
+                merged.copy_from_slice(next);
+                continue;
             }
-        }
-        for r in 0..R {
-            dots[r].write(&mut scores[r * LANES..][..LANES]);
-        }
-    }
-
-    let mut totals = [0.0; R];
-    for r in 0..R {
-        totals[r] = exponentiate::<S, R>(&mut scores[r * LANES..], length[r]);
-    }
-
-    sums.fill(0.0);
-    for (index, weights) in scores.chunks_exact(R * LANES).enumerate() {
-        let (_, values) = kv.head(table[index], layer, tile.kv_head);
-        let next = kv.head(table[(index + AHEAD).min(table.len() - 1)], layer, tile.kv_head).1.as_ptr();
-        let visible = length.map(|length| length.saturating_sub(index * BLOCK_TOKENS).min(BLOCK_TOKENS));
-        mix::<S, R>(sums, weights, values, 0..visible[0], next);
-        // A weight of zero would not hide a later token's NaN, so each query stops at its own end.
-        for r in 1..R {
-            if visible[r] > visible[0] {
-                let sums = &mut sums[r * stride..][..stride];
-                mix::<S, 1>(sums, &weights[r * LANES..], values, visible[0]..visible[r], next);
+            let highest = merged[HIGHEST].max(next[HIGHEST]);
+            let kept = S::splat(merged[HIGHEST] - highest).exp2();
+            let added = S::splat(next[HIGHEST] - highest).exp2();
+            for (merged, next) in merged.chunks_exact_mut(LANES).zip(next.chunks_exact(LANES)) {
+                S::read(merged, 0.0).mul(kept).fma(S::read(next, 0.0), added).write(merged);
             }
-        }
-    }
-
-    for r in 0..R {
-        // SAFETY: each head of each row is in one tile.
-        let out = unsafe { out.slice((span.rows.start + token[r]) * width + column[r], dim) };
-        for (out, sum) in out.iter_mut().zip(&sums[r * stride..]) {
-            *out = sum / totals[r];
-        }
-    }
-}
-
-/// Turns one query's first `length` scores into weights, and returns their sum.
-#[inline(always)]
-fn exponentiate<S: Simd, const R: usize>(scores: &mut [f32], length: usize) -> f32 {
-    let blocks = length.div_ceil(BLOCK_TOKENS);
-    let last = (blocks - 1) * R * LANES;
-    scores[last + (length - 1) % BLOCK_TOKENS + 1..last + LANES].fill(f32::NEG_INFINITY);
-    let mut largest = S::splat(f32::NEG_INFINITY);
-    for block in 0..blocks {
-        largest = S::read(&scores[block * R * LANES..][..LANES], 0.0).max(largest);
-    }
-    let (largest, mut total) = (S::splat(largest.largest()), S::splat(0.0));
-    for block in 0..blocks {
-        let scores = &mut scores[block * R * LANES..][..LANES];
-        let weights = S::read(scores, 0.0).sub(largest).exp();
-        weights.write(scores);
-        total = total.add(weights);
-    }
-    total.total()
-}
-
-/// Adds the values of some `tokens` of one block to each query's sums, by that query's weights.
-#[inline(always)]
-#[expect(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
-fn mix<S: Simd, const R: usize>(
-    sums: &mut [f32],
-    weights: &[f32],
-    values: &[u16],
-    tokens: Range<usize>,
-    next: *const u16,
-) {
-    let stride = values.len() / BLOCK_TOKENS;
-    assert!(tokens.end <= BLOCK_TOKENS && weights.len() >= R * LANES && sums.len() == R * stride);
-    for part in 0..stride / LANES {
-        let dim = part * LANES;
-        let mut mixed = [S::splat(0.0); R];
-        // SAFETY: every offset is within the lengths asserted above.
-        unsafe {
-            for r in 0..R {
-                mixed[r] = S::load(sums.as_ptr().add(r * stride + dim));
-            }
-            for token in tokens.clone() {
-                prefetch(next.wrapping_add((dim + token) * LANES));
-                let value = S::load_f16(values.as_ptr().add(token * stride + dim));
-                for r in 0..R {
-                    mixed[r] = mixed[r].fma(S::splat(*weights.get_unchecked(r * LANES + token)), value);
-                }
-            }
-            for r in 0..R {
-                mixed[r].write(sums.get_unchecked_mut(r * stride + dim..r * stride + dim + LANES));
-            }
+            merged[HIGHEST] = highest;
         }
     }
 }

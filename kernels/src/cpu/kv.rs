@@ -2,7 +2,8 @@
 //!
 //! Each head of each layer has the keys of all blocks in a row, and then their values, so that
 //! attention reads neighbouring blocks as one stream. A block's keys lie by dimension, with one token
-//! in each lane, and its values by token: either way attention finds its outputs across the lanes.
+//! in each lane, and its values in vectors of sixteen dimensions, each for all its tokens in turn: either
+//! way attention finds its outputs across the lanes. In eight bits, both end with a scale for each token.
 
 use std::ops::Range;
 
@@ -11,7 +12,7 @@ use memmap2::MmapMut;
 
 use super::isa::Supported;
 use super::pool::{Disjoint, Pool};
-use super::simd::{LANES, vectorised};
+use super::simd::{LANES, Simd, vectorised};
 use super::{Rows, memory};
 use crate::{BLOCK_TOKENS, Batch, KvShape};
 
@@ -34,23 +35,54 @@ impl Layout {
         self.shape.head_dim.next_multiple_of(LANES)
     }
 
-    /// Where the keys and the values of one head are.
+    /// The bytes of one head of a block: its keys, and its values.
     #[inline(always)]
-    fn locate(self, block: u32, layer: usize, head: usize) -> [Range<usize>; 2] {
-        let (keys, values) = (self.shape.head_dim * BLOCK_TOKENS, self.value_stride() * BLOCK_TOKENS);
-        let (block, start) =
-            (block as usize, (layer * self.shape.kv_heads + head) * self.blocks * (keys + values));
-        assert!(block < self.blocks);
-        [(start, keys), (start + self.blocks * keys, values)]
-            .map(|(start, len)| start + block * len..start + (block + 1) * len)
+    fn sizes(self) -> [usize; 2] {
+        let (each, scale) = if self.shape.eight_bit { (1, size_of::<f32>()) } else { (2, 0) };
+        [
+            (self.shape.head_dim * each + scale) * BLOCK_TOKENS,
+            (self.value_stride() * each + scale) * BLOCK_TOKENS,
+        ]
+    }
+
+    /// Where the keys and the values of one head are, for all blocks.
+    fn locate(self, layer: usize, head: usize) -> [Range<usize>; 2] {
+        let [keys, values] = self.sizes().map(|size| size * self.blocks);
+        let start = (layer * self.shape.kv_heads + head) * (keys + values);
+        [start..start + keys, start + keys..start + keys + values]
+    }
+}
+
+/// One head of one layer.
+pub(super) struct Head<'a> {
+    pub(super) layout: Layout,
+    sizes: [usize; 2],
+    keys: &'a [u8],
+    values: &'a [u8],
+}
+
+impl Head<'_> {
+    #[inline(always)]
+    pub(super) fn keys(&self, block: u32) -> &[u8] {
+        &self.keys[block as usize * self.sizes[0]..][..self.sizes[0]]
+    }
+
+    #[inline(always)]
+    pub(super) fn values(&self, block: u32) -> &[u8] {
+        &self.values[block as usize * self.sizes[1]..][..self.sizes[1]]
+    }
+
+    /// Of a block's keys or values in eight bits.
+    #[inline(always)]
+    pub(super) fn scales(block: &[u8]) -> &[f32] {
+        bytemuck::cast_slice(&block[block.len() - BLOCK_TOKENS * size_of::<f32>()..])
     }
 }
 
 impl KvPool {
     pub(super) fn new(shape: KvShape, blocks: usize) -> Result<Self> {
         let layout = Layout { shape, blocks };
-        let block_bytes =
-            shape.layers * shape.kv_heads * (shape.head_dim + layout.value_stride()) * BLOCK_TOKENS * 2;
+        let block_bytes = shape.layers * shape.kv_heads * layout.sizes().iter().sum::<usize>();
         let data = memory::map(blocks.checked_mul(block_bytes).context("the KV pool is too large")?)?;
         // The first token would otherwise make two huge pages resident for every head of every layer.
         #[cfg(target_os = "linux")]
@@ -58,12 +90,9 @@ impl KvPool {
         Ok(Self { layout, data })
     }
 
-    /// The keys and the values of one head.
-    #[inline(always)]
-    pub(super) fn head(&self, block: u32, layer: usize, head: usize) -> (&[u16], &[u16]) {
-        let ([keys, values], halves) =
-            (self.layout.locate(block, layer, head), bytemuck::cast_slice(&self.data));
-        (&halves[keys], &halves[values])
+    pub(super) fn head(&self, layer: usize, head: usize) -> Head<'_> {
+        let [keys, values] = self.layout.locate(layer, head).map(|place| &self.data[place]);
+        Head { layout: self.layout, sizes: self.layout.sizes(), keys, values }
     }
 }
 
@@ -77,10 +106,9 @@ pub(super) fn rope_and_store(
     layer: usize,
 ) {
     let (layout, width) = (kv.layout, qkv.width);
-    let KvShape { kv_heads, head_dim, layers } = layout.shape;
+    let KvShape { kv_heads, head_dim, layers, eight_bit } = layout.shape;
     assert!(layer < layers && rotations.width == head_dim);
-    let (rows, halves) =
-        (Disjoint::new(qkv.values_mut()), Disjoint::new(bytemuck::cast_slice_mut(&mut kv.data)));
+    let (rows, bytes) = (Disjoint::new(qkv.values_mut()), Disjoint::new(&mut kv.data));
     // One item is the rows of one block, so that no two threads write the same block.
     let starts_block = |row: usize| {
         let (position, _) = batch.locate(row);
@@ -98,11 +126,16 @@ pub(super) fn rope_and_store(
                 rotate(isa, rotated, rotation);
                 let keys = &rotated[rotated.len() - values.len()..];
                 for (head, (key, value)) in keys.chunks(head_dim).zip(values.chunks(head_dim)).enumerate() {
-                    let places = layout.locate(table[position / BLOCK_TOKENS], layer, head);
-                    // SAFETY: as above.
-                    let [keys, values] =
-                        places.map(|place| unsafe { halves.slice(place.start, place.len()) });
-                    store(isa, key, value, position % BLOCK_TOKENS, keys, values);
+                    let (block, places) =
+                        (table[position / BLOCK_TOKENS] as usize, layout.locate(layer, head));
+                    assert!(block < layout.blocks);
+                    let [keys, values] = [0, 1].map(|part| {
+                        let size = layout.sizes()[part];
+                        // SAFETY: as above.
+                        unsafe { bytes.slice(places[part].start + block * size, size) }
+                    });
+                    store(isa, key, false, eight_bit, position % BLOCK_TOKENS, keys);
+                    store(isa, value, true, eight_bit, position % BLOCK_TOKENS, values);
                 }
             }
         }
@@ -125,14 +158,43 @@ vectorised! {
 }
 
 vectorised! {
-    /// Puts one head of one token into its `slot` of a block.
-    fn store<S>(key: &[f32], value: &[f32], slot: usize, keys: &mut [u16], values: &mut [u16]) {
-        let stride = values.len() / BLOCK_TOKENS;
-        for dim in (0..key.len()).step_by(LANES) {
-            for (lanes, half) in keys[dim * LANES..].chunks_exact_mut(LANES).zip(S::read(&key[dim..], 0.0).narrow()) {
-                lanes[slot] = half;
+    /// Puts one token's key or value into its `slot` of a block.
+    fn store<S>(head: &[f32], is_value: bool, eight_bit: bool, slot: usize, block: &mut [u8]) {
+        if !eight_bit {
+            for (index, part) in head.chunks(LANES).enumerate() {
+                place(read::<S>(part, is_value).narrow(), is_value, slot, &mut bytemuck::cast_slice_mut(block)[index * LANES * LANES..]);
             }
-            values[slot * stride + dim..][..LANES].copy_from_slice(&S::read(&value[dim..], 0.0).narrow());
+            return;
         }
+        let (mut largest, mut poison) = (S::splat(1e-30), S::splat(0.0));
+        for part in head.chunks(LANES) {
+            let x = read::<S>(part, is_value);
+            (largest, poison) = (x.max(S::splat(0.0).sub(x)).max(largest), poison.fma(x, S::splat(0.0)));
+        }
+        let scale = (largest.largest() + poison.total()) / 127.0;
+        let (codes, scales) = block.split_at_mut(block.len() - BLOCK_TOKENS * size_of::<f32>());
+        bytemuck::cast_slice_mut(scales)[slot] = scale;
+        for (index, part) in head.chunks(LANES).enumerate() {
+            let bytes = read::<S>(part, is_value).mul(S::splat(scale.recip())).round_to_bytes();
+            place(bytes, is_value, slot, &mut bytemuck::cast_slice_mut(codes)[index * LANES * LANES..]);
+        }
+    }
+}
+
+/// Values stay finite, or a weight of zero would carry a NaN back to earlier tokens. The key still
+/// carries it forward.
+#[inline(always)]
+fn read<S: Simd>(part: &[f32], is_value: bool) -> S {
+    let x = S::read(part, 0.0);
+    if is_value { x.max(S::splat(-65504.0)).min(S::splat(65504.0)) } else { x }
+}
+
+/// Writes sixteen dimensions of one token.
+#[inline(always)]
+fn place<T: Copy>(part: [T; LANES], is_value: bool, slot: usize, out: &mut [T]) {
+    if is_value {
+        out[slot * LANES..][..LANES].copy_from_slice(&part);
+    } else {
+        out.chunks_exact_mut(LANES).zip(part).for_each(|(lanes, x)| lanes[slot] = x);
     }
 }

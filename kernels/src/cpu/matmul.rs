@@ -133,7 +133,7 @@ vectorised! {
         match product.shape.dtype {
             Dtype::Bf16 => multiply_as::<S, Bf16>(product, strips),
             Dtype::F16 => multiply_as::<S, F16>(product, strips),
-            Dtype::F32 => multiply_as::<S, F32>(product, strips),
+            _ => multiply_as::<S, F32>(product, strips),
         }
     }
 }

@@ -12,7 +12,7 @@ use std::io;
 use std::ops::Deref;
 use std::sync::{Arc, OnceLock};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use super::memory::{Arena, Promise, Region};
 use super::packer::Packer;
@@ -39,10 +39,12 @@ pub(super) struct Shape {
 
 impl Matrix {
     pub(super) fn new(parts: &[&dyn Tensor], arena: &mut Arena, packer: &mut Packer) -> Result<Self> {
-        let (dtype, inputs) = (parts[0].dtype(), parts[0].shape().1);
-        let alike = parts.iter().all(|part| (part.dtype(), part.shape().1) == (dtype, inputs));
-        ensure!(alike, "matrices that are multiplied together differ in type or width");
-        let shape = Shape { dtype, outputs: parts.iter().map(|part| part.shape().0).sum(), inputs };
+        let (dtype, (outputs, inputs)) = (parts[0].dtype(), crate::tensor::stacked_shape(parts)?);
+        if dtype.is_quantised() || parts.iter().any(|part| part.dtype() != dtype) {
+            let wide: Vec<_> = parts.iter().map(|part| Widened(*part)).collect();
+            return Self::new(&Vec::from_iter(wide.iter().map(|part| part as &dyn Tensor)), arena, packer);
+        }
+        let shape = Shape { dtype, outputs, inputs };
         let panels = shape.outputs.div_ceil(LANES).next_multiple_of(PANEL_GROUP);
         let mut region = arena.allocate(panels * shape.panel_words())?;
 
@@ -88,7 +90,7 @@ impl Matrix {
         for (input, value) in out.iter_mut().enumerate() {
             let index = match dtype {
                 Dtype::Bf16 => (input / 2 * LANES + lane) * 2 + input % 2,
-                Dtype::F16 | Dtype::F32 => input * LANES + lane,
+                _ => input * LANES + lane,
             };
             *value = dtype.widen(&panel[index * dtype.bytes()..]);
         }
@@ -117,7 +119,7 @@ impl Shape {
             out[last_pair..].fill(0);
             match self.dtype {
                 Dtype::F16 => interleave::<2>(rows, bytemuck::cast_slice_mut(out)),
-                Dtype::Bf16 | Dtype::F32 => interleave::<4>(rows, bytemuck::cast_slice_mut(out)),
+                _ => interleave::<4>(rows, bytemuck::cast_slice_mut(out)),
             }
         }
         Ok(())
@@ -160,5 +162,24 @@ fn interleave<const UNIT: usize>(rows: &[u8], out: &mut [u8]) {
                 column[lane][..half.len()].copy_from_slice(half);
             }
         }
+    }
+}
+
+struct Widened<'a>(&'a dyn Tensor);
+
+impl Tensor for Widened<'_> {
+    fn dtype(&self) -> Dtype {
+        Dtype::F32
+    }
+    fn shape(&self) -> (usize, usize) {
+        self.0.shape()
+    }
+    fn read(&self, first_row: usize, out: &mut [u8]) -> io::Result<()> {
+        let (dtype, mut values) = (self.0.dtype(), vec![0.0; out.len() / 4]);
+        let mut stored = vec![0; values.len() / dtype.block_values() * dtype.bytes()];
+        self.0.read(first_row, &mut stored)?;
+        dtype.widen_row(&stored, &mut values);
+        Dtype::F32.narrow_row(&values, out);
+        Ok(())
     }
 }

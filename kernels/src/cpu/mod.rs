@@ -14,6 +14,7 @@ mod packer;
 mod pool;
 mod rowwise;
 mod sample;
+mod segment;
 mod simd;
 
 use std::num::NonZeroUsize;
@@ -22,14 +23,13 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use anyhow::{Context, Result};
 use memmap2::MmapMut;
 
-use self::attention::Attention;
 pub use self::isa::Isa;
 use self::isa::Supported;
 use self::kv::KvPool;
 use self::matrix::Matrix;
 use self::packer::Packer;
 use self::pool::{Disjoint, Pool};
-use crate::{Batch, Device, Draw, Drawn, KvShape, Tensor};
+use crate::{Batch, Device, Draw, Drawn, Focus, KvShape, Tensor};
 
 pub struct Cpu {
     isa: Supported,
@@ -37,7 +37,7 @@ pub struct Cpu {
     arena: memory::Arena,
     packer: Packer,
     packed: Vec<f32>,
-    tiles: Vec<attention::Tile>,
+    plan: attention::Plan,
     /// Working space for each thread.
     buffers: Vec<Mutex<Vec<f32>>>,
 }
@@ -50,7 +50,7 @@ impl Cpu {
             arena: memory::Arena::default(),
             packer: Packer::new(threads.get().div_ceil(2)),
             packed: Vec::new(),
-            tiles: Vec::new(),
+            plan: attention::Plan::default(),
             buffers: (0..threads.get()).map(|_| Mutex::default()).collect(),
         })
     }
@@ -177,14 +177,16 @@ impl Device for Cpu {
         kv::rope_and_store(self.isa, &mut self.pool, qkv, rotations, batch, kv, layer);
     }
 
-    fn attention(&mut self, qkv: &Rows, batch: &Batch, kv: &KvPool, layer: usize, out: &mut Rows) {
-        Attention { qkv, batch, kv, layer }.run(
-            self.isa,
-            &mut self.pool,
-            &mut self.tiles,
-            &self.buffers,
-            out,
-        );
+    fn focused_attention(
+        &mut self,
+        qkv: &Rows,
+        batch: &Batch,
+        kv: &KvPool,
+        layer: usize,
+        focus: Focus,
+        out: &mut Rows,
+    ) {
+        attention::attention(self, qkv, batch, kv, layer, focus, out);
     }
 
     fn gated_silu(&mut self, x: &Rows, out: &mut Rows) {

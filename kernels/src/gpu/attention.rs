@@ -10,7 +10,7 @@ use super::program::{self, Program};
 use super::queue::{Owned, Queue};
 use super::transfer::{Feed, Scratch};
 use super::{Gpu, ROW_THREADS, Rows, Variant, padded};
-use crate::{BLOCK_TOKENS, Batch, Dtype, KvShape};
+use crate::{BLOCK_TOKENS, Batch, Dtype, Focus, KvShape};
 
 const _: () = assert!(BLOCK_TOKENS == 16);
 
@@ -33,10 +33,11 @@ fn on_tensor_cores(info: &Info, head_dim: usize) -> bool {
     info.tensor_cores && head_dim <= 128
 }
 
-pub(super) fn source(info: &Info, narrow: Dtype, head_dim: usize) -> String {
+pub(super) fn source(info: &Info, narrow: Dtype, head_dim: usize, eight_bit: bool) -> String {
     let constants = [
         ("TENSOR_CORES", on_tensor_cores(info, head_dim).into()),
         ("HEAD_DIM", head_dim),
+        ("EIGHT_BIT", eight_bit.into()),
         ("ROW_THREADS", ROW_THREADS),
         ("NARROW_QUERIES", NARROW_QUERIES),
         ("NARROW_KEYS", NARROW_KEYS),
@@ -188,7 +189,8 @@ impl Tiles {
 
 #[derive(Default)]
 pub(super) struct Attention {
-    programs: Vec<(usize, Program, Kernels)>,
+    /// By the size of a head, and whether it is stored in eight bits.
+    programs: Vec<((usize, bool), Program, Kernels)>,
     tiles: Tiles,
     feed: Feed,
     partials: Scratch,
@@ -198,18 +200,20 @@ pub(super) struct Attention {
 
 impl Gpu {
     pub(super) fn new_kv_pool(&mut self, shape: KvShape, blocks: usize) -> Result<KvPool> {
-        let head_dim = shape.head_dim;
+        let KvShape { head_dim, eight_bit, .. } = shape;
         ensure!(
             head_dim.is_multiple_of(16) && head_dim <= MAX_HEAD_DIM,
             "a GPU needs a `head_dim` that is a multiple of 16, up to {MAX_HEAD_DIM}; this one is {head_dim}"
         );
-        let kernels = match self.attention.programs.iter().find(|(size, ..)| *size == head_dim) {
+        let kernels = match self.attention.programs.iter().find(|(kind, ..)| *kind == (head_dim, eight_bit)) {
             Some((.., kernels)) => *kernels,
             None => {
-                let program =
-                    Program::build(&self.queue, &source(self.queue.driver().info(), self.narrow, head_dim))?;
+                let program = Program::build(
+                    &self.queue,
+                    &source(self.queue.driver().info(), self.narrow, head_dim, eight_bit),
+                )?;
                 let kernels = Kernels::find(&self.queue, &program, head_dim)?;
-                self.attention.programs.push((head_dim, program, kernels));
+                self.attention.programs.push(((head_dim, eight_bit), program, kernels));
                 kernels
             }
         };
@@ -237,6 +241,7 @@ impl Gpu {
         batch: &Batch,
         kv: &KvPool,
         layer: usize,
+        focus: Focus,
         out: &Rows,
     ) -> Result<()> {
         let (KvShape { kv_heads, head_dim, .. }, group) = (kv.shape, kv.group(qkv));
@@ -267,6 +272,9 @@ impl Gpu {
             kv.kernels.tensor.filter(|_| queue.variant != Variant::Portable),
             [group as u64, kv_heads as u64],
         );
+        // Every layer has the same tiles: the kernels skip the keys that a window hides.
+        let (window, scale) = focus.resolve(head_dim);
+        let focus = u64::from(scale.to_bits()) << 32 | window.min(i32::MAX as usize) as u64;
         for (kind, list, count, height) in
             [(1, wide, tiles.wide.len(), WIDE_QUERIES), (0, narrow, tiles.narrow.len(), NARROW_QUERIES)]
         {
@@ -281,6 +289,7 @@ impl Gpu {
                 heads[1],
                 partials,
                 out.view(),
+                focus,
             ];
             queue.launch(kernel, [count * kv_heads, warps], &arguments);
         }

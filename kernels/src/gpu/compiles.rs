@@ -9,8 +9,13 @@ use crate::Dtype;
 /// Both 16-bit types, and sizes of head on either side of each choice in the attention kernels.
 fn programs(info: &Info) -> impl Iterator<Item = CString> {
     let dense = [Dtype::Bf16, Dtype::F16].map(|narrow| source(info, narrow));
-    let heads = [(Dtype::Bf16, 128), (Dtype::F16, 80), (Dtype::Bf16, 256)];
-    let attention = heads.map(|(narrow, head_dim)| attention::source(info, narrow, head_dim));
+    let heads = [
+        (Dtype::Bf16, 128, false),
+        (Dtype::F16, 80, false),
+        (Dtype::Bf16, 256, false),
+        (Dtype::Bf16, 128, true),
+    ];
+    let attention = heads.map(|(narrow, dim, eight_bit)| attention::source(info, narrow, dim, eight_bit));
     dense.into_iter().chain(attention).map(|source| CString::new(source).unwrap())
 }
 

@@ -92,6 +92,7 @@ impl From<Dtype> for Format {
             Dtype::Bf16 => Self::Bf16,
             Dtype::F16 => Self::F16,
             Dtype::F32 => Self::F32,
+            _ => unreachable!("the library does not multiply {dtype:?}"),
         }
     }
 }

@@ -5,6 +5,7 @@ use anyhow::{Result, ensure};
 use super::driver::Handle;
 use super::queue::Owned;
 use super::{Gpu, MAX_WIDTH};
+use crate::tensor::stacked_shape;
 use crate::{Dtype, Tensor};
 
 const CHUNK_BYTES: usize = 64 << 20;
@@ -21,8 +22,7 @@ pub struct Matrix {
 
 impl Gpu {
     pub(super) fn load_matrix(&mut self, parts: &[&dyn Tensor], fp8: bool) -> Result<Matrix> {
-        let (outputs, inputs) = (parts.iter().map(|part| part.shape().0).sum::<usize>(), parts[0].shape().1);
-        ensure!(parts.iter().all(|part| part.shape().1 == inputs), "stacked matrices differ in width");
+        let (outputs, inputs) = stacked_shape(parts)?;
         ensure!(
             inputs.is_multiple_of(8) && inputs <= MAX_WIDTH,
             "a GPU needs widths that are multiples of 8, up to {MAX_WIDTH}; this one is {inputs}"
@@ -105,10 +105,13 @@ fn read_as(narrow: Dtype, part: &dyn Tensor, first: usize, out: &mut [u8]) -> st
     if dtype == narrow {
         return part.read(first, out);
     }
-    let mut stored = vec![0; out.len() / 2 * dtype.bytes()];
+    let (inputs, mut values) = (part.shape().1, vec![0.0; part.shape().1]);
+    let row_bytes = inputs / dtype.block_values() * dtype.bytes();
+    let mut stored = vec![0; out.len() / (2 * inputs) * row_bytes];
     part.read(first, &mut stored)?;
-    for (out, stored) in out.chunks_exact_mut(2).zip(stored.chunks_exact(dtype.bytes())) {
-        narrow.narrow(dtype.widen(stored), out);
+    for (out, stored) in out.chunks_exact_mut(2 * inputs).zip(stored.chunks_exact(row_bytes)) {
+        dtype.widen_row(stored, &mut values);
+        narrow.narrow_row(&values, out);
     }
     Ok(())
 }

@@ -6,8 +6,8 @@ use anyhow::{Context, Result};
 
 use super::driver::Kernel;
 use super::queue::{Owned, Queue};
+use super::rows::{MAX_ROWS, Rows};
 use super::transfer::{Feed, Staging, Ticket};
-use super::{MAX_ROWS, Rows};
 use crate::{Draw, Drawn, MAX_TOP_LOGPROBS};
 
 pub(super) const THREADS: usize = 1024;

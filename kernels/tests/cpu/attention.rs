@@ -1,4 +1,4 @@
-use roundhouse_kernels::{BLOCK_TOKENS, Batch, Cpu, Device, Isa, KvShape};
+use roundhouse_kernels::{BLOCK_TOKENS, Batch, Cpu, Device, Focus, Isa, KvShape};
 
 use crate::{assert_agrees, cpu, noise};
 
@@ -7,9 +7,23 @@ struct Heads {
     queries: usize,
     kv: usize,
     dim: usize,
+    eight_bit: bool,
+    focus: Focus,
 }
 
 impl Heads {
+    fn new(queries: usize, kv: usize, dim: usize) -> Self {
+        Self { queries, kv, dim, eight_bit: false, focus: Focus::default() }
+    }
+
+    fn within(self, window: usize) -> Self {
+        Self { focus: Focus { window: window.try_into().ok(), scale: Some(0.3) }, ..self }
+    }
+
+    fn in_eight_bits(self) -> Self {
+        Self { eight_bit: true, ..self }
+    }
+
     fn width(self) -> usize {
         (self.queries + 2 * self.kv) * self.dim
     }
@@ -20,22 +34,23 @@ impl Heads {
 
     /// Runs one sequence, `chunk` tokens at a step, after `neighbour` tokens of another in each.
     fn attend(self, mut cpu: Cpu, qkv: &[f32], chunk: usize, neighbour: usize) -> Vec<f32> {
-        let mut kv = cpu.kv_pool(KvShape { layers: 2, kv_heads: self.kv, head_dim: self.dim }, 12).unwrap();
+        let shape = KvShape { layers: 2, kv_heads: self.kv, head_dim: self.dim, eight_bit: self.eight_bit };
+        let (mut kv, table) = (cpu.kv_pool(shape, 42).unwrap(), Vec::from_iter((0..41).map(|i| i * 7 % 41)));
         let frequencies = cpu.upload(&self.frequencies(), self.dim / 2).unwrap();
         let mut results = Vec::new();
         for (step, rows) in qkv.chunks(chunk * self.width()).enumerate() {
             let mut batch = Batch::default();
             if neighbour > 0 {
-                batch.push(&vec![0; neighbour], 0, &[4], 0);
+                batch.push(&vec![0; neighbour], 0, &[41], 0);
             }
-            batch.push(&vec![0; rows.len() / self.width()], step * chunk, &[7, 2, 11, 0, 5], 0);
+            batch.push(&vec![0; rows.len() / self.width()], step * chunk, &table, 0);
             let rows = [&noise(9, neighbour * self.width()), rows].concat();
             let mut rows = cpu.upload(&rows, self.width()).unwrap();
             let mut rotations = cpu.rows(batch.tokens.len(), self.dim).unwrap();
             let mut out = cpu.rows(batch.tokens.len(), self.queries * self.dim).unwrap();
             cpu.rotations(&frequencies, &batch, &mut rotations);
             cpu.rope_and_store(&mut rows, &rotations, &batch, &mut kv, 1);
-            cpu.attention(&rows, &batch, &kv, 1, &mut out);
+            cpu.focused_attention(&rows, &batch, &kv, 1, self.focus, &mut out);
             results.extend(&cpu.download(&out).unwrap()[neighbour * self.queries * self.dim..]);
         }
         results
@@ -60,12 +75,12 @@ impl Heads {
         {
             let (query, shared) = (rotated(token, index), index / (self.queries / self.kv));
             let score = |key: &Vec<f32>| query.iter().zip(key).map(|(q, k)| q * k).sum::<f32>();
-            let weights: Vec<f32> = keys[shared][..=token]
-                .iter()
-                .map(|key| (score(key) / (self.dim as f32).sqrt()).exp())
-                .collect();
+            let first = self.focus.window.map_or(0, |window| (token + 1).saturating_sub(window.get()));
+            let scale = self.focus.scale.unwrap_or(1.0 / (self.dim as f32).sqrt());
+            let weights =
+                Vec::from_iter(keys[shared][first..=token].iter().map(|key| (score(key) * scale).exp()));
             let value = |t: usize, d: usize| head(t, self.queries + self.kv + shared)[d];
-            let mixed = |d| (0..=token).map(|t| weights[t] * value(t, d)).sum::<f32>();
+            let mixed = |d| (first..=token).map(|t| weights[t - first] * value(t, d)).sum::<f32>();
             out.extend((0..self.dim).map(|d| mixed(d) / weights.iter().sum::<f32>()));
         }
         out
@@ -73,32 +88,50 @@ impl Heads {
 }
 
 pub fn agrees_for_awkward_shapes(isa: Isa) {
-    for (queries, kv, dim, tokens) in
-        [(1, 1, 2, 1), (2, 2, 16, 33), (9, 3, 64, 21), (7, 1, 20, 50), (14, 1, 4, 17)]
-    {
-        let heads = Heads { queries, kv, dim };
+    for (heads, tokens) in [
+        (Heads::new(1, 1, 2), 1),
+        (Heads::new(2, 2, 16), 33),
+        (Heads::new(9, 3, 64), 21),
+        (Heads::new(7, 1, 20), 50),
+        (Heads::new(14, 1, 4), 17),
+        (Heads::new(2, 1, 256), 20),
+        (Heads::new(1, 1, 6), 600),
+        (Heads::new(2, 1, 48).within(1), 40),
+        (Heads::new(1, 1, 8).within(37), 600),
+        (Heads::new(4, 2, 40).in_eight_bits(), 50),
+        (Heads::new(1, 1, 8).within(270).in_eight_bits(), 300),
+    ] {
         let qkv: Vec<f32> = noise(5, tokens * heads.width()).iter().map(|x| x * 2.0).collect();
-        // The pool rounds keys and values to float16.
-        assert_agrees(isa, |cpu| heads.attend(cpu, &qkv, 19, 3), &heads.formula(&qkv), 3e-3);
+        // The pool rounds keys and values.
+        let tolerance = if heads.eight_bit { 3e-2 } else { 3e-3 };
+        assert_agrees(isa, |cpu| heads.attend(cpu, &qkv, 19, 3), &heads.formula(&qkv), tolerance);
     }
 }
 
 pub fn gives_the_same_bits_however_the_tokens_are_split(isa: Isa) {
-    for heads in [Heads { queries: 6, kv: 2, dim: 24 }, Heads { queries: 1, kv: 1, dim: 32 }] {
-        let qkv = noise(6, 53 * heads.width());
-        let whole = heads.attend(cpu(isa, 1), &qkv, 53, 0);
-        for chunk in (1..=13).chain([BLOCK_TOKENS, 31]) {
-            assert_eq!(heads.attend(cpu(isa, 1 + chunk % 3), &qkv, chunk, chunk % 5), whole);
+    let bits = |values: Vec<f32>| Vec::from_iter(values.into_iter().map(f32::to_bits));
+    let (every, some) = (&Vec::from_iter((1..=13).chain([BLOCK_TOKENS, 31]))[..], &[1, 7, 100][..]);
+    for (heads, tokens, chunks) in [
+        (Heads::new(6, 2, 24), 53, every),
+        (Heads::new(1, 1, 32), 53, every),
+        (Heads::new(2, 1, 8), 600, some),
+        (Heads::new(2, 1, 8).within(50).in_eight_bits(), 600, some),
+    ] {
+        let qkv = noise(6, tokens * heads.width());
+        let whole = bits(heads.attend(cpu(isa, 1), &qkv, tokens, 0));
+        for &chunk in chunks {
+            assert_eq!(bits(heads.attend(cpu(isa, 1 + chunk % 3), &qkv, chunk, chunk % 5)), whole);
         }
     }
 }
 
 pub fn a_later_nan_does_not_reach_earlier_tokens(isa: Isa) {
-    let heads = Heads { queries: 1, kv: 1, dim: 16 };
-    let mut qkv = noise(7, 20 * heads.width());
-    let clean = heads.attend(cpu(isa, 1), &qkv, 20, 0);
-    qkv[16 * heads.width()..][..heads.width()].fill(f32::NAN);
-    let poisoned = heads.attend(cpu(isa, 1), &qkv, 20, 0);
-    assert_eq!(poisoned[..16 * 16], clean[..16 * 16]);
-    assert!(poisoned[16 * 16..].iter().all(|x| x.is_nan()));
+    for heads in [Heads::new(1, 1, 16), Heads::new(1, 1, 16).in_eight_bits()] {
+        let mut qkv = noise(7, 20 * heads.width());
+        let clean = heads.attend(cpu(isa, 1), &qkv, 20, 0);
+        qkv[14 * heads.width()..][..heads.width()].fill(f32::NAN);
+        let poisoned = heads.attend(cpu(isa, 1), &qkv, 20, 0);
+        assert_eq!(poisoned[..14 * 16], clean[..14 * 16]);
+        assert!(poisoned[14 * 16..].iter().all(|x| x.is_nan()));
+    }
 }

@@ -1,6 +1,6 @@
 use std::sync::{Arc, RwLock};
 
-use half::{bf16, f16};
+use half::bf16;
 use roundhouse_kernels::{Batch, Cpu, Device, Dtype, Isa, Tensor};
 
 use crate::{assert_agrees, cpu, noise};
@@ -15,12 +15,9 @@ struct Stored {
 
 impl Stored {
     fn random(dtype: Dtype, rows: usize, columns: usize) -> Self {
-        let bytes = noise(rows as u64, rows * columns).into_iter().flat_map(|x| match dtype {
-            Dtype::Bf16 => bf16::from_f32(x).to_le_bytes().to_vec(),
-            Dtype::F16 => f16::from_f32(x).to_le_bytes().to_vec(),
-            Dtype::F32 => x.to_le_bytes().to_vec(),
-        });
-        Self { dtype, columns, bytes: bytes.collect() }
+        let mut bytes = vec![0; rows * dtype.row_bytes(columns).unwrap()];
+        dtype.narrow_row(&noise(rows as u64, rows * columns), &mut bytes);
+        Self { dtype, columns, bytes }
     }
 
     fn values(&self) -> Vec<f32> {

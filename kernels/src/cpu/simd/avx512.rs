@@ -40,6 +40,10 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
         unsafe { Self(_mm512_cvtph_ps(_mm256_loadu_si256(p.cast()))) }
     }
     #[inline(always)]
+    unsafe fn load_i8(p: *const i8) -> Self {
+        unsafe { Self(_mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(p.cast())))) }
+    }
+    #[inline(always)]
     fn array(self) -> [f32; LANES] {
         unsafe { transmute(self.0) }
     }

@@ -7,6 +7,8 @@ pub(super) mod avx512;
 pub(super) mod scalar;
 
 pub(super) const LANES: usize = 16;
+/// Adding 1.5 * 2^23 rounds a float to an integer, and leaves that in the low bits.
+pub(super) const ROUNDER: f32 = 12_582_912.0;
 
 /// Sixteen floats. Values of such a type are only made inside [`vectorised!`], which runs on a
 /// processor that has the type's instructions: that is why the arithmetic is safe to call.
@@ -23,6 +25,9 @@ pub(super) trait Simd: Copy {
     /// # Safety
     /// As for [`Simd::load`].
     unsafe fn load_f16(p: *const u16) -> Self;
+    /// # Safety
+    /// As for [`Simd::load`].
+    unsafe fn load_i8(p: *const i8) -> Self;
     fn array(self) -> [f32; LANES];
     /// The nearest float16 of each lane.
     fn narrow(self) -> [u16; LANES];
@@ -90,14 +95,43 @@ pub(super) trait Simd: Copy {
 
     #[inline(always)]
     fn largest(self) -> f32 {
-        self.array().into_iter().fold(f32::NEG_INFINITY, |a, b| if b > a { b } else { a })
+        let mut lanes = self.max(Self::splat(f32::NEG_INFINITY)).array();
+        for half in [8, 4, 2, 1] {
+            for i in 0..half {
+                lanes[i] = if lanes[i + half] > lanes[i] { lanes[i + half] } else { lanes[i] };
+            }
+        }
+        lanes[0]
+    }
+
+    /// The nearest whole number to each lane, which is between -128 and 127.
+    #[inline(always)]
+    fn round_to_bytes(self) -> [i8; LANES] {
+        let (lanes, mut bytes) = (self.add(Self::splat(ROUNDER)).array(), [0; LANES]);
+        for i in 0..LANES {
+            bytes[i] = lanes[i].to_bits() as i8;
+        }
+        bytes
+    }
+
+    /// Two to each lane, which is not above zero, within three parts in ten million; exactly zero at
+    /// -127 and below.
+    #[inline(always)]
+    fn exp2(self) -> Self {
+        let (magic, x) = (Self::splat(ROUNDER + 127.0), Self::splat(-127.0).max(self));
+        let biased = magic.add(x);
+        let (r, mut series) = (x.sub(biased.sub(magic)), Self::splat(1.326_472_7e-3));
+        for coefficient in [9.671_513e-3, 5.550_733_7e-2, 0.240_222_42, 0.693_147, 1.0] {
+            series = Self::splat(coefficient).fma(series, r);
+        }
+        series.mul(biased.to_exponent())
     }
 
     /// `e` to each lane, within three parts in ten million; exactly zero at -88 and below.
     #[inline(always)]
     fn exp(self) -> Self {
-        // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits; 127 is the bias.
-        let magic = Self::splat(12_582_912.0 + 127.0);
+        // 127 is the bias of an exponent.
+        let magic = Self::splat(ROUNDER + 127.0);
         let x = Self::splat(88.0).min(Self::splat(-88.0).max(self));
         let biased = magic.fma(x, Self::splat(std::f32::consts::LOG2_E));
         let n = biased.sub(magic);
@@ -168,7 +202,7 @@ pub(super) use vectorised;
 
 /// Calls `$function::<$S, N>` with the constant `N` that equals `$count`.
 macro_rules! with_rows {
-    ($count:expr, $function:ident::<$($T:ty),+>$args:tt) => {
+    ($count:expr, $function:ident::<$($T:tt),+>$args:tt) => {
         with_rows!(@ $count, $function, [$($T),+], $args, 1 2 3 4 5 6 7 8 9 10 11 12)
     };
     (@ $count:expr, $function:ident, $types:tt, $args:tt, $($n:literal)+) => {
@@ -182,7 +216,7 @@ macro_rules! with_rows {
             rows => unreachable!("a tile of {rows} rows"),
         }
     };
-    (@call $function:ident, [$($T:ty),+], $n:literal, $args:tt) => { $function::<$($T),+, $n>$args };
+    (@call $function:ident, [$($T:tt),+], $n:literal, $args:tt) => { $function::<$($T),+, $n>$args };
 }
 pub(super) use with_rows;
 

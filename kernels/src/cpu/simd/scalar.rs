@@ -37,6 +37,10 @@ impl Simd for Scalar {
         let halves = unsafe { p.cast::<[u16; LANES]>().read_unaligned() };
         Self(halves.map(|bits| f16::from_bits(bits).to_f32()))
     }
+    unsafe fn load_i8(p: *const i8) -> Self {
+        // SAFETY: the caller's promise.
+        Self(unsafe { p.cast::<[i8; LANES]>().read() }.map(f32::from))
+    }
     fn array(self) -> [f32; LANES] {
         self.0
     }

@@ -1,12 +1,22 @@
 // The way into the KV pool, and causal attention over it, for heads of HEAD_DIM values.
 //
-// A layer of the pool holds, for each block and head, a page of float16: 16 keys, then 16 values.
+// A layer of the pool holds, for each block and head, a page of 32 lines: 16 keys, then 16 values.
+// They are float16, or with EIGHT_BIT bytes that are followed by a float32 scale for each line.
 // Queries are counted through a sequence's rows token by token, and within a token through the heads
 // that share a KV head. Scores are in units of log 2.
 
 constexpr int HEAD_WORDS = HEAD_DIM / 8, PAGE_WORDS = 32 * HEAD_WORDS;
+constexpr int STORED_WORDS = EIGHT_BIT ? PAGE_WORDS / 2 + 8 : PAGE_WORDS;
 // Below every real score. Unlike minus infinity, it can be subtracted from itself.
 #define NO_SCORE -1e30f
+
+// The scale of scores in the high half, and the window in the low.
+struct Focus {
+    u64 both;
+
+    DEVICE float scale() const { return __uint_as_float(both >> 32); }
+    DEVICE int window() const { return (int)both; }
+};
 
 // Some queries of one sequence, against some of its keys.
 struct Tile {
@@ -20,6 +30,14 @@ struct Tile {
         return min(position + (first_query + query) / group, end_key - 1);
     }
 
+    // Negative until the window is full.
+    DEVICE int first_seen(int query, int group, Focus focus) const {
+        return position + (first_query + query) / group + 1 - focus.window();
+    }
+
+    // The first key of the first page that any query sees.
+    DEVICE int start(int group, Focus focus) const { return max(first_key, first_seen(0, group, focus) & ~15); }
+
     // Where a query's head starts, in rows of `width` heads.
     DEVICE u64 place(int query, int kv_head, int group, int width) const {
         query += first_query;
@@ -32,9 +50,46 @@ DEVICE float* partial(float* partials, int slot, int kv_head, int kv_heads, int 
     return partials + ((slot * kv_heads + kv_head) * NARROW_QUERIES + query) * (HEAD_DIM + 8);
 }
 
-DEVICE void load_query(Rows qkv, u64 index, float (&q)[8]) {
+DEVICE void load_query(Rows qkv, u64 index, Focus focus, float (&q)[8]) {
     qkv.load(index, q);
-    UNROLL for (int i = 0; i < 8; i++) q[i] *= LOG2_E / sqrtf(HEAD_DIM);
+    UNROLL for (int i = 0; i < 8; i++) q[i] *= focus.scale();
+}
+
+DEVICE void load_line(const Words* page, int line, int word, float (&x)[8]) {
+    if (!EIGHT_BIT) {
+        Words words = page[line * HEAD_WORDS + word];
+        return unpack<false>(words, x);
+    }
+    u64 codes = ((const u64*)page)[line * HEAD_WORDS + word];
+    float scale = ((const float*)(page + PAGE_WORDS / 2))[line];
+    UNROLL for (int i = 0; i < 8; i++) x[i] = (signed char)(codes >> 8 * i) * scale;
+}
+
+DEVICE void store_line(Words* page, int line, int word, float largest, const float (&x)[8]) {
+    if (!EIGHT_BIT) {
+        page[line * HEAD_WORDS + word] = pack<false>(x);
+        return;
+    }
+    u64 codes = 0;
+    UNROLL for (int i = 0; i < 8; i++) codes |= (u64)((int)rintf(x[i] * (127 / largest)) & 255) << 8 * i;
+    ((u64*)page)[line * HEAD_WORDS + word] = codes;
+    if (word == 0) ((float*)(page + PAGE_WORDS / 2))[line] = largest / 127;
+}
+
+// Eight values from each half of a head, rotated unless they are a value's.
+DEVICE void load_rotated(Rows qkv, u64 head, Rows rotations, int word, bool is_value, float (&a)[8], float (&b)[8]) {
+    float cosines[8], sines[8];
+    qkv.load(head + word * 8, a);
+    qkv.load(head + word * 8 + HEAD_DIM / 2, b);
+    rotations.load((u64)blockIdx.x * HEAD_DIM + word * 8, cosines);
+    rotations.load((u64)blockIdx.x * HEAD_DIM + HEAD_DIM / 2 + word * 8, sines);
+    UNROLL for (int i = 0; i < 8; i++) {
+        float x = a[i], y = b[i];
+        // Values stay finite, or a weight of zero would carry a NaN back to earlier tokens. The key
+        // still carries it forward.
+        a[i] = is_value ? fminf(fmaxf(x, -65504), 65504) : x * cosines[i] - y * sines[i];
+        b[i] = is_value ? fminf(fmaxf(y, -65504), 65504) : y * cosines[i] + x * sines[i];
+    }
 }
 
 // A thread takes eight values from each half of a head. `slots` is negative for rows of padding.
@@ -43,33 +98,31 @@ KERNEL(rope_and_store, ROW_THREADS)(Rows qkv, Rows rotations, const int* slots, 
     int item = blockIdx.y * blockDim.x + threadIdx.x, head = item / (HEAD_WORDS / 2), word = item % (HEAD_WORDS / 2);
     int slot = slots[blockIdx.x], heads = group * kv_heads;
     if (slot < 0 || head >= heads + 2 * kv_heads) return;
-    u64 index = ((u64)blockIdx.x * (heads + 2 * kv_heads) + head) * HEAD_DIM + word * 8;
-    float a[8], b[8], cosines[8], sines[8];
-    qkv.load(index, a);
-    qkv.load(index + HEAD_DIM / 2, b);
-    rotations.load((u64)blockIdx.x * HEAD_DIM + word * 8, cosines);
-    rotations.load((u64)blockIdx.x * HEAD_DIM + HEAD_DIM / 2 + word * 8, sines);
+    u64 index = ((u64)blockIdx.x * (heads + 2 * kv_heads) + head) * HEAD_DIM;
     bool is_value = head >= heads + kv_heads;
-    UNROLL for (int i = 0; i < 8; i++) {
-        float x = a[i], y = b[i];
-        // Values stay finite, or a weight of zero would carry a NaN back to earlier tokens. The key
-        // still carries it forward.
-        a[i] = is_value ? fminf(fmaxf(x, -65504), 65504) : x * cosines[i] - y * sines[i];
-        b[i] = is_value ? fminf(fmaxf(y, -65504), 65504) : y * cosines[i] + x * sines[i];
+    float a[8], b[8], largest = 1e-30f, poison = 0;
+    // Each thread of a head finds its scale on its own: they need not share a warp.
+    for (int other = 0; EIGHT_BIT && head >= heads && other < HEAD_WORDS / 2; other++) {
+        load_rotated(qkv, index, rotations, other, is_value, a, b);
+        UNROLL for (int i = 0; i < 8; i++) {
+            largest = fmaxf(largest, fmaxf(fabsf(a[i]), fabsf(b[i])));
+            poison += 0 * a[i] + 0 * b[i];
+        }
     }
+    load_rotated(qkv, index, rotations, word, is_value, a, b);
     if (head < heads) {
-        qkv.store(index, a);
-        qkv.store(index + HEAD_DIM / 2, b);
+        qkv.store(index + word * 8, a);
+        qkv.store(index + word * 8 + HEAD_DIM / 2, b);
         return;
     }
-    kv += ((u64)(slot / 16) * kv_heads + (head - heads) % kv_heads) * PAGE_WORDS;
-    kv += (is_value * 16 + slot % 16) * HEAD_WORDS + word;
-    kv[0] = pack<false>(a);
-    kv[HEAD_WORDS / 2] = pack<false>(b);
+    kv += ((u64)(slot / 16) * kv_heads + (head - heads) % kv_heads) * STORED_WORDS;
+    store_line(kv, is_value * 16 + slot % 16, word, largest + poison, a);
+    store_line(kv, is_value * 16 + slot % 16, word + HEAD_WORDS / 2, largest + poison, b);
 }
 
-#define ATTENTION_PARAMETERS \
-    Rows qkv, const Tile *tiles, const u32 *blocks, const Words *kv, int group, int kv_heads, float *partials, Rows out
+#define ATTENTION_PARAMETERS                                                                                   \
+    Rows qkv, const Tile *tiles, const u32 *blocks, const Words *kv, int group, int kv_heads, float *partials, \
+        Rows out, Focus focus
 
 // The portable kernel. One warp takes WARP_QUERIES queries of a tile; it reads several keys at a
 // time, each across a team of lanes.
@@ -81,29 +134,29 @@ KERNEL(attend, WARP)(ATTENTION_PARAMETERS) {
     if (first >= tile.queries) return;
 
     float q[WARP_QUERIES][8] = {}, sums[WARP_QUERIES][8] = {}, highest[WARP_QUERIES], total[WARP_QUERIES] = {};
-    int last_key[WARP_QUERIES];
+    int first_seen[WARP_QUERIES], last_key[WARP_QUERIES];
     UNROLL for (int r = 0; r < WARP_QUERIES; r++) {
         int query = min(first + r, tile.queries - 1);
         if (word < HEAD_WORDS) {
-            load_query(qkv, tile.place(query, kv_head, group, (group + 2) * kv_heads) + word * 8, q[r]);
+            load_query(qkv, tile.place(query, kv_head, group, (group + 2) * kv_heads) + word * 8, focus, q[r]);
         }
+        first_seen[r] = tile.first_seen(query, group, focus);
         last_key[r] = tile.last_key(query, group);
         highest[r] = NO_SCORE;
     }
-    for (int start = tile.first_key; start <= last_key[WARP_QUERIES - 1]; start += WARP / TEAM) {
+    for (int start = tile.start(group, focus); start <= last_key[WARP_QUERIES - 1]; start += WARP / TEAM) {
         int key = start + threadIdx.x / TEAM;
         float k[8] = {}, v[8] = {};
         if (key < tile.end_key && word < HEAD_WORDS) {
-            const Words* page = kv + ((u64)blocks[tile.table + key / 16] * kv_heads + kv_head) * PAGE_WORDS;
-            Words keys = page[key % 16 * HEAD_WORDS + word], values = page[(16 + key % 16) * HEAD_WORDS + word];
-            unpack<false>(keys, k);
-            unpack<false>(values, v);
+            const Words* page = kv + ((u64)blocks[tile.table + key / 16] * kv_heads + kv_head) * STORED_WORDS;
+            load_line(page, key % 16, word, k);
+            load_line(page, 16 + key % 16, word, v);
         }
         UNROLL for (int r = 0; r < WARP_QUERIES; r++) {
             float score = 0;
             UNROLL for (int i = 0; i < 8; i++) score += q[r][i] * k[i];
             score = over_lanes<Sum, 1, TEAM>(score);
-            if (key > last_key[r]) continue;
+            if (key < first_seen[r] || key > last_key[r]) continue;
             float high = fmaxf(highest[r], score), kept = power_of_two(highest[r] - high);
             float weight = power_of_two(score - high);
             UNROLL for (int i = 0; i < 8; i++) sums[r][i] = sums[r][i] * kept + weight * v[i];
@@ -158,7 +211,7 @@ template <int WARPS, int M, int KEYS, int STAGES> DEVICE void attend_on_tensor_c
     constexpr int PITCH = HEAD_WORDS + 1, QUERIES = WARPS * M * 16;
     // The rest of the tile is read again where it is needed: registers are scarce.
     const Tile& tile = tiles[blockIdx.x / kv_heads];
-    const int first_key = tile.first_key, end_key = tile.end_key, table = tile.table;
+    const int first_key = tile.start(group, focus), end_key = tile.end_key, table = tile.table;
     begin();
     if (end_key == 0) return;
     int kv_head = blockIdx.x % kv_heads, lane = threadIdx.x % 32, line = lane / 4, first = threadIdx.x / 32 * M * 16;
@@ -170,13 +223,20 @@ template <int WARPS, int M, int KEYS, int STAGES> DEVICE void attend_on_tensor_c
             if (step >= steps) continue;
             int key = first_key + step * KEYS + page * 16;
             u64 block = blocks[table + min(key, end_key - 1) / 16];
-            const Words* from = kv + (block * kv_heads + kv_head) * PAGE_WORDS;
+            const Words* from = kv + (block * kv_heads + kv_head) * STORED_WORDS;
             Words* to = stages + (step % STAGES * 2 * KEYS + page * 16) * PITCH;
             UNROLL for (int base = 0; base < PAGE_WORDS; base += WARPS * 32) {
                 u32 i = base + threadIdx.x, row = i / HEAD_WORDS;
                 if (PAGE_WORDS % (WARPS * 32) != 0 && i >= PAGE_WORDS) continue;
-                copy_async(to + (row / 16 * KEYS + row % 16) * PITCH + i % HEAD_WORDS, from + i,
-                           key + row % 16 < end_key);
+                Words* place = to + (row / 16 * KEYS + row % 16) * PITCH + i % HEAD_WORDS;
+                bool stored = key + row % 16 < end_key;
+                if (EIGHT_BIT) {
+                    float x[8] = {};
+                    if (stored) load_line(from, row, i % HEAD_WORDS, x);
+                    *place = pack<false>(x);
+                } else {
+                    copy_async(place, from + i, stored);
+                }
             }
         }
         commit_copies();
@@ -186,7 +246,7 @@ template <int WARPS, int M, int KEYS, int STAGES> DEVICE void attend_on_tensor_c
         int query = i / HEAD_WORDS, word = i % HEAD_WORDS;
         float q[8] = {};
         if (query < tile.queries) {
-            load_query(qkv, tile.place(query, kv_head, group, (group + 2) * kv_heads) + word * 8, q);
+            load_query(qkv, tile.place(query, kv_head, group, (group + 2) * kv_heads) + word * 8, focus, q);
         }
         queries[query * PITCH + word] = pack<false>(q);
     }
@@ -222,6 +282,14 @@ template <int WARPS, int M, int KEYS, int STAGES> DEVICE void attend_on_tensor_c
                 int last = tile.last_key(first + 8 * r + line, group) - start - lane % 4 * 2;
                 UNROLL for (int j = 0; j < KEYS / 4; j++) {
                     if (j / 2 * 8 + j % 2 > last) scores[r / 2][j / 2][r % 2 * 2 + j % 2] = MINUS_INFINITY;
+                }
+            }
+        }
+        if (start < tile.first_seen(QUERIES - 1, group, focus)) {
+            UNROLL for (int r = 0; r < 2 * M; r++) {
+                int seen = max(tile.first_seen(first + 8 * r + line, group, focus), 0) - start - lane % 4 * 2;
+                UNROLL for (int j = 0; j < KEYS / 4; j++) {
+                    if (j / 2 * 8 + j % 2 < seen) scores[r / 2][j / 2][r % 2 * 2 + j % 2] = MINUS_INFINITY;
                 }
             }
         }
@@ -277,12 +345,12 @@ template <int WARPS, int M, int KEYS, int STAGES> DEVICE void attend_on_tensor_c
 
 KERNEL(attend_narrow, 32)(ATTENTION_PARAMETERS) {
     attend_on_tensor_cores<1, NARROW_QUERIES / 16, NARROW_KEYS, NARROW_STAGES>(qkv, tiles, blocks, kv,
-                                                                      group, kv_heads, partials, out);
+                                                                      group, kv_heads, partials, out, focus);
 }
 
 KERNEL(attend_wide, 128)(ATTENTION_PARAMETERS) {
     attend_on_tensor_cores<4, WIDE_QUERIES / 64, WIDE_KEYS, WIDE_STAGES>(qkv, tiles, blocks, kv, group,
-                                                                      kv_heads, partials, out);
+                                                                      kv_heads, partials, out, focus);
 }
 
 #endif

@@ -1,0 +1,60 @@
+//! Activations on the device.
+
+use anyhow::{Result, ensure};
+
+use super::queue::Owned;
+use super::{Gpu, ROW_THREADS};
+
+pub(super) const MAX_ROWS: usize = 16_384;
+
+pub struct Rows {
+    pub(super) memory: Owned,
+    /// Float32, and not the device's 16-bit type.
+    pub(super) wide: bool,
+    pub(super) capacity: usize,
+    pub(super) len: usize,
+    pub(super) width: usize,
+}
+
+impl Rows {
+    pub(super) const WIDE: u64 = 1;
+
+    /// As the kernels' `Rows`.
+    pub(super) fn view(&self) -> u64 {
+        self.memory.handle | if self.wide { Self::WIDE } else { 0 }
+    }
+
+    pub(super) fn padded(&self) -> usize {
+        padded(self.len)
+    }
+
+    pub(super) fn resize(&mut self, len: usize) {
+        assert!(len <= self.capacity);
+        self.len = len;
+    }
+}
+
+/// Kernels run on a few more rows than there are, so that few graphs cover every size of batch. Rows
+/// do not affect each other, so what the others hold does not matter.
+pub(super) fn padded(rows: usize) -> usize {
+    match rows {
+        0..=2 => rows,
+        3..=8 => rows.next_power_of_two(),
+        9..=32 => rows.next_multiple_of(8),
+        _ => rows.next_multiple_of(16),
+    }
+}
+
+/// Blocks that share a row, at eight columns to a thread.
+pub(super) fn column_blocks(width: usize) -> usize {
+    assert!(width.is_multiple_of(8));
+    width.div_ceil(8 * ROW_THREADS)
+}
+
+impl Gpu {
+    pub(super) fn new_rows(&mut self, capacity: usize, width: usize, wide: bool) -> Result<Rows> {
+        ensure!(capacity <= MAX_ROWS, "a GPU takes at most {MAX_ROWS} rows in a step, not {capacity}");
+        let memory = self.queue.allocate(padded(capacity) * width * if wide { 4 } else { 2 })?;
+        Ok(Rows { memory, wide, capacity, len: 0, width })
+    }
+}

@@ -1,0 +1,33 @@
+//! The kernels that take one row at a time.
+
+use anyhow::Result;
+
+use super::driver::Kernel;
+use super::program::Program;
+use super::queue::Queue;
+use super::{NORM_THREADS, ROW_THREADS};
+
+pub(super) struct RowKernels {
+    pub(super) embed: Kernel,
+    pub(super) add_norm: Kernel,
+    pub(super) rotations: Kernel,
+    pub(super) gated_silu: Kernel,
+    pub(super) keep_wanted: Kernel,
+    pub(super) quantize: Kernel,
+    pub(super) rescale: Kernel,
+}
+
+impl RowKernels {
+    pub(super) fn find(queue: &Queue, program: &Program) -> Result<Self> {
+        let by_row = |name| program.kernel(queue, name, ROW_THREADS, 0);
+        Ok(Self {
+            embed: by_row("embed")?,
+            add_norm: program.kernel(queue, "add_norm", NORM_THREADS, 0)?,
+            rotations: by_row("rotations")?,
+            gated_silu: by_row("gated_silu")?,
+            keep_wanted: by_row("keep_wanted")?,
+            quantize: by_row("quantize")?,
+            rescale: by_row("rescale")?,
+        })
+    }
+}
