@@ -169,8 +169,8 @@ fn whole_model(
     }
     let (operation, bound) = match (options.quantize, dtype) {
         (Some(Quantize::Fp8), _) => ("whole model, made FP8", 0.5),
-        (None, Dtype::Bf16) => ("whole model", 0.1),
-        (None, _) => ("whole model", 0.015),
+        (_, Dtype::Bf16) => ("whole model", 0.1),
+        _ => ("whole model", 0.015),
     };
     let case = format!("logprobs at {} positions", got.len() / 2);
     Ok(Finding { operation, case, error: check::absolute_error(&got, &expected), bound })

@@ -21,6 +21,6 @@ pub use config::check_config;
 pub use doctor::doctor;
 pub use engine::{Engine, Limits, Load, Refusal};
 pub use job::{Ending, Job, Output, Outputs};
-pub use load::{Options, Quantize};
+pub use load::{KvCacheType, Options, Quantize};
 pub use placement::Placement;
 pub use roundhouse_kernels::{Drawn, Isa, Sampler};

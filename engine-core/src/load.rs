@@ -21,18 +21,45 @@ const GPU_RESERVE: u64 = 768 * MIB;
 const MAX_KV_TOKENS: u64 = 1 << 24;
 const MAX_THREADS: usize = 1024;
 const MAX_STEP_TOKENS: usize = 16_384;
+const MAX_DRAFT_TOKENS: usize = 32;
 
 /// A format to round weights to as they are loaded.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Quantize {
     Fp8,
+    Q8_0,
+    Q4_0,
 }
 
 impl FromStr for Quantize {
     type Err = &'static str;
 
     fn from_str(name: &str) -> Result<Self, Self::Err> {
-        name.eq_ignore_ascii_case("fp8").then_some(Self::Fp8).ok_or("`quantize` must be fp8")
+        match name.to_ascii_lowercase().as_str() {
+            "fp8" => Ok(Self::Fp8),
+            "q8_0" => Ok(Self::Q8_0),
+            "q4_0" => Ok(Self::Q4_0),
+            _ => Err("`quantize` must be q8_0, q4_0 or fp8"),
+        }
+    }
+}
+
+/// How the KV pool stores its numbers.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum KvCacheType {
+    F16,
+    Q8,
+}
+
+impl FromStr for KvCacheType {
+    type Err = &'static str;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        match name.to_ascii_lowercase().as_str() {
+            "f16" => Ok(Self::F16),
+            "q8" | "q8_0" => Ok(Self::Q8),
+            _ => Err("`kv_cache_type` must be f16 or q8"),
+        }
     }
 }
 
@@ -43,6 +70,7 @@ pub struct Options {
     pub quantize: Option<Quantize>,
     pub threads: Option<NonZeroUsize>,
     pub isa: Option<Isa>,
+    pub kv_cache_type: Option<KvCacheType>,
     /// Tokens that the KV pool holds, over all sequences.
     pub kv_cache_tokens: Option<NonZeroUsize>,
     /// Tokens computed in one step.
@@ -51,6 +79,8 @@ pub struct Options {
     pub max_running: Option<NonZeroUsize>,
     /// Sequences accepted beyond those.
     pub max_queued: Option<usize>,
+    /// The most tokens that are drafted for a sequence in one step.
+    pub speculate: usize,
 }
 
 impl Options {
@@ -61,6 +91,7 @@ impl Options {
         {
             ensure!(value.is_none_or(|value| value.get() <= most), "`{name}` must be at most {most}");
         }
+        ensure!(self.speculate <= MAX_DRAFT_TOKENS, "`speculate` must be at most {MAX_DRAFT_TOKENS}");
         if let Some(isa) = self.isa.filter(|isa| !isa.is_available()) {
             bail!("this processor lacks {isa} (`isa`); the best that it has is {}", Isa::best());
         }
@@ -87,6 +118,8 @@ impl Options {
         let step_tokens = self.step_tokens.map_or(step_tokens, NonZeroUsize::get);
 
         let fp8 = self.quantize == Some(Quantize::Fp8);
+        ensure!(fp8 || self.quantize.is_none(), "this device has no block formats (`quantize`)");
+        ensure!(self.kv_cache_type != Some(KvCacheType::Q8), "this device has no 8-bit KV (`kv_cache_type`)");
         ensure!(!fp8 || device.has_fp8(), "`quantize` to fp8 needs an NVIDIA GPU from Ada or Hopper on");
         Ok(Layout {
             step_tokens,

@@ -1,10 +1,9 @@
 //! The commands that check and time this machine's devices.
 
-use std::num::NonZeroUsize;
-
 use anyhow::{Result, ensure};
-use clap::Args;
-use roundhouse_native::{Options, Placement, Quantize};
+use clap::{Arg, Args};
+
+use crate::drivers::NativeSettings;
 
 pub fn doctor() -> Result<()> {
     // It loads dozens of small models, whose log lines would bury the report.
@@ -14,27 +13,27 @@ pub fn doctor() -> Result<()> {
 }
 
 #[derive(Args)]
+#[command(mut_args(only_for_a_step))]
 pub struct Bench {
     /// llama-3.1-8b, llama-3.2-1b or tiny
     shape: String,
-    /// Where the model runs: auto, cpu, cuda or hip [default: auto]
-    #[arg(long)]
-    device: Option<Placement>,
-    /// Round the weights as they load: fp8
-    #[arg(long, value_name = "FORMAT")]
-    quantize: Option<Quantize>,
-    /// Threads for the CPU kernels [default: all cores]
-    #[arg(long, value_name = "N")]
-    threads: Option<NonZeroUsize>,
     /// On a GPU, also time each kernel, and each step with one technique left out
     #[arg(long)]
     detail: bool,
+    #[command(flatten)]
+    engine: NativeSettings,
+}
+
+/// Refuses the engine's flags that have no bearing on the time of one step.
+fn only_for_a_step(flag: Arg) -> Arg {
+    match flag.get_id().as_str() {
+        "shape" | "detail" | "device" | "quantize" | "threads" | "isa" | "kv_cache_type" => flag,
+        _ => flag.hide(true).conflicts_with("shape"),
+    }
 }
 
 impl Bench {
     pub fn run(self) -> Result<()> {
-        let Self { shape, device, quantize, threads, detail } = self;
-        let options = Options { device, quantize, threads, ..Options::default() };
-        roundhouse_native::bench(&shape, options, detail, &mut std::io::stdout())
+        roundhouse_native::bench(&self.shape, self.engine.options(), self.detail, &mut std::io::stdout())
     }
 }

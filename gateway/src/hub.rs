@@ -18,6 +18,13 @@ use tokio::time::timeout;
 /// How long a model that is in the cache waits to hear of a file that the cache knows nothing about.
 const PATIENCE_WHEN_CACHED: Duration = Duration::from_secs(2);
 const INDEX: &str = "model.safetensors.index.json";
+/// What sentence-transformers keeps beside a model.
+const ENCODER_FILES: [&str; 4] = [
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "1_Pooling/config.json",
+];
 
 pub enum Source {
     Folder(PathBuf),
@@ -51,7 +58,7 @@ impl Source {
             Self::Hub { id, revision } => (id, revision),
         };
         let fetched =
-            async { Snapshot::open(&id, revision, TOKENIZER_FILES[0]).await?.with_tokenizer().await };
+            async { Snapshot::open(&id, revision, TOKENIZER_FILES[0]).await?.with_tokenizer(&[]).await };
         Ok(fetched.await.with_context(|| format!("cannot get {id}"))?.folder)
     }
 
@@ -76,7 +83,7 @@ impl Source {
         let fetched = async {
             let snapshot = Snapshot::open(&id, revision, "config.json").await?;
             supported(&snapshot.folder)?;
-            snapshot.with_tokenizer().await?.with_weights().await
+            snapshot.with_tokenizer(&ENCODER_FILES).await?.with_weights().await
         };
         Ok(fetched.await.with_context(|| format!("cannot get {id}"))?.folder)
     }
@@ -113,9 +120,10 @@ impl Snapshot {
         Ok(snapshot)
     }
 
-    async fn with_tokenizer(self) -> Result<Self> {
+    /// `more` are other files to fetch where they exist.
+    async fn with_tokenizer(self, more: &[&str]) -> Result<Self> {
         self.required(TOKENIZER_FILES[0]).await?;
-        for file in &TOKENIZER_FILES[1..] {
+        for file in TOKENIZER_FILES[1..].iter().chain(more) {
             let patience = if self.known { PATIENCE_WHEN_CACHED } else { Duration::MAX };
             match timeout(patience, self.optional(file))
                 .await

@@ -1,11 +1,9 @@
 //! The arguments of `roundhouse serve`, and the config that they stand for.
 
-use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use roundhouse_native::{Isa, Placement, Quantize};
 
 use crate::config::{Address, Config, Text};
 use crate::drivers::{Driver, NativeSettings, UnknownEngine, UrlFlags};
@@ -28,39 +26,9 @@ pub struct Serve {
     #[arg(long)]
     pub no_auth: bool,
     #[command(flatten)]
-    engine: Engine,
+    engine: NativeSettings,
     #[command(flatten)]
     remote: UrlFlags,
-}
-
-#[derive(Args, Default, PartialEq)]
-#[group(id = "engine")]
-#[command(next_help_heading = "Engine")]
-struct Engine {
-    /// Where the model runs: auto, cpu, cuda or hip [default: auto]
-    #[arg(long)]
-    device: Option<Placement>,
-    /// Round the weights as they load: fp8, on NVIDIA GPUs from Ada on
-    #[arg(long, value_name = "FORMAT")]
-    quantize: Option<Quantize>,
-    /// Threads for the CPU kernels [default: all cores]
-    #[arg(long, value_name = "N")]
-    threads: Option<NonZeroUsize>,
-    /// Force an instruction set: scalar, avx2, avx512 or avx512bf16 [default: the fastest here]
-    #[arg(long)]
-    isa: Option<Isa>,
-    /// Tokens that the KV pool holds, over all requests [default: 1 to 4 GiB's worth; on a GPU, what is free]
-    #[arg(long, value_name = "N")]
-    kv_cache_tokens: Option<NonZeroUsize>,
-    /// Tokens computed in one step [default: 256; on a GPU, 2048]
-    #[arg(long, value_name = "N")]
-    step_tokens: Option<NonZeroUsize>,
-    /// Sequences that run at once [default: 64; on a GPU, 256]
-    #[arg(long, value_name = "N")]
-    max_running: Option<NonZeroUsize>,
-    /// Sequences that may wait beyond those; more get a 429 [default: 512]
-    #[arg(long, value_name = "N")]
-    max_queued: Option<usize>,
 }
 
 impl Serve {
@@ -77,7 +45,7 @@ impl Serve {
         ensure!(self.name.as_ref().is_none_or(|name| !name.trim().is_empty()), "the model's name is empty");
         if model.contains("://") {
             ensure!(
-                self.engine == Engine::default(),
+                self.engine == NativeSettings::default(),
                 "the flags under \"Engine\" are for Roundhouse's own, not for a URL"
             );
             let engine = UnknownEngine::new(model.trim(), self.name.clone(), self.remote.clone())?;
@@ -92,21 +60,35 @@ impl Serve {
             folder.as_deref().and_then(Path::file_name).map(|name| name.to_string_lossy().into_owned());
         let name =
             self.name.clone().or(folder_name).unwrap_or_else(|| model.trim_end_matches('/').to_owned());
-        let Engine { device, quantize, threads, isa, kv_cache_tokens, step_tokens, max_running, max_queued } =
-            self.engine;
-        let model = Text(model);
-        let settings = NativeSettings {
-            model,
-            device,
-            quantize,
-            threads,
-            isa,
-            kv_cache_tokens,
-            step_tokens,
-            max_running,
-            max_queued,
-            max_concurrent: None,
-        };
+        let mut settings = self.engine.clone();
+        settings.model = Text(model);
+        settings.options().validate()?;
         Ok(Config::of_one(name, Driver::Native(settings)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::error::ErrorKind;
+    use clap::{Command, Parser};
+
+    use super::*;
+    use crate::cli::Cli;
+
+    #[test]
+    fn every_engine_flag_is_for_one_model_and_conflicts_with_a_config() {
+        let engine = NativeSettings::augment_args(Command::new("engine"));
+        assert!(engine.get_arguments().count() >= 10);
+        for flag in engine.get_arguments().filter_map(|flag| flag.get_long()) {
+            let flag = format!("--{flag}");
+            let parse = |before, value| Cli::try_parse_from(["roundhouse", "serve", before, &flag, value]);
+            let value = ["1", "cpu", "Q8_0", "scalar", "Q8", "name=folder"]
+                .into_iter()
+                .find(|value| parse("model", value).is_ok())
+                .expect(&flag);
+            assert_eq!(parse("--config=file", value).err().unwrap().kind(), ErrorKind::ArgumentConflict);
+        }
+        let bench = |flag| Cli::try_parse_from(["roundhouse", "bench", "tiny", flag, "1"]).is_ok();
+        assert_eq!([bench("--threads"), bench("--max-queued")], [true, false]);
     }
 }

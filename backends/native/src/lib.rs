@@ -10,7 +10,7 @@ use roundhouse_api::{
     Output, Outputs, Scores, Status, Token,
 };
 use roundhouse_engine::{self as engine, Drawn, Ending, Engine, Job, Refusal, Sampler};
-pub use roundhouse_engine::{Isa, Options, Placement, Quantize, bench, check_config, doctor};
+pub use roundhouse_engine::{Isa, KvCacheType, Options, Placement, Quantize, bench, check_config, doctor};
 
 pub struct Native(Engine);
 

@@ -9,7 +9,7 @@ use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
 /// A string in which each `${NAME}` is replaced from the environment.
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Default, Deserialize, PartialEq)]
 #[serde(try_from = "String")]
 pub struct Text(pub String);
 

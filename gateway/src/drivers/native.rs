@@ -1,41 +1,71 @@
-//! The settings of `driver = "native"`.
+//! The settings of `driver = "native"`. Each key is also a flag, and is declared only here.
 
 use std::num::NonZeroUsize;
 
-use roundhouse_native::{Isa, Options, Placement, Quantize};
+use clap::Args;
+use roundhouse_native::{Isa, KvCacheType, Options, Placement, Quantize};
 use serde::Deserialize;
 
 use crate::config::{Text, parsed};
 
-#[derive(Clone, Deserialize)]
+#[derive(Args, Clone, Default, Deserialize, PartialEq)]
 #[serde(deny_unknown_fields)]
+#[group(id = "engine")]
+#[command(next_help_heading = "Engine")]
 pub struct NativeSettings {
+    #[arg(skip)]
     pub model: Text,
+    /// Where the model runs: auto, cpu, cuda or hip [default: auto]
+    #[arg(long)]
     #[serde(default, deserialize_with = "parsed")]
-    pub device: Option<Placement>,
+    device: Option<Placement>,
+    /// Round float weights as they load: q8_0, q4_0, or fp8 on NVIDIA GPUs from Ada on
+    #[arg(long, value_name = "FORMAT")]
     #[serde(default, deserialize_with = "parsed")]
-    pub quantize: Option<Quantize>,
-    pub threads: Option<NonZeroUsize>,
+    quantize: Option<Quantize>,
+    /// Threads for the CPU kernels [default: all cores]
+    #[arg(long, value_name = "N")]
+    threads: Option<NonZeroUsize>,
+    /// Force an instruction set, such as scalar, avx2 or avx512 [default: the fastest here]
+    #[arg(long)]
     #[serde(default, deserialize_with = "parsed")]
-    pub isa: Option<Isa>,
-    pub kv_cache_tokens: Option<NonZeroUsize>,
-    pub step_tokens: Option<NonZeroUsize>,
-    pub max_running: Option<NonZeroUsize>,
-    pub max_queued: Option<usize>,
-    pub max_concurrent: Option<NonZeroUsize>,
+    isa: Option<Isa>,
+    /// How keys and values are stored: f16, or q8 in about half the memory [default: f16]
+    #[arg(long, value_name = "TYPE")]
+    #[serde(default, deserialize_with = "parsed")]
+    kv_cache_type: Option<KvCacheType>,
+    /// Tokens that the KV pool holds, over all requests [default: 1 to 4 GiB's worth; on a GPU, what is free]
+    #[arg(long, value_name = "N")]
+    kv_cache_tokens: Option<NonZeroUsize>,
+    /// Tokens computed in one step [default: 256; on a GPU, 2048]
+    #[arg(long, value_name = "N")]
+    step_tokens: Option<NonZeroUsize>,
+    /// Sequences that run at once [default: 64; on a GPU, 256]
+    #[arg(long, value_name = "N")]
+    max_running: Option<NonZeroUsize>,
+    /// Sequences that may wait beyond those; more get a 429 [default: 512]
+    #[arg(long, value_name = "N")]
+    max_queued: Option<usize>,
+    /// Draft up to this many tokens from the prompt and the output, and verify them in one step [default: 0]
+    #[arg(long, value_name = "N")]
+    speculate: Option<usize>,
+    #[arg(skip)]
+    pub(super) max_concurrent: Option<NonZeroUsize>,
 }
 
 impl NativeSettings {
-    pub(super) fn options(&self) -> Options {
+    pub fn options(&self) -> Options {
         Options {
             device: self.device,
             quantize: self.quantize,
             threads: self.threads,
             isa: self.isa,
+            kv_cache_type: self.kv_cache_type,
             kv_cache_tokens: self.kv_cache_tokens,
             step_tokens: self.step_tokens,
             max_running: self.max_running,
             max_queued: self.max_queued,
+            speculate: self.speculate.unwrap_or(0),
         }
     }
 }

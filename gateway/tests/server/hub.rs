@@ -1,7 +1,6 @@
 //! Downloads, from a stand-in for the hub.
 
 use std::io::Write;
-use std::path::Path;
 use std::process::Command;
 use std::sync::{Arc, Mutex};
 
@@ -27,14 +26,15 @@ impl Hub {
         model.write(&files);
         let url = Fake::listen(move |head, _, socket| {
             let path = head.split(' ').nth(1).unwrap();
-            let name = Path::new(path).file_name().unwrap().to_str().unwrap();
+            let name = path.splitn(6, '/').last().unwrap();
+            let etag = name.replace('/', "-");
             let allowed = path.starts_with("/owner/tiny/resolve/") && head.contains("Bearer hf_secret");
             let (status, body) = match std::fs::read(files.join(name)) {
                 _ if !allowed => (401, vec![]),
                 Ok(bytes) => (200, bytes),
                 Err(_) => (404, vec![]),
             };
-            write!(socket, "HTTP/1.1 {status} Hub\r\netag: \"{name}\"\r\nx-repo-commit: {COMMIT}\r\n")?;
+            write!(socket, "HTTP/1.1 {status} Hub\r\netag: \"{etag}\"\r\nx-repo-commit: {COMMIT}\r\n")?;
             write!(socket, "connection: close\r\ncontent-length: {}\r\n\r\n", body.len())?;
             log.lock().unwrap().push(name.to_owned());
             if head.starts_with("GET") { socket.write_all(&body) } else { Ok(()) }
@@ -64,6 +64,8 @@ fn a_model_is_downloaded_once_and_then_needs_no_hub() {
         let mut model = Model::saying(&[10, WORDS[0], ENDS[0]]);
         model.weights.shards = shards;
         let hub = Hub::of(&model);
+        std::fs::create_dir(hub.home.path().join("files/1_Pooling")).unwrap();
+        std::fs::write(hub.home.path().join("files/1_Pooling/config.json"), "{}").unwrap();
         for (token, offline, downloads) in
             [("hf_secret", "0", true), ("none", "0", false), ("none", "1", false)]
         {
@@ -82,7 +84,7 @@ fn a_model_is_downloaded_once_and_then_needs_no_hub() {
                 .path()
                 .join("cache/models--owner--tiny/snapshots")
                 .join(COMMIT)
-                .join("config.json")
+                .join("1_Pooling/config.json")
                 .exists()
         );
     }
