@@ -23,8 +23,9 @@ pub async fn serve(config: Config, no_auth: bool) -> Result<()> {
     ensure!(open || !no_auth, "--no-auth contradicts the config's tenants");
     ensure!(
         !open || no_auth || config.listen.0.ip().is_loopback(),
-        "{} can be reached from other machines, and there are no keys; add tenants in a config file, or pass --no-auth",
-        config.listen.0
+        "{} can be reached from other machines, and there are no keys; add tenants in a config file, or pass {}--no-auth",
+        config.listen.0,
+        if config.file.is_some() { "" } else { "--api-key or " }
     );
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     // Without a file to read again, SIGHUP ends the process as it does any other.

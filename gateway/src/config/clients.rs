@@ -85,6 +85,14 @@ impl<const LEAST: usize, const MOST: usize> TryFrom<usize> for Within<LEAST, MOS
     }
 }
 
+impl<const LEAST: usize, const MOST: usize> std::str::FromStr for Within<LEAST, MOST> {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        text.parse().unwrap_or(usize::MAX).try_into()
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -106,6 +106,13 @@ impl TenantEntry {
 }
 
 impl Config {
+    /// One with a key, and no limits.
+    pub fn add_tenant(&mut self, name: &str, secret: String) {
+        let key = KeyEntry(Key { secret, name: None, rates: Rates::default() });
+        let entry = TenantEntry { keys: vec![Spanned::new(0..0, key)], ..TenantEntry::default() };
+        self.tenants.insert(name.into(), Spanned::new(0..0, entry));
+    }
+
     pub fn tenants(&self) -> Vec<Tenant> {
         self.tenants.iter().map(|(name, entry)| entry.get_ref().tenant(name)).collect()
     }

@@ -11,6 +11,15 @@ const MAX_LISTED: usize = 100;
 impl Config {
     pub(super) fn validate(&self) -> Result<(), Fault> {
         self.validate_models()?;
+        self.validate_access()
+    }
+
+    /// For a config that stands for a command line.
+    pub fn validate_callers(&self) -> anyhow::Result<()> {
+        self.validate_access().map_err(|Fault(_, message)| anyhow::anyhow!(message))
+    }
+
+    fn validate_access(&self) -> Result<(), Fault> {
         self.validate_tenants()?;
         match self.cors_origins.first() {
             Some(origin) if self.tenants.is_empty() => Err(Fault::at(

@@ -23,36 +23,34 @@ fn with_tenants() -> Server {
 #[test]
 fn every_route_but_health_needs_a_key() {
     let mut server = with_tenants();
-    let paths = [
-        "/",
-        "/generate",
-        "/invocations",
-        "/tokenize",
-        "/api/chat",
-        "/metrics",
-        "/health/../v1/models",
-        "/v1/models",
-        "/v1/models/m",
-        "/v1/completions",
-        "/v1/chat/completions",
-    ];
+    let openai = "/tokenize /detokenize /metrics /health/../v1/models /v1/models /v1/models/m /v1/completions \
+        /v1/chat/completions /v1/responses /v1/embeddings /v1/rerank /v2/rerank /rerank /v1/usage /admin/keys /new";
+    let others = "/ /generate /generate_stream /invocations /chat_tokenize /info /v1/messages /v1/messages/count_tokens \
+        /api/chat /api/generate /api/embed /api/embeddings /api/show /api/tags /api/ps /api/version";
     for key in [None, Some("key-"), Some("key-a3"), Some("")] {
         server.key = key;
-        for (method, path) in
-            paths.into_iter().flat_map(|path| ["GET", "POST", "OPTIONS"].map(|method| (method, path)))
-        {
-            let reply = server.request(method, path, &[], "{}");
-            assert_eq!(reply.error(401, "Bearer")["code"], "invalid_api_key");
-            assert_eq!(reply.header("www-authenticate"), Some("Bearer"));
+        for method in ["GET", "POST", "OPTIONS"] {
+            for path in openai.split(' ').chain(others.split(' ')) {
+                let reply = server.request(method, path, &[], "{}");
+                assert_eq!((reply.status, reply.header("www-authenticate")), (401, Some("Bearer")), "{path}");
+            }
+            assert_eq!(
+                server.request(method, "/v1/models", &[], "").error(401, "Bearer")["code"],
+                "invalid_api_key"
+            );
         }
+        assert_eq!(server.post("/generate", json!({})).text, "");
+        assert_eq!(server.post("/v1/messages", json!({})).json()["error"]["type"], "authentication_error");
+        assert!(server.post("/api/chat", json!({})).json()["error"].is_string());
         server.get("/health").ok();
+        server.get("/ping").ok();
     }
     server.key = None;
     server
         .request("GET", "/v1/models", &[("authorization", "bearer  key-a2"), ("host", "llm.example")], "")
         .ok();
     server.key = Some("key-a");
-    server.get("/generate").error(404, "/generate");
+    server.get("/new").error(404, "/new");
     server.get("/v1/completions").error(405, "POST");
     server.chat(json!({"messages": says("a private prompt")})).ok();
     assert!(!server.log().contains("key-") && !server.log().contains("private"));

@@ -94,7 +94,10 @@ fn every_form_of_message_reaches_the_prompt_behind_one_bos() {
     messages.push(json!({"role": "assistant", "content": null, "tool_calls": call}));
     let turns = ["system", "system", "user", "assistant", "tool"]
         .map(|role| format!("{{start}}{role}\nBe brief.\nUse metres.{{end}}\n"));
-    let expected = format!("{{bos}}{}{{start}}assistant\n{{end}}\n{{start}}assistant\n", turns.concat());
+    // This template would leave a call out.
+    let called = "<tool_call>\n{\"name\": \"f\", \"arguments\": {}}\n</tool_call>";
+    let expected =
+        format!("{{bos}}{}{{start}}assistant\n{called}{{end}}\n{{start}}assistant\n", turns.concat());
     assert_eq!(prompt_for(json!({"messages": messages})), expected);
 }
 

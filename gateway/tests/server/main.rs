@@ -4,6 +4,8 @@
 //! `real` need more, and are ignored unless asked for; `.ci/run` provides for them.
 
 mod access;
+mod agents;
+mod apis;
 mod chat;
 mod completions;
 mod conforming;

@@ -13,7 +13,7 @@ fn a_bad_field_is_named_with_its_allowed_values_before_any_engine_sees_it() {
     let server = Server::over(&fake, "", "");
     let tool = json!({"type": "function", "function": {"name": "f"}});
     for (fields, param, allowed) in cases(json!([
-        [{"model": null}, "model", "is required"],
+        [{"model": 7}, "model", "a string"],
         [{"messages": []}, "messages", "1 to 16384"],
         [{"messages": [{"role": "bot", "content": ""}]}, "messages[0].role", "system, developer, user"],
         [{"messages": [{"role": "user"}]}, "messages[0].content", "is required"],
@@ -39,10 +39,15 @@ fn a_bad_field_is_named_with_its_allowed_values_before_any_engine_sees_it() {
         [{"logit_bias": {"270": 1}}, "logit_bias", "0 to 269"],
         [{"stop_token_ids": [270]}, "stop_token_ids", "0 to 269"],
         [{"user": 7}, "user", "a string"],
-        [{"tools": [tool]}, "tools", "not supported"],
+        [{"tools": [tool, tool]}, "tools", "twice"],
+        [{"tools": [{"function": {"name": "a b"}}]}, "tools[0].function.name", "letters"],
+        [{"tools": [tool], "tool_choice": {"type": "function", "function": {"name": "g"}}}, "tool_choice", "not among"],
         [{"tool_choice": "required"}, "tool_choice", "`none` or `auto`"],
-        [{"response_format": {"type": "json_object"}}, "response_format", "the only type is `text`"],
-        [{"guided_regex": "a+"}, "guided_regex", "not supported"],
+        [{"response_format": {"type": "xml"}}, "response_format.type", "json_object"],
+        [{"guided_regex": "a("}, "guided_regex", "not valid"],
+        [{"guided_regex": "a", "guided_choice": ["a"]}, "guided_choice", "a second form"],
+        [{"guided_regex": "a", "ignore_eos": true}, "guided_regex", "`ignore_eos`"],
+        [{"guided_grammar": "root ::= 'a'"}, "guided_grammar", "a JSON schema"],
         [{"modalities": ["audio"]}, "modalities", "`text`"],
         [{"reasoning_effort": "high"}, "reasoning_effort", "no such setting"],
         [{"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs", "cannot replace `messages`"],

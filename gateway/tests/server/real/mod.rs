@@ -1,11 +1,13 @@
-//! Against real things: SmolLM2, transformers' outputs, OpenAI's schemas and client, llama-server and Ollama.
+//! Against real things: SmolLM2, transformers' outputs, the APIs' schemas and clients, llama-server and Ollama.
 
 mod alike;
+mod clients;
 mod conforming;
 mod llama_server;
 mod processes;
 mod reference;
 mod schema;
+mod templates;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -43,17 +45,4 @@ fn in_front_of(backends: &[(&str, &str)], more: &str) -> Server {
     let server = serve(&["--config", config.path().to_str().unwrap()]);
     eventually("the engines answer", || server.metric("backend_engines", "") > backends.len() as f64);
     server
-}
-
-#[test]
-#[ignore = "needs SmolLM2, and OPENAI_PYTHON: a Python with the openai package"]
-fn the_official_client_works() {
-    let server = serve(&[SMOL]);
-    let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/server/real/openai_client.py");
-    let output = Command::new(given("OPENAI_PYTHON"))
-        .arg(script)
-        .arg(format!("http://{}/v1", server.address))
-        .output()
-        .unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 }

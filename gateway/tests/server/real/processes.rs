@@ -18,6 +18,10 @@ pub struct Process {
 
 impl Process {
     pub fn llama_server(gguf: &str, slots: usize) -> Self {
+        Self::llama_server_with(gguf, slots, &[])
+    }
+
+    pub fn llama_server_with(gguf: &str, slots: usize, flags: &[&str]) -> Self {
         let (port, mut command) = (free_port(), Command::new(given("LLAMA_SERVER")));
         command.arg("-m").arg(given(gguf)).args([
             "--host",
@@ -28,7 +32,7 @@ impl Process {
             "k",
             "--metrics",
         ]);
-        command.args(["-np", &slots.to_string(), "-c", &(2048 * slots).to_string(), "-t", "1"]);
+        command.args(["-np", &slots.to_string(), "-c", &(2048 * slots).to_string(), "-t", "1"]).args(flags);
         Self::spawn(
             command,
             tempfile::tempdir().unwrap(),

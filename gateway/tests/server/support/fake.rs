@@ -18,6 +18,14 @@ pub enum Script {
     /// Streams tokens with this text until the gateway hangs up.
     Endless(String),
     Status(u16, String),
+    /// Each job is answered with the next of these ASCII texts, a byte a token, and the last is repeated.
+    Says(Vec<String>),
+    /// The same, with the text that this makes of each prompt.
+    Answers(fn(&str) -> String),
+}
+
+pub fn saying(texts: &[&str]) -> Script {
+    Script::Says(texts.iter().map(|text| text.to_string()).collect())
 }
 
 pub fn token(text: &str, id: u32, total: usize) -> Vec<u8> {
@@ -83,8 +91,13 @@ impl Fake {
                 let facts = json!({"default_generation_settings": {"n_ctx": Self::CONTEXT}, "data": [{"meta": {"n_vocab": 270}}]});
                 return play(Script::Status(200, facts.to_string()), socket);
             }
-            let script = shared.script.lock().unwrap().clone().unwrap();
-            shared.jobs.lock().unwrap().push(serde_json::from_slice(body)?);
+            let job: Value = serde_json::from_slice(body)?;
+            let script = match shared.script.lock().unwrap().as_mut().unwrap() {
+                Script::Says(texts) if texts.len() > 1 => Script::Says(vec![texts.remove(0)]),
+                Script::Answers(answer) => Script::Says(vec![answer(&super::spelled(&job["prompt"]))]),
+                script => script.clone(),
+            };
+            shared.jobs.lock().unwrap().push(job);
             shared.open.fetch_add(1, SeqCst);
             let played = play(script, socket);
             shared.open.fetch_sub(1, SeqCst);
@@ -138,6 +151,13 @@ fn play(script: Script, socket: &mut TcpStream) -> io::Result<()> {
             barrier.wait();
             write_apart(&second)
         }
+        Script::Says(texts) => {
+            let tokens = texts[0].chars().zip(1..).map(|(c, total)| token(&c.to_string(), c.into(), total));
+            let total = texts[0].len() + 1;
+            let end = [token("", super::ENDS[0], total), finished("eos", total)];
+            socket.write_all(&Vec::from_iter(tokens.chain(end)).concat())
+        }
+        Script::Answers(_) => unreachable!("it needs a prompt"),
         Script::Endless(text) => {
             (1..=Fake::CONTEXT).try_for_each(|total| socket.write_all(&token(&text, 1, total)))
         }

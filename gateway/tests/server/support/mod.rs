@@ -6,7 +6,7 @@ mod tiny;
 
 use std::time::{Duration, Instant};
 
-pub use fake::{Fake, Script, finished, token};
+pub use fake::{Fake, Script, finished, saying, token};
 pub use model::*;
 use serde_json::{Value, json};
 pub use server::{Reply, Server, roundhouse};

@@ -114,15 +114,19 @@ impl Server {
         self.request("GET", path, &[], "")
     }
 
+    pub fn post(&self, path: &str, body: Value) -> Reply {
+        self.request("POST", path, &[], body.to_string())
+    }
+
     /// A short greedy chat, but for `fields`.
     pub fn chat(&self, fields: Value) -> Reply {
         let body = json!({"model": "m", "messages": says("Hi"), "temperature": 0, "max_tokens": 8});
-        self.request("POST", "/v1/chat/completions", &[], merged(body, fields).to_string())
+        self.post("/v1/chat/completions", merged(body, fields))
     }
 
     pub fn complete(&self, fields: Value) -> Reply {
         let body = json!({"model": "m", "prompt": "A", "temperature": 0, "max_tokens": 8});
-        self.request("POST", "/v1/completions", &[], merged(body, fields).to_string())
+        self.post("/v1/completions", merged(body, fields))
     }
 
     /// Sends a completion request that has no limit, but for `fields`, and reads nothing.
@@ -179,12 +183,20 @@ impl Reply {
     /// A stream's events but for `[DONE]`, or the one object of a whole reply.
     #[track_caller]
     pub fn objects(&self) -> Vec<Value> {
-        if self.header("content-type") != Some("text/event-stream") {
-            return vec![self.json()];
-        }
+        let parse = |text: &str| serde_json::from_str::<Value>(text).expect(text);
+        let event = |event: &str| {
+            let (name, data) = event.split_once("data: ").expect(event);
+            let object = parse(data);
+            assert!(name.is_empty() || name == format!("event: {}\n", object["type"].as_str().unwrap()));
+            object
+        };
         let events =
             self.text.split_terminator("\n\n").filter(|event| ![":", "data: [DONE]"].contains(event));
-        events.map(|event| serde_json::from_str(event.strip_prefix("data: ").unwrap()).unwrap()).collect()
+        match self.header("content-type") {
+            Some("text/event-stream") => events.map(event).collect(),
+            Some("application/x-ndjson") => self.text.lines().map(parse).collect(),
+            _ => vec![self.json()],
+        }
     }
 
     /// All the pieces of one choice.

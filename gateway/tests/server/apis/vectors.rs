@@ -1,0 +1,70 @@
+//! Embeddings and reranking, over a remote engine.
+
+use std::io::Write;
+
+use base64::prelude::*;
+use serde_json::json;
+
+use super::*;
+
+/// A text's vector is `[its length, 4, 12]`, and its score a tenth of its length. The rows come last first.
+fn serving(entry: &str) -> Server {
+    let url = Fake::listen(|head, body, socket| {
+        let asked: Value = serde_json::from_slice(body).unwrap_or_default();
+        let texts = asked.get("input").or(asked.get("documents")).and_then(Value::as_array);
+        let rows = texts.into_iter().flatten().enumerate().rev().map(|(index, text)| {
+            let length = text.as_str().unwrap().len() as f32;
+            json!({"index": index, "embedding": [length, 4, 12], "relevance_score": length / 10.0})
+        });
+        let reply = match head.starts_with("GET") {
+            true => json!({"data": [{"id": "e"}]}),
+            false => json!({"data": Value::from_iter(rows), "usage": {"prompt_tokens": 7}}),
+        };
+        write!(socket, "HTTP/1.1 200 OK\r\nconnection: close\r\n\r\n{reply}")
+    });
+    let config =
+        format!("backends.a = {{ driver = 'openai', url = '{url}' }}\n[models.m]\nbackends = ['a']\n{entry}");
+    Server::with_config(&Model::random(), &config)
+}
+
+/// A17
+#[test]
+fn vectors_come_in_order_as_numbers_or_base64_and_can_be_shortened() {
+    let server = serving("");
+    let embed = |fields| server.post("/v1/embeddings", merged(json!({"model": "m", "input": "abc"}), fields));
+    let many = embed(json!({"input": Vec::from_iter((1..=70).map(|length| "a".repeat(length)))})).json();
+    assert!((0..70).all(|index| many["data"][index]["embedding"][0] == index as f64 + 1.0), "{many}");
+    assert_eq!(
+        (&many["usage"]["prompt_tokens"], server.metric("tokens_total", "prompt")),
+        (&json!(21), 21.0)
+    );
+    let packed = embed(json!({"encoding_format": "base64"})).json()["data"][0]["embedding"].take();
+    assert_eq!(
+        BASE64_STANDARD.decode(packed.as_str().unwrap()).unwrap(),
+        [3f32, 4.0, 12.0].map(f32::to_le_bytes).concat()
+    );
+    assert_eq!(embed(json!({"dimensions": 2})).json()["data"][0]["embedding"], json!([0.6, 0.8]));
+    embed(json!({"dimensions": 4})).error(400, "at most 3");
+    let unit = server.post("/api/embed", json!({"model": "m", "input": ["abc"]})).json();
+    assert!((unit["embeddings"][0][2].as_f64().unwrap() - 12.0 / 13.0).abs() < 1e-6, "{unit}");
+}
+
+/// E07
+#[test]
+fn token_ids_are_refused_unless_the_model_takes_them() {
+    let embed = |server: Server| server.post("/v1/embeddings", json!({"model": "m", "input": [[72, 105]]}));
+    embed(serving("tokenizer = 'tiny'")).error(400, "check_embedding_ctx_length=False");
+    assert_eq!(
+        embed(serving("tokenizer = 'tiny'\nallow_token_ids = true")).json()["data"][0]["embedding"][0],
+        2.0
+    );
+}
+
+#[test]
+fn documents_are_ranked_best_first() {
+    let body = json!({"model": "m", "query": "q", "documents": ["a", {"text": "abcde"}, "ab"], "top_n": 2});
+    let results = serving("").post("/v1/rerank", body.clone()).json()["results"].take();
+    assert_eq!(results[0], json!({"index": 1, "relevance_score": 0.5, "document": {"text": "abcde"}}));
+    assert_eq!((&results[1]["index"], &results[2]), (&json!(2), &json!(null)));
+    assert_eq!(Server::of(&Model::random()).post("/v1/rerank", body).error(400, "")["param"], "model");
+}
