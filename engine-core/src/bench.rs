@@ -218,7 +218,7 @@ impl Bench<'_> {
 /// With greedy sampling. As in the engine, a GPU is given the next step before this one is waited for.
 fn time_step(model: &mut impl Model, batch: &Batch, runs: usize) -> Result<f64> {
     let greedy = Sampler::GREEDY;
-    let draw = Draw { sampler: &greedy, seen: &[], banned: &[], random: 0.0, forced: None, logprobs: None };
+    let draw = Draw::plain(&greedy, 0.0);
     let (draws, mut drawn, mut under_way) =
         (vec![draw; batch.wanted.len()], vec![None; batch.wanted.len()], false);
     let seconds = median_seconds(runs, || {

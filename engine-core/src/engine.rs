@@ -6,11 +6,12 @@ use std::thread::{self, JoinHandle, Thread};
 use anyhow::{Result, anyhow};
 use tokio::sync::Semaphore;
 
+use crate::guide::{Maskers, Masks};
 use crate::models::Model;
 use crate::scheduler::{Capacity, Scheduler};
 use crate::sequence::{CHANNEL, Sequence};
 use crate::worker::Worker;
-use crate::{Job, Outputs};
+use crate::{Guide, Job, Outputs};
 
 pub struct Engine {
     limits: Limits,
@@ -57,6 +58,9 @@ pub struct Load {
     /// Room held by sequences; prefixes that are only cached do not count.
     pub kv_tokens: usize,
     pub preemptions: u64,
+    /// Tokens that were computed on a guess, and those of them that were right.
+    pub drafted: u64,
+    pub confirmed: u64,
 }
 
 #[derive(Debug, PartialEq)]
@@ -76,6 +80,7 @@ impl Engine {
         let worker = Worker {
             model,
             scheduler: Scheduler::new(capacity),
+            maskers: Maskers::spawn()?,
             arrivals: inbox,
             load: load.clone(),
             secret,
@@ -107,7 +112,13 @@ impl Engine {
             .then(|| *self.load.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
-    pub fn submit(&self, mut job: Job) -> Result<Outputs, Refusal> {
+    pub fn submit(&self, job: Job) -> Result<Outputs, Refusal> {
+        self.submit_guided(job, None)
+    }
+
+    /// With a guide, a stop token can be drawn only where it lets the text end, and the job stops when the
+    /// text is complete, even short of `min_tokens`.
+    pub fn submit_guided(&self, mut job: Job, guide: Option<Box<dyn Guide>>) -> Result<Outputs, Refusal> {
         let biased = job.sampler.logit_bias.iter().map(|(token, _)| token);
         let mut tokens = job.prompt.iter().chain(&job.stop_tokens).chain(&job.banned_tokens).chain(biased);
         if let Some(token) = tokens.find(|token| **token as usize >= self.limits.vocabulary) {
@@ -121,7 +132,8 @@ impl Engine {
 
         let place = self.places.clone().try_acquire_owned().map_err(|_| Refusal::QueueFull)?;
         let (sender, receiver) = tokio::sync::mpsc::channel(CHANNEL);
-        self.arrivals.send(Sequence::new(job, sender, place)).map_err(|_| Refusal::Stopped)?;
+        let masks = guide.map(|guide| Masks::new(guide, &job, self.limits.vocabulary));
+        self.arrivals.send(Sequence::new(job, masks, sender, place)).map_err(|_| Refusal::Stopped)?;
         let worker = self.worker.thread.clone();
         worker.unpark();
         Ok(Outputs { receiver, worker })
@@ -159,8 +171,12 @@ mod tests {
     /// An engine that runs one sequence in a step.
     fn engine() -> Engine {
         let limits = Limits { vocabulary: 3, context: 320, kv_tokens: 640, running: 1, sequences: 4 };
-        Engine::start(Faulty::default(), Capacity { blocks: 40, step_tokens: 8, sequences: 1 }, limits)
-            .unwrap()
+        Engine::start(
+            Faulty::default(),
+            Capacity { blocks: 40, step_tokens: 8, sequences: 1, draft: 0 },
+            limits,
+        )
+        .unwrap()
     }
 
     fn job(token: u32) -> Job {

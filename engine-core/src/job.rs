@@ -40,9 +40,11 @@ pub enum Output {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Ending {
-    /// The last token was a stop token.
+    /// The last token was a stop token, or completed the grammar.
     Stop,
     Length,
+    /// The grammar could not be followed any further.
+    Stuck,
     Failed(&'static str),
 }
 

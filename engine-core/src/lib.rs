@@ -5,7 +5,9 @@
 mod bench;
 mod config;
 mod doctor;
+mod drafter;
 mod engine;
+mod guide;
 mod job;
 mod load;
 mod models;
@@ -20,6 +22,7 @@ pub use bench::bench;
 pub use config::check_config;
 pub use doctor::doctor;
 pub use engine::{Engine, Limits, Load, Refusal};
+pub use guide::{Guide, Standing};
 pub use job::{Ending, Job, Output, Outputs};
 pub use load::{KvCacheType, Options, Quantize};
 pub use placement::Placement;

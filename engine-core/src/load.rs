@@ -173,8 +173,12 @@ impl Engine {
             kv_tokens = size_pool(device)?;
             Ok(kv_tokens.div_ceil(BLOCK_TOKENS))
         })?;
-        let capacity =
-            Capacity { blocks: model.blocks, step_tokens: layout.step_tokens, sequences: layout.sequences };
+        let capacity = Capacity {
+            blocks: model.blocks,
+            step_tokens: layout.step_tokens,
+            sequences: layout.sequences,
+            draft: 0,
+        };
         let limits = Limits {
             vocabulary: config.vocabulary,
             context: config.window.min(kv_tokens),

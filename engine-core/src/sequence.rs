@@ -3,7 +3,9 @@
 use roundhouse_kernels::{Draw, Drawn};
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 
-use crate::{Ending, Job, Output};
+use crate::drafter::Drafter;
+use crate::guide::Masks;
+use crate::{Ending, Job, Output, Standing};
 
 /// Outputs that a job may be ahead of its reader.
 pub(crate) const CHANNEL: usize = 64;
@@ -11,14 +13,21 @@ pub(crate) const CHANNEL: usize = 64;
 /// `Token`, and `Ended`.
 const OUTPUTS_UNDER_WAY: usize = 4;
 
+/// For penalties: tokens in ascending order, and how often each was generated.
+type Seen = Vec<(u32, u32)>;
+
 pub(crate) struct Sequence {
     job: Job,
     sender: mpsc::Sender<Output>,
     /// Its place in the engine's bounded queue.
     place: OwnedSemaphorePermit,
     generated: usize,
-    /// For penalties: tokens in ascending order, and how often each was generated.
-    seen: Option<Vec<(u32, u32)>>,
+    seen: Option<Seen>,
+    /// What `seen` would be after each token of this step's draft.
+    seen_ahead: Vec<Seen>,
+    /// Away while they are computed.
+    masks: Option<Masks>,
+    pub(crate) drafter: Drafter,
     /// The banned tokens and the stop tokens.
     banned_early: Vec<u32>,
     scores: Vec<Drawn>,
@@ -26,7 +35,12 @@ pub(crate) struct Sequence {
 }
 
 impl Sequence {
-    pub(crate) fn new(mut job: Job, sender: mpsc::Sender<Output>, place: OwnedSemaphorePermit) -> Self {
+    pub(crate) fn new(
+        mut job: Job,
+        masks: Option<Masks>,
+        sender: mpsc::Sender<Output>,
+        place: OwnedSemaphorePermit,
+    ) -> Self {
         let sampler = &job.sampler;
         let penalised =
             [sampler.repetition_penalty - 1.0, sampler.presence_penalty, sampler.frequency_penalty]
@@ -39,7 +53,19 @@ impl Sequence {
         });
         job.logprobs = job.logprobs.or(job.score_prompt.then_some(0));
         let banned_early = [&job.banned_tokens[..], &job.stop_tokens].concat();
-        Self { job, sender, place, generated: 0, seen, banned_early, scores: Vec::new(), ending: None }
+        Self {
+            job,
+            sender,
+            place,
+            generated: 0,
+            seen,
+            seen_ahead: Vec::new(),
+            masks,
+            drafter: Drafter::default(),
+            banned_early,
+            scores: Vec::new(),
+            ending: None,
+        }
     }
 
     pub(crate) fn job(&self) -> &Job {
@@ -60,18 +86,50 @@ impl Sequence {
         self.ending.is_none() && (1..self.job.max_tokens).contains(&generated)
     }
 
-    /// Whether a draw depends on the token before it.
-    pub(crate) fn is_penalised(&self) -> bool {
-        self.seen.is_some()
+    /// The longest draft whose tokens the job could still take, and its reader find room for.
+    pub(crate) fn room_for_draft(&self) -> usize {
+        let tokens = (self.job.max_tokens - self.generated).saturating_sub(1);
+        tokens.min(self.sender.capacity().saturating_sub(OUTPUTS_UNDER_WAY))
+    }
+
+    /// The position whose logits yield the next token.
+    pub(crate) fn next_position(&self) -> usize {
+        self.job.prompt.len() + self.generated - 1
+    }
+
+    /// Gets ready to draw the next token, and one after each of `draft`. Masks that this returns must be
+    /// computed and given back first.
+    pub(crate) fn prepare(&mut self, draft: &[u32]) -> Option<Masks> {
+        if let Some(seen) = &self.seen {
+            self.seen_ahead.resize_with(self.seen_ahead.len().max(draft.len()), Seen::new);
+            let mut before = seen;
+            for (after, token) in self.seen_ahead.iter_mut().zip(draft) {
+                after.clone_from(before);
+                count(after, *token);
+                before = after;
+            }
+        }
+        let mut masks = self.masks.take()?;
+        masks.aim(self.next_position(), draft);
+        Some(masks)
+    }
+
+    pub(crate) fn give_back(&mut self, masks: Option<Masks>) {
+        if masks.is_none() {
+            self.end(Ending::Stuck);
+        }
+        self.masks = masks;
     }
 
     /// What to do with the logits at `position`.
     pub(crate) fn draw(&self, position: usize) -> Draw<'_> {
         let job = &self.job;
         let generated = (position + 1).saturating_sub(job.prompt.len());
+        let ahead = generated.checked_sub(self.generated + 1).and_then(|row| self.seen_ahead.get(row));
         Draw {
             sampler: &job.sampler,
-            seen: self.seen.as_deref().unwrap_or_default(),
+            seen: ahead.or(self.seen.as_ref()).map_or(&[], Vec::as_slice),
+            allowed: self.mask(position).map(|(mask, _)| mask),
             banned: if generated < job.min_tokens { &self.banned_early } else { &job.banned_tokens },
             random: uniform(job.seed, position),
             forced: job.prompt.get(position + 1).copied(),
@@ -79,32 +137,50 @@ impl Sequence {
         }
     }
 
+    fn mask(&self, position: usize) -> Option<(&[u32], Standing)> {
+        self.masks.as_ref()?.at(position)
+    }
+
     /// Takes the result of that draw.
     pub(crate) fn accept(&mut self, position: usize, drawn: Option<Drawn>, cached_tokens: usize) {
-        let Some(drawn) = drawn.filter(|_| self.ending.is_none()) else {
-            self.end(Ending::Failed("the model's output was not a number, or no token was allowed"));
-            return;
-        };
-        if position + 1 < self.job.prompt.len() {
-            self.scores.push(drawn);
+        const NO_TOKEN: Ending =
+            Ending::Failed("the model's output was not a number, or no token was allowed");
+        if self.ending.is_some() {
             return;
         }
-        if self.generated == 0 {
+        if position + 1 < self.job.prompt.len() {
+            return match drawn {
+                Some(drawn) => self.scores.push(drawn),
+                None => self.end(NO_TOKEN),
+            };
+        }
+        let standing = self.mask(position).map_or(Standing::Open, |(_, standing)| standing);
+        if self.generated == 0 && (drawn.is_some() || standing == Standing::Complete) {
             let scores = std::mem::take(&mut self.scores);
             self.send(Output::Prefilled { cached_tokens, scores });
         }
-        let token = drawn.token;
-        if self.generated < self.job.max_tokens {
-            self.generated += 1;
-            self.count(token);
-            self.send(Output::Token(drawn));
-            if self.job.stop_tokens.contains(&token) {
-                self.end(Ending::Stop);
-            }
+        match drawn {
+            None => self.end(ending(standing).unwrap_or(NO_TOKEN)),
+            Some(drawn) if self.generated < self.job.max_tokens => self.emit(drawn),
+            Some(_) => {}
         }
         if self.generated == self.job.max_tokens {
             self.end(Ending::Length);
         }
+    }
+
+    fn emit(&mut self, drawn: Drawn) {
+        let token = drawn.token;
+        self.generated += 1;
+        if let Some(seen) = &mut self.seen {
+            count(seen, token);
+        }
+        self.send(Output::Token(drawn));
+        self.ending = if self.job.stop_tokens.contains(&token) {
+            Some(Ending::Stop)
+        } else {
+            self.masks.as_mut().and_then(|masks| ending(masks.guide.advance(token)))
+        };
     }
 
     /// The first ending holds.
@@ -120,18 +196,24 @@ impl Sequence {
         }
     }
 
-    fn count(&mut self, token: u32) {
-        if let Some(seen) = &mut self.seen {
-            match seen.binary_search_by_key(&token, |(token, _)| *token) {
-                Ok(index) => seen[index].1 += 1,
-                Err(index) => seen.insert(index, (token, 1)),
-            }
-        }
-    }
-
     /// There is room, since the job was not paused; so this fails only if the reader has left.
     fn send(&self, output: Output) {
         let _ = self.sender.try_send(output);
+    }
+}
+
+fn count(seen: &mut Seen, token: u32) {
+    match seen.binary_search_by_key(&token, |(token, _)| *token) {
+        Ok(index) => seen[index].1 += 1,
+        Err(index) => seen.insert(index, (token, 1)),
+    }
+}
+
+fn ending(standing: Standing) -> Option<Ending> {
+    match standing {
+        Standing::Open | Standing::MayEnd => None,
+        Standing::Complete => Some(Ending::Stop),
+        Standing::Stuck => Some(Ending::Stuck),
     }
 }
 

@@ -38,12 +38,21 @@ pub struct Draw<'a> {
     /// the prompt.
     pub seen: &'a [(u32, u32)],
     pub banned: &'a [u32],
+    /// A bit for each token, lowest first: only those whose bit is set can be drawn.
+    pub allowed: Option<&'a [u32]>,
     /// A uniform number in `[0, 1)`.
     pub random: f64,
     /// Takes this token instead of choosing one, to score a prompt.
     pub forced: Option<u32>,
     /// Reports logprobs, with this many alternatives.
     pub logprobs: Option<u8>,
+}
+
+impl<'a> Draw<'a> {
+    /// A draw that nothing but `sampler` restricts.
+    pub fn plain(sampler: &'a Sampler, random: f64) -> Self {
+        Self { sampler, seen: &[], banned: &[], allowed: None, random, forced: None, logprobs: None }
+    }
 }
 
 /// A token, with the model's own logprobs, from before any step of the [`Sampler`], if they were

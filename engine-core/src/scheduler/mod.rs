@@ -4,6 +4,7 @@
 //! the sequences whose computed length is behind their known length.
 
 mod blocks;
+mod slot;
 #[cfg(test)]
 mod tests;
 
@@ -12,6 +13,7 @@ use std::ops::Range;
 use roundhouse_kernels::{BLOCK_TOKENS, Batch};
 
 use self::blocks::{Blocks, Digest};
+use self::slot::Slot;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Capacity {
@@ -19,73 +21,8 @@ pub(crate) struct Capacity {
     pub(crate) step_tokens: usize,
     /// Sequences in a step, and rows of logits.
     pub(crate) sequences: usize,
-}
-
-/// A sequence, and the caller's `state` for it. It must fit in the pool on its own.
-pub(crate) struct Slot<T> {
-    pub(crate) state: T,
-    /// Counts up in the order of arrival.
-    pub(crate) id: u64,
-    /// A paused sequence is not computed, and is the first to lose its blocks.
-    pub(crate) paused: bool,
-    tokens: Vec<u32>,
-    /// The last token is only a stand-in, for the result of this draw of the step that is running.
-    awaited: Option<usize>,
-    computed: usize,
-    /// The first position whose logits are still wanted. Nothing from there on is taken from the cache.
-    wanted_from: usize,
-    /// Empty while the sequence waits.
-    table: Vec<u32>,
-    /// The key of the first digest; sequences with different roots share nothing.
-    root: Digest,
-    digests: Vec<Digest>,
-    cached: Option<usize>,
-}
-
-impl<T> Slot<T> {
-    /// Tokens that the cache held when the sequence first ran.
-    pub(crate) fn cached(&self) -> usize {
-        self.cached.unwrap_or(0)
-    }
-
-    /// Lets the next step be planned before the token that it goes on from is known.
-    pub(crate) fn expect(&mut self, draw: usize) {
-        self.tokens.push(0);
-        self.awaited = Some(draw);
-    }
-
-    /// Adds a token, or fills in the one that is expected.
-    pub(crate) fn push(&mut self, token: u32) {
-        if self.awaited.take().is_some() {
-            self.tokens.pop();
-        }
-        self.tokens.push(token);
-        self.digest_full_blocks();
-    }
-
-    pub(crate) fn is_expecting(&self) -> bool {
-        self.awaited.is_some()
-    }
-
-    /// Whether all its logits have been computed, and no token has been added since.
-    pub(crate) fn is_exhausted(&self) -> bool {
-        self.wanted_from == self.tokens.len()
-    }
-
-    fn digest_full_blocks(&mut self) {
-        for block in &self.tokens.as_chunks::<BLOCK_TOKENS>().0[self.digests.len()..] {
-            let parent = self.digests.last().unwrap_or(&self.root);
-            self.digests.push(blake3::keyed_hash(parent, block.map(u32::to_le_bytes).as_flattened()).into());
-        }
-    }
-
-    fn is_running(&self) -> bool {
-        !self.table.is_empty()
-    }
-
-    fn blocks_needed(&self) -> usize {
-        self.tokens.len().div_ceil(BLOCK_TOKENS)
-    }
+    /// The most tokens that a sequence computes on a guess in one step.
+    pub(crate) draft: usize,
 }
 
 /// One sequence's part of a step.
@@ -93,6 +30,8 @@ pub(crate) struct Share {
     pub(crate) slot: usize,
     /// The positions that yield logits. It ends where the computed tokens do, and may be empty.
     pub(crate) wanted: Range<usize>,
+    /// This many tokens of the slot's draft come after them, and yield logits too.
+    pub(crate) drafted: usize,
 }
 
 #[derive(Default)]
@@ -102,12 +41,14 @@ pub(crate) struct Plan {
 }
 
 pub(crate) struct Scheduler<T> {
-    capacity: Capacity,
+    pub(crate) capacity: Capacity,
     blocks: Blocks,
     /// In the order of arrival.
     pub(crate) slots: Vec<Slot<T>>,
     arrivals: u64,
     pub(crate) preemptions: u64,
+    pub(crate) drafted: u64,
+    pub(crate) confirmed: u64,
 }
 
 impl<T> Scheduler<T> {
@@ -118,27 +59,14 @@ impl<T> Scheduler<T> {
             slots: Vec::new(),
             arrivals: 0,
             preemptions: 0,
+            drafted: 0,
+            confirmed: 0,
         }
     }
 
     pub(crate) fn add(&mut self, tokens: Vec<u32>, wanted_from: usize, root: Digest, state: T) {
-        let (table, digests) = (Vec::new(), Vec::new());
         self.arrivals += 1;
-        let mut slot = Slot {
-            state,
-            id: self.arrivals,
-            awaited: None,
-            paused: false,
-            tokens,
-            computed: 0,
-            wanted_from,
-            table,
-            root,
-            digests,
-            cached: None,
-        };
-        slot.digest_full_blocks();
-        self.slots.push(slot);
+        self.slots.push(Slot::new(self.arrivals, tokens, wanted_from, root, state));
     }
 
     /// Takes out the sequences that are `done`, and frees their blocks.
@@ -149,10 +77,14 @@ impl<T> Scheduler<T> {
         })
     }
 
-    /// `None` if it has been removed.
-    pub(crate) fn find(&mut self, id: u64) -> Option<&mut Slot<T>> {
-        let index = self.slots.binary_search_by_key(&id, |slot| slot.id).ok()?;
-        Some(&mut self.slots[index])
+    /// Its index, unless it has been removed.
+    pub(crate) fn find(&self, id: u64) -> Option<usize> {
+        self.slots.binary_search_by_key(&id, |slot| slot.id).ok()
+    }
+
+    /// Tokens that the next step would compute if it had room for all.
+    pub(crate) fn backlog(&self) -> usize {
+        self.slots.iter().filter(|slot| !slot.paused).map(Slot::backlog).sum()
     }
 
     pub(crate) fn running(&self) -> usize {
@@ -168,6 +100,8 @@ impl<T> Scheduler<T> {
         plan.shares.clear();
         let mut active = self.slots.iter().filter(|slot| slot.is_running() && !slot.paused).count();
         let mut admitting = true;
+        // A guess never takes the row of a token that is known.
+        let mut spare = self.capacity.sequences.min(self.capacity.step_tokens).saturating_sub(self.backlog());
         for index in 0..self.slots.len() {
             let tokens_left = self.capacity.step_tokens - plan.batch.tokens.len();
             let logits_left = self.capacity.sequences - plan.batch.wanted.len();
@@ -190,28 +124,61 @@ impl<T> Scheduler<T> {
 
             let slot = &self.slots[index];
             if slot.is_running() {
-                let end =
-                    slot.tokens.len().min(slot.computed + tokens_left).min(slot.wanted_from + logits_left);
+                let known = slot.tokens.len();
+                let end = known.min(slot.computed + tokens_left).min(slot.wanted_from + logits_left);
                 let wanted = slot.wanted_from.min(end)..end;
-                plan.batch.push(&slot.tokens[slot.computed..end], slot.computed, &slot.table, wanted.len());
-                if let Some(draw) = slot.awaited.filter(|_| end == slot.tokens.len()) {
+                let drafted = if end == known { self.fit_draft(index, spare) } else { 0 };
+                spare -= drafted;
+
+                let slot = &mut self.slots[index];
+                slot.tokens.extend_from_slice(&slot.draft[..drafted]);
+                let tokens = &slot.tokens[slot.computed..end + drafted];
+                plan.batch.push(tokens, slot.computed, &slot.table, wanted.len() + drafted);
+                slot.tokens.truncate(known);
+                if let Some(draw) = slot.awaited.filter(|_| end == known) {
                     plan.batch.carried.push((plan.batch.tokens.len() - 1, draw));
                 }
-                plan.shares.push(Share { slot: index, wanted });
+                plan.shares.push(Share { slot: index, wanted, drafted });
             }
         }
     }
 
+    /// How much of a sequence's draft fits in `rows`, and in blocks that nobody holds.
+    fn fit_draft(&mut self, index: usize, rows: usize) -> usize {
+        let slot = &mut self.slots[index];
+        let (known, drafted) = (slot.tokens.len(), slot.draft.len().min(rows));
+        let missing = slot.table.len()..(known + drafted).div_ceil(BLOCK_TOKENS);
+        slot.table.extend(missing.map_while(|_| self.blocks.allocate()));
+        drafted.min(slot.table.len() * BLOCK_TOKENS - known)
+    }
+
     /// Records that the plan's tokens were computed, once all of them are known. The caller then pushes,
-    /// or expects, the tokens it drew.
+    /// or expects, the tokens it drew, and confirms those of the drafts, before it plans again.
     pub(crate) fn commit(&mut self, plan: &Plan) {
         for share in &plan.shares {
-            let (slot, end) = (&mut self.slots[share.slot], share.wanted.end);
-            for block in slot.computed / BLOCK_TOKENS..end / BLOCK_TOKENS {
-                self.blocks.publish(slot.table[block], slot.digests[block]);
-            }
-            (slot.computed, slot.wanted_from) = (end, slot.wanted_from.max(end));
+            self.drafted += share.drafted as u64;
+            self.mark_computed(share.slot, share.wanted.end);
         }
+    }
+
+    /// Whether `token`, which the last step computed on a guess at `position`, is the one that was just
+    /// pushed. If so it counts as computed.
+    pub(crate) fn confirm(&mut self, index: usize, position: usize, token: u32) -> bool {
+        let slot = &self.slots[index];
+        let right = slot.computed == position && slot.tokens[position..] == [token];
+        if right {
+            self.confirmed += 1;
+            self.mark_computed(index, position + 1);
+        }
+        right
+    }
+
+    fn mark_computed(&mut self, index: usize, end: usize) {
+        let slot = &mut self.slots[index];
+        for block in slot.computed / BLOCK_TOKENS..end / BLOCK_TOKENS {
+            self.blocks.publish(slot.table[block], slot.digests[block]);
+        }
+        (slot.computed, slot.wanted_from) = (end, slot.wanted_from.max(end));
     }
 
     fn reusable(&self, index: usize) -> &[Digest] {

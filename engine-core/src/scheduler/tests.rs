@@ -28,7 +28,7 @@ fn kv(tenant: u8, tokens: &[u32]) -> impl Iterator<Item = u64> {
 
 impl Simulation {
     fn new(blocks: usize, step_tokens: usize, sequences: usize) -> Self {
-        let scheduler = Scheduler::new(Capacity { blocks, step_tokens, sequences });
+        let scheduler = Scheduler::new(Capacity { blocks, step_tokens, sequences, draft: 0 });
         Self { scheduler, pool: vec![[0; BLOCK_TOKENS]; blocks], plan: Plan::default() }
     }
 

@@ -1,7 +1,8 @@
 //! The engine's thread: plan a step, run it, deliver its tokens.
 //!
 //! Where the device works on its own, each step is planned and submitted while the one before it runs.
-//! A sequence that then turns out to have ended has had one token computed in vain.
+//! A sequence that then turns out to have ended has had one token computed in vain. A step is not
+//! overlapped with the next where a draft is in sight, since a draft goes on from the last token.
 
 #[cfg(test)]
 mod tests;
@@ -13,14 +14,17 @@ use std::sync::{Arc, Mutex, PoisonError};
 use anyhow::Result;
 use roundhouse_kernels::{BLOCK_TOKENS, Draw, Drawn};
 
+use crate::drafter::MAX_DRAFT;
+use crate::guide::Maskers;
 use crate::models::Model;
-use crate::scheduler::{Plan, Scheduler};
+use crate::scheduler::{Plan, Scheduler, Share};
 use crate::sequence::Sequence;
 use crate::{Ending, Load};
 
 pub(crate) struct Worker<M> {
     pub(crate) model: M,
     pub(crate) scheduler: Scheduler<Sequence>,
+    pub(crate) maskers: Maskers,
     pub(crate) arrivals: Receiver<Sequence>,
     pub(crate) load: Arc<Mutex<Load>>,
     /// Keys the prefix cache's digests, so that nobody can construct a collision.
@@ -30,10 +34,16 @@ pub(crate) struct Worker<M> {
 /// The draws of the last step, until they are delivered.
 #[derive(Default)]
 struct Pending {
-    /// Each one's sequence and position.
-    rows: Vec<(u64, usize)>,
+    rows: Vec<Row>,
     drawn: Vec<Option<Drawn>>,
     on_device: bool,
+}
+
+struct Row {
+    sequence: u64,
+    position: usize,
+    /// The token at that position, if it was only a guess.
+    guess: Option<u32>,
 }
 
 impl<M: Model> Worker<M> {
@@ -45,11 +55,15 @@ impl<M: Model> Worker<M> {
             for slot in &mut self.scheduler.slots {
                 slot.paused = slot.state.reader_is_behind() || slot.is_exhausted();
             }
+            let drafting = self.draft();
             self.scheduler.plan(&mut plan);
             self.publish_load();
             over.into_iter().for_each(Sequence::close);
             if !plan.shares.is_empty() {
                 self.step(&plan, &mut pending)?;
+                if drafting || !pending.on_device {
+                    self.deliver(&mut pending)?;
+                }
             } else if pending.on_device {
                 self.deliver(&mut pending)?;
             } else {
@@ -73,24 +87,57 @@ impl<M: Model> Worker<M> {
         }
     }
 
+    /// Gives the sequences that are decoding their drafts. True if any has one, or would have if its last
+    /// token were known.
+    fn draft(&mut self) -> bool {
+        let most = self.scheduler.capacity.draft.min(MAX_DRAFT);
+        if most == 0 {
+            return false;
+        }
+        let (batch, mut drafting) = (self.scheduler.backlog(), false);
+        for slot in &mut self.scheduler.slots {
+            let mut draft = std::mem::take(&mut slot.draft);
+            draft.clear();
+            if !slot.paused && slot.backlog() == 1 {
+                let (known, (sequence, tokens)) = (!slot.is_expecting(), slot.parts());
+                let guess = sequence.drafter.draft(tokens, most.min(sequence.room_for_draft()), batch);
+                drafting |= !guess.is_empty();
+                draft.extend(guess.iter().filter(|_| known));
+            }
+            slot.draft = draft;
+        }
+        drafting
+    }
+
     fn step(&mut self, plan: &Plan, pending: &mut Pending) -> Result<()> {
+        if !pending.on_device {
+            self.prepare_draws(plan);
+        }
+        let forwarded = catch_unwind(AssertUnwindSafe(|| self.model.forward(&plan.batch)));
+        if pending.on_device {
+            // Masks and penalties need the last step's tokens. The device has this step to work on meanwhile.
+            self.deliver(pending)?;
+            self.prepare_draws(plan);
+        }
+        while let Some((slot, masks)) = self.maskers.next()? {
+            self.scheduler.slots[slot].state.give_back(masks);
+        }
+
         let rows = || {
-            plan.shares.iter().flat_map(|share| share.wanted.clone().map(|position| (share.slot, position)))
+            plan.shares.iter().flat_map(|share| {
+                (share.wanted.start..share.wanted.end + share.drafted).map(move |position| (share, position))
+            })
         };
-        let outcome = catch_unwind(AssertUnwindSafe(|| {
-            self.model.forward(&plan.batch);
-            let draws: Vec<Draw> =
-                rows().map(|(slot, position)| self.scheduler.slots[slot].state.draw(position)).collect();
+        let sample = || {
+            let draw = |(share, position): (&Share, _)| self.scheduler.slots[share.slot].state.draw(position);
+            let draws: Vec<Draw> = rows().map(draw).collect();
             if self.model.start_sample(&draws) {
                 return Ok(true);
             }
             pending.drawn.resize(draws.len(), None);
             self.model.sample(&draws, &mut pending.drawn).map(|()| false)
-        }));
-        if pending.on_device {
-            self.deliver(pending)?;
-        }
-        let Ok(started) = outcome else {
+        };
+        let Ok(started) = forwarded.and_then(|()| catch_unwind(AssertUnwindSafe(sample))) else {
             // Nothing is committed, so no half-written block can enter the cache.
             for share in &plan.shares {
                 self.scheduler.slots[share.slot].state.end(Ending::Failed("a step of the engine failed"));
@@ -99,16 +146,27 @@ impl<M: Model> Worker<M> {
         };
         pending.on_device = started?;
         self.scheduler.commit(plan);
-        let mut needed_now = !pending.on_device;
-        for (draw, (slot, position)) in rows().enumerate() {
-            let slot = &mut self.scheduler.slots[slot];
-            pending.rows.push((slot.id, position));
-            if slot.state.goes_on_after(position) {
+        for (draw, (share, position)) in rows().enumerate() {
+            let slot = &mut self.scheduler.slots[share.slot];
+            let guess = position.checked_sub(share.wanted.end).map(|index| slot.draft[index]);
+            pending.rows.push(Row { sequence: slot.id, position, guess });
+            if guess.is_none() && slot.state.goes_on_after(position) {
                 slot.expect(draw);
-                needed_now |= slot.state.is_penalised();
             }
         }
-        if needed_now { self.deliver(pending) } else { Ok(()) }
+        Ok(())
+    }
+
+    fn prepare_draws(&mut self, plan: &Plan) {
+        for share in &plan.shares {
+            let slot = &mut self.scheduler.slots[share.slot];
+            if !slot.state.is_over()
+                && share.wanted.contains(&slot.state.next_position())
+                && let Some(masks) = slot.state.prepare(&slot.draft[..share.drafted])
+            {
+                self.maskers.start(share.slot, masks);
+            }
+        }
     }
 
     fn deliver(&mut self, pending: &mut Pending) -> Result<()> {
@@ -116,9 +174,15 @@ impl<M: Model> Worker<M> {
             pending.drawn.resize(pending.rows.len(), None);
             self.model.finish_sample(&mut pending.drawn)?;
         }
-        for ((id, position), drawn) in pending.rows.drain(..).zip(pending.drawn.drain(..)) {
-            let Some(slot) = self.scheduler.find(id) else { continue };
-            if slot.is_expecting() && position + 1 >= slot.state.job().prompt.len() {
+        for (Row { sequence, position, guess }, drawn) in pending.rows.drain(..).zip(pending.drawn.drain(..))
+        {
+            let Some(index) = self.scheduler.find(sequence) else { continue };
+            if guess.is_some_and(|guess| !self.scheduler.confirm(index, position, guess)) {
+                continue;
+            }
+            let slot = &mut self.scheduler.slots[index];
+            let awaited = slot.is_expecting() && position + 1 >= slot.state.job().prompt.len();
+            if awaited || slot.state.goes_on_after(position) {
                 // After a draw that failed, the device has gone on from token zero.
                 slot.push(drawn.as_ref().map_or(0, |drawn| drawn.token));
             }
@@ -134,6 +198,8 @@ impl<M: Model> Worker<M> {
             waiting: self.scheduler.slots.len() - running,
             kv_tokens: self.scheduler.blocks_in_use() * BLOCK_TOKENS,
             preemptions: self.scheduler.preemptions,
+            drafted: self.scheduler.drafted,
+            confirmed: self.scheduler.confirmed,
         };
     }
 }

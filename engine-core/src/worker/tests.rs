@@ -7,7 +7,7 @@ use super::*;
 use crate::models::{Layout, Llama};
 use crate::scheduler::Capacity;
 use crate::weights::Weights;
-use crate::{Engine, Job, Limits, Options, Output, shapes};
+use crate::{Engine, Guide, Job, Limits, Options, Output, Standing, shapes};
 
 /// The CPU, posing as a device that works on its own: it holds its draws back until they are asked for.
 struct Ahead {
@@ -45,9 +45,11 @@ impl Model for Ahead {
     }
 }
 
-fn start<M: Model>(wrap: impl FnOnce(Llama<Cpu>) -> M) -> Engine {
-    let (config, capacity) =
-        (shapes::config(shapes::TINY).unwrap(), Capacity { blocks: 12, step_tokens: 24, sequences: 6 });
+fn start<M: Model>(draft: usize, wrap: impl FnOnce(Llama<Cpu>) -> M) -> Engine {
+    let (config, capacity) = (
+        shapes::config(shapes::TINY).unwrap(),
+        Capacity { blocks: 12, step_tokens: 24, sequences: 6, draft },
+    );
     let cpu = Options { threads: 1.try_into().ok(), ..Options::default() }.cpu().unwrap();
     let layout = Layout { step_tokens: capacity.step_tokens, sequences: capacity.sequences, fp8: false };
     let model =
@@ -57,9 +59,75 @@ fn start<M: Model>(wrap: impl FnOnce(Llama<Cpu>) -> M) -> Engine {
     Engine::start(wrap(model), capacity, limits).unwrap()
 }
 
+fn ahead(draft: usize) -> (Engine, Arc<AtomicUsize>) {
+    let carried = Arc::<AtomicUsize>::default();
+    (start(draft, |model| Ahead { model, started: VecDeque::new(), carried: carried.clone() }), carried)
+}
+
+/// A grammar of `length` tokens below 300, in which what is allowed depends on the last token.
+#[derive(Clone)]
+struct Chain {
+    last: u32,
+    length: usize,
+}
+
+impl Chain {
+    fn allows(&self, token: u32) -> bool {
+        (200..300).contains(&token) && !(token + self.last).is_multiple_of(3)
+    }
+
+    fn standing(&self) -> Standing {
+        match self.length {
+            0 => Standing::Complete,
+            1..4 => Standing::MayEnd,
+            _ => Standing::Open,
+        }
+    }
+}
+
+impl Guide for Chain {
+    fn allow(&mut self, mask: &mut [u32]) -> Standing {
+        mask.fill(0);
+        (0..300)
+            .filter(|token| self.allows(*token))
+            .for_each(|token| mask[token as usize / 32] |= 1 << (token % 32));
+        self.standing()
+    }
+
+    fn advance(&mut self, token: u32) -> Standing {
+        assert!(self.allows(token));
+        (self.last, self.length) = (token, self.length - 1);
+        self.standing()
+    }
+
+    fn fork(&self) -> Box<dyn Guide> {
+        Box::new(self.clone())
+    }
+}
+
+/// Submits `together` jobs at a time. Every third is guided.
+fn outputs(engine: &Engine, jobs: &[Job], together: usize) -> Vec<Vec<Output>> {
+    let submit = |job: &Job| {
+        let guide = job.seed.is_multiple_of(3).then(|| Box::new(Chain { last: 0, length: 35 }) as _);
+        engine.submit_guided(job.clone(), guide).unwrap()
+    };
+    let read = |mut outputs: crate::Outputs| {
+        let mut all = Vec::new();
+        while !matches!(all.last(), Some(Output::Ended(_))) {
+            all.push(match outputs.wait() {
+                Output::Prefilled { scores, .. } => Output::Prefilled { cached_tokens: 0, scores },
+                other => other,
+            });
+        }
+        assert!(matches!(all.last(), Some(Output::Ended(Ending::Stop | Ending::Length))), "{all:?}");
+        all
+    };
+    jobs.chunks(together).flat_map(|jobs| jobs.iter().map(submit).collect::<Vec<_>>()).map(read).collect()
+}
+
 /// Jobs that share prefixes, outrun their readers, fill the context, and end in every way.
-fn outputs(engine: &Engine) -> Vec<Vec<Output>> {
-    let job = |i: usize| Job {
+fn job(i: usize) -> Job {
+    Job {
         prompt: (0..1 + i * 7 % 50).map(|position| (position / 20 * i) as u32).collect(),
         max_tokens: [0, 1, 2, 40, 999][i % 5],
         min_tokens: i % 4 * 3,
@@ -70,26 +138,42 @@ fn outputs(engine: &Engine) -> Vec<Vec<Output>> {
         logprobs: Some(1),
         score_prompt: i % 7 == 6,
         cache_salt: String::new(),
-    };
-    let running: Vec<_> = (0..30).map(|i| engine.submit(job(i)).unwrap()).collect();
-    let read = |mut outputs: crate::Outputs| {
-        let mut all = Vec::new();
-        while !matches!(all.last(), Some(Output::Ended(_))) {
-            all.push(match outputs.wait() {
-                Output::Prefilled { scores, .. } => Output::Prefilled { cached_tokens: 0, scores },
-                other => other,
-            });
-        }
-        all
-    };
-    running.into_iter().map(read).collect()
+    }
 }
 
 #[test]
-fn planning_a_step_while_the_last_one_runs_changes_no_output() {
-    let carried = Arc::<AtomicUsize>::default();
-    let ahead = start(|model| Ahead { model, started: VecDeque::new(), carried: carried.clone() });
-    assert_eq!(outputs(&ahead), outputs(&start(|model| model)));
-    let load = ahead.current_load().unwrap();
+fn neither_overlapped_steps_nor_preemption_change_any_output() {
+    let (jobs, (engine, carried)): (Vec<Job>, _) = ((0..30).map(job).collect(), ahead(0));
+    assert_eq!(outputs(&engine, &jobs, 30), outputs(&start(0, |model| model), &jobs, 1));
+    let load = engine.current_load().unwrap();
     assert!(carried.load(Ordering::Relaxed) > 100 && load.preemptions > 0 && load.kv_tokens == 0, "{load:?}");
+}
+
+#[test]
+fn speculation_changes_no_output() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    // A few favoured tokens make a random model repeat itself, mostly.
+    let repetitive = |i: usize| Job {
+        max_tokens: rng.usize(1..130),
+        min_tokens: rng.usize(0..30),
+        stop_tokens: vec![if i % 4 == 1 { 203 } else { 7 }],
+        sampler: Sampler {
+            logit_bias: vec![(200, 16.0), (201, 14.0), (202, 13.0), (203, 12.5)],
+            temperature: [0.0, 0.4, 1.0][rng.usize(..3)],
+            frequency_penalty: [0.0, 0.05][rng.usize(..2)],
+            repetition_penalty: [1.0, 1.1][rng.usize(..2)],
+            ..Sampler::GREEDY
+        },
+        ..job(i)
+    };
+    let jobs: Vec<Job> = (0..36).map(repetitive).collect();
+    let expected = outputs(&start(0, |model| model), &jobs, 36);
+    for (engine, together) in [(start(5, |model| model), 1), (start(2, |model| model), 4), (ahead(5).0, 2)] {
+        assert_eq!(outputs(&engine, &jobs, together), expected);
+        let load = engine.current_load().unwrap();
+        assert!(
+            load.confirmed > 100 && load.drafted > load.confirmed + 20 && load.kv_tokens == 0,
+            "{load:?}"
+        );
+    }
 }

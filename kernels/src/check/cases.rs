@@ -195,14 +195,18 @@ pub(super) fn sample<D: Device>(device: &mut D, vocabulary: usize) -> Result<Vec
         Sampler { logit_bias: vec![(ranked[6], 5.0), (0, -1.0), (ranked[6], 5.0)], ..Sampler::GREEDY },
     ];
     let seen = [(ranked[0], 3), (ranked[1], 0), (ranked[2], 1)];
-    let plain =
-        |sampler, random| Draw { sampler, seen: &seen, banned: &[], random, forced: None, logprobs: None };
+    let plain = |sampler, random| Draw { seen: &seen, ..Draw::plain(sampler, random) };
+    let (mut mask, nothing) = (vec![u32::MAX; vocabulary.div_ceil(32)], vec![0; vocabulary.div_ceil(32)]);
+    ranked.iter().step_by(2).for_each(|token| mask[*token as usize / 32] ^= 1 << (token % 32));
     let mut draws: Vec<Draw> = samplers.iter().map(|sampler| plain(sampler, 0.97)).collect();
     draws.extend(samplers[1..6].iter().map(|sampler| plain(sampler, 0.41)));
     draws.extend([
         Draw { logprobs: Some(20), banned: &ranked[..2], ..plain(&samplers[8], 0.5) },
         Draw { logprobs: Some(0), forced: Some(3), ..plain(&samplers[0], 0.5) },
         Draw { logprobs: Some(3), banned: &ranked[..1], ..plain(&samplers[0], 0.5) },
+        Draw { allowed: Some(&mask), logprobs: Some(3), seen: &[], ..plain(&samplers[0], 0.5) },
+        Draw { allowed: Some(&mask), banned: &ranked[1..2], ..plain(&samplers[5], 0.6) },
+        Draw { allowed: Some(&nothing), ..plain(&samplers[1], 0.5) },
         Draw { banned: &ranked, ..plain(&samplers[1], 0.5) },
     ]);
     let mut logits = row.repeat(draws.len());

@@ -31,6 +31,9 @@ fn choose<S: Simd>(logits: &mut [f32], draw: &Draw) -> Option<u32> {
         return draw.forced;
     }
     adjust(logits, draw);
+    if let Some(allowed) = draw.allowed {
+        mask(logits, allowed);
+    }
     let (largest, sampler) = (largest::<S>(logits)?, draw.sampler);
     if sampler.temperature < COLD || sampler.top_k == 1 {
         return logits.iter().position(|logit| *logit == largest).map(|token| token as u32);
@@ -93,6 +96,16 @@ fn adjust(logits: &mut [f32], draw: &Draw) {
     }
     for &token in draw.banned {
         logits[token as usize] = f32::NEG_INFINITY;
+    }
+}
+
+#[inline(always)]
+fn mask(logits: &mut [f32], allowed: &[u32]) {
+    assert_eq!(allowed.len(), logits.len().div_ceil(32));
+    for (logits, word) in logits.chunks_mut(32).zip(allowed) {
+        for (bit, logit) in logits.iter_mut().enumerate() {
+            *logit = if word >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
+        }
     }
 }
 

@@ -13,7 +13,7 @@ use crate::{Draw, Drawn, MAX_TOP_LOGPROBS};
 pub(super) const THREADS: usize = 1024;
 /// The sizes of the structures in `sample.cu`.
 pub(super) const RESULT_WORDS: usize = 4 + 2 * MAX_TOP_LOGPROBS;
-const DRAW_WORDS: usize = 14;
+const DRAW_WORDS: usize = 15;
 const EDIT_WORDS: usize = 3;
 
 pub(super) struct Sampling {
@@ -45,6 +45,7 @@ impl Sampling {
         self.feed.words.clear();
         self.feed.words.resize(draws.len() * DRAW_WORDS, 0);
         for (index, draw) in draws.iter().enumerate() {
+            assert!(draw.allowed.is_none_or(|allowed| allowed.len() == logits.width.div_ceil(32)));
             let words = self.encode(draw, draws.len() * DRAW_WORDS);
             self.feed.words[index * DRAW_WORDS..][..DRAW_WORDS].copy_from_slice(&words);
         }
@@ -56,13 +57,20 @@ impl Sampling {
         Ok(())
     }
 
-    /// Also appends the draw's edits to those that begin at the word `first_edit`.
+    /// Also appends the draw's mask and edits to those that begin at the word `first_edit`.
     fn encode(&mut self, draw: &Draw, first_edit: usize) -> [u32; DRAW_WORDS] {
         let sampler = draw.sampler;
         // Threads apply the biases side by side, so a token may have only one.
         self.biases.clone_from(&sampler.logit_bias);
         self.biases.sort_unstable_by_key(|(token, _)| *token);
         let merged = |same: &[(u32, f32)]| (same[0].0, same.iter().map(|(_, bias)| bias).sum());
+        let mask = draw.allowed.map_or(u32::MAX, |allowed| {
+            let (words, padded) = (&mut self.feed.words, allowed.len().next_multiple_of(EDIT_WORDS));
+            let start = words.len();
+            words.extend_from_slice(allowed);
+            words.resize(start + padded, 0);
+            ((start - first_edit) / EDIT_WORDS) as u32
+        });
         let mut append = |edits: &mut dyn Iterator<Item = (u32, f32)>| {
             self.feed.words.extend(edits.flat_map(|(token, amount)| [token, amount.to_bits(), 0]));
             ((self.feed.words.len() - first_edit) / EDIT_WORDS) as u32
@@ -78,6 +86,7 @@ impl Sampling {
             sampler.top_k.min(i32::MAX as u32),
             draw.forced.unwrap_or(u32::MAX),
             draw.logprobs.map_or(u32::MAX, |count| u32::from(count).min(MAX_TOP_LOGPROBS as u32)),
+            mask,
             append(&mut std::iter::empty()),
             append(&mut draw.seen.iter().map(|(token, generated)| (*token, *generated as f32))),
             append(&mut self.biases.chunk_by(|a, b| a.0 == b.0).map(merged)),

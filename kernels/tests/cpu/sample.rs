@@ -3,7 +3,7 @@ use roundhouse_kernels::{Cpu, Device, Draw, Drawn, Isa, Sampler};
 use crate::{assert_agrees, cpu, noise};
 
 fn plain(sampler: &Sampler) -> Draw<'_> {
-    Draw { sampler, seen: &[], banned: &[], random: 0.5, forced: None, logprobs: None }
+    Draw::plain(sampler, 0.5)
 }
 
 fn draw(cpu: &mut Cpu, logits: &[f32], draw: Draw) -> Drawn {
@@ -78,6 +78,8 @@ pub fn penalties_bias_and_bans_move_the_choice(isa: Isa) {
             "{sampler:?}"
         );
     }
+    let biased = Sampler { logit_bias: vec![(0, 100.0)], ..Sampler::GREEDY };
+    assert_eq!(draw(&mut cpu, &logits, Draw { allowed: Some(&[0b100]), ..plain(&biased) }).token, 2);
     let repetition = Sampler { repetition_penalty: 3.0, ..Sampler::GREEDY };
     assert_eq!(draw(&mut cpu, &[-1.0, -2.0], Draw { seen: &[(0, 0)], ..plain(&repetition) }).token, 1);
 }

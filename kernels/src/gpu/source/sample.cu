@@ -5,6 +5,8 @@ struct Draw {
     int top_k;
     // Negative for none.
     int forced, logprobs;
+    // Where among the edits the row's mask lies. Negative for none.
+    int mask;
     // The row's edits: penalised tokens from the first bound on, then biased ones, then banned ones.
     int edits[4];
 };
@@ -32,13 +34,23 @@ struct Result {
 
 #define EACH(i, from, to) _Pragma("unroll 8") for (int i = from + threadIdx.x; i < to; i += SAMPLE_THREADS)
 
+// A mask is applied as the logits are read, since logprobs need them as they were.
+struct Logits {
+    const float* values;
+    const u32* allowed;
+
+    DEVICE float operator[](int token) const {
+        return !allowed || (allowed[token / 32] >> token % 32 & 1) ? values[token] : MINUS_INFINITY;
+    }
+};
+
 struct Ranked {
     float logit;
     int token;
 };
 
 // The best token of those that rank below `bar`. Ties go to the lower token. NaN if any logit is.
-DEVICE Ranked best(const float* logits, int width, Ranked bar = {-MINUS_INFINITY, -1}) {
+DEVICE Ranked best(Logits logits, int width, Ranked bar = {-MINUS_INFINITY, -1}) {
     Ranked own = {MINUS_INFINITY, width};
     float poison = 0;
     EACH(token, 0, width) {
@@ -54,7 +66,7 @@ DEVICE bool is_finite(float x) { return x - x == 0; }
 
 // The best token weighs 1.
 struct Weights {
-    const float* logits;
+    Logits logits;
     int width;
     float largest, scale;
 
@@ -141,7 +153,7 @@ DEVICE void apply_edits(float* logits, const Draw& draw, Edit* edits) {
 }
 
 // Negative if no token is left to draw.
-DEVICE int choose(const float* logits, int width, const Draw& draw, Ranked first) {
+DEVICE int choose(Logits logits, int width, const Draw& draw, Ranked first) {
     if (!is_finite(first.logit)) return -1;
     if (draw.temperature < 1e-5f || draw.top_k == 1) return first.token;
     Weights weights = {logits, width, first.logit, LOG2_E / draw.temperature};
@@ -157,12 +169,13 @@ KERNEL(sample, SAMPLE_THREADS)(float* logits, int width, const Draw* draws, Edit
     logits += (u64)blockIdx.x * width;
     const Draw draw = draws[blockIdx.x];
     Result& result = results[blockIdx.x];
-    Ranked first = best(logits, width);
+    Logits all = {logits, nullptr}, masked = {logits, draw.mask < 0 ? nullptr : (const u32*)(edits + draw.mask)};
+    Ranked first = best(all, width);
     int token = is_finite(first.logit) ? draw.forced : -1;
     if (is_finite(first.logit) && draw.forced < 0) {
         bool edited = draw.edits[3] > draw.edits[0];
         if (edited) apply_edits(logits, draw, edits);
-        token = choose(logits, width, draw, edited ? best(logits, width) : first);
+        token = choose(masked, width, draw, edited || masked.allowed ? best(masked, width) : first);
         EACH(i, draw.edits[0], draw.edits[3]) logits[edits[i].token] = edits[i].original;
         __syncthreads();
     }
@@ -173,13 +186,13 @@ KERNEL(sample, SAMPLE_THREADS)(float* logits, int width, const Draw* draws, Edit
     }
     if (token < 0 || draw.logprobs < 0) return;
 
-    float log_total = logf(Weights{logits, width, first.logit, LOG2_E}.total(0));
+    float log_total = logf(Weights{all, width, first.logit, LOG2_E}.total(0));
     if (threadIdx.x == 0) result.logprob = logits[token] - first.logit - log_total;
     Ranked next = first;
     for (int rank = 0; rank < draw.logprobs && is_finite(next.logit); rank++) {
         if (threadIdx.x == 0) {
             result.top[result.alternatives++] = {(u32)next.token, next.logit - first.logit - log_total};
         }
-        if (rank + 1 < draw.logprobs) next = best(logits, width, next);
+        if (rank + 1 < draw.logprobs) next = best(all, width, next);
     }
 }
