@@ -8,6 +8,7 @@ use anyhow::{Result, bail, ensure};
 use roundhouse_kernels::{BLOCK_TOKENS, Cpu, Device, Dtype, Gpu, Isa};
 
 use crate::config::Config;
+use crate::drafter::MAX_DRAFT;
 use crate::models::{Layout, Llama};
 use crate::scheduler::Capacity;
 use crate::weights::Weights;
@@ -21,7 +22,6 @@ const GPU_RESERVE: u64 = 768 * MIB;
 const MAX_KV_TOKENS: u64 = 1 << 24;
 const MAX_THREADS: usize = 1024;
 const MAX_STEP_TOKENS: usize = 16_384;
-const MAX_DRAFT_TOKENS: usize = 32;
 
 /// A format to round weights to as they are loaded.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -91,7 +91,7 @@ impl Options {
         {
             ensure!(value.is_none_or(|value| value.get() <= most), "`{name}` must be at most {most}");
         }
-        ensure!(self.speculate <= MAX_DRAFT_TOKENS, "`speculate` must be at most {MAX_DRAFT_TOKENS}");
+        ensure!(self.speculate <= MAX_DRAFT, "`speculate` must be at most {MAX_DRAFT}");
         if let Some(isa) = self.isa.filter(|isa| !isa.is_available()) {
             bail!("this processor lacks {isa} (`isa`); the best that it has is {}", Isa::best());
         }
@@ -168,17 +168,14 @@ impl Engine {
         layout: Layout,
         size_pool: impl FnOnce(&D) -> Result<usize>,
     ) -> Result<Self> {
-        let mut kv_tokens = 0;
+        let (Layout { step_tokens, sequences, .. }, mut kv_tokens) = (layout, 0);
+        let mut capacity = Capacity { blocks: 0, step_tokens, sequences, draft: options.speculate };
+        let layout = Layout { sequences: capacity.logits(), ..layout };
         let model = Llama::load(device, config, weights, layout, |device| {
             kv_tokens = size_pool(device)?;
             Ok(kv_tokens.div_ceil(BLOCK_TOKENS))
         })?;
-        let capacity = Capacity {
-            blocks: model.blocks,
-            step_tokens: layout.step_tokens,
-            sequences: layout.sequences,
-            draft: 0,
-        };
+        capacity.blocks = model.blocks;
         let limits = Limits {
             vocabulary: config.vocabulary,
             context: config.window.min(kv_tokens),

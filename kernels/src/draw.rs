@@ -15,6 +15,8 @@ pub struct Sampler {
     pub top_k: u32,
     pub top_p: f32,
     pub min_p: f32,
+    /// Keeps this much of the mass, in the tokens whose surprise is nearest to the entropy.
+    pub typical_p: f32,
 }
 
 impl Sampler {
@@ -27,6 +29,7 @@ impl Sampler {
         top_k: 0,
         top_p: 1.0,
         min_p: 0.0,
+        typical_p: 1.0,
     };
 }
 

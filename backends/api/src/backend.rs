@@ -99,6 +99,9 @@ pub struct Load {
     pub running: usize,
     pub waiting: usize,
     pub kv: Option<KvLoad>,
+    /// Tokens that it has computed on a guess, and those of them that were right.
+    pub drafted: u64,
+    pub confirmed: u64,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -1,5 +1,7 @@
 //! The [`Backend`] over Roundhouse's own engine.
 
+mod grammar;
+
 use std::path::Path;
 use std::time::Duration;
 
@@ -7,17 +9,27 @@ use async_stream::try_stream;
 use async_trait::async_trait;
 use roundhouse_api::{
     Alternative, Backend, Error, ErrorKind, FinishReason, Generation, Input, KvLoad, Level, Load, Offer,
-    Output, Outputs, Scores, Status, Token,
+    Output, Outputs, Scores, Status, Task, Token,
 };
 use roundhouse_engine::{self as engine, Drawn, Ending, Engine, Job, Refusal, Sampler};
 pub use roundhouse_engine::{Isa, KvCacheType, Options, Placement, Quantize, bench, check_config, doctor};
 
-pub struct Native(Engine);
+use crate::grammar::Grammars;
+
+const STUCK: &str =
+    "could not be followed any further: it is too intricate, or the model has no token for it";
+
+pub struct Native(Engine, Grammars);
 
 impl Native {
     /// Loads the model in `folder`. This blocks.
     pub fn load(folder: &Path, options: Options) -> anyhow::Result<Self> {
-        Engine::load(folder, options).map(Self)
+        Engine::load(folder, options).map(Self::over)
+    }
+
+    fn over(engine: Engine) -> Self {
+        let grammars = Grammars::new(engine.limits().vocabulary);
+        Self(engine, grammars)
     }
 
     fn refusal(&self, refusal: Refusal) -> Error {
@@ -37,10 +49,11 @@ impl Native {
 #[async_trait]
 impl Backend for Native {
     async fn probe(&self) -> Result<Status, Error> {
-        let engine::Load { running, waiting, kv_tokens, preemptions } =
+        let engine::Load { running, waiting, kv_tokens, preemptions, drafted, confirmed } =
             self.0.current_load().ok_or_else(|| self.refusal(Refusal::Stopped))?;
         let limits = self.0.limits();
         let offer = Offer {
+            task: Some(Task::Generate),
             levels: vec![Level::Tokens],
             context: Some(limits.context),
             vocabulary: Some(limits.vocabulary),
@@ -51,15 +64,22 @@ impl Backend for Native {
             ..Offer::default()
         };
         let kv = Some(KvLoad { tokens: kv_tokens, capacity: limits.kv_tokens, preemptions });
-        Ok(Status { offer: offer.into(), load: Some(Load { running, waiting, kv }) })
+        Ok(Status { offer: offer.into(), load: Some(Load { running, waiting, kv, drafted, confirmed }) })
     }
 
-    fn accepts(&self, _: &Generation) -> Result<(), Error> {
-        Ok(())
+    fn accepts(&self, job: &Generation) -> Result<(), Error> {
+        job.constraint.iter().try_for_each(grammar::check)
     }
 
     async fn generate(&self, generation: Generation) -> Result<Outputs, Error> {
-        let mut outputs = self.0.submit(job(generation)?).map_err(|refusal| self.refusal(refusal))?;
+        let (guide, param) = match &generation.constraint {
+            Some(constraint) => {
+                (Some(self.1.guide(constraint, generation.cache_salt.clone()).await?), constraint.param)
+            }
+            None => (None, ""),
+        };
+        let submitted = self.0.submit_guided(job(generation)?, guide);
+        let mut outputs = submitted.map_err(|refusal| self.refusal(refusal))?;
         Ok(Box::pin(try_stream! {
             let ending = loop {
                 yield match outputs.next().await {
@@ -73,6 +93,7 @@ impl Backend for Native {
             yield Output::Finished(match ending {
                 Ending::Stop => FinishReason::Stop,
                 Ending::Length => FinishReason::Length,
+                Ending::Stuck => Err(Error::invalid(param, STUCK))?,
                 Ending::Failed(cause) => Err(Error::new(ErrorKind::Internal, cause))?,
             });
         }))
@@ -99,6 +120,7 @@ fn job(generation: Generation) -> Result<Job, Error> {
             top_k: sampling.top_k,
             top_p: sampling.top_p as f32,
             min_p: sampling.min_p as f32,
+            typical_p: generation.typical_p.unwrap_or(1.0) as f32,
         },
         seed: generation.seed.unwrap_or_else(|| fastrand::u64(..)),
         logprobs: generation.logprobs,

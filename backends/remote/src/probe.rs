@@ -104,5 +104,5 @@ pub(crate) async fn load(client: &Client, gauges: &Gauges) -> Option<Load> {
             series.filter_map(|rest| rest.rsplit('}').next()?.split_whitespace().next()?.parse::<f64>().ok());
         values.reduce(|sum, value| sum + value).map(|sum| sum.clamp(0.0, 1e9) as usize)
     };
-    Some(Load { running: sum(gauges.running)?, waiting: sum(gauges.waiting).unwrap_or(0), kv: None })
+    Some(Load { running: sum(gauges.running)?, waiting: sum(gauges.waiting).unwrap_or(0), ..Load::default() })
 }

@@ -19,10 +19,17 @@ use self::slot::Slot;
 pub(crate) struct Capacity {
     pub(crate) blocks: usize,
     pub(crate) step_tokens: usize,
-    /// Sequences in a step, and rows of logits.
+    /// Sequences in a step, and rows of logits for tokens that are known.
     pub(crate) sequences: usize,
     /// The most tokens that a sequence computes on a guess in one step.
     pub(crate) draft: usize,
+}
+
+impl Capacity {
+    /// The rows of logits that a model needs room for.
+    pub(crate) fn logits(self) -> usize {
+        (self.sequences + self.draft).min(self.step_tokens)
+    }
 }
 
 /// One sequence's part of a step.
@@ -101,10 +108,10 @@ impl<T> Scheduler<T> {
         let mut active = self.slots.iter().filter(|slot| slot.is_running() && !slot.paused).count();
         let mut admitting = true;
         // A guess never takes the row of a token that is known.
-        let mut spare = self.capacity.sequences.min(self.capacity.step_tokens).saturating_sub(self.backlog());
+        let (spare, mut guesses) = (self.capacity.logits().saturating_sub(self.backlog()), 0);
         for index in 0..self.slots.len() {
             let tokens_left = self.capacity.step_tokens - plan.batch.tokens.len();
-            let logits_left = self.capacity.sequences - plan.batch.wanted.len();
+            let logits_left = self.capacity.sequences + guesses - plan.batch.wanted.len();
             if tokens_left == 0 || logits_left == 0 {
                 break;
             }
@@ -127,8 +134,10 @@ impl<T> Scheduler<T> {
                 let known = slot.tokens.len();
                 let end = known.min(slot.computed + tokens_left).min(slot.wanted_from + logits_left);
                 let wanted = slot.wanted_from.min(end)..end;
-                let drafted = if end == known { self.fit_draft(index, spare) } else { 0 };
-                spare -= drafted;
+                // One that lost its blocks a moment ago has more to compute than the backlog said.
+                let rows = (spare - guesses).min(slot.computed + tokens_left - end);
+                let drafted = if end == known { self.fit_draft(index, rows) } else { 0 };
+                guesses += drafted;
 
                 let slot = &mut self.slots[index];
                 slot.tokens.extend_from_slice(&slot.draft[..drafted]);

@@ -1,5 +1,7 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 
+use roundhouse_kernels::Span;
+
 use super::*;
 
 /// A request in a simulation whose "KV" for a position is a hash of the tenant and all tokens so far.
@@ -26,6 +28,11 @@ fn kv(tenant: u8, tokens: &[u32]) -> impl Iterator<Item = u64> {
     })
 }
 
+/// What the simulated model says after a position that has this KV.
+fn next_token(kv: u64) -> u32 {
+    u32::from(kv.is_multiple_of(8))
+}
+
 impl Simulation {
     fn new(blocks: usize, step_tokens: usize, sequences: usize) -> Self {
         let scheduler = Scheduler::new(Capacity { blocks, step_tokens, sequences, draft: 0 });
@@ -38,37 +45,57 @@ impl Simulation {
         self.scheduler.add(prompt, next_logits, [tenant; 32], state);
     }
 
+    /// Gives some sequences a draft of zeros, which is right up to the model's first one.
+    fn draft(&mut self, rng: &mut fastrand::Rng) {
+        let most = self.scheduler.capacity.draft;
+        for slot in &mut self.scheduler.slots {
+            let room = (slot.state.length - slot.tokens.len() - 1).min(most);
+            slot.draft = vec![0; if slot.backlog() == 1 { rng.usize(0..=room) } else { 0 }];
+        }
+    }
+
     /// Runs a step, checks that every sequence would read its own KV, and returns the tokens computed.
     fn step(&mut self) -> usize {
         self.scheduler.plan(&mut self.plan);
         let (Plan { batch, shares }, capacity) = (&self.plan, self.scheduler.capacity);
-        assert!(batch.tokens.len() <= capacity.step_tokens && batch.wanted.len() <= capacity.sequences);
+        assert!(batch.tokens.len() <= capacity.step_tokens && batch.wanted.len() <= capacity.logits());
+        assert!(shares.iter().map(|share| share.wanted.len()).sum::<usize>() <= capacity.sequences);
+        let cell = |span: &Span, position: usize| {
+            (batch.blocks[span.table + position / BLOCK_TOKENS] as usize, position % BLOCK_TOKENS)
+        };
         for check in [false, true] {
             for (share, span) in shares.iter().zip(&batch.spans) {
                 let slot = &self.scheduler.slots[share.slot];
                 assert!(!slot.paused && !span.rows.is_empty());
-                assert_eq!(batch.tokens[span.rows.clone()], slot.tokens[span.position..share.wanted.end]);
-                for (position, value) in kv(slot.state.tenant, &slot.tokens[..share.wanted.end]).enumerate() {
-                    let block = batch.blocks[span.table + position / BLOCK_TOKENS];
-                    let cell = &mut self.pool[block as usize][position % BLOCK_TOKENS];
+                let tokens = [&slot.tokens[..share.wanted.end], &slot.draft[..share.drafted]].concat();
+                assert_eq!(batch.tokens[span.rows.clone()], tokens[span.position..]);
+                for (position, value) in kv(slot.state.tenant, &tokens).enumerate() {
+                    let (block, place) = cell(span, position);
                     if check {
-                        assert_eq!(*cell, value, "position {position} holds another sequence's KV");
+                        assert_eq!(self.pool[block][place], value, "position {position} holds other KV");
                     } else if position >= span.position {
-                        *cell = value;
+                        self.pool[block][place] = value;
                     }
                 }
             }
         }
         self.scheduler.commit(&self.plan);
-        for share in shares {
-            let slot = &mut self.scheduler.slots[share.slot];
-            for position in share.wanted.clone() {
+        for (share, span) in shares.iter().zip(&batch.spans) {
+            let draft = std::mem::take(&mut self.scheduler.slots[share.slot].draft);
+            for position in share.wanted.start..share.wanted.end + share.drafted {
+                let guess = position.checked_sub(share.wanted.end).map(|index| draft[index]);
+                if guess.is_some_and(|guess| !self.scheduler.confirm(share.slot, position, guess)) {
+                    continue;
+                }
+                let (slot, (block, place)) = (&mut self.scheduler.slots[share.slot], cell(span, position));
                 assert_eq!(position, slot.state.next_logits, "logits were lost or repeated");
                 slot.state.next_logits += 1;
-            }
-            if share.wanted.end == slot.tokens.len() {
-                slot.push(slot.tokens[share.wanted.end - 1] % 2);
-                slot.state.done = slot.tokens.len() == slot.state.length;
+                if position + 1 == slot.tokens.len() {
+                    let own = kv(slot.state.tenant, &slot.tokens).last();
+                    assert_eq!(Some(self.pool[block][place]), own, "a token came of a wrong guess");
+                    slot.push(next_token(self.pool[block][place]));
+                    slot.state.done = slot.tokens.len() == slot.state.length;
+                }
             }
         }
         self.scheduler.remove(|state| state.done).for_each(drop);
@@ -89,11 +116,12 @@ impl Simulation {
 
 #[test]
 fn random_traffic_always_reads_its_own_kv_and_drains() {
-    let mut preemptions = 0;
+    let (mut preemptions, mut drafted, mut confirmed) = (0, 0, 0);
     for seed in 0..200 {
         let mut rng = fastrand::Rng::with_seed(seed);
         let blocks = rng.usize(2..12);
         let mut simulation = Simulation::new(blocks, rng.usize(1..50), rng.usize(1..6));
+        simulation.scheduler.capacity.draft = [0, 3, 20][seed as usize % 3];
         for _ in 0..100 {
             let slots = &mut simulation.scheduler.slots;
             let anyone = rng.usize(0..slots.len().max(1));
@@ -111,14 +139,33 @@ fn random_traffic_always_reads_its_own_kv_and_drains() {
                 _ => {}
             }
             simulation.scheduler.remove(|state| state.done).for_each(drop);
+            simulation.draft(&mut rng);
             let someone_is_ready = simulation.scheduler.slots.iter().any(|slot| !slot.paused);
             assert_eq!(simulation.step() > 0, someone_is_ready, "seed {seed}");
         }
         simulation.scheduler.slots.iter_mut().for_each(|slot| slot.paused = false);
         simulation.finish();
         preemptions += simulation.scheduler.preemptions;
+        drafted += simulation.scheduler.drafted;
+        confirmed += simulation.scheduler.confirmed;
     }
     assert!(preemptions > 100, "the traffic hardly tested preemption");
+    assert!(confirmed > 500 && drafted > confirmed + 500, "{confirmed} of {drafted} guesses were right");
+}
+
+#[test]
+fn a_draft_takes_only_rows_that_no_known_token_wants() {
+    let rows = |sequences, prompt| {
+        let mut simulation = Simulation::new(100, 32, sequences);
+        simulation.scheduler.capacity.draft = 8;
+        simulation.add(0, vec![1], 50, false);
+        simulation.step();
+        (prompt > 0).then(|| simulation.add(0, vec![2; prompt], 1, false));
+        simulation.scheduler.slots[0].draft = vec![0; 8];
+        simulation.step();
+        Vec::from_iter(simulation.plan.batch.spans.iter().map(|span| span.rows.len()))
+    };
+    assert_eq!([rows(1, 0), rows(2, 6), rows(2, 200)], [vec![9], vec![4, 6], vec![1, 31]]);
 }
 
 #[test]

@@ -14,7 +14,6 @@ use std::sync::{Arc, Mutex, PoisonError};
 use anyhow::Result;
 use roundhouse_kernels::{BLOCK_TOKENS, Draw, Drawn};
 
-use crate::drafter::MAX_DRAFT;
 use crate::guide::Maskers;
 use crate::models::Model;
 use crate::scheduler::{Plan, Scheduler, Share};
@@ -90,7 +89,7 @@ impl<M: Model> Worker<M> {
     /// Gives the sequences that are decoding their drafts. True if any has one, or would have if its last
     /// token were known.
     fn draft(&mut self) -> bool {
-        let most = self.scheduler.capacity.draft.min(MAX_DRAFT);
+        let most = self.scheduler.capacity.draft;
         if most == 0 {
             return false;
         }

@@ -29,6 +29,9 @@ pub async fn render(gateway: &Gateway) -> Result<String, std::fmt::Error> {
     let kv_capacity = gauge("kv_capacity_tokens", "The size of the KV pool");
     let preemptions = ByBackend::<Counter>::default();
     registry.register("preemptions", "Times that a sequence gave up its KV", preemptions.clone());
+    let (drafted, confirmed) = (ByBackend::<Counter>::default(), ByBackend::<Counter>::default());
+    registry.register("drafted_tokens", "Tokens that were computed on a guess", drafted.clone());
+    registry.register("confirmed_tokens", "Those of them that were right", confirmed.clone());
 
     let (mut all_waiting, mut all_running) = (0, 0);
     for pool in gateway.router.pools.values() {
@@ -53,6 +56,8 @@ pub async fn render(gateway: &Gateway) -> Result<String, std::fmt::Error> {
             add(&kv_tokens, kv.tokens);
             add(&kv_capacity, kv.capacity);
             preemptions.get_or_create(&label).inc_by(kv.preemptions);
+            drafted.get_or_create(&label).inc_by(load.drafted);
+            confirmed.get_or_create(&label).inc_by(load.confirmed);
         }
         add(&up, members.iter().any(|member| member.answers()).into());
         add(&engines, members.iter().filter(|member| member.is_in_rotation()).count());

@@ -13,6 +13,7 @@ mod engines;
 mod fleet;
 mod hub;
 mod llamacpp;
+mod native;
 mod plugin;
 mod real;
 mod routing;

@@ -39,7 +39,7 @@ fn choose<S: Simd>(logits: &mut [f32], draw: &Draw) -> Option<u32> {
         return logits.iter().position(|logit| *logit == largest).map(|token| token as u32);
     }
     exponentiate::<S>(logits, largest, sampler.temperature.recip());
-    let weights = &*logits;
+    let weights = logits;
 
     // The best token weighs 1. Each filter raises the weight that a token needs in order to stay.
     let mut floor = f32::MIN_POSITIVE;
@@ -51,6 +51,9 @@ fn choose<S: Simd>(logits: &mut [f32], draw: &Draw) -> Option<u32> {
         floor = highest_floor::<S, false>(weights, floor, mass);
     }
     floor = floor.max(sampler.min_p.min(1.0));
+    if sampler.typical_p < 1.0 {
+        floor = keep_typical::<S>(weights, floor, sampler.typical_p);
+    }
 
     const RUN: usize = 16 * LANES;
     let mut total = 0.0;
@@ -158,6 +161,34 @@ fn highest_floor<S: Simd, const COUNT: bool>(weights: &[f32], lowest: f32, targe
         }
     }
     f32::from_bits(low)
+}
+
+/// Finds the narrowest band around the weights' geometric mean that holds `share` of their mass. Clears
+/// the weights above it, and returns its floor.
+#[inline(always)]
+fn keep_typical<S: Simd>(weights: &mut [f32], floor: f32, share: f32) -> f32 {
+    let total = tally::<S, false>(weights, floor);
+    let kept = weights.iter().filter(|weight| **weight >= floor);
+    let logs: f64 = kept.map(|weight| f64::from(weight * weight.ln())).sum();
+    let centre = (logs as f32 / total).exp();
+    let band = |ratio: u32| ((centre / f32::from_bits(ratio)).max(floor), centre * f32::from_bits(ratio));
+    let (mut low, mut high) = (1f32.to_bits(), f32::MAX.to_bits());
+    while low < high {
+        let middle = low + (high - low) / 2;
+        let ((least, most), mut mass) = (band(middle), S::splat(0.0));
+        for part in weights.chunks(LANES) {
+            let x = S::read(part, 0.0);
+            mass = mass.add(x.at_least(S::splat(least), S::splat(most).at_least(x, x)));
+        }
+        if mass.total() >= (share * total).max(floor) {
+            high = middle;
+        } else {
+            low = middle + 1;
+        }
+    }
+    let (least, most) = band(low);
+    weights.iter_mut().for_each(|weight| *weight = if *weight > most { 0.0 } else { *weight });
+    least
 }
 
 /// The `count` largest logits that are possible at all, best first.

@@ -13,7 +13,7 @@ use crate::{Draw, Drawn, MAX_TOP_LOGPROBS};
 pub(super) const THREADS: usize = 1024;
 /// The sizes of the structures in `sample.cu`.
 pub(super) const RESULT_WORDS: usize = 4 + 2 * MAX_TOP_LOGPROBS;
-const DRAW_WORDS: usize = 15;
+const DRAW_WORDS: usize = 16;
 const EDIT_WORDS: usize = 3;
 
 pub(super) struct Sampling {
@@ -82,6 +82,7 @@ impl Sampling {
             sampler.temperature.to_bits(),
             sampler.top_p.to_bits(),
             sampler.min_p.to_bits(),
+            sampler.typical_p.to_bits(),
             (draw.random as f32).to_bits(),
             sampler.top_k.min(i32::MAX as u32),
             draw.forced.unwrap_or(u32::MAX),

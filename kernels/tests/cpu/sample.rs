@@ -43,6 +43,13 @@ pub fn filters_keep_the_right_tokens_in_the_right_shares(isa: Isa) {
         (Sampler { top_p: 0.75, ..warm() }, [4, 3, 2, 0]),
         (Sampler { top_k: 3, top_p: 0.75, ..warm() }, [4, 3, 0, 0]),
         (Sampler { min_p: 0.3, ..warm() }, [4, 3, 2, 0]),
+        // The entropy is 1.28, and the surprises are 0.92, 1.20, 1.61 and 2.30.
+        (Sampler { typical_p: 0.0, ..warm() }, [0, 3, 0, 0]),
+        (Sampler { typical_p: 0.45, ..warm() }, [0, 3, 2, 0]),
+        (Sampler { typical_p: 0.55, ..warm() }, [4, 3, 2, 0]),
+        (Sampler { typical_p: 0.95, ..warm() }, [4, 3, 2, 1]),
+        // Of the three that are left, the second and then the first are nearest.
+        (Sampler { top_p: 0.75, typical_p: 0.45, ..warm() }, [4, 3, 0, 0]),
     ] {
         let draws = 2 * shares.iter().sum::<usize>();
         let mut counts = [0; 531];

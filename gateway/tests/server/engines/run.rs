@@ -93,6 +93,7 @@ impl Run {
             top_k: count(&values["top_k"]).unwrap_or(0).min(x.model.vocabulary) as u32,
             top_p: number("top_p", 1.0).clamp(0.0, 1.0),
             min_p: number("min_p", 0.0).clamp(0.0, 1.0),
+            typical_p: number("typical_p", 1.0).clamp(0.0, 1.0),
         };
         let seed = match (values["seed"].as_u64(), values["seed"].as_i64()) {
             (Some(0xffff_ffff), _) if matches!(x.kind, LlamaCpp | Ollama) => fastrand::u64(..),

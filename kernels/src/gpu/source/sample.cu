@@ -1,7 +1,7 @@
 // From a row of logits to a token, in one block. The rules are those of the CPU's sampler.
 
 struct Draw {
-    float repetition_penalty, presence_penalty, frequency_penalty, temperature, top_p, min_p, random;
+    float repetition_penalty, presence_penalty, frequency_penalty, temperature, top_p, min_p, typical_p, random;
     int top_k;
     // Negative for none.
     int forced, logprobs;
@@ -69,12 +69,14 @@ struct Weights {
     Logits logits;
     int width;
     float largest, scale;
+    // A token that weighs more is not kept.
+    float ceiling;
 
     DEVICE float of(int token) const { return power_of_two((logits[token] - largest) * scale); }
 
     DEVICE float kept(int token, float floor) const {
         float weight = of(token);
-        return weight >= floor ? weight : 0;
+        return weight >= floor && weight <= ceiling ? weight : 0;
     }
 
     DEVICE float total(float floor) const {
@@ -103,6 +105,26 @@ struct Weights {
             if (low + stride < end) end = low + stride;
         }
         return __uint_as_float(low);
+    }
+
+    // Finds the narrowest band around the weights' geometric mean that holds `share` of their mass.
+    // Sets its ceiling, and returns its floor.
+    DEVICE float keep_typical(float floor, float share) {
+        float mass = total(floor), logs = 0;
+        EACH(token, 0, width) {
+            float weight = kept(token, floor);
+            if (weight > 0) logs += weight * logf(weight);
+        }
+        float centre = power_of_two(over_block<Sum>(logs) / mass * LOG2_E);
+        u32 low = __float_as_uint(1), high = __float_as_uint(3.402823466e38f);
+        while (low < high) {
+            u32 middle = low + (high - low) / 2;
+            ceiling = centre * __uint_as_float(middle);
+            if (total(fmaxf(centre / __uint_as_float(middle), floor)) >= fmaxf(share * mass, floor)) high = middle;
+            else low = middle + 1;
+        }
+        ceiling = centre * __uint_as_float(low);
+        return fmaxf(centre / __uint_as_float(low), floor);
     }
 
     // The token at which the running sum passes `left`. Each warp weighs a run of tokens, and the
@@ -156,11 +178,12 @@ DEVICE void apply_edits(float* logits, const Draw& draw, Edit* edits) {
 DEVICE int choose(Logits logits, int width, const Draw& draw, Ranked first) {
     if (!is_finite(first.logit)) return -1;
     if (draw.temperature < 1e-5f || draw.top_k == 1) return first.token;
-    Weights weights = {logits, width, first.logit, LOG2_E / draw.temperature};
+    Weights weights = {logits, width, first.logit, LOG2_E / draw.temperature, 2};
     float floor = 1.17549435e-38f;
     if (draw.top_k > 0) floor = weights.highest_floor(floor, draw.top_k, true);
     if (draw.top_p < 1) floor = weights.highest_floor(floor, draw.top_p * weights.total(floor), false);
     floor = fmaxf(floor, fminf(draw.min_p, 1));
+    if (draw.typical_p < 1) floor = weights.keep_typical(floor, draw.typical_p);
     return weights.find(floor, draw.random * weights.total(floor));
 }
 
@@ -186,7 +209,7 @@ KERNEL(sample, SAMPLE_THREADS)(float* logits, int width, const Draw* draws, Edit
     }
     if (token < 0 || draw.logprobs < 0) return;
 
-    float log_total = logf(Weights{all, width, first.logit, LOG2_E}.total(0));
+    float log_total = logf(Weights{all, width, first.logit, LOG2_E, 2}.total(0));
     if (threadIdx.x == 0) result.logprob = logits[token] - first.logit - log_total;
     Ranked next = first;
     for (int rank = 0; rank < draw.logprobs && is_finite(next.logit); rank++) {

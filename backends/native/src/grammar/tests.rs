@@ -1,0 +1,195 @@
+use roundhouse_engine::Standing;
+use serde_json::{Value, json};
+
+use super::*;
+
+const WORDS: [&str; 4] = ["\":", "\"}", "true", "\n\n"];
+const ROWS: usize = 300;
+
+/// Each byte, `WORDS`, and a special token.
+#[derive(Debug)]
+struct Bytes;
+
+impl Vocabulary for Bytes {
+    fn spellings(&self) -> Vec<Option<Vec<u8>>> {
+        (0..=255).map(|byte| vec![byte]).chain(WORDS.map(Vec::from)).map(Some).chain([None]).collect()
+    }
+}
+
+struct Bench {
+    grammars: Grammars,
+    vocabulary: Arc<dyn Vocabulary>,
+}
+
+impl Bench {
+    fn new() -> Self {
+        Self { grammars: Grammars::new(ROWS), vocabulary: Arc::new(Bytes) }
+    }
+
+    fn guide(&self, grammar: Grammar, salt: &str) -> Result<Box<dyn Guide>, Error> {
+        let constraint =
+            Constraint { vocabulary: Some(self.vocabulary.clone()), ..Constraint::new(grammar, "form") };
+        let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+        runtime.block_on(self.grammars.guide(&constraint, salt.into()))
+    }
+
+    fn takes(&self, grammar: &Grammar, text: &str) -> bool {
+        let mut guide = self.guide(grammar.clone(), "").unwrap();
+        let mut standing = guide.fork().allow(&mut [0; ROWS.div_ceil(32)]);
+        for byte in text.bytes() {
+            if standing == Standing::Complete || !allowed(&mut *guide).contains(&byte.into()) {
+                return false;
+            }
+            standing = guide.advance(byte.into());
+        }
+        matches!(standing, Standing::MayEnd | Standing::Complete)
+    }
+
+    fn cached(&self) -> usize {
+        self.grammars.lexicon(&self.vocabulary).cache.lock().unwrap().len()
+    }
+}
+
+fn allowed(guide: &mut dyn Guide) -> Vec<u32> {
+    let mut mask = [u32::MAX; ROWS.div_ceil(32)];
+    guide.allow(&mut mask);
+    (0..32 * mask.len() as u32).filter(|token| mask[*token as usize / 32] >> (token % 32) & 1 == 1).collect()
+}
+
+fn choice(choices: &[&str]) -> Grammar {
+    Grammar::Choice(choices.iter().map(|choice| choice.to_string()).collect())
+}
+
+fn tagged(tag: &str) -> Value {
+    json!({"type": "object", "properties": {"kind": {"const": tag, "enum": [tag]}}, "required": ["kind"]})
+}
+
+#[test]
+fn each_kind_of_grammar_takes_its_own_texts_and_no_others() {
+    let (bench, schema) = (Bench::new(), Grammar::Schema);
+    let union = json!({"oneOf": [{"$ref": "#/$defs/a"}, {"$ref": "#/$defs/b"}], "$defs": {"a": tagged("a"), "b": tagged("b")}});
+    let list =
+        json!({"type": "array", "uniqueItems": false, "items": {"anyOf": [{"not": {}}, {"$ref": "#"}]}});
+    let named = json!({"type": "object", "properties": {"not": {"type": "string", "format": "path"}, "format": {"format": "date"}}});
+    let lenient = json!({"type": "null", "x-guidance": {"whitespace_pattern": "x"}});
+    for (grammar, good, bad) in [
+        (
+            Grammar::Object,
+            &["{}", "{\n  \"é\\u00e9\": [1, null]\n}"][..],
+            &["[]", "{} ", "{\n\n}", "{\"\\ud800\":1}"][..],
+        ),
+        (Grammar::Regex(r"^\d{2}/a*$".into()), &["12/", "12/aa"], &["1/", "12/b"]),
+        (Grammar::Regex(String::new()), &[""], &["a"]),
+        (choice(&["a", "ab", "", "c.\n/\"#"]), &["a", "ab", "", "c.\n/\"#"], &["b", "c", "cc\n/\"#"]),
+        (schema(json!({})), &["1", "\"\"", "[{}]"], &["", "01"]),
+        (schema(json!({"type": "integer", "minimum": 7, "maximum": 70})), &["7", "70"], &["6", "71"]),
+        (schema(union), &["{\"kind\":\"b\"}"], &["{\"kind\":\"c\"}"]),
+        (schema(list), &["[[], [[]]]"], &["[1]"]),
+        (
+            schema(named),
+            &["{\"not\":\"a\",\"format\":\"2020-01-31\"}"],
+            &["{\"not\":1}", "{\"format\":\"a\"}"],
+        ),
+        (schema(lenient), &["null"], &["xnull"]),
+    ] {
+        good.iter().for_each(|text| assert!(bench.takes(&grammar, text), "{grammar:?} refuses {text:?}"));
+        bad.iter().for_each(|text| assert!(!bench.takes(&grammar, text), "{grammar:?} takes {text:?}"));
+    }
+}
+
+#[test]
+fn a_mask_has_tokens_that_span_json_tokens_and_none_that_spell_nothing() {
+    let bench = Bench::new();
+    let mut guide = bench.guide(Grammar::Object, "").unwrap();
+    "{\"a".bytes().for_each(|byte| assert_eq!(guide.advance(byte.into()), Standing::Open));
+    assert_eq!(Vec::from_iter(allowed(&mut *guide).into_iter().filter(|token| *token >= 0xf5)), [256, 258]);
+    let mut fork = guide.fork();
+    assert_eq!(
+        [256, 258, 125].map(|token| fork.advance(token)),
+        [Standing::Open, Standing::Open, Standing::Complete]
+    );
+    assert!(allowed(&mut *guide).contains(&97));
+}
+
+/// A13, C17
+#[test]
+fn what_cannot_be_enforced_is_refused_with_its_cause() {
+    let many = |count: usize, schema: Value| {
+        Value::from_iter((0..count).map(|name| (name.to_string(), schema.clone())))
+    };
+    let either = json!({"properties": {"a": {"anyOf": [{"type": "object"}, {"type": "object"}]}}});
+    let chain = Value::from_iter(
+        (0..999).map(|link| (link.to_string(), json!({"$ref": format!("#/$defs/{}", link + 1)}))),
+    );
+    let bench = Bench::new();
+    for (schema, cause) in [
+        (json!({"items": {"uniqueItems": true}}), "`uniqueItems`"),
+        (json!({"$ref": "#/$defs/a", "$defs": {"a": {"not": {"type": "null"}}}}), "`not`"),
+        (json!({"$ref": "other.json"}), "no pointer"),
+        (json!({"$ref": "#"}), "no text"),
+        (json!({"oneOf": [tagged("a"), tagged("a")]}), "`oneOf`"),
+        (json!({"type": "string", "pattern": "(?=a)"}), "look-around"),
+        (json!({"type": "integer", "minimum": 2, "maximum": 1}), "Unsatisfiable"),
+        (json!({"properties": many(3000, json!(true))}), "entries"),
+        (
+            json!({"properties": many(2000, json!(true)), "anyOf": vec![json!({"type": "object"}); 2000]}),
+            "parts",
+        ),
+        (json!({"allOf": vec![either; 30]}), "parts"),
+        (json!({"$ref": "#/$defs/0", "$defs": chain}), "levels"),
+    ] {
+        let error = bench.guide(Grammar::Schema(schema), "").err().expect(cause);
+        assert!(error.param.as_deref() == Some("form") && error.message.contains(cause), "{cause}: {error}");
+        assert_eq!(error.kind, ErrorKind::Unsupported);
+    }
+}
+
+#[test]
+fn large_grammars_within_the_limits_compile() {
+    let names = Vec::from_iter((0..16_384).map(|number| format!("line {number}")));
+    let properties = Value::from_iter(names[..500].iter().map(|name| (name, json!({"type": "null"}))));
+    let bench = Bench::new();
+    for (grammar, text) in [
+        (Grammar::Schema(json!({"type": "object", "properties": properties})), "{\"line 499\":null}"),
+        (Grammar::Schema(json!({"type": "string", "enum": names[..5000]})), "\"line 4999\""),
+        (
+            Grammar::Schema(
+                json!({"type": "array", "maxItems": 1u64 << 40, "items": {"maxLength": 1 << 30}}),
+            ),
+            "[\"a\"]",
+        ),
+        (Grammar::Choice(names), "line 16383"),
+    ] {
+        assert!(bench.takes(&grammar, text), "{text}");
+    }
+}
+
+#[test]
+fn the_cache_is_bounded_and_keeps_apart_salts_and_orders_of_properties() {
+    let bench = Bench::new();
+    let ordered = |[a, b]: [&str; 2]| {
+        Grammar::Schema(json!({"properties": {a: {}, b: {}}, "required": ["a", "b"], "type": "object"}))
+    };
+    assert!(bench.takes(&ordered(["a", "b"]), r#"{"a":1,"b":1}"#));
+    assert!(bench.takes(&ordered(["b", "a"]), r#"{"b":1,"a":1}"#));
+    ["", "other", "other"].iter().for_each(|salt| drop(bench.guide(ordered(["a", "b"]), salt).unwrap()));
+    assert_eq!(bench.cached(), 3);
+    (0..200).for_each(|number| drop(bench.guide(choice(&[&number.to_string()]), "").unwrap()));
+    assert_eq!(bench.cached(), CACHE_BYTES / LEAST_BYTES);
+}
+
+/// C17
+#[test]
+fn slow_compilations_hold_up_neither_the_runtime_nor_a_grammar_that_is_cached() {
+    let bench = Arc::new(Bench::new());
+    bench.guide(Grammar::Object, "").unwrap();
+    let gate = Arc::new(std::sync::Barrier::new(COMPILATIONS + 1));
+    let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+    for (bench, gate) in std::iter::repeat_n((bench.clone(), gate.clone()), COMPILATIONS) {
+        runtime.spawn(async move { bench.grammars.in_turn(move || gate.wait().is_leader()).await });
+    }
+    runtime.block_on(tokio::task::yield_now());
+    assert_eq!(bench.grammars.turns.available_permits(), 0);
+    bench.guide(Grammar::Object, "").unwrap();
+    gate.wait();
+}
