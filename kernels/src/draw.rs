@@ -15,6 +15,8 @@ pub struct Sampler {
     pub top_k: u32,
     pub top_p: f32,
     pub min_p: f32,
+    /// Keeps this much of the mass, in the tokens whose surprise is nearest to the entropy.
+    pub typical_p: f32,
 }
 
 impl Sampler {
@@ -27,6 +29,7 @@ impl Sampler {
         top_k: 0,
         top_p: 1.0,
         min_p: 0.0,
+        typical_p: 1.0,
     };
 }
 
@@ -38,12 +41,21 @@ pub struct Draw<'a> {
     /// the prompt.
     pub seen: &'a [(u32, u32)],
     pub banned: &'a [u32],
+    /// A bit for each token, lowest first: only those whose bit is set can be drawn.
+    pub allowed: Option<&'a [u32]>,
     /// A uniform number in `[0, 1)`.
     pub random: f64,
     /// Takes this token instead of choosing one, to score a prompt.
     pub forced: Option<u32>,
     /// Reports logprobs, with this many alternatives.
     pub logprobs: Option<u8>,
+}
+
+impl<'a> Draw<'a> {
+    /// A draw that nothing but `sampler` restricts.
+    pub fn plain(sampler: &'a Sampler, random: f64) -> Self {
+        Self { sampler, seen: &[], banned: &[], allowed: None, random, forced: None, logprobs: None }
+    }
 }
 
 /// A token, with the model's own logprobs, from before any step of the [`Sampler`], if they were
