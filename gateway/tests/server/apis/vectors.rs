@@ -2,7 +2,8 @@
 
 use std::io::Write;
 
-use base64::prelude::*;
+use base64::Engine as _;
+use base64::prelude::BASE64_STANDARD;
 use serde_json::json;
 
 use super::*;
@@ -12,7 +13,7 @@ fn serving(entry: &str) -> Server {
     let url = Fake::listen(|head, body, socket| {
         let asked: Value = serde_json::from_slice(body).unwrap_or_default();
         let texts = asked.get("input").or(asked.get("documents")).and_then(Value::as_array);
-        let rows = texts.into_iter().flatten().enumerate().rev().map(|(index, text)| {
+        let rows = texts.map_or(&[][..], Vec::as_slice).iter().enumerate().rev().map(|(index, text)| {
             let length = text.as_str().unwrap().len() as f32;
             json!({"index": index, "embedding": [length, 4, 12], "relevance_score": length / 10.0})
         });

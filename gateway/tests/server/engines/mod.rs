@@ -1,13 +1,14 @@
 //! Stand-ins for other engines, as strict as they are, over the native engine.
 //!
 //! Each takes and refuses what its original does, and streams in its wire format. They only stream,
-//! and they accept tools, images and grammars without acting on them. Penalties and the order of the
+//! and they accept tools and images without acting on them. Penalties and the order of the
 //! sampling filters are the native engine's.
 
 mod discovery;
 mod errors;
 mod exchange;
 mod fields;
+mod grammar;
 mod length;
 mod llamacpp;
 mod lmdeploy;

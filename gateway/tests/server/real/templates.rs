@@ -4,7 +4,6 @@ use serde_json::{Value, json};
 
 use super::shared;
 use crate::apis::*;
-use crate::support::*;
 
 const XML: &str =
     "<tool_call>\n<function=signal>\n<parameter=track>\n4\n</parameter>\n</function>\n</tool_call>";
