@@ -15,13 +15,17 @@ fn run(script: &str, url: String) {
 /// `more` goes into the entry of the model that generates.
 fn run_all_over(generator: &str, embedder: &str, more: &str) {
     let config = tempfile::NamedTempFile::new().unwrap();
-    let backends = format!("backends = {{ m = {{ {generator} }}, e = {{ {embedder} }} }}");
+    let backends = format!(
+        "backends = {{ m = {{ {generator} }}, e = {{ {embedder} }} }}
+        store = 'memory'\nadmin_key = 'admin'\nanonymous_tenant = 'a'\ntenants.a = {{ keys = ['unused'], default_model = 'm' }}"
+    );
     std::fs::write(
         &config,
         format!("{backends}\nmodels.e.backends = ['e']\n[models.m]\nbackends = ['m']\n{more}"),
     )
     .unwrap();
-    let server = serve(&["--config", config.path().to_str().unwrap()]);
+    let mut server = serve(&["--config", config.path().to_str().unwrap()]);
+    server.key = Some("unused");
     eventually("the engines answer", || server.metric("backend_engines", "") == 2.0);
     run("clients.py", format!("http://{}", server.address));
 }

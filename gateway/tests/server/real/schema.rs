@@ -70,7 +70,7 @@ fn replies_match_the_schemas() {
 fn assert_fit(specification: &Value, name: &str, objects: impl IntoIterator<Item = Value>) {
     let schema = json!({"$ref": format!("#/components/schemas/{name}"), "components": {"schemas": specification["components"]["schemas"]}});
     let validator = jsonschema::draft202012::new(&schema).unwrap();
-    assert!(!validator.is_valid(&json!(0)));
+    assert!(!validator.is_valid(&json!({})));
     for object in objects {
         validator.validate(&object).unwrap_or_else(|error| panic!("{name}: {error} in {object}"));
     }

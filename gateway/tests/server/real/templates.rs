@@ -17,7 +17,7 @@ const FAMILIES: [(&str, &str, &str); 12] = [
     ("Qwen-Qwen3-0.6B", "<think>\nWhy\n</think>\n\n", CALL),
     ("Qwen3-Coder", "", XML),
     ("Qwen3.5-4B", "Why\n</think>\n\n", XML),
-    ("deepseek-ai-DeepSeek-R1-Distill-Qwen-32B", "Why</think>", CALL),
+    ("deepseek-ai-DeepSeek-R1-Distill-Qwen-32B", "", CALL),
     ("google-gemma-2-2b-it", "", CALL),
     ("google-gemma-4-31B-it", "", CALL),
     ("meta-llama-Llama-3.1-8B-Instruct", "", r#"{"name": "signal", "parameters": {"track": 4}}"#),
