@@ -10,7 +10,7 @@ use crate::config::Config;
 use crate::load::{free_beside, free_on_gpu};
 use crate::models::{Llama, Model};
 use crate::weights::Weights;
-use crate::{Options, shapes};
+use crate::{Options, Quantize, shapes};
 
 /// Each measurement stops at this many runs, or once it has three and has taken this long.
 const RUNS: usize = 30;
@@ -52,7 +52,7 @@ impl Timed for Gpu {
 /// Writes to `out` the time of a prompt, and of a decode step at three sizes of batch, for random
 /// bfloat16 weights of the named shape. With `detail`, a GPU also times its kernels and its variants.
 pub fn bench(shape: &str, options: Options, detail: bool, out: &mut dyn Write) -> Result<()> {
-    let config = &shapes::config(shape)?;
+    let config = &options.applied_to(shapes::config(shape)?);
     let (batches, context) =
         if shape.eq_ignore_ascii_case(shapes::TINY) { ([1, 2, 9], 32) } else { ([1, 32, 256], 1024) };
     let prompt = Step { sequences: 1, new: 2 * context, context: 2 * context };
@@ -178,8 +178,12 @@ impl Bench<'_> {
         let [sequences, new, context] = [step.sequences, step.new, step.context].map(|count| count as f64);
         let Config { heads, kv, .. } = *self.config;
         // Float8 halves the bytes, and tensor cores multiply it twice as fast.
-        let body = self.body() * if self.options.quantize.is_some() { 0.5 } else { 1.0 };
-        let bytes = 2.0 * (body + self.head()) + sequences * context * kv.bytes_per_token() as f64;
+        let body = self.body() * if self.options.quantize == Some(Quantize::Fp8) { 0.5 } else { 1.0 };
+        let size = |dtype: Dtype| dtype.bytes() as f64 / dtype.block_values() as f64;
+        let [in_body, in_head] =
+            self.options.blocks().map_or([2.0; 2], |blocks| [size(blocks), size(Dtype::Q8_0)]);
+        let bytes =
+            in_body * body + in_head * self.head() + sequences * context * kv.bytes_per_token() as f64;
         let attention = 2.0 * new * (context - (new - 1.0) / 2.0) * (kv.layers * heads * kv.head_dim) as f64;
         (bytes / bandwidth).max(2.0 * sequences * (new * body + self.head() + attention) / rate)
     }

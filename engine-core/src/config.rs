@@ -1,18 +1,24 @@
 //! A model's `config.json`.
 
-use std::f32::consts::TAU;
+use std::num::NonZeroUsize;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use roundhouse_kernels::KvShape;
+use roundhouse_kernels::{Focus, KvShape};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
+use crate::models::{FAMILIES, Family, Sliding};
+use crate::rope::frequencies;
+
 /// Larger than any real model's, and small enough that sizes made from them cannot overflow.
 const MAX_DIMENSION: usize = 1 << 24;
+/// Of layers, heads, experts, and a head's dimensions.
+const MAX_COUNT: usize = 4096;
 
 pub(crate) struct Config {
+    pub(crate) family: &'static Family,
     pub(crate) vocabulary: usize,
     pub(crate) window: usize,
     pub(crate) hidden: usize,
@@ -21,12 +27,29 @@ pub(crate) struct Config {
     pub(crate) kv: KvShape,
     pub(crate) norm_epsilon: f32,
     pub(crate) tied_embeddings: bool,
-    /// For each pair of a head's dimensions, the angle it turns by from one position to the next.
+    pub(crate) attention_bias: bool,
+    pub(crate) mlp_bias: bool,
+    /// For each layer.
+    pub(crate) focus: Vec<Focus>,
     pub(crate) frequencies: Vec<f32>,
+    /// Those of the layers with a window, if they have their own.
+    pub(crate) local_frequencies: Option<Vec<f32>>,
+    pub(crate) experts: Option<Mixture>,
 }
 
-/// The fields of transformers' `LlamaConfig`. The weights' type is not among them: the tensors say
-/// what they are.
+pub(crate) struct Mixture {
+    pub(crate) count: usize,
+    /// For each token.
+    pub(crate) chosen: usize,
+    pub(crate) intermediate: usize,
+    /// The weights of the chosen add up to one.
+    pub(crate) normalised: bool,
+    /// For each layer, whether it has experts.
+    pub(crate) layers: Vec<bool>,
+}
+
+/// The fields of transformers' configs for these families. The weights' type is not among them: the
+/// tensors say what they are.
 #[derive(Deserialize)]
 struct Fields {
     vocab_size: usize,
@@ -36,17 +59,31 @@ struct Fields {
     num_attention_heads: usize,
     num_key_value_heads: Option<usize>,
     head_dim: Option<usize>,
-    max_position_embeddings: Option<usize>,
+    max_position_embeddings: usize,
     rms_norm_eps: Option<f32>,
     tie_word_embeddings: Option<bool>,
     hidden_act: Option<String>,
+    hidden_activation: Option<String>,
     attention_bias: Option<bool>,
     mlp_bias: Option<bool>,
+    query_pre_attn_scalar: Option<f32>,
     partial_rotary_factor: Option<f32>,
     rope_theta: Option<f32>,
+    rope_local_base_freq: Option<f32>,
     rope_scaling: Option<Map<String, Value>>,
     rope_parameters: Option<Map<String, Value>>,
-    quantization_config: Option<Value>,
+    sliding_window: Option<usize>,
+    use_sliding_window: Option<bool>,
+    max_window_layers: Option<usize>,
+    sliding_window_pattern: Option<NonZeroUsize>,
+    layer_types: Option<Vec<String>>,
+    num_experts: Option<usize>,
+    num_local_experts: Option<usize>,
+    num_experts_per_tok: Option<usize>,
+    moe_intermediate_size: Option<usize>,
+    norm_topk_prob: Option<bool>,
+    decoder_sparse_step: Option<NonZeroUsize>,
+    mlp_only_layers: Option<Vec<usize>>,
 }
 
 pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
@@ -55,10 +92,15 @@ pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
         .with_context(|| format!("{} is not valid", path.display()))
 }
 
-/// Whether the engine can run the model that `folder`'s config describes. It needs no weights, so
-/// it can be asked before they are downloaded.
-pub fn check_config(folder: &Path) -> Result<()> {
-    Config::read(folder).map(drop)
+/// Whether the engine can run the model that a folder's config, or a GGUF file, describes. A folder needs
+/// no weights, so it can be asked before they are downloaded.
+pub fn check_config(path: &Path) -> Result<()> {
+    if path.is_file() { crate::gguf::open(path).map(drop) } else { Config::read(path).map(drop) }
+}
+
+fn size(name: &str, value: usize, most: usize) -> Result<usize> {
+    ensure!((1..=most).contains(&value), "`{name}` is {value}, not between 1 and {most}");
+    Ok(value)
 }
 
 impl Config {
@@ -68,51 +110,143 @@ impl Config {
     }
 
     pub(crate) fn parse(json: Value) -> Result<Self> {
-        let kind = json["model_type"].as_str().context("`model_type` is missing")?;
-        let class = json["architectures"][0].as_str().unwrap_or("no class named");
-        ensure!(
-            kind == "llama" && (class.ends_with("ForCausalLM") || json["architectures"][0].is_null()),
-            "the architecture `{kind}` ({class}) is not supported; the native engine runs `llama` (LlamaForCausalLM)"
-        );
-        let fields = Fields::deserialize(json)?;
-        ensure!(
-            fields.quantization_config.as_ref().is_none_or(is_plain_fp8),
-            "of quantised checkpoints (`quantization_config`), only FP8 with a scale for each tensor or row is supported"
-        );
-        ensure!(fields.attention_bias != Some(true), "`attention_bias` is not supported");
-        ensure!(fields.mlp_bias != Some(true), "`mlp_bias` is not supported");
-        if let Some(activation) =
-            fields.hidden_act.as_deref().filter(|name| !["silu", "swish"].contains(name))
-        {
-            bail!("the activation `{activation}` is not supported; only `silu` is");
-        }
-
-        let size = |name: &str, value: usize| {
-            ensure!(
-                (1..=MAX_DIMENSION).contains(&value),
-                "`{name}` is {value}, not between 1 and {MAX_DIMENSION}"
-            );
-            Ok(value)
-        };
-        let heads = size("num_attention_heads", fields.num_attention_heads)?;
+        let (family, fields) = Fields::read(json)?;
+        let heads = size("num_attention_heads", fields.num_attention_heads, MAX_COUNT)?;
         let kv = KvShape {
-            layers: size("num_hidden_layers", fields.num_hidden_layers)?,
-            kv_heads: size("num_key_value_heads", fields.num_key_value_heads.unwrap_or(heads))?,
-            head_dim: size("head_dim", fields.head_dim.unwrap_or(fields.hidden_size / heads))?,
+            layers: size("num_hidden_layers", fields.num_hidden_layers, MAX_COUNT)?,
+            kv_heads: size("num_key_value_heads", fields.num_key_value_heads.unwrap_or(heads), MAX_COUNT)?,
+            head_dim: size("head_dim", fields.head_dim.unwrap_or(fields.hidden_size / heads), MAX_COUNT)?,
             eight_bit: false,
         };
         ensure!(heads % kv.kv_heads == 0, "`num_attention_heads` is not a multiple of `num_key_value_heads`");
         ensure!(kv.head_dim.is_multiple_of(2), "`head_dim` is {}, but must be even", kv.head_dim);
+        let (frequencies, local_frequencies) = fields.frequencies(family, kv.head_dim)?;
+        let experts = family.experts.then(|| fields.experts()).transpose()?;
         Ok(Self {
-            vocabulary: size("vocab_size", fields.vocab_size)?,
-            window: size("max_position_embeddings", fields.max_position_embeddings.unwrap_or(2048))?,
-            hidden: size("hidden_size", fields.hidden_size)?,
-            intermediate: size("intermediate_size", fields.intermediate_size)?,
+            family,
+            vocabulary: size("vocab_size", fields.vocab_size, MAX_DIMENSION)?,
+            window: size("max_position_embeddings", fields.max_position_embeddings, MAX_DIMENSION)?,
+            hidden: size("hidden_size", fields.hidden_size, MAX_DIMENSION)?,
+            intermediate: size("intermediate_size", fields.intermediate_size, MAX_DIMENSION)?,
             heads,
             kv,
             norm_epsilon: fields.rms_norm_eps.unwrap_or(1e-6),
             tied_embeddings: fields.tie_word_embeddings.unwrap_or(false),
-            frequencies: frequencies(fields, kv.head_dim)?,
+            attention_bias: fields.attention_bias == Some(true) && !family.qkv_bias,
+            mlp_bias: fields.mlp_bias == Some(true),
+            focus: (0..kv.layers).map(|layer| fields.focus(family, layer)).collect::<Result<_>>()?,
+            frequencies,
+            local_frequencies,
+            experts: experts.filter(|mixture| mixture.layers.contains(&true)),
+        })
+    }
+}
+
+impl Fields {
+    fn read(json: Value) -> Result<(&'static Family, Self)> {
+        let kind = json["model_type"].as_str().context("`model_type` is missing")?;
+        let (name, text, ending) = match kind {
+            "gemma3" => ("gemma3_text", &json["text_config"], "ForConditionalGeneration"),
+            _ => (kind, &json, "ForCausalLM"),
+        };
+        let class = json["architectures"][0].as_str();
+        let family = FAMILIES.iter().find(|family| family.name == name);
+        let family = family.filter(|_| class.is_none_or(|class| class.ends_with(ending))).with_context(|| {
+            format!(
+                "the architecture `{kind}` ({}) is not supported; the native engine generates with {}, gemma3",
+                class.unwrap_or("no class named"),
+                Vec::from_iter(FAMILIES.iter().map(|family| family.name)).join(", ")
+            )
+        })?;
+        ensure!(
+            json["quantization_config"].is_null() || is_plain_fp8(&json["quantization_config"]),
+            "of quantised checkpoints (`quantization_config`), only FP8 with a scale for each tensor or row is supported"
+        );
+        for name in ["attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"] {
+            ensure!(text[name].is_null() || text[name] == false, "`{name}` is not supported");
+        }
+        let mut all: Map<String, Value> = serde_json::from_str(family.defaults)?;
+        // A window of null is no window; any other null stands for the default.
+        let given = text.as_object().context("`text_config` is missing")?.clone().into_iter();
+        all.extend(given.filter(|(name, value)| !value.is_null() || name == "sliding_window"));
+        let fields = Self::deserialize(Value::Object(all))?;
+
+        ensure!(
+            fields.partial_rotary_factor.is_none_or(|share| share == 1.0),
+            "`partial_rotary_factor` is not supported"
+        );
+        let (activation, known) = match family.gemma {
+            true => (&fields.hidden_activation, ["gelu_pytorch_tanh", "gelu_new"]),
+            false => (&fields.hidden_act, ["silu", "swish"]),
+        };
+        if let Some(activation) = activation.as_deref().filter(|name| !known.contains(name)) {
+            bail!("the activation `{activation}` is not supported; only `{}` is", known[0]);
+        }
+        Ok((family, fields))
+    }
+
+    fn focus(&self, family: &Family, layer: usize) -> Result<Focus> {
+        let listed = self.layer_types.as_ref().map(|types| match types.get(layer).map(String::as_str) {
+            Some("sliding_attention") => Ok(true),
+            Some("full_attention") => Ok(false),
+            other => bail!(
+                "`layer_types` has {} for layer {layer}, which is not supported",
+                other.unwrap_or("nothing")
+            ),
+        });
+        let (listed, asked) = (listed.transpose()?, self.use_sliding_window == Some(true));
+        let period = self.sliding_window_pattern.map_or(6, NonZeroUsize::get);
+        let slides = match family.sliding {
+            Sliding::None => false,
+            Sliding::All => true,
+            Sliding::AllIfAsked => asked,
+            Sliding::LaterIfAsked => asked && listed.unwrap_or(Some(layer) >= self.max_window_layers),
+            Sliding::Pattern => listed.unwrap_or(!(layer + 1).is_multiple_of(period)),
+        };
+        let window =
+            self.sliding_window.filter(|_| slides).map(|len| size("sliding_window", len, MAX_DIMENSION));
+        let scalar = self.query_pre_attn_scalar.filter(|_| family.gemma);
+        ensure!(scalar.is_none_or(|scalar| scalar > 0.0), "`query_pre_attn_scalar` must be positive");
+        Ok(Focus {
+            window: window.transpose()?.and_then(NonZeroUsize::new),
+            scale: scalar.map(|scalar| scalar.sqrt().recip()),
+        })
+    }
+
+    /// Transformers 4 writes `rope_theta` and `rope_scaling`; transformers 5 puts both in `rope_parameters`.
+    fn frequencies(&self, family: &Family, head_dim: usize) -> Result<(Vec<f32>, Option<Vec<f32>>)> {
+        let mut rope = self.rope_parameters.clone().unwrap_or_default();
+        let mut local = None;
+        if family.gemma {
+            let mut of_kind =
+                |kind| rope.remove(kind).and_then(|rope| rope.as_object().cloned()).unwrap_or_default();
+            let (sliding, full) = (of_kind("sliding_attention"), of_kind("full_attention"));
+            local = Some(frequencies(sliding, self.rope_local_base_freq.unwrap_or(1e4), head_dim)?);
+            rope.extend(full);
+        }
+        rope.extend(self.rope_scaling.clone().unwrap_or_default());
+        // Llama 1 and 2 name no base anywhere; theirs is 10,000.
+        let base = self.rope_theta.unwrap_or(if family.gemma { 1e6 } else { 1e4 });
+        Ok((frequencies(rope, base, head_dim)?, local))
+    }
+
+    fn experts(&self) -> Result<Mixture> {
+        let count =
+            size("num_experts", self.num_local_experts.or(self.num_experts).unwrap_or(128), MAX_COUNT)?;
+        let (dense, step) = (self.mlp_only_layers.as_deref().unwrap_or_default(), self.decoder_sparse_step);
+        let is_sparse = |layer: usize| {
+            !dense.contains(&layer) && (layer + 1).is_multiple_of(step.map_or(1, NonZeroUsize::get))
+        };
+        Ok(Mixture {
+            count,
+            chosen: size("num_experts_per_tok", self.num_experts_per_tok.unwrap_or(0), count)?,
+            intermediate: size(
+                "moe_intermediate_size",
+                self.moe_intermediate_size.unwrap_or(0),
+                MAX_DIMENSION,
+            )?,
+            normalised: self.norm_topk_prob == Some(true),
+            layers: (0..self.num_hidden_layers).map(is_sparse).collect(),
         })
     }
 }
@@ -129,80 +263,5 @@ fn is_plain_fp8(quantization: &Value) -> bool {
             quantization["config_groups"].as_object().is_some_and(|groups| groups.values().all(plain))
         }
         _ => false,
-    }
-}
-
-/// Transformers 4 writes `rope_theta` and `rope_scaling`; transformers 5 puts both in `rope_parameters`.
-fn frequencies(fields: Fields, head_dim: usize) -> Result<Vec<f32>> {
-    let mut rope: Map<_, _> =
-        fields.rope_parameters.into_iter().chain(fields.rope_scaling).flatten().collect();
-    rope.retain(|_, value| !value.is_null());
-    if let Some((name, _)) = rope.iter().find(|(_, value)| value.is_object()) {
-        bail!("rope settings for each kind of layer (`{name}`) are not supported");
-    }
-    let number = |name: &str, default: Option<f32>| {
-        let value = rope.get(name).map_or(default, |value| value.as_f64().map(|value| value as f32));
-        value
-            .filter(|value| *value > 0.0)
-            .with_context(|| format!("the rope setting `{name}` must be a positive number"))
-    };
-    let share = number("partial_rotary_factor", fields.partial_rotary_factor.or(Some(1.0)))?;
-    ensure!(share == 1.0, "`partial_rotary_factor` is not supported");
-    // Llama 1 and 2 name no base anywhere; theirs is 10,000.
-    let base = number("rope_theta", fields.rope_theta.or(Some(10_000.0)))?;
-    let plain = (0..head_dim / 2).map(|pair| base.powf(2.0 * pair as f32 / head_dim as f32).recip());
-
-    let kind = rope.get("rope_type").or(rope.get("type"));
-    ensure!(
-        kind.is_some() || !rope.contains_key("factor"),
-        "the rope settings have a `factor` but no `rope_type`"
-    );
-    Ok(match kind.map_or(Some("default"), Value::as_str) {
-        Some("default") => plain.collect(),
-        Some("linear") => {
-            let factor = number("factor", None)?;
-            plain.map(|frequency| frequency / factor).collect()
-        }
-        Some("llama3") => {
-            let (factor, window) =
-                (number("factor", None)?, number("original_max_position_embeddings", None)?);
-            let (low, high) = (number("low_freq_factor", None)?, number("high_freq_factor", None)?);
-            // Pairs that turn often within the original window keep their speed; slow ones are stretched.
-            let kept = |frequency: f32| ((window * frequency / TAU - low) / (high - low)).clamp(0.0, 1.0);
-            plain.map(|frequency| frequency * (kept(frequency) + (1.0 - kept(frequency)) / factor)).collect()
-        }
-        _ => bail!(
-            "the rope kind {} is not supported; default, linear and llama3 are",
-            kind.unwrap_or(&Value::Null)
-        ),
-    })
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-
-    fn with_rope(scaling: Value) -> Vec<f32> {
-        let config = json!({"model_type": "llama", "vocab_size": 8, "hidden_size": 8, "intermediate_size": 8,
-            "num_hidden_layers": 1, "num_attention_heads": 1, "rope_theta": 10000, "rope_scaling": scaling});
-        Config::parse(config).unwrap().frequencies
-    }
-
-    #[test]
-    fn rope_kinds_scale_the_frequencies_as_published() {
-        let llama3 = json!({"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4,
-            "original_max_position_embeddings": 1024});
-        for (scaling, expected) in [
-            (Value::Null, [1.0, 0.1, 0.01, 0.001]),
-            (json!({"type": "linear", "factor": 2}), [0.5, 0.05, 0.005, 0.0005]),
-            // The third pair turns 1.63 times in the window: 21% of the way from stretched to kept.
-            (llama3, [1.0, 0.1, 0.003_086_76, 0.000_125]),
-        ] {
-            for (got, expected) in with_rope(scaling).into_iter().zip(expected) {
-                assert!((got / expected - 1.0).abs() < 1e-5, "{got} is not {expected}");
-            }
-        }
     }
 }

@@ -136,6 +136,7 @@ fn whole_model(
         // The others leave rows out before the last layer ends.
         score_prompt: len > 20,
         cache_salt: String::new(),
+        adapter: None,
     });
     let engine = start(Weights::random(dtype))?;
     let scalar = Options {

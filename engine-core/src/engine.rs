@@ -15,6 +15,7 @@ use crate::{Guide, Job, Outputs};
 
 pub struct Engine {
     limits: Limits,
+    pub(crate) adapters: Vec<String>,
     /// Bounded by `places`.
     arrivals: mpsc::Sender<Sequence>,
     places: Arc<Semaphore>,
@@ -67,6 +68,7 @@ pub struct Load {
 pub enum Refusal {
     EmptyPrompt,
     UnknownToken(u32),
+    UnknownAdapter,
     TooLong,
     QueueFull,
     Stopped,
@@ -92,7 +94,7 @@ impl Engine {
         })?;
         let places = Arc::new(Semaphore::new(limits.sequences.min(Semaphore::MAX_PERMITS)));
         let worker = WakeOnDrop { thread: worker.thread().clone(), handle: Some(worker), join: false };
-        Ok(Self { limits, arrivals, places, load, worker })
+        Ok(Self { limits, adapters: Vec::new(), arrivals, places, load, worker })
     }
 
     /// Makes dropping the engine wait for its thread. A GPU's libraries take themselves apart when the
@@ -104,6 +106,10 @@ impl Engine {
 
     pub fn limits(&self) -> Limits {
         self.limits
+    }
+
+    pub fn adapters(&self) -> &[String] {
+        &self.adapters
     }
 
     /// `None` if the engine's thread has died.
@@ -123,6 +129,9 @@ impl Engine {
         let mut tokens = job.prompt.iter().chain(&job.stop_tokens).chain(&job.banned_tokens).chain(biased);
         if let Some(token) = tokens.find(|token| **token as usize >= self.limits.vocabulary) {
             return Err(Refusal::UnknownToken(*token));
+        }
+        if job.adapter.is_some_and(|adapter| usize::from(adapter) >= self.adapters.len()) {
+            return Err(Refusal::UnknownAdapter);
         }
         if job.prompt.is_empty() {
             return Err(Refusal::EmptyPrompt);
@@ -191,6 +200,7 @@ mod tests {
             logprobs: None,
             score_prompt: false,
             cache_salt: String::new(),
+            adapter: None,
         }
     }
 

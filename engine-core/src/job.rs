@@ -24,6 +24,8 @@ pub struct Job {
     pub score_prompt: bool,
     /// Jobs share cached prefixes only if their salts are equal.
     pub cache_salt: String,
+    /// A place in [`Engine::adapters`](crate::Engine::adapters).
+    pub adapter: Option<u16>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

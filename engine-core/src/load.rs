@@ -1,7 +1,7 @@
-//! From a model's folder to a running engine.
+//! From a model's folder or GGUF file to a running engine.
 
 use std::num::NonZeroUsize;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use anyhow::{Result, bail, ensure};
@@ -9,6 +9,7 @@ use roundhouse_kernels::{BLOCK_TOKENS, Cpu, Device, Dtype, Gpu, Isa};
 
 use crate::config::Config;
 use crate::drafter::MAX_DRAFT;
+use crate::lora::{Lora, MAX_ADAPTERS};
 use crate::models::{Layout, Llama};
 use crate::scheduler::Capacity;
 use crate::weights::Weights;
@@ -98,10 +99,10 @@ impl Options {
         Ok(())
     }
 
-    /// Checks the device, and the headers of the model in `folder`, without loading it.
-    pub fn check(self, folder: Option<&Path>) -> Result<()> {
+    /// Checks the device, and the headers of the model at `path`, without loading it.
+    pub fn check(self, path: Option<&Path>) -> Result<()> {
         self.device.unwrap_or_default().check()?;
-        folder.map_or(Ok(()), |folder| Config::read(folder).and_then(|_| Weights::open(folder)).map(drop))
+        path.map_or(Ok(()), |path| self.open(path).map(drop))
     }
 
     pub(crate) fn cpu(self) -> Result<Cpu> {
@@ -118,30 +119,68 @@ impl Options {
         let step_tokens = self.step_tokens.map_or(step_tokens, NonZeroUsize::get);
 
         let fp8 = self.quantize == Some(Quantize::Fp8);
-        ensure!(fp8 || self.quantize.is_none(), "this device has no block formats (`quantize`)");
-        ensure!(self.kv_cache_type != Some(KvCacheType::Q8), "this device has no 8-bit KV (`kv_cache_type`)");
         ensure!(!fp8 || device.has_fp8(), "`quantize` to fp8 needs an NVIDIA GPU from Ada or Hopper on");
         Ok(Layout {
             step_tokens,
             sequences: self.max_running.map_or(sequences, NonZeroUsize::get).min(step_tokens),
             fp8,
+            blocks: self.blocks(),
         })
+    }
+
+    pub(crate) fn blocks(self) -> Option<Dtype> {
+        match self.quantize? {
+            Quantize::Fp8 => None,
+            Quantize::Q8_0 => Some(Dtype::Q8_0),
+            Quantize::Q4_0 => Some(Dtype::Q4_0),
+        }
+    }
+
+    pub(crate) fn applied_to(self, mut config: Config) -> Config {
+        config.kv.eight_bit = self.kv_cache_type == Some(KvCacheType::Q8);
+        config
+    }
+
+    /// Reads a model's headers.
+    fn open(self, path: &Path) -> Result<(Config, Weights)> {
+        let (config, weights) = if path.is_file() {
+            crate::gguf::open(path)?
+        } else {
+            (Config::read(path)?, Weights::open(path)?)
+        };
+        if let Some(dtype) = weights.quantised().filter(|_| self.quantize.is_some()) {
+            bail!("`quantize` is for float weights, and {} has {dtype:?} already", path.display());
+        }
+        Ok((self.applied_to(config), weights))
     }
 }
 
 impl Engine {
-    /// Loads the safetensors model in `folder`, and starts the engine's threads.
-    pub fn load(folder: &Path, options: Options) -> Result<Self> {
-        let (config, weights) = (Config::read(folder)?, Weights::open(folder)?);
-        options.place(&config, weights.dtype(), |gpu| match gpu {
+    /// Loads the model in a folder of safetensors or a GGUF file, and starts the engine's threads.
+    pub fn load(path: &Path, options: Options) -> Result<Self> {
+        Self::load_with_adapters(path, options, &[])
+    }
+
+    /// Each adapter is a name, and a folder that PEFT has saved.
+    pub fn load_with_adapters(path: &Path, options: Options, adapters: &[(String, PathBuf)]) -> Result<Self> {
+        let (config, mut weights) = options.open(path)?;
+        ensure!(adapters.len() <= MAX_ADAPTERS, "a model takes at most {MAX_ADAPTERS} adapters");
+        weights.adapters =
+            adapters.iter().map(|(name, folder)| Lora::open(name, folder)).collect::<Result<_>>()?;
+        // Gemma's activations are beyond the range of float16.
+        let dtype = Some(weights.dtype()).filter(|dtype| !config.family.gemma || *dtype != Dtype::F16);
+        let mut engine = options.place(&config, dtype.unwrap_or(Dtype::Bf16), |gpu| match gpu {
             Some(gpu) => Self::on_gpu(gpu, &config, weights.clone(), options),
             None => Self::on_cpu(&config, weights.clone(), options),
-        })
+        })?;
+        engine.adapters = adapters.iter().map(|(name, _)| name.clone()).collect();
+        Ok(engine)
     }
 
     pub(crate) fn on_cpu(config: &Config, weights: Weights, options: Options) -> Result<Self> {
         let device = options.cpu()?;
-        let (layout, free) = (options.layout(&device, 256, 64)?, free_beside(&device, weights.bytes())?);
+        let (layout, free) =
+            (options.layout(&device, 256, 64)?, free_beside(&device, weights.bytes(options.blocks()))?);
         let tokens = kv_tokens(config, options, modest_pool(config, free), free)?;
         Self::on(device, config, weights, options, layout, |_| Ok(tokens))
     }

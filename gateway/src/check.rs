@@ -9,7 +9,7 @@ use roundhouse_adapt::Model;
 use roundhouse_api::{Conversation, Offer, Prompt};
 
 use crate::config::{Config, ModelEntry};
-use crate::drivers::Driver;
+use crate::drivers::{Driver, load_model};
 use crate::hub::Source;
 use crate::routing::{Member, Pool, model_folders};
 
@@ -23,7 +23,7 @@ struct Served<'a> {
 pub async fn check(path: &Path) -> Result<()> {
     let (config, mut served) = (Config::read(path)?, Vec::new());
     for (name, entry) in &config.models {
-        served.extend(load(&config, name, entry.get_ref()).await.with_context(|| format!("model `{name}`"))?);
+        served.extend(load(&config, name, entry.get_ref()).with_context(|| format!("model `{name}`"))?);
     }
     println!("{} is valid", path.display());
     if config.tenants.is_empty() && !config.listen.0.ip().is_loopback() {
@@ -43,7 +43,7 @@ pub async fn check(path: &Path) -> Result<()> {
 }
 
 /// Loads the tokenizers and templates that are in folders, or in the hub's cache.
-async fn load<'a>(config: &Config, name: &'a str, entry: &ModelEntry) -> Result<Vec<Served<'a>>> {
+fn load<'a>(config: &Config, name: &'a str, entry: &ModelEntry) -> Result<Vec<Served<'a>>> {
     let settings = entry.settings(&config.folder);
     if let Some(template) = &settings.chat_template {
         ensure!(template.is_file(), "{} does not exist", template.display());
@@ -55,12 +55,9 @@ async fn load<'a>(config: &Config, name: &'a str, entry: &ModelEntry) -> Result<
     }
     let mut served = Vec::new();
     for (backend, source) in model_folders(entry, given.as_ref(), &own) {
-        let folder = match source {
-            Some(source) => source.cached_tokenizer().await,
-            None => None,
-        };
+        let folder = source.map(Source::cached_tokenizer).transpose()?.flatten();
         let model =
-            (folder.is_some() || source.is_none()).then(|| Model::load(folder.as_deref(), settings.clone()));
+            (folder.is_some() || source.is_none()).then(|| load_model(folder.as_deref(), settings.clone()));
         served.push(Served { name, backend: backend.clone(), model: model.transpose()? });
     }
     Ok(served)

@@ -7,16 +7,17 @@ use clap::Args;
 
 use crate::config::{Address, Config, Text};
 use crate::drivers::{Driver, NativeSettings, UnknownEngine, UrlFlags};
+use crate::hub::name_of_file;
 
 #[derive(Args)]
 pub struct Serve {
-    /// A Hugging Face id (owner/name, or owner/name@revision), a folder, or the http(s) URL of an engine
+    /// A Hugging Face id (owner/name, owner/name@revision, owner/name:Q4_K_M), a folder, a GGUF file, or the http(s) URL of an engine
     #[arg(required_unless_present = "config")]
     model: Option<String>,
     /// Take backends, models and tenants from this file instead
     #[arg(long, value_name = "FILE", conflicts_with_all = ["model", "name", "engine", "remote"])]
     config: Option<PathBuf>,
-    /// The name that clients ask for [default: the id, the folder's name, or the engine's names]
+    /// The name that clients ask for [default: the id, the folder's or file's name, or the engine's names]
     #[arg(long)]
     name: Option<String>,
     /// The address to serve on [default: 127.0.0.1:8000]
@@ -55,15 +56,23 @@ impl Serve {
             self.remote == UrlFlags::default(),
             "--tokenizer, --driver, --engine-model and --context are for a URL"
         );
-        let folder = std::path::absolute(&model).ok().filter(|path| path.is_dir());
-        let folder_name =
-            folder.as_deref().and_then(Path::file_name).map(|name| name.to_string_lossy().into_owned());
-        let name =
-            self.name.clone().or(folder_name).unwrap_or_else(|| model.trim_end_matches('/').to_owned());
+        let path = std::path::absolute(&model).ok().filter(|path| path.exists());
+        let own_name = path
+            .as_deref()
+            .and_then(Path::file_name)
+            .map(|name| name_of_file(&name.to_string_lossy()).to_owned());
+        let name = self.name.clone().or(own_name).unwrap_or_else(|| model.trim_end_matches('/').to_owned());
         let mut settings = self.engine.clone();
         settings.model = Text(model);
         settings.options().validate()?;
-        Ok(Config::of_one(name, Driver::Native(settings)))
+        let mut config = Config::of_one(name, Driver::Native(settings));
+        for name in self.engine.adapters.iter().map(|adapter| &adapter.name) {
+            ensure!(
+                config.add_adapter(name),
+                "--lora: the name `{name}` is taken by the model or another adapter"
+            );
+        }
+        Ok(config)
     }
 }
 

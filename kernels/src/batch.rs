@@ -60,6 +60,8 @@ pub struct Span {
     pub position: usize,
     /// Where in [`Batch::blocks`] the sequence's block table starts.
     pub table: usize,
+    /// Which of the model's adapters it uses.
+    pub adapter: Option<u16>,
 }
 
 impl Batch {
@@ -75,7 +77,7 @@ impl Batch {
     pub fn push(&mut self, tokens: &[u32], position: usize, table: &[u32], wanted: usize) {
         let rows = self.tokens.len()..self.tokens.len() + tokens.len();
         self.wanted.extend((rows.end - wanted..rows.end).map(|row| row as u32));
-        self.spans.push(Span { rows, position, table: self.blocks.len() });
+        self.spans.push(Span { rows, position, table: self.blocks.len(), adapter: None });
         self.tokens.extend_from_slice(tokens);
         self.blocks.extend_from_slice(&table[..(position + tokens.len()).div_ceil(BLOCK_TOKENS)]);
     }

@@ -1,6 +1,15 @@
+use std::ops::Range;
+
 use anyhow::{Result, bail};
 
 use crate::{Batch, Draw, Drawn, Focus, KvShape, Tensor};
+
+/// A row of a step that goes to an expert or an adapter, and how much of the result comes back.
+#[derive(Clone, Copy, Debug)]
+pub struct Pick {
+    pub row: u32,
+    pub weight: f32,
+}
 
 /// What a model needs from a processor.
 ///
@@ -12,6 +21,8 @@ pub trait Device: Send + 'static {
     /// Activations: one row per token of a step.
     type Rows: Send;
     type KvPool: Send;
+    /// A list of [`Pick`]s.
+    type Picks: Send + Default;
 
     /// Bytes that could still be allocated.
     fn free_memory(&self) -> Result<u64>;
@@ -89,6 +100,20 @@ pub trait Device: Send + 'static {
     );
     /// SiLU of the first half of each row, times the second half.
     fn gated_silu(&mut self, x: &Self::Rows, out: &mut Self::Rows);
+    /// The same with GELU, in its approximation by tanh.
+    fn gated_gelu(&mut self, x: &Self::Rows, out: &mut Self::Rows);
+    /// Adds the one row of `bias` to each row.
+    fn add_bias(&mut self, x: &mut Self::Rows, bias: &Self::Rows);
+    /// Replaces the first heads of each row by their RMS norms. `weights` has a row for each of them.
+    fn norm_heads(&mut self, x: &mut Self::Rows, weights: &Self::Rows, epsilon: f32);
+    fn set_picks(&mut self, picks: impl Iterator<Item = Pick>, out: &mut Self::Picks);
+    /// Copies the rows of `x` that a `part` of `picks` names.
+    fn gather(&mut self, x: &Self::Rows, picks: &Self::Picks, part: Range<usize>, out: &mut Self::Rows);
+    /// The way back: adds each row of `x`, times its pick's weight, to the row that it was gathered from.
+    /// The picks of a part are in ascending order of their rows.
+    fn scatter_add(&mut self, x: &Self::Rows, picks: &Self::Picks, part: Range<usize>, out: &mut Self::Rows);
+    /// Waits for float32 rows in the middle of a step, and copies them. After a fault they are zeros.
+    fn read(&mut self, x: &Self::Rows, out: &mut Vec<f32>);
     /// Drops every row whose logits the batch does not want.
     fn keep_wanted(&mut self, x: &mut Self::Rows, batch: &Batch);
     /// Draws one token from each row of `logits`, which it overwrites. A row whose logits are not

@@ -1,7 +1,9 @@
 //! All that the gateway reads from the files beside a model's weights.
 
+use std::collections::BTreeMap;
 use std::io::ErrorKind::NotFound;
 use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use anyhow::{Context, Result};
 use roundhouse_api::SamplingOverrides;
@@ -21,11 +23,14 @@ pub const TOKENIZER_FILES: [&str; 6] = [
     "generation_config.json",
 ];
 
+/// The text of each of those that a model has, by its name.
+pub(crate) type Texts = BTreeMap<&'static str, String>;
+
 pub(crate) const SPECIAL_TOKENS: [&str; 7] =
     ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
 
 pub(crate) struct Files {
-    pub(crate) tokenizer: std::sync::Arc<Tokenizer>,
+    pub(crate) tokenizer: Arc<Tokenizer>,
     pub(crate) template: Option<Template>,
     pub(crate) end_tokens: Vec<u32>,
     /// The context that the model was made for.
@@ -36,15 +41,19 @@ pub(crate) struct Files {
 
 impl Files {
     /// `chat_template` is a file that replaces the model's own. This blocks.
-    pub(crate) fn load(folder: &Path, chat_template: Option<&Path>) -> Result<Self> {
+    pub(crate) fn load(origin: &Path, mut texts: Texts, chat_template: Option<&Path>) -> Result<Self> {
         let [tokenizer, settings, special, template, config, generation] =
-            TOKENIZER_FILES.map(|name| folder.join(name));
-        let text =
-            read(&tokenizer)?.with_context(|| format!("{} has no tokenizer.json", folder.display()))?;
-        let tokenizer =
-            Tokenizer::parse(&text).with_context(|| format!("cannot load {}", tokenizer.display()))?;
-        let (settings, special) = (read_json(&settings)?, read_json(&special)?);
-        let (config, generation) = (read_json(&config)?, read_json(&generation)?);
+            TOKENIZER_FILES.map(|name| (name, texts.remove(name)));
+        let text = tokenizer.1.with_context(|| format!("{} has no tokenizer.json", origin.display()))?;
+        let tokenizer = shared_tokenizer(&text)
+            .with_context(|| format!("cannot load the tokenizer of {}", origin.display()))?;
+        // Null if there is no such file.
+        let json = |(name, text): (&str, Option<String>)| {
+            serde_json::from_str::<Value>(text.as_deref().unwrap_or("null"))
+                .with_context(|| format!("{} is not valid", origin.join(name).display()))
+        };
+        let (settings, special) = (json(settings)?, json(special)?);
+        let (config, generation) = (json(config)?, json(generation)?);
 
         let special_tokens: Map<String, Value> = SPECIAL_TOKENS
             .into_iter()
@@ -67,18 +76,28 @@ impl Files {
 
         let source = match chat_template {
             Some(path) => Some(read(path)?.with_context(|| format!("{} does not exist", path.display()))?),
-            None => read(&template)?.or_else(|| embedded_template(&settings["chat_template"])),
+            None => template.1.or_else(|| embedded_template(&settings["chat_template"])),
         };
         let template = source.map(|source| Template::compile(&source, special_tokens)).transpose();
         let template = template.with_context(|| {
-            format!("the chat template in {} is not valid", chat_template.unwrap_or(folder).display())
+            format!("the chat template in {} is not valid", chat_template.unwrap_or(origin).display())
         })?;
 
         let window = [&config, &config["text_config"]].map(|config| &config["max_position_embeddings"]);
         let window = window.into_iter().find_map(|window| usize::deserialize(window).ok());
         let defaults = (!generation.is_null()).then(|| generation_defaults(&generation));
-        Ok(Self { tokenizer: tokenizer.into(), template, end_tokens, window, defaults })
+        Ok(Self { tokenizer, template, end_tokens, window, defaults })
     }
+}
+
+/// A tokenizer takes up to a second and 200 MB, and each of a model's adapters is a model with the same one.
+fn shared_tokenizer(json: &str) -> Result<Arc<Tokenizer>> {
+    static LOADED: Mutex<BTreeMap<[u8; 32], Weak<Tokenizer>>> = Mutex::new(BTreeMap::new());
+    let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
+    let known = loaded.entry(blake3::hash(json.as_bytes()).into()).or_default();
+    let tokenizer = known.upgrade().map_or_else(|| Tokenizer::parse(json).map(Arc::new), Ok)?;
+    *known = Arc::downgrade(&tokenizer);
+    Ok(tokenizer)
 }
 
 /// `None` if there is no such file.
@@ -90,11 +109,10 @@ fn read(path: &Path) -> Result<Option<String>> {
     }
 }
 
-/// Null if there is no such file.
-fn read_json(path: &Path) -> Result<Value> {
-    let text = read(path)?;
-    serde_json::from_str(text.as_deref().unwrap_or("null"))
-        .with_context(|| format!("{} is not valid", path.display()))
+pub(crate) fn read_folder(folder: &Path) -> Result<Texts> {
+    let texts =
+        TOKENIZER_FILES.into_iter().map(|name| Ok(read(&folder.join(name))?.map(|text| (name, text))));
+    texts.filter_map(Result::transpose).collect()
 }
 
 /// A template, or a list of named ones.

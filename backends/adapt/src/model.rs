@@ -3,10 +3,10 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use roundhouse_api::{Ask, Error, Level, Offer, Prompt, Request, SamplingOverrides, Task};
 
-use crate::files::Files;
+use crate::files::{Files, Texts, read_folder};
 use crate::syntax::CallFormat;
 use crate::tokenizer::Tokenizer;
 
@@ -56,15 +56,30 @@ pub struct Model {
 impl Model {
     /// `folder` has the tokenizer. This blocks.
     pub fn load(folder: Option<&Path>, settings: Settings) -> Result<Self> {
-        let files =
-            folder.map(|folder| Files::load(folder, settings.chat_template.as_deref())).transpose()?;
+        match folder {
+            Some(folder) => Self::of_texts(folder, read_folder(folder)?, settings),
+            None => Self::new(None, settings),
+        }
+    }
+
+    /// The same, from the text of each of a folder's files. `origin` is where they came from.
+    pub fn of_texts(origin: &Path, texts: Texts, settings: Settings) -> Result<Self> {
+        let files = Files::load(origin, texts, settings.chat_template.as_deref())?;
+        ensure!(
+            files.defaults.is_some() || !matches!(settings.defaults, Defaults::Model),
+            "{} has no generation_config.json, or sampling defaults in its place",
+            origin.display()
+        );
+        Self::new(Some(files), settings)
+    }
+
+    fn new(files: Option<Files>, settings: Settings) -> Result<Self> {
         let defaults = match settings.defaults {
             Defaults::Given(overrides) => overrides,
-            Defaults::Model => {
-                let folder = folder.context("`defaults = \"model\"` needs a `tokenizer`")?;
-                let found = files.as_ref().and_then(|files| files.defaults);
-                found.with_context(|| format!("{} has no generation_config.json", folder.display()))?
-            }
+            Defaults::Model => files
+                .as_ref()
+                .and_then(|files| files.defaults)
+                .context("`defaults = \"model\"` needs a `tokenizer`")?,
         };
         let defaults = defaults.validate().context("the sampling defaults are not valid")?;
         Ok(Self { files, defaults, settings })

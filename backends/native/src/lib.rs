@@ -2,7 +2,7 @@
 
 mod grammar;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use async_stream::try_stream;
@@ -12,7 +12,10 @@ use roundhouse_api::{
     Output, Outputs, Scores, Status, Task, Token,
 };
 use roundhouse_engine::{self as engine, Drawn, Ending, Engine, Job, Refusal, Sampler};
-pub use roundhouse_engine::{Isa, KvCacheType, Options, Placement, Quantize, bench, check_config, doctor};
+pub use roundhouse_engine::{
+    ADAPTER_FILES, Isa, KvCacheType, Options, Placement, Quantize, bench, check_adapter, check_config,
+    doctor, gguf_files,
+};
 
 use crate::grammar::Grammars;
 
@@ -22,9 +25,23 @@ const STUCK: &str =
 pub struct Native(Engine, Grammars);
 
 impl Native {
-    /// Loads the model in `folder`. This blocks.
-    pub fn load(folder: &Path, options: Options) -> anyhow::Result<Self> {
-        Engine::load(folder, options).map(Self::over)
+    /// Loads the model in a folder or a GGUF file. This blocks.
+    pub fn load(path: &Path, options: Options) -> anyhow::Result<Self> {
+        Self::load_with_adapters(path, options, &[])
+    }
+
+    /// Each adapter is a name, and a folder that PEFT has saved.
+    pub fn load_with_adapters(
+        path: &Path,
+        options: Options,
+        adapters: &[(String, PathBuf)],
+    ) -> anyhow::Result<Self> {
+        Engine::load_with_adapters(path, options, adapters).map(Self::over)
+    }
+
+    fn adapter(&self, name: &str) -> Result<u16, Error> {
+        let place = self.0.adapters().iter().zip(0..).find(|(known, _)| *known == name);
+        place.map(|(_, place)| place).ok_or_else(|| self.refusal(Refusal::UnknownAdapter))
     }
 
     fn over(engine: Engine) -> Self {
@@ -39,7 +56,7 @@ impl Native {
                 Error::new(ErrorKind::Overloaded, message).retry_after(Duration::from_secs(1))
             }
             Refusal::Stopped => Error::new(ErrorKind::Unavailable, "the engine has stopped"),
-            Refusal::EmptyPrompt | Refusal::UnknownToken(_) | Refusal::TooLong => {
+            Refusal::EmptyPrompt | Refusal::UnknownToken(_) | Refusal::UnknownAdapter | Refusal::TooLong => {
                 Error::new(ErrorKind::Invalid, format!("the engine refused the request: {refusal:?}"))
             }
         }
@@ -61,6 +78,7 @@ impl Backend for Native {
             max_sequences: Some(limits.sequences),
             cache_salt: true,
             every_id: true,
+            adapters: self.0.adapters().to_vec(),
             ..Offer::default()
         };
         let kv = Some(KvLoad { tokens: kv_tokens, capacity: limits.kv_tokens, preemptions });
@@ -72,13 +90,14 @@ impl Backend for Native {
     }
 
     async fn generate(&self, generation: Generation) -> Result<Outputs, Error> {
+        let adapter = generation.adapter.as_deref().map(|name| self.adapter(name)).transpose()?;
         let (guide, param) = match &generation.constraint {
             Some(constraint) => {
                 (Some(self.1.guide(constraint, generation.cache_salt.clone()).await?), constraint.param)
             }
             None => (None, ""),
         };
-        let submitted = self.0.submit_guided(job(generation)?, guide);
+        let submitted = self.0.submit_guided(job(generation, adapter)?, guide);
         let mut outputs = submitted.map_err(|refusal| self.refusal(refusal))?;
         Ok(Box::pin(try_stream! {
             let ending = loop {
@@ -100,7 +119,7 @@ impl Backend for Native {
     }
 }
 
-fn job(generation: Generation) -> Result<Job, Error> {
+fn job(generation: Generation, adapter: Option<u16>) -> Result<Job, Error> {
     let (Input::Tokens(prompt), Some(max_tokens)) = (&generation.input, generation.max_tokens) else {
         return Err(Error::new(ErrorKind::Internal, "the native engine takes only token ids"));
     };
@@ -126,6 +145,7 @@ fn job(generation: Generation) -> Result<Job, Error> {
         logprobs: generation.logprobs,
         score_prompt: generation.prompt_logprobs,
         cache_salt: generation.cache_salt.to_string(),
+        adapter,
     })
 }
 

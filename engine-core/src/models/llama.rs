@@ -1,16 +1,25 @@
-//! Llama: RMS norm, rotary positions, grouped-query attention and a gated SiLU feed-forward.
+//! Llama: RMS norm, rotary positions, grouped-query attention and a gated feed-forward. The other
+//! [families](super::families) are this, with parts that it leaves out.
 
-use anyhow::{Context, Result};
-use roundhouse_kernels::{Batch, Device, Draw, Drawn, Tensor};
+use anyhow::Result;
+use roundhouse_kernels::{Batch, Device, Draw, Drawn, Focus};
 
+use super::adapters::Adapting;
+use super::experts::{Experts, Routing};
+use super::loader::{Linear, Loader};
 use super::{Layout, Model};
 use crate::config::Config;
 use crate::weights::Weights;
 
 pub(crate) struct Llama<D: Device> {
     pub(crate) device: D,
+    gelu: bool,
     epsilon: f32,
-    frequencies: D::Rows,
+    /// For the norms of the residual. Gemma multiplies its embeddings by the root of their size. Here the
+    /// residual stays smaller by that factor, which those norms undo.
+    residual_epsilon: f32,
+    /// For all layers, and for those with a window if they have their own.
+    ropes: Vec<Rope<D>>,
     embedding: D::Matrix,
     layers: Vec<Layer<D>>,
     final_norm: D::Rows,
@@ -19,22 +28,38 @@ pub(crate) struct Llama<D: Device> {
     kv: D::KvPool,
     pub(crate) blocks: usize,
     rows: Activations<D>,
+    routing: Option<Routing<D>>,
+    adapting: Adapting<D>,
+}
+
+struct Rope<D: Device> {
+    frequencies: D::Rows,
+    rotations: D::Rows,
 }
 
 struct Layer<D: Device> {
     attention_norm: D::Rows,
-    qkv: D::Matrix,
-    output: D::Matrix,
+    qkv: Linear<D>,
+    /// A row for each query and key head.
+    head_norms: Option<D::Rows>,
+    rope: usize,
+    focus: Focus,
+    output: Linear<D>,
     mlp_norm: D::Rows,
-    gate_up: D::Matrix,
-    down: D::Matrix,
+    mlp: Mlp<D>,
+    /// For what attention and the feed-forward add to the residual.
+    post_norms: Option<[D::Rows; 2]>,
+}
+
+enum Mlp<D: Device> {
+    Dense { gate_up: Linear<D>, down: Linear<D> },
+    Sparse(Experts<D>),
 }
 
 struct Activations<D: Device> {
     residual: D::Rows,
     normed: D::Rows,
     delta: D::Rows,
-    rotations: D::Rows,
     qkv: D::Rows,
     attended: D::Rows,
     gate_up: D::Rows,
@@ -44,29 +69,62 @@ struct Activations<D: Device> {
 
 impl<D: Device> Model for Llama<D> {
     fn forward(&mut self, batch: &Batch) {
-        let (device, x, epsilon) = (&mut self.device, &mut self.rows, self.epsilon);
+        let Self { device, rows: x, adapting, residual_epsilon: epsilon, .. } = self;
+        let post_norm = |device: &mut D, x: &mut Activations<D>, layer: &Layer<D>, which: usize| {
+            if let Some(weights) = &layer.post_norms {
+                device.add_norm(&mut x.delta, None, &weights[which], self.epsilon, &mut x.normed);
+                std::mem::swap(&mut x.delta, &mut x.normed);
+            }
+        };
         device.begin(batch);
+        adapting.begin(device, batch);
         device.embed(&self.embedding, batch, &mut x.residual);
-        device.rotations(&self.frequencies, batch, &mut x.rotations);
+        for rope in &mut self.ropes {
+            device.rotations(&rope.frequencies, batch, &mut rope.rotations);
+        }
+        // Whether `delta` is still to be added to the residual.
+        let mut pending = false;
         for (index, layer) in self.layers.iter().enumerate() {
-            let delta = (index > 0).then_some(&x.delta);
-            device.add_norm(&mut x.residual, delta, &layer.attention_norm, epsilon, &mut x.normed);
-            device.matmul(&x.normed, &layer.qkv, &mut x.qkv);
-            device.rope_and_store(&mut x.qkv, &x.rotations, batch, &mut self.kv, index);
-            device.attention(&x.qkv, batch, &self.kv, index, &mut x.attended);
+            let delta = pending.then_some(&x.delta);
+            device.add_norm(&mut x.residual, delta, &layer.attention_norm, *epsilon, &mut x.normed);
+            layer.qkv.apply(device, adapting, &x.normed, &mut x.qkv);
+            if let Some(weights) = &layer.head_norms {
+                device.norm_heads(&mut x.qkv, weights, self.epsilon);
+            }
+            device.rope_and_store(&mut x.qkv, &self.ropes[layer.rope].rotations, batch, &mut self.kv, index);
+            device.focused_attention(&x.qkv, batch, &self.kv, index, layer.focus, &mut x.attended);
             if index + 1 == self.layers.len() {
                 // The last keys and values are stored; from here on a row only leads to its logits.
                 device.keep_wanted(&mut x.attended, batch);
                 device.keep_wanted(&mut x.residual, batch);
+                adapting.keep_wanted();
             }
-            device.matmul(&x.attended, &layer.output, &mut x.delta);
+            layer.output.apply(device, adapting, &x.attended, &mut x.delta);
+            post_norm(device, x, layer, 0);
 
-            device.add_norm(&mut x.residual, Some(&x.delta), &layer.mlp_norm, epsilon, &mut x.normed);
-            device.matmul(&x.normed, &layer.gate_up, &mut x.gate_up);
-            device.gated_silu(&x.gate_up, &mut x.gated);
-            device.matmul(&x.gated, &layer.down, &mut x.delta);
+            device.add_norm(&mut x.residual, Some(&x.delta), &layer.mlp_norm, *epsilon, &mut x.normed);
+            pending = matches!(layer.mlp, Mlp::Dense { .. });
+            match (&layer.mlp, &mut self.routing) {
+                (Mlp::Dense { gate_up, down }, _) => {
+                    gate_up.apply(device, adapting, &x.normed, &mut x.gate_up);
+                    let gated = if self.gelu { D::gated_gelu } else { D::gated_silu };
+                    gated(device, &x.gate_up, &mut x.gated);
+                    down.apply(device, adapting, &x.gated, &mut x.delta);
+                    post_norm(device, x, layer, 1);
+                }
+                (Mlp::Sparse(experts), Some(routing)) => {
+                    experts.add(device, routing, &x.normed, &mut x.residual)
+                }
+                (Mlp::Sparse(_), None) => unreachable!("a model with experts has room to route"),
+            }
         }
-        device.add_norm(&mut x.residual, Some(&x.delta), &self.final_norm, epsilon, &mut x.normed);
+        device.add_norm(
+            &mut x.residual,
+            pending.then_some(&x.delta),
+            &self.final_norm,
+            *epsilon,
+            &mut x.normed,
+        );
         device.logits(&x.normed, self.head.as_ref().unwrap_or(&self.embedding), &mut x.logits);
     }
 
@@ -92,53 +150,54 @@ impl<D: Device> Llama<D> {
         layout: Layout,
         blocks: impl FnOnce(&D) -> Result<usize>,
     ) -> Result<Self> {
-        let Config { vocabulary, hidden, intermediate, heads, kv, .. } = *config;
-        let (queries, keys) = (heads * kv.head_dim, kv.kv_heads * kv.head_dim);
-        let mut load = Loader { device, weights, fp8: layout.fp8 };
+        let Config { family, vocabulary, hidden, intermediate, heads, kv, .. } = *config;
+        let mut load = Loader::new(device, config, weights, layout);
         let embedding = load.table("model.embed_tokens", vocabulary, hidden)?;
-        let layers = (0..kv.layers).map(|index| {
-            let layer = format!("model.layers.{index}");
-            let (attention, mlp) = (format!("{layer}.self_attn"), format!("{layer}.mlp"));
-            Ok(Layer {
-                attention_norm: load.vector(&format!("{layer}.input_layernorm"), hidden)?,
-                qkv: load.matrix(
-                    &attention,
-                    &[("q_proj", queries), ("k_proj", keys), ("v_proj", keys)],
-                    hidden,
-                )?,
-                output: load.matrix(&attention, &[("o_proj", hidden)], queries)?,
-                mlp_norm: load.vector(&format!("{layer}.post_attention_layernorm"), hidden)?,
-                gate_up: load.matrix(
-                    &mlp,
-                    &[("gate_proj", intermediate), ("up_proj", intermediate)],
-                    hidden,
-                )?,
-                down: load.matrix(&mlp, &[("down_proj", hidden)], intermediate)?,
-            })
-        });
-        let layers = layers.collect::<Result<_>>()?;
-        let final_norm = load.vector("model.norm", hidden)?;
+        let layers: Vec<_> =
+            (0..kv.layers).map(|index| Layer::load(&mut load, config, index)).collect::<Result<_>>()?;
+        let final_norm = load.norm("model.norm", hidden, 1.0)?;
         let head =
             (!config.tied_embeddings).then(|| load.table("lm_head", vocabulary, hidden)).transpose()?;
-        let Loader { mut device, mut weights, .. } = load;
-        weights.discard("lm_head.weight");
-        weights.finish()?;
+        let (mut device, adapting) = load.finish()?;
 
         let tokens = layout.step_tokens;
+        // Where all layers have experts, no tensor has vouched for this size.
+        let is_dense = |layer: &Layer<D>| matches!(layer.mlp, Mlp::Dense { .. });
+        let intermediate = if layers.iter().any(is_dense) { intermediate } else { hidden };
         let rows = Activations {
             residual: device.rows(tokens, hidden)?,
             normed: device.narrow_rows(tokens, hidden)?,
             delta: device.narrow_rows(tokens, hidden)?,
-            rotations: device.rows(tokens, kv.head_dim)?,
-            qkv: device.narrow_rows(tokens, queries + 2 * keys)?,
-            attended: device.narrow_rows(tokens, queries)?,
+            qkv: device.narrow_rows(tokens, (heads + 2 * kv.kv_heads) * kv.head_dim)?,
+            attended: device.narrow_rows(tokens, heads * kv.head_dim)?,
             gate_up: device.narrow_rows(tokens, 2 * intermediate)?,
             gated: device.narrow_rows(tokens, intermediate)?,
             logits: device.rows(layout.sequences, vocabulary)?,
         };
-        let (frequencies, blocks) = (device.upload(&config.frequencies, kv.head_dim / 2)?, blocks(&device)?);
-        let (kv, epsilon) = (device.kv_pool(kv, blocks)?, config.norm_epsilon);
-        Ok(Self { device, epsilon, frequencies, embedding, layers, final_norm, head, kv, blocks, rows })
+        let routing =
+            config.experts.as_ref().map(|mixture| Routing::new(&mut device, mixture, hidden, tokens));
+        let routing = routing.transpose()?;
+        let ropes = [&config.frequencies].into_iter().chain(&config.local_frequencies).map(|frequencies| {
+            let frequencies = device.upload(frequencies, kv.head_dim / 2)?;
+            Ok(Rope { frequencies, rotations: device.rows(tokens, kv.head_dim)? })
+        });
+        let (ropes, blocks) = (ropes.collect::<Result<_>>()?, blocks(&device)?);
+        Ok(Self {
+            kv: device.kv_pool(kv, blocks)?,
+            device,
+            gelu: family.gemma,
+            epsilon: config.norm_epsilon,
+            residual_epsilon: config.norm_epsilon / if family.gemma { hidden as f32 } else { 1.0 },
+            ropes,
+            embedding,
+            layers,
+            final_norm,
+            head,
+            blocks,
+            rows,
+            routing,
+            adapting,
+        })
     }
 
     /// Stores the last step's last keys and values in every layer, for a batch with as many tokens. A
@@ -146,41 +205,53 @@ impl<D: Device> Llama<D> {
     pub(crate) fn store_again(&mut self, batch: &Batch) {
         self.device.begin(batch);
         for layer in 0..self.layers.len() {
-            self.device.rope_and_store(&mut self.rows.qkv, &self.rows.rotations, batch, &mut self.kv, layer);
+            self.device.rope_and_store(
+                &mut self.rows.qkv,
+                &self.ropes[0].rotations,
+                batch,
+                &mut self.kv,
+                layer,
+            );
         }
     }
 }
 
-struct Loader<D> {
-    device: D,
-    weights: Weights,
-    fp8: bool,
-}
+impl<D: Device> Layer<D> {
+    fn load(load: &mut Loader<D>, config: &Config, index: usize) -> Result<Self> {
+        let Config { family, hidden, intermediate, heads, kv, attention_bias, mlp_bias, .. } = *config;
+        let (queries, keys, focus) = (heads * kv.head_dim, kv.kv_heads * kv.head_dim, config.focus[index]);
+        let name = |module: &str| format!("model.layers.{index}.{module}");
+        let (attention, mlp) = (name("self_attn"), name("mlp"));
 
-impl<D: Device> Loader<D> {
-    fn vector(&mut self, name: &str, len: usize) -> Result<D::Rows> {
-        self.device.upload(&self.weights.take(&format!("{name}.weight"), &[len])?.values()?, len)
-    }
-
-    /// A row for each token. It is never float8.
-    fn table(&mut self, name: &str, tokens: usize, width: usize) -> Result<D::Matrix> {
-        let stored = self.weights.take(&format!("{name}.weight"), &[tokens, width])?;
-        self.device.matrix(&[&stored]).with_context(|| format!("cannot load `{name}`"))
-    }
-
-    /// Stacks the `parts` of a module, each a name and its number of outputs.
-    fn matrix(&mut self, module: &str, parts: &[(&str, usize)], inputs: usize) -> Result<D::Matrix> {
-        let take = |(name, outputs): &(&str, usize)| {
-            self.weights.take(&format!("{module}.{name}.weight"), &[*outputs, inputs])
-        };
-        let stored = parts.iter().map(take).collect::<Result<Vec<_>>>()?;
-        let tensors: Vec<&dyn Tensor> = stored.iter().map(|part| part as _).collect();
-        let stays_fp8 = self.device.has_fp8() && tensors.iter().all(|part| part.fp8_scales().is_some());
-        let matrix = if self.fp8 || stays_fp8 {
-            self.device.fp8_matrix(&tensors)
-        } else {
-            self.device.matrix(&tensors)
-        };
-        matrix.with_context(|| format!("cannot load `{module}`"))
+        let qkv = [("q_proj", queries), ("k_proj", keys), ("v_proj", keys)];
+        let gate_up = [("gate_proj", intermediate), ("up_proj", intermediate)];
+        let head_norms = [("q_norm", heads), ("k_norm", kv.kv_heads)];
+        let mlp_norm = if family.gemma { "pre_feedforward_layernorm" } else { "post_attention_layernorm" };
+        let mut post_norm = |module| load.norm(&name(module), hidden, (hidden as f32).sqrt().recip());
+        Ok(Self {
+            post_norms: match family.gemma {
+                true => {
+                    Some([post_norm("post_attention_layernorm")?, post_norm("post_feedforward_layernorm")?])
+                }
+                false => None,
+            },
+            attention_norm: load.norm(&name("input_layernorm"), hidden, 1.0)?,
+            qkv: load.linear(&attention, &qkv, hidden, attention_bias || family.qkv_bias)?,
+            head_norms: family
+                .head_norms
+                .then(|| load.norms(&attention, head_norms, kv.head_dim))
+                .transpose()?,
+            rope: usize::from(focus.window.is_some() && config.local_frequencies.is_some()),
+            focus,
+            output: load.linear(&attention, &[("o_proj", hidden)], queries, attention_bias)?,
+            mlp_norm: load.norm(&name(mlp_norm), hidden, 1.0)?,
+            mlp: match config.experts.as_ref().filter(|mixture| mixture.layers[index]) {
+                Some(mixture) => Mlp::Sparse(Experts::load(load, &mlp, mixture, hidden)?),
+                None => Mlp::Dense {
+                    gate_up: load.linear(&mlp, &gate_up, hidden, mlp_bias)?,
+                    down: load.linear(&mlp, &[("down_proj", hidden)], intermediate, mlp_bias)?,
+                },
+            },
+        })
     }
 }

@@ -1,10 +1,15 @@
 //! Model families, each written once for every device.
 
+mod adapters;
+mod experts;
+mod families;
 mod llama;
+mod loader;
 
 use anyhow::{Result, bail};
+pub(crate) use families::{FAMILIES, Family, Sliding};
 pub(crate) use llama::Llama;
-use roundhouse_kernels::{Batch, Draw, Drawn};
+use roundhouse_kernels::{Batch, Draw, Drawn, Dtype};
 
 /// How a model is laid out on its device.
 #[derive(Clone, Copy)]
@@ -14,6 +19,8 @@ pub(crate) struct Layout {
     pub(crate) sequences: usize,
     /// Rounds the layers' matrices to float8.
     pub(crate) fp8: bool,
+    /// Or to this block format.
+    pub(crate) blocks: Option<Dtype>,
 }
 
 /// A model on its device, with its KV pool.

@@ -57,6 +57,9 @@ impl<M: Model> Worker<M> {
             let drafting = self.draft();
             self.scheduler.plan(&mut plan);
             self.publish_load();
+            for (span, share) in plan.batch.spans.iter_mut().zip(&plan.shares) {
+                span.adapter = self.scheduler.slots[share.slot].state.job().adapter;
+            }
             over.into_iter().for_each(Sequence::close);
             if !plan.shares.is_empty() {
                 self.step(&plan, &mut pending)?;
@@ -80,7 +83,9 @@ impl<M: Model> Worker<M> {
                 Err(error) => return error == TryRecvError::Empty,
             };
             let job = sequence.job();
-            let root = blake3::keyed_hash(&self.secret, job.cache_salt.as_bytes()).into();
+            // An adapter changes the keys and values, so its blocks are its own.
+            let owner = format!("{:?} {}", job.adapter, job.cache_salt);
+            let root = blake3::keyed_hash(&self.secret, owner.as_bytes()).into();
             let wanted_from = if job.score_prompt { 0 } else { job.prompt.len() - 1 };
             self.scheduler.add(job.prompt.clone(), wanted_from, root, sequence);
         }

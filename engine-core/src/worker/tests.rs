@@ -138,6 +138,7 @@ fn job(i: usize) -> Job {
         logprobs: Some(1),
         score_prompt: i % 7 == 6,
         cache_salt: String::new(),
+        adapter: None,
     }
 }
 

@@ -94,7 +94,7 @@ fn a_config_that_does_not_fit_is_named() {
         (json!({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}), "GPT2LMHeadModel"),
         (json!({"architectures": ["LlamaForSequenceClassification"]}), "LlamaForSequenceClassification"),
         (json!({"hidden_act": "gelu"}), "gelu"),
-        (json!({"attention_bias": true}), "attention_bias"),
+        (json!({"attention_bias": true}), "lack `model.layers.0.self_attn.q_proj.bias`"),
         (json!({"quantization_config": {"quant_method": "awq"}}), "quantization_config"),
         (json!({"num_attention_heads": 0}), "num_attention_heads"),
         (json!({"num_key_value_heads": 3}), "num_key_value_heads"),

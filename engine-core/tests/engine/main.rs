@@ -1,8 +1,14 @@
 //! The whole engine, on tiny models that the tests generate.
 
 mod batching;
+mod families;
 mod formula;
+mod gguf;
+mod gguf_file;
+mod llamacpp;
 mod loading;
+mod lora;
+mod reference;
 mod sampling;
 mod tiny;
 
@@ -13,6 +19,12 @@ fn start(model: &Tiny, options: Options) -> anyhow::Result<Engine> {
     let folder = tempfile::tempdir()?;
     model.write(folder.path());
     Engine::load(folder.path(), Options { threads: options.threads.or(2.try_into().ok()), ..options })
+}
+
+#[track_caller]
+fn assert_fails<T>(outcome: anyhow::Result<T>, cause: &str) {
+    let Err(error) = outcome else { panic!("nothing failed, where `{cause}` should have") };
+    assert!(format!("{error:#}").contains(cause), "`{error:#}` does not name `{cause}`");
 }
 
 fn engine() -> Engine {
@@ -33,6 +45,7 @@ fn job(seed: u64, prompt_len: usize, max_tokens: usize) -> Job {
         logprobs: Some(3),
         score_prompt: false,
         cache_salt: String::new(),
+        adapter: None,
     }
 }
 

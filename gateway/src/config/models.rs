@@ -117,6 +117,13 @@ impl Config {
         }
     }
 
+    /// Serves an adapter of the backends under its own name. False if a model has that name.
+    pub fn add_adapter(&mut self, name: &str) -> bool {
+        let backends = self.backends.keys().map(|backend| Spanned::new(0..0, backend.clone())).collect();
+        let entry = ModelEntry { backends, adapter: Some(name.to_owned()), ..ModelEntry::default() };
+        self.models.insert(name.to_owned(), Spanned::new(0..0, entry)).is_none()
+    }
+
     pub fn of_url(engine: UnknownEngine) -> Self {
         Self { engine: Some(engine), ..Self::default() }
     }
@@ -197,10 +204,13 @@ impl Config {
             if !has_tokenizer && !driver.is_remote() && !driver.is_local() {
                 return needs(format!("`{backend}` is sent token ids"));
             }
-            let by_name =
-                [("forward_fields", !model.forward_fields.is_empty()), ("adapter", model.adapter.is_some())];
-            if let Some((key, _)) = by_name.into_iter().find(|(_, is_set)| *is_set && !driver.is_remote()) {
-                return fault(format!("has `{key}`, which the backend `{backend}` cannot take"));
+            if !model.forward_fields.is_empty() && !driver.is_remote() {
+                return fault(format!("has `forward_fields`, which the backend `{backend}` cannot take"));
+            }
+            if let Some(adapter) = model.adapter.as_deref().filter(|name| !driver.may_have_adapter(name)) {
+                return fault(format!(
+                    "has the `adapter` `{adapter}`, which the backend `{backend}` cannot take: it is not among its `adapters`"
+                ));
             }
         }
         for (backend, driver) in model.backends.iter().map(|backend| (backend, driver(backend))) {

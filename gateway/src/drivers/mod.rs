@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use roundhouse_adapt::Deadlines;
+use roundhouse_adapt::{Deadlines, Model, Settings};
 use roundhouse_api::{Backend, Level};
 use roundhouse_native::Native;
 use roundhouse_plugin::Plugin;
@@ -106,9 +106,17 @@ impl Driver {
         matches!(self, Self::Native(_))
     }
 
-    /// Whether it is sent JSON, and so can take fields and adapters by name.
+    /// Whether it is sent JSON, and so can take fields by name.
     pub fn is_remote(&self) -> bool {
         matches!(self, Self::Remote(..))
+    }
+
+    /// A remote engine may yet load any.
+    pub fn may_have_adapter(&self, name: &str) -> bool {
+        match self {
+            Self::Native(settings) => settings.adapters.iter().any(|adapter| adapter.name == name),
+            other => other.is_remote(),
+        }
     }
 
     pub fn offers(&self, level: Level) -> bool {
@@ -132,11 +140,15 @@ impl Driver {
     /// For a backend that runs in this process, checks what takes no download and no loading, and says what it will load.
     pub fn check(&self, base: &Path) -> Result<Option<String>> {
         Ok(Some(match (self, self.source(base)?) {
-            (Self::Native(settings), Some(Source::Hub { id, .. })) => {
-                settings.options().check(None).map(|()| format!("{id} from the hub or its cache"))?
-            }
-            (Self::Native(settings), Some(Source::Folder(folder))) => {
-                settings.options().check(Some(&folder)).map(|()| folder.display().to_string())?
+            (Self::Native(settings), Some(source)) => {
+                let path = source.local_model()?;
+                settings.options().check(path.as_deref())?;
+                for (name, folder) in settings.local_adapters(base)? {
+                    roundhouse_native::check_adapter(&name, &folder)?;
+                }
+                path.map_or(format!("{} from the hub or its cache", settings.model.0), |path| {
+                    path.display().to_string()
+                })
             }
             (Self::Plugin(PluginSettings { library, .. }), _) => {
                 Plugin::check(&base.join(&library.0)).map(|()| library.0.clone())?
@@ -145,9 +157,10 @@ impl Driver {
         }))
     }
 
-    /// Downloads a local backend's model if need be, and returns its folder.
+    /// Downloads a local backend's model if need be, and returns its folder or GGUF file.
     pub async fn fetch(&self, base: &Path) -> Result<Option<PathBuf>> {
-        let Some(source) = self.source(base)? else { return Ok(None) };
+        let (Self::Native(settings), Some(source)) = (self, self.source(base)?) else { return Ok(None) };
+        settings.fetch_adapters(base).await?;
         source.model(roundhouse_native::check_config).await.map(Some)
     }
 
@@ -158,7 +171,9 @@ impl Driver {
             Self::Remote(dialect, settings) => return settings.open(dialect, base),
             Self::Native(settings) => {
                 let folder = folder.context("the model has not been fetched")?;
-                (Arc::new(Native::load(folder, settings.options())?), settings.max_concurrent)
+                let native =
+                    Native::load_with_adapters(folder, settings.options(), &settings.local_adapters(base)?)?;
+                (Arc::new(native), settings.max_concurrent)
             }
             Self::Plugin(settings) => {
                 let options =
@@ -171,6 +186,14 @@ impl Driver {
         let max_concurrent = max_concurrent.map(NonZeroUsize::get);
         let pool = PoolSettings { name: None, max_concurrent, probe_every: Duration::from_secs(2), is_local };
         Ok((pool, Box::new(move |_| backend.clone())))
+    }
+}
+
+/// `tokenizer` is a folder or a GGUF file. This blocks.
+pub fn load_model(tokenizer: Option<&Path>, settings: Settings) -> Result<Model> {
+    match tokenizer.filter(|path| path.is_file()) {
+        Some(file) => Model::of_texts(file, roundhouse_native::gguf_files(file)?, settings),
+        None => Model::load(tokenizer, settings),
     }
 }
 

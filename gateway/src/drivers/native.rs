@@ -1,12 +1,17 @@
 //! The settings of `driver = "native"`. Each key is also a flag, and is declared only here.
 
+use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
 
+use anyhow::{Context, Result, ensure};
 use clap::Args;
-use roundhouse_native::{Isa, KvCacheType, Options, Placement, Quantize};
-use serde::Deserialize;
+use roundhouse_native::{ADAPTER_FILES, Isa, KvCacheType, Options, Placement, Quantize};
+use serde::{Deserialize, Deserializer};
 
 use crate::config::{Text, parsed};
+use crate::hub::Source;
 
 #[derive(Args, Clone, Default, Deserialize, PartialEq)]
 #[serde(deny_unknown_fields)]
@@ -49,11 +54,61 @@ pub struct NativeSettings {
     /// Draft up to this many tokens from the prompt and the output, and verify them in one step [default: 0]
     #[arg(long, value_name = "N")]
     speculate: Option<usize>,
+    /// A LoRA adapter to serve under that name: a folder that PEFT saved, or a Hugging Face id. May be repeated
+    #[arg(long = "lora", value_name = "NAME=FOLDER")]
+    #[serde(default, deserialize_with = "by_name")]
+    pub adapters: Vec<Adapter>,
     #[arg(skip)]
     pub(super) max_concurrent: Option<NonZeroUsize>,
 }
 
+#[derive(Clone, PartialEq)]
+pub struct Adapter {
+    pub name: String,
+    source: String,
+}
+
+impl FromStr for Adapter {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let parts = text.split_once('=').map(|(name, source)| [name.trim(), source.trim()]);
+        let [name, source] = parts.filter(|parts| !parts.contains(&"")).ok_or("it must be NAME=FOLDER")?;
+        Ok(Self { name: name.to_owned(), source: source.to_owned() })
+    }
+}
+
+fn by_name<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<Adapter>, D::Error> {
+    let table = BTreeMap::<String, Text>::deserialize(input)?;
+    Ok(table.into_iter().map(|(name, source)| Adapter { name, source: source.0 }).collect())
+}
+
 impl NativeSettings {
+    /// Downloads those that are on the hub, unless they are in its cache.
+    pub(super) async fn fetch_adapters(&self, base: &Path) -> Result<()> {
+        for Adapter { name, source } in &self.adapters {
+            let fetched = async { Source::find(source, base)?.fetch_files(&ADAPTER_FILES).await };
+            fetched.await.with_context(|| format!("the adapter `{name}`"))?;
+        }
+        Ok(())
+    }
+
+    /// The name and the folder of each that is on this machine.
+    pub(super) fn local_adapters(&self, base: &Path) -> Result<Vec<(String, PathBuf)>> {
+        let mut found = Vec::new();
+        for Adapter { name, source } in &self.adapters {
+            let folder = Source::find(source, base)
+                .with_context(|| format!("the adapter `{name}`"))?
+                .cached_files(&ADAPTER_FILES);
+            ensure!(
+                folder.as_ref().is_none_or(|folder| folder.is_dir()),
+                "the adapter `{name}` is a GGUF file; name the folder that PEFT saved"
+            );
+            found.extend(folder.map(|folder| (name.clone(), folder)));
+        }
+        Ok(found)
+    }
+
     pub fn options(&self) -> Options {
         Options {
             device: self.device,

@@ -14,6 +14,7 @@ use super::Pool;
 use super::balance::{Balance, Balancer};
 use super::canary::Canary;
 use crate::config::{Config, ModelEntry};
+use crate::drivers::load_model;
 use crate::hub::Source;
 
 pub struct Route {
@@ -73,7 +74,7 @@ pub(super) async fn load_models(
         let identity = folder.map(|folder| folder.canonicalize()).transpose()?;
         if !loaded.contains_key(&identity) {
             let (folder, settings) = (folder.cloned(), entry.settings(&config.folder));
-            let model = spawn_blocking(move || Model::load(folder.as_deref(), settings)).await??;
+            let model = spawn_blocking(move || load_model(folder.as_deref(), settings)).await??;
             loaded.insert(identity.clone(), Arc::new(model));
         }
         models.insert(name.clone(), loaded[&identity].clone());

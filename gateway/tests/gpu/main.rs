@@ -5,6 +5,7 @@
 mod checkpoint;
 mod choosing;
 mod commands;
+mod families;
 mod serving;
 mod shim;
 #[path = "../server/support/mod.rs"]

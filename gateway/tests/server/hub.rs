@@ -1,6 +1,7 @@
 //! Downloads, from a stand-in for the hub.
 
 use std::io::Write;
+use std::path::Path;
 use std::process::Command;
 use std::sync::{Arc, Mutex};
 
@@ -8,9 +9,11 @@ use serde_json::json;
 use tempfile::TempDir;
 
 use crate::startup::assert_fails;
+use crate::support::gguf_file::GgufFile;
 use crate::support::*;
 
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
+const LISTING: &str = "the list of files";
 
 /// Offers one gated model, `owner/tiny`.
 struct Hub {
@@ -19,37 +22,57 @@ struct Hub {
     home: TempDir,
 }
 
+/// What the hub says of a repository that has the files in `folder`, and in the folders directly below it.
+fn listing(folder: &Path) -> Vec<u8> {
+    let entries = |folder: &Path| folder.read_dir().into_iter().flatten().map(|entry| entry.unwrap().path());
+    let files = entries(folder).flat_map(|path| entries(&path).chain([path])).filter(|path| path.is_file());
+    let siblings = Vec::from_iter(files.map(|path| json!({"rfilename": path.strip_prefix(folder).unwrap()})));
+    json!({"id": "owner/tiny", "sha": COMMIT, "siblings": siblings}).to_string().into()
+}
+
 impl Hub {
     fn of(model: &Model) -> Self {
+        Self::offering(|files| model.write(files))
+    }
+
+    fn offering(write: impl FnOnce(&Path)) -> Self {
         let (home, downloads) = (tempfile::tempdir().unwrap(), Arc::<Mutex<Vec<String>>>::default());
         let (files, log) = (home.path().join("files"), downloads.clone());
-        model.write(&files);
+        std::fs::create_dir(&files).unwrap();
+        write(&files);
         let url = Fake::listen(move |head, _, socket| {
             let path = head.split(' ').nth(1).unwrap();
             let name = path.splitn(6, '/').last().unwrap();
             let etag = name.replace('/', "-");
-            let allowed = path.starts_with("/owner/tiny/resolve/") && head.contains("Bearer hf_secret");
+            let is_listing = path.starts_with("/api/models/owner/tiny");
+            let allowed =
+                (is_listing || path.starts_with("/owner/tiny/resolve/")) && head.contains("Bearer hf_secret");
             let (status, body) = match std::fs::read(files.join(name)) {
                 _ if !allowed => (401, vec![]),
+                _ if is_listing => (200, listing(&files)),
                 Ok(bytes) => (200, bytes),
                 Err(_) => (404, vec![]),
             };
             write!(socket, "HTTP/1.1 {status} Hub\r\netag: \"{etag}\"\r\nx-repo-commit: {COMMIT}\r\n")?;
             write!(socket, "connection: close\r\ncontent-length: {}\r\n\r\n", body.len())?;
-            log.lock().unwrap().push(name.to_owned());
+            log.lock().unwrap().push(if is_listing { LISTING } else { name }.to_owned());
             if head.starts_with("GET") { socket.write_all(&body) } else { Ok(()) }
         });
         Self { url, downloads, home }
     }
 
     fn serve(&self, token: &str) -> Command {
+        self.serve_as("owner/tiny", token)
+    }
+
+    fn serve_as(&self, model: &str, token: &str) -> Command {
         let mut command = roundhouse(&self.home);
         command
             .env_remove("HF_HUB_OFFLINE")
             .env("HF_ENDPOINT", &self.url)
             .env("HF_TOKEN", token)
             .env("NO_PROXY", "127.0.0.1");
-        command.args(["serve", "owner/tiny"]);
+        command.args(["serve", model]);
         command
     }
 
@@ -109,5 +132,54 @@ fn a_gated_or_unsupported_model_fails_before_its_weights_are_downloaded() {
     let hub = Hub::of(&model);
     assert_fails(hub.serve("wrong").args(["--listen", "127.0.0.1:0"]), "HF_TOKEN");
     assert_fails(hub.serve("hf_secret").args(["--listen", "127.0.0.1:0"]), "`mamba`");
-    assert!(hub.take_requests().iter().all(|file| file == "config.json"));
+    assert!(hub.take_requests().iter().all(|file| file == "config.json" || file == LISTING));
+}
+
+#[test]
+fn a_tag_picks_one_gguf_model_and_only_that_is_downloaded() {
+    let saying = |word| GgufFile::of(&Model::saying(&[10, WORDS[word], ENDS[0]]).weights);
+    let hub = Hub::offering(|files| {
+        saying(0).write(&files.join("tiny-Q4_K_M.gguf"));
+        std::fs::create_dir(files.join("Q8_0")).unwrap();
+        saying(1).write_split(&files.join("Q8_0/tiny-Q8_0"), 2);
+        for other in ["tiny-IQ2_M.gguf", "mmproj-Q8_0.gguf", "config.json"] {
+            std::fs::write(files.join(other), "{}").unwrap();
+        }
+    });
+    for (model, offline, text, files) in [
+        (
+            "owner/tiny:q8_0",
+            "0",
+            " old",
+            &["Q8_0/tiny-Q8_0-00001-of-00002.gguf", "Q8_0/tiny-Q8_0-00002-of-00002.gguf", LISTING][..],
+        ),
+        ("owner/tiny", "0", "an", &[LISTING, "tiny-Q4_K_M.gguf"]),
+        ("owner/tiny:Q4_K_M", "0", "an", &[]),
+        ("owner/tiny:Q8_0", "1", " old", &[]),
+    ] {
+        let mut command = hub.serve_as(model, "hf_secret");
+        command.env("HF_HUB_OFFLINE", offline);
+        Server::spawn(command, tempfile::tempdir().unwrap())
+            .chat(json!({"model": model}))
+            .assert_says(text, "stop");
+        assert_eq!(Vec::from_iter(std::collections::BTreeSet::from_iter(hub.take_requests())), files);
+    }
+    for (tag, cause) in [("Q6_K", "it has Q8_0, IQ2_M, Q4_K_M"), ("IQ2_M", "the type IQ2_M is not supported")]
+    {
+        assert_fails(
+            hub.serve_as(&format!("owner/tiny:{tag}"), "hf_secret").args(["--listen", "127.0.0.1:0"]),
+            cause,
+        );
+        assert_eq!(hub.take_requests(), [LISTING]);
+    }
+}
+
+#[test]
+fn an_adapter_is_downloaded_too() {
+    let hub = Hub::offering(|files| reference::write_adapter(&reference::saved("patterned"), files));
+    Model { weights: reference::model("qwen2"), sentencepiece: false }.write(&hub.home.path().join("m"));
+    let mut command = hub.serve_as("m", "hf_secret");
+    command.args(["--lora", "tuned=owner/tiny"]);
+    Server::spawn(command, tempfile::tempdir().unwrap()).chat(json!({"model": "tuned"})).ok();
+    assert!(hub.take_requests().contains(&"adapter_model.safetensors".to_owned()));
 }

@@ -12,6 +12,7 @@ mod conforming;
 mod connections;
 mod drivers;
 mod engines;
+mod files;
 mod fleet;
 mod hub;
 mod llamacpp;

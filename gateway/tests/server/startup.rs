@@ -60,7 +60,7 @@ fn each_reason_not_to_start_is_one_clear_message() {
     serve(&["tiny", "--listen", "127.0.0.1:0", "--kv-cache-tokens", "99999999999999"], "MiB are free");
     any_port("./nowhere", "neither a folder nor");
     any_port("tiny/config.json", "is a file");
-    any_port("model.gguf", "safetensors");
+    any_port("model.gguf", "no file `model.gguf`");
     any_port("owner/name", "HF_HUB_OFFLINE");
 
     fs::write(folder.path().join("bad.toml"), "\nlisten_on = 1").unwrap();

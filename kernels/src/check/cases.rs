@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::values::{Values, noise};
-use crate::{BLOCK_TOKENS, Batch, Device, Draw, Dtype, Focus, KvShape, Sampler, Tensor};
+use crate::{BLOCK_TOKENS, Batch, Device, Draw, Dtype, Focus, KvShape, Pick, Sampler, Tensor};
 
 /// A batch whose tokens count up from zero. Each span is a position and a number of tokens; the
 /// sequences' blocks lie interleaved and backwards.
@@ -67,17 +67,61 @@ pub(super) fn add_norm<D: Device>(
     Ok(results)
 }
 
-pub(super) fn gated_silu<D: Device>(
+pub(super) fn gated<D: Device>(
+    device: &mut D,
+    dtype: Dtype,
+    rows: usize,
+    width: usize,
+    gelu: bool,
+) -> Result<Vec<f32>> {
+    // The last size has gates whose exponential overflows.
+    let x = narrow(device, &Values::noise(dtype, rows, 2 * width, if width > 1000 { 128.0 } else { 4.0 }))?;
+    let mut out = device.narrow_rows(rows, width)?;
+    if gelu {
+        device.gated_gelu(&x, &mut out)
+    } else {
+        device.gated_silu(&x, &mut out)
+    }
+    device.download(&out)
+}
+
+/// Of three heads of `width`, the last is left as it is.
+pub(super) fn bias_and_head_norms<D: Device>(
     device: &mut D,
     dtype: Dtype,
     rows: usize,
     width: usize,
 ) -> Result<Vec<f32>> {
-    // The last size has gates whose exponential overflows.
-    let x = narrow(device, &Values::noise(dtype, rows, 2 * width, if width > 1000 { 128.0 } else { 4.0 }))?;
-    let mut out = device.narrow_rows(rows, width)?;
-    device.gated_silu(&x, &mut out);
-    device.download(&out)
+    let mut x = narrow(device, &Values::noise(dtype, rows, 3 * width, 1.0))?;
+    let (bias, weights) =
+        (device.upload(&noise(3 * width, 0.5), 3 * width)?, device.upload(&noise(2 * width, 2.0), width)?);
+    device.add_bias(&mut x, &bias);
+    device.norm_heads(&mut x, &weights, 0.1);
+    device.download(&x)
+}
+
+/// Every row comes back once, and every second one twice.
+pub(super) fn gather_and_scatter<D: Device>(
+    device: &mut D,
+    dtype: Dtype,
+    rows: usize,
+    width: usize,
+) -> Result<Vec<f32>> {
+    let x = narrow(device, &Values::noise(dtype, rows, width, 1.0))?;
+    let (mut sums, mut gathered) =
+        (device.upload(&noise(rows * width, 2.0), width)?, device.narrow_rows(rows, width)?);
+    let (mut picks, mut results) = (D::Picks::default(), Vec::new());
+    let list = (0..rows as u32).chain((0..rows as u32).step_by(2));
+    device.set_picks(
+        list.zip(1u8..).map(|(row, place)| Pick { row, weight: f32::from(place) / 8.0 }),
+        &mut picks,
+    );
+    for part in [0..rows, rows..rows + rows.div_ceil(2)] {
+        device.gather(&x, &picks, part.clone(), &mut gathered);
+        device.scatter_add(&gathered, &picks, part, &mut sums);
+    }
+    device.read(&sums, &mut results);
+    Ok(results)
 }
 
 #[derive(Clone, Copy, PartialEq)]

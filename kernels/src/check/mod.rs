@@ -90,7 +90,16 @@ pub fn operations<D: Device>(device: &mut D, scope: &Scope) -> Result<Vec<Findin
         let case = || format!("{rows} rows of {width}");
         compare!("embed, keep_wanted", 0.0, None, case(), embed_and_keep(dtype, rows, width));
         compare!("add_norm", rounding, Some(width), case(), add_norm(dtype, rows, width));
-        compare!("gated_silu", rounding, Some(width), case(), gated_silu(dtype, rows, width));
+        compare!("gated_silu", rounding, Some(width), case(), gated(dtype, rows, width, false));
+        compare!("gated_gelu", rounding, Some(width), case(), gated(dtype, rows, width, true));
+        compare!(
+            "add_bias, norm_heads",
+            2.0 * rounding,
+            Some(width),
+            case(),
+            bias_and_head_norms(dtype, rows, width)
+        );
+        compare!("gather, scatter_add", 1e-6, Some(width), case(), gather_and_scatter(dtype, rows, width));
     }
 
     // On both sides of each count of rows at which another kernel takes over.

@@ -18,6 +18,7 @@ mod segment;
 mod simd;
 
 use std::num::NonZeroUsize;
+use std::ops::Range;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result};
@@ -29,7 +30,7 @@ use self::kv::KvPool;
 use self::matrix::Matrix;
 use self::packer::Packer;
 use self::pool::{Disjoint, Pool};
-use crate::{Batch, Device, Draw, Drawn, Focus, KvShape, Tensor};
+use crate::{Batch, Device, Draw, Drawn, Focus, KvShape, Pick, Tensor};
 
 pub struct Cpu {
     isa: Supported,
@@ -103,6 +104,7 @@ impl Device for Cpu {
     type Matrix = Matrix;
     type Rows = Rows;
     type KvPool = KvPool;
+    type Picks = Vec<Pick>;
 
     fn free_memory(&self) -> Result<u64> {
         memory::available()
@@ -194,6 +196,57 @@ impl Device for Cpu {
         assert_eq!(x.width, 2 * width);
         self.pool
             .each_chunk(out.resize(x.len), width, |row, out, _| rowwise::gated_silu(isa, x.row(row), out));
+    }
+
+    fn gated_gelu(&mut self, x: &Rows, out: &mut Rows) {
+        let (isa, width) = (self.isa, out.width);
+        assert_eq!(x.width, 2 * width);
+        self.pool
+            .each_chunk(out.resize(x.len), width, |row, out, _| rowwise::gated_gelu(isa, x.row(row), out));
+    }
+
+    fn add_bias(&mut self, x: &mut Rows, bias: &Rows) {
+        assert_eq!(x.width, bias.width);
+        self.pool.each_chunk(x.values_mut(), bias.width, |_, x, _| rowwise::add_scaled(x, bias.row(0), 1.0));
+    }
+
+    fn norm_heads(&mut self, x: &mut Rows, weights: &Rows, epsilon: f32) {
+        let (isa, width) = (self.isa, x.width);
+        assert!(weights.values().len() <= width);
+        self.pool.each_chunk(x.values_mut(), width, |_, x, _| {
+            rowwise::norm_heads(isa, x, weights.values(), weights.width, epsilon);
+        });
+    }
+
+    fn set_picks(&mut self, picks: impl Iterator<Item = Pick>, out: &mut Vec<Pick>) {
+        out.clear();
+        out.extend(picks);
+    }
+
+    fn gather(&mut self, x: &Rows, picks: &Vec<Pick>, part: Range<usize>, out: &mut Rows) {
+        assert_eq!(x.width, out.width);
+        let picks = &picks[part];
+        self.pool.each_chunk(out.resize(picks.len()), x.width, |row, out, _| {
+            out.copy_from_slice(x.row(picks[row].row as usize));
+        });
+    }
+
+    fn scatter_add(&mut self, x: &Rows, picks: &Vec<Pick>, part: Range<usize>, out: &mut Rows) {
+        let (picks, width) = (&picks[part], out.width);
+        assert!((x.len, x.width) == (picks.len(), width) && picks.is_sorted_by(|a, b| a.row < b.row));
+        let out = Disjoint::new(out.values_mut());
+        self.pool.run(picks.len(), |rows, _| {
+            for row in rows {
+                // SAFETY: no two picks name one row.
+                let out = unsafe { out.slice(picks[row].row as usize * width, width) };
+                rowwise::add_scaled(out, x.row(row), picks[row].weight);
+            }
+        });
+    }
+
+    fn read(&mut self, x: &Rows, out: &mut Vec<f32>) {
+        out.clear();
+        out.extend_from_slice(x.values());
     }
 
     fn keep_wanted(&mut self, x: &mut Rows, batch: &Batch) {

@@ -1,16 +1,20 @@
 //! The operations. One that is more than a launch has a file of its own.
 
+use std::ops::Range;
+
 use anyhow::{Result, ensure};
 
 use super::attention::KvPool;
 use super::matrix::Matrix;
-use super::{Gpu, Rows, Step, column_blocks, padded};
-use crate::{BLOCK_TOKENS, Batch, Device, Draw, Drawn, Dtype, Focus, KvShape, Tensor};
+use super::picks::Picks;
+use super::{Gpu, ROW_THREADS, Rows, Step, column_blocks, padded};
+use crate::{BLOCK_TOKENS, Batch, Device, Draw, Drawn, Dtype, Focus, KvShape, Pick, Tensor};
 
 impl Device for Gpu {
     type Matrix = Matrix;
     type Rows = Rows;
     type KvPool = KvPool;
+    type Picks = Picks;
 
     fn free_memory(&self) -> Result<u64> {
         self.queue.free_memory()
@@ -143,6 +147,50 @@ impl Device for Gpu {
         out.resize(x.len);
         let grid = [out.padded(), column_blocks(out.width)];
         self.queue.launch(self.kernels.gated_silu, grid, &[x.view(), out.width as u64, out.view()]);
+    }
+
+    fn gated_gelu(&mut self, x: &Rows, out: &mut Rows) {
+        assert_eq!(x.width, 2 * out.width);
+        out.resize(x.len);
+        let grid = [out.padded(), column_blocks(out.width)];
+        self.queue.launch(self.kernels.gated_gelu, grid, &[x.view(), out.width as u64, out.view()]);
+    }
+
+    fn add_bias(&mut self, x: &mut Rows, bias: &Rows) {
+        assert_eq!(x.width, bias.width);
+        let grid = [x.padded(), column_blocks(x.width)];
+        self.queue.launch(self.kernels.add_bias, grid, &[x.view(), bias.view(), x.width as u64]);
+    }
+
+    fn norm_heads(&mut self, x: &mut Rows, weights: &Rows, epsilon: f32) {
+        assert!(weights.len * weights.width <= x.width && (weights.width | x.width).is_multiple_of(8));
+        let grid = [x.padded(), weights.len.div_ceil(ROW_THREADS / self.queue.driver().info().warp)];
+        let [heads, head_dim, width] = [weights.len, weights.width, x.width].map(|size| size as u64);
+        let arguments = [x.view(), weights.view(), epsilon.to_bits().into(), heads, head_dim, width];
+        self.queue.launch(self.kernels.norm_heads, grid, &arguments);
+    }
+
+    fn set_picks(&mut self, picks: impl Iterator<Item = Pick>, out: &mut Picks) {
+        let outcome = self.send_picks(picks, out);
+        self.queue.note(outcome);
+    }
+
+    fn gather(&mut self, x: &Rows, picks: &Picks, part: Range<usize>, out: &mut Rows) {
+        out.resize(part.len());
+        self.move_rows(self.kernels.gather, x, picks, part, out);
+    }
+
+    fn scatter_add(&mut self, x: &Rows, picks: &Picks, part: Range<usize>, out: &mut Rows) {
+        assert_eq!(x.len, part.len());
+        self.move_rows(self.kernels.scatter_add, x, picks, part, out);
+    }
+
+    fn read(&mut self, x: &Rows, out: &mut Vec<f32>) {
+        assert!(x.wide);
+        out.clear();
+        out.resize(x.len * x.width, 0.0);
+        let outcome = self.read_now(x, out);
+        self.queue.note(outcome);
     }
 
     fn keep_wanted(&mut self, x: &mut Rows, batch: &Batch) {

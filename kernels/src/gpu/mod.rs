@@ -14,6 +14,7 @@ mod driver;
 mod hip;
 mod matmul;
 mod matrix;
+mod picks;
 mod program;
 mod queue;
 mod rows;

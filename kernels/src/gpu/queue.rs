@@ -85,7 +85,7 @@ pub(super) struct Queue {
     /// The first failure. Nothing is submitted after it.
     fault: Option<String>,
     /// Whether steps like this one are likely to come again.
-    recurring: bool,
+    pub(super) recurring: bool,
     pub(super) variant: Variant,
 }
 

@@ -112,13 +112,14 @@ impl Run {
             logprobs: count(&values["logprobs"]).map(|top| top.min(255) as u8),
             score_prompt: values["score_prompt"] == true,
             cache_salt: values["cache_salt"].to_string(),
+            adapter: None,
         };
         let mut outputs = x.model.native.submit_guided(job, super::grammar::guide(x)?).map_err(
             |refusal| match refusal {
                 Refusal::UnknownToken(id) => Halt::Invalid(format!("Token id {id} is out of vocabulary")),
                 Refusal::EmptyPrompt => Halt::Invalid("The prompt cannot be empty".into()),
                 Refusal::QueueFull => Halt::Overloaded,
-                Refusal::TooLong | Refusal::Stopped => Halt::Failed,
+                Refusal::TooLong | Refusal::UnknownAdapter | Refusal::Stopped => Halt::Failed,
             },
         )?;
         // The others send their head with the first event, so that the first error keeps its status.

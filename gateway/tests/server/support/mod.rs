@@ -1,5 +1,9 @@
 mod fake;
+#[path = "../../../../engine-core/tests/engine/gguf_file.rs"]
+pub mod gguf_file;
 mod model;
+#[path = "../../../../engine-core/tests/engine/reference.rs"]
+pub mod reference;
 mod server;
 #[path = "../../../../engine-core/tests/engine/tiny.rs"]
 mod tiny;

@@ -63,6 +63,78 @@ KERNEL(gated_silu, ROW_THREADS)(Rows x, int width, Rows out) {
     out.store((u64)blockIdx.x * width + column, up);
 }
 
+// Half of one plus tanh is the logistic function of twice the argument.
+KERNEL(gated_gelu, ROW_THREADS)(Rows x, int width, Rows out) {
+    begin();
+    int column = own_eight();
+    if (column >= width) return;
+    float gate[8], up[8];
+    x.load((u64)blockIdx.x * 2 * width + column, gate);
+    x.load((u64)blockIdx.x * 2 * width + width + column, up);
+    UNROLL for (int i = 0; i < 8; i++) {
+        float twice = gate[i] * (1.595769f + 0.07135482f * gate[i] * gate[i]);
+        up[i] *= __fdividef(gate[i], 1 + power_of_two(-twice * LOG2_E));
+    }
+    out.store((u64)blockIdx.x * width + column, up);
+}
+
+// Adds eight values of `x`, times `factor`, to eight of `out`.
+DEVICE void add_eight(Rows out, u64 to, Rows x, u64 from, float factor) {
+    float sums[8], added[8];
+    out.load(to, sums);
+    x.load(from, added);
+    UNROLL for (int i = 0; i < 8; i++) sums[i] += factor * added[i];
+    out.store(to, sums);
+}
+
+KERNEL(add_bias, ROW_THREADS)(Rows x, Rows bias, int width) {
+    begin();
+    int column = own_eight();
+    if (column < width) add_eight(x, (u64)blockIdx.x * width + column, bias, column, 1);
+}
+
+// A warp takes a head. One beyond the last has no columns, but its lanes still meet.
+KERNEL(norm_heads, ROW_THREADS)(Rows x, Rows weights, float epsilon, int heads, int head_dim, int width) {
+    begin();
+    int head = (blockIdx.y * ROW_THREADS + threadIdx.x) / WARP, first = threadIdx.x % WARP * 8;
+    int end = head < heads ? head_dim : 0;
+    u64 start = (u64)blockIdx.x * width + head * head_dim;
+    float values[8], factors[8], squares = 0;
+    for (int column = first; column < end; column += WARP * 8) {
+        x.load(start + column, values);
+        UNROLL for (int i = 0; i < 8; i++) squares += values[i] * values[i];
+    }
+    float scale = 1 / sqrtf(over_lanes<Sum>(squares) / head_dim + epsilon);
+    for (int column = first; column < end; column += WARP * 8) {
+        x.load(start + column, values);
+        weights.load(head * head_dim + column, factors);
+        UNROLL for (int i = 0; i < 8; i++) values[i] *= scale * factors[i];
+        x.store(start + column, values);
+    }
+}
+
+struct Pick {
+    u32 row;
+    float weight;
+};
+
+KERNEL(gather, ROW_THREADS)(Rows x, const Pick* picks, int width, Rows out) {
+    begin();
+    int column = own_eight();
+    if (column >= width) return;
+    float values[8];
+    x.load((u64)picks[blockIdx.x].row * width + column, values);
+    out.store((u64)blockIdx.x * width + column, values);
+}
+
+KERNEL(scatter_add, ROW_THREADS)(Rows x, const Pick* picks, int width, Rows out) {
+    begin();
+    int column = own_eight();
+    if (column >= width) return;
+    Pick pick = picks[blockIdx.x];
+    add_eight(out, (u64)pick.row * width + column, x, (u64)blockIdx.x * width + column, pick.weight);
+}
+
 // Rows move towards the front, onto others that are moving: so one thread takes a column all the way.
 KERNEL(keep_wanted, ROW_THREADS)(Rows x, const int* wanted, int first, int count, int width) {
     begin();

@@ -1,0 +1,103 @@
+//! GGUF files, read as what a model's folder has: a config, named tensors, and a tokenizer's files.
+
+mod config;
+mod header;
+mod tensors;
+mod tokenizer;
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+
+use self::header::Header;
+pub(crate) use self::tensors::Naming;
+pub use self::tokenizer::gguf_files;
+use crate::config::Config;
+use crate::weights::Weights;
+
+const MAX_PARTS: u64 = 512;
+/// With each expert's matrices counted apart. Qwen3-235B has 37,000.
+const MAX_TENSORS: usize = 1 << 17;
+const ROPE_FACTORS: &str = "rope_freqs.weight";
+
+/// A model in one file, or split over several. The first has its keys.
+struct Gguf {
+    parts: Vec<Part>,
+}
+
+struct Part {
+    path: PathBuf,
+    file: Arc<File>,
+    header: Header,
+}
+
+impl Part {
+    fn open(path: &Path) -> Result<Self> {
+        let file = File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
+        let header = Header::read(&file).with_context(|| format!("cannot load {}", path.display()))?;
+        Ok(Self { path: path.to_owned(), file: Arc::new(file), header })
+    }
+
+    /// The first part of the model that `path` is any part of.
+    fn first(path: &Path) -> Result<Self> {
+        let part = Self::open(path)?;
+        if part.number() == 0 { Ok(part) } else { part.sibling(0) }
+    }
+
+    fn number(&self) -> u64 {
+        self.header.get("split.no").as_u64().unwrap_or(0)
+    }
+
+    fn count(&self) -> u64 {
+        self.header.get("split.count").as_u64().unwrap_or(1)
+    }
+
+    fn sibling(&self, number: u64) -> Result<Self> {
+        let (count, path) = (self.count(), self.path.to_string_lossy());
+        ensure!(count <= MAX_PARTS, "{path} claims {count} parts, and the limit is {MAX_PARTS}");
+        let mark = |number: u64| format!("-{:05}-of-{count:05}", number.saturating_add(1));
+        let (stem, extension) = path.rsplit_once(&mark(self.number())).with_context(|| {
+            format!("{path} is one of {count} parts, so its name must end in {}.gguf", mark(self.number()))
+        })?;
+        let part = Self::open(Path::new(&format!("{stem}{}{extension}", mark(number))))?;
+        ensure!(
+            (part.number(), part.count()) == (number, count),
+            "{} is not the part that its name says",
+            part.path.display()
+        );
+        Ok(part)
+    }
+}
+
+/// Reads the headers of the model that `path` is, or is a part of.
+pub(crate) fn open(path: &Path) -> Result<(Config, Weights)> {
+    let gguf = Gguf::open(path)?;
+    let mut config = gguf.config().with_context(|| path.display().to_string())?;
+    let mut weights = gguf.weights(&config)?;
+    // Llama 3's rope scaling is stored as what it divides each frequency by.
+    if gguf.has_tensor(ROPE_FACTORS) {
+        let factors = weights.take(ROPE_FACTORS, &[config.frequencies.len()])?.values()?;
+        config.frequencies.iter_mut().zip(factors).for_each(|(frequency, factor)| *frequency /= factor);
+    }
+    Ok((config, weights))
+}
+
+impl Gguf {
+    fn open(path: &Path) -> Result<Self> {
+        let mut parts = vec![Part::first(path)?];
+        for number in 1..parts[0].count() {
+            let mut part = parts[0].sibling(number)?;
+            part.header.forget_keys();
+            parts.push(part);
+            let tensors: usize = parts.iter().map(|part| part.header.tensors.len()).sum();
+            ensure!(tensors <= MAX_TENSORS, "{} has over {MAX_TENSORS} tensors", path.display());
+        }
+        Ok(Self { parts })
+    }
+
+    fn has_tensor(&self, name: &str) -> bool {
+        self.parts.iter().any(|part| part.header.has_tensor(name))
+    }
+}

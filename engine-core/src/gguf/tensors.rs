@@ -1,0 +1,137 @@
+//! A GGUF file's tensors: their types, their places in the file, and their names.
+
+use anyhow::{Context, Result, bail, ensure};
+use roundhouse_kernels::Dtype;
+
+use super::header::TensorInfo;
+use super::{Gguf, MAX_TENSORS, Part};
+use crate::config::Config;
+use crate::weights::{Entry, Weights};
+
+/// A layer's modules as transformers names them, and as GGUF does.
+const MODULES: [(&str, &str); 14] = [
+    ("input_layernorm", "attn_norm"),
+    ("self_attn.q_proj", "attn_q"),
+    ("self_attn.k_proj", "attn_k"),
+    ("self_attn.v_proj", "attn_v"),
+    ("self_attn.o_proj", "attn_output"),
+    ("self_attn.q_norm", "attn_q_norm"),
+    ("self_attn.k_norm", "attn_k_norm"),
+    ("post_attention_layernorm", "ffn_norm"),
+    ("pre_feedforward_layernorm", "ffn_norm"),
+    ("post_feedforward_layernorm", "post_ffw_norm"),
+    ("mlp.gate", "ffn_gate_inp"),
+    ("mlp.gate_proj", "ffn_gate"),
+    ("mlp.up_proj", "ffn_up"),
+    ("mlp.down_proj", "ffn_down"),
+];
+
+/// How a file's tensors differ from those that transformers saves.
+#[derive(Clone, Copy)]
+pub(crate) struct Naming {
+    gemma: bool,
+    /// The size of a head, where the two halves of each query and key head are interleaved.
+    interleaved: Option<usize>,
+}
+
+impl Naming {
+    /// The file's name for what transformers calls `name`.
+    pub(crate) fn translate(self, name: &str) -> Option<String> {
+        let (module, part) = name.rsplit_once('.')?;
+        let module = match module {
+            "model.embed_tokens" => "token_embd".to_owned(),
+            "model.norm" => "output_norm".to_owned(),
+            "lm_head" => "output".to_owned(),
+            _ => {
+                let (layer, module) = module.strip_prefix("model.layers.")?.split_once('.')?;
+                let module = match module.strip_prefix("mlp.experts.").and_then(|rest| rest.split_once('.')) {
+                    Some((expert, matrix)) => format!("ffn_{}_exps.{expert}", matrix.strip_suffix("_proj")?),
+                    None if self.gemma && module == "post_attention_layernorm" => {
+                        "post_attention_norm".into()
+                    }
+                    None => MODULES.iter().find(|(theirs, _)| *theirs == module)?.1.into(),
+                };
+                format!("blk.{layer}.{module}")
+            }
+        };
+        Some(format!("{module}.{part}"))
+    }
+
+    pub(crate) fn interleaving(self, name: &str) -> Option<usize> {
+        self.interleaved.filter(|_| name.contains(".attn_q.") || name.contains(".attn_k."))
+    }
+}
+
+impl Gguf {
+    pub(super) fn weights(&self, config: &Config) -> Result<Weights> {
+        let interleaved = (config.family.gguf == Some("llama")).then_some(config.kv.head_dim);
+        let mut weights = Weights::of_gguf(Naming { gemma: config.family.gemma, interleaved });
+        for part in &self.parts {
+            part.add_to(&mut weights).with_context(|| format!("cannot load {}", part.path.display()))?;
+        }
+        Ok(weights)
+    }
+}
+
+impl Part {
+    fn add_to(&self, weights: &mut Weights) -> Result<()> {
+        let mut tensors = Vec::from_iter(&self.header.tensors);
+        tensors.sort_by_key(|tensor| tensor.offset);
+        let (size, mut end) = (self.file.metadata()?.len(), 0);
+        for TensorInfo { name, shape, kind, offset } in tensors {
+            let dtype = dtype(*kind).with_context(|| format!("cannot read {name:?}"))?;
+            let (columns, outer) = shape.split_last().context("a tensor has no dimensions")?;
+            let bytes = dtype
+                .row_bytes(*columns)
+                .and_then(|row| outer.iter().try_fold(row, |a, b| a.checked_mul(*b)));
+            let bytes = bytes.filter(|bytes| *bytes > 0);
+            let bytes =
+                bytes.with_context(|| format!("{name:?} cannot be {dtype:?} in the shape {shape:?}"))?;
+            let start = self.header.data_start.saturating_add(*offset);
+            ensure!(start >= end, "{name:?} overlaps another tensor");
+            end = start.saturating_add(bytes as u64);
+            ensure!(end <= size, "the file is truncated: it has {size} bytes, and {name:?} ends at {end}");
+
+            // All experts of a layer are in one tensor.
+            let stacked = name.strip_suffix("_exps.weight").filter(|_| shape.len() == 3);
+            let count = stacked.map_or(1, |_| shape[0]);
+            ensure!(count <= MAX_TENSORS - weights.len(), "it has over {MAX_TENSORS} tensors");
+            for expert in 0..count {
+                let (name, shape) = match stacked {
+                    Some(stem) => (format!("{stem}_exps.{expert}.weight"), shape[1..].to_vec()),
+                    None => (name.clone(), shape.clone()),
+                };
+                let offset = start + (bytes / count * expert) as u64;
+                weights.insert(
+                    name,
+                    Entry { file: self.file.clone(), offset, shape, dtype: Ok(dtype), fp8: false },
+                )?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// From ggml's number for it.
+fn dtype(kind: u32) -> Result<Dtype> {
+    use Dtype::*;
+    #[rustfmt::skip]
+    const READ: [(u32, Dtype); 15] = [
+        (0, F32), (1, F16), (30, Bf16), (8, Q8_0), (2, Q4_0), (3, Q4_1), (6, Q5_0), (7, Q5_1),
+        (10, Q2_K), (11, Q3_K), (12, Q4_K), (13, Q5_K), (14, Q6_K), (20, IQ4_NL), (23, IQ4_XS),
+    ];
+    #[rustfmt::skip]
+    const OTHERS: [(u32, &str); 24] = [
+        (9, "Q8_1"), (15, "Q8_K"), (16, "IQ2_XXS"), (17, "IQ2_XS"), (18, "IQ3_XXS"), (19, "IQ1_S"), (21, "IQ3_S"),
+        (22, "IQ2_S"), (24, "I8"), (25, "I16"), (26, "I32"), (27, "I64"), (28, "F64"), (29, "IQ1_M"),
+        (31, "Q4_0_4_4"), (32, "Q4_0_4_8"), (33, "Q4_0_8_8"), (34, "TQ1_0"), (35, "TQ2_0"), (39, "MXFP4"),
+        (40, "NVFP4"), (41, "Q1_0"), (42, "Q2_0"), (43, "F8_E4M3"),
+    ];
+    if let Some((_, dtype)) = READ.iter().find(|(number, _)| *number == kind) {
+        return Ok(*dtype);
+    }
+    let name = OTHERS.iter().find(|(number, _)| *number == kind);
+    let name = name.map_or(format!("number {kind}"), |(_, name)| (*name).to_owned());
+    let known = READ.map(|(_, dtype)| format!("{dtype:?}").to_uppercase()).join(", ");
+    bail!("the type {name} is not supported; these are: {known}")
+}

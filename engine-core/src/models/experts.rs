@@ -1,0 +1,100 @@
+//! A feed-forward that is a mixture of experts, of which a router chooses a few for each token.
+//!
+//! The choice is made on the host, and each expert then runs on the rows that chose it. So experts are
+//! ordinary matrices, in any format, and a row's sum is in the order of its experts whatever the batch.
+
+use anyhow::Result;
+use roundhouse_kernels::{Device, Pick};
+
+use super::loader::Loader;
+use crate::config::Mixture;
+
+pub(super) struct Experts<D: Device> {
+    router: D::Matrix,
+    /// Each one's gate and up, and its down.
+    matrices: Vec<[D::Matrix; 2]>,
+}
+
+/// The working space of all layers.
+pub(super) struct Routing<D: Device> {
+    chosen: usize,
+    normalised: bool,
+    logits: D::Rows,
+    scores: Vec<f32>,
+    ranking: Vec<u32>,
+    /// By expert, then by row.
+    routes: Vec<(u32, Pick)>,
+    picks: D::Picks,
+    hidden: D::Rows,
+    gate_up: D::Rows,
+    gated: D::Rows,
+}
+
+impl<D: Device> Experts<D> {
+    pub(super) fn load(load: &mut Loader<D>, mlp: &str, mixture: &Mixture, hidden: usize) -> Result<Self> {
+        let (router, width) =
+            (load.exact(&format!("{mlp}.gate"), mixture.count, hidden)?, mixture.intermediate);
+        let matrices = (0..mixture.count).map(|index| {
+            let expert = format!("{mlp}.experts.{index}");
+            let gate_up = load.matrix(&expert, &[("gate_proj", width), ("up_proj", width)], hidden)?;
+            Ok([gate_up, load.matrix(&expert, &[("down_proj", hidden)], width)?])
+        });
+        Ok(Self { router, matrices: matrices.collect::<Result<_>>()? })
+    }
+
+    /// Adds to `residual` what the experts make of `x`.
+    pub(super) fn add(&self, device: &mut D, work: &mut Routing<D>, x: &D::Rows, residual: &mut D::Rows) {
+        device.logits(x, &self.router, &mut work.logits);
+        device.read(&work.logits, &mut work.scores);
+        work.choose();
+        device.set_picks(work.routes.iter().map(|(_, pick)| *pick), &mut work.picks);
+        let mut end = 0;
+        for routes in work.routes.chunk_by(|a, b| a.0 == b.0) {
+            let ([gate_up, down], own) = (&self.matrices[routes[0].0 as usize], end..end + routes.len());
+            end = own.end;
+            device.gather(x, &work.picks, own.clone(), &mut work.hidden);
+            device.matmul(&work.hidden, gate_up, &mut work.gate_up);
+            device.gated_silu(&work.gate_up, &mut work.gated);
+            device.matmul(&work.gated, down, &mut work.hidden);
+            device.scatter_add(&work.hidden, &work.picks, own, residual);
+        }
+    }
+}
+
+impl<D: Device> Routing<D> {
+    pub(super) fn new(device: &mut D, mixture: &Mixture, hidden: usize, tokens: usize) -> Result<Self> {
+        Ok(Self {
+            chosen: mixture.chosen,
+            normalised: mixture.normalised,
+            logits: device.rows(tokens, mixture.count)?,
+            scores: Vec::with_capacity(tokens * mixture.count),
+            ranking: (0..mixture.count as u32).collect(),
+            routes: Vec::with_capacity(tokens * mixture.chosen),
+            picks: D::Picks::default(),
+            hidden: device.narrow_rows(tokens, hidden)?,
+            gate_up: device.narrow_rows(tokens, 2 * mixture.intermediate)?,
+            gated: device.narrow_rows(tokens, mixture.intermediate)?,
+        })
+    }
+
+    /// Routes each row to its best experts, weighted by the softmax of their scores.
+    fn choose(&mut self) {
+        self.routes.clear();
+        for (row, scores) in (0..).zip(self.scores.chunks_exact(self.ranking.len())) {
+            let score = |expert: &u32| scores[*expert as usize];
+            let better = |a: &u32, b: &u32| score(b).total_cmp(&score(a)).then(a.cmp(b));
+            self.ranking.select_nth_unstable_by(self.chosen - 1, better);
+            let best = &mut self.ranking[..self.chosen];
+            best.sort_unstable_by(better);
+            let mass = |logit: f32| (logit - score(&best[0])).exp();
+            let total: f32 = match self.normalised {
+                true => best.iter().map(score).map(mass).sum(),
+                false => scores.iter().copied().map(mass).sum(),
+            };
+            self.routes.extend(
+                best.iter().map(|expert| (*expert, Pick { row, weight: mass(score(expert)) / total })),
+            );
+        }
+        self.routes.sort_unstable_by_key(|(expert, pick)| (*expert, pick.row));
+    }
+}

@@ -1,0 +1,145 @@
+//! Where a model's files are: on this machine, or on the Hugging Face hub, through its shared cache.
+//!
+//! A file that is in the cache is used without asking the hub, so a restart needs no network and
+//! serves the same weights.
+
+mod gguf;
+mod repository;
+mod snapshot;
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use roundhouse_adapt::TOKENIZER_FILES;
+
+pub use self::gguf::name_of_file;
+use self::repository::Repository;
+
+/// How long a model that is in the cache waits to hear of a file that the cache knows nothing about.
+const PATIENCE_WHEN_CACHED: Duration = Duration::from_secs(2);
+const INDEX: &str = "model.safetensors.index.json";
+const WEIGHT_FILES: [&str; 2] = ["model.safetensors", INDEX];
+/// What sentence-transformers keeps beside a model.
+const ENCODER_FILES: [&str; 4] = [
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "1_Pooling/config.json",
+];
+
+pub enum Source {
+    /// A folder, or a GGUF file.
+    Local(PathBuf),
+    Hub(Repository),
+}
+
+impl Source {
+    /// A path that exists, relative to `base`, wins over an id that is spelled the same.
+    pub fn find(name: &str, base: &Path) -> Result<Self> {
+        let path = base.join(name);
+        if path.is_dir() {
+            return Ok(Self::Local(path));
+        }
+        ensure!(!name.contains("://"), "`{name}` is a URL, where a folder or a Hugging Face id is needed");
+        let is_named_gguf = name.to_lowercase().ends_with(".gguf");
+        if path.exists() {
+            // Ollama's files have no extension.
+            let mut magic = [0; 4];
+            let _ = std::fs::File::open(&path).and_then(|mut file| file.read_exact(&mut magic));
+            ensure!(
+                is_named_gguf || &magic == b"GGUF",
+                "`{name}` is a file, and not GGUF; name the folder that holds the model"
+            );
+            return Ok(Self::Local(path));
+        }
+        ensure!(
+            !is_named_gguf || name.contains(':'),
+            "there is no file `{name}`; one on the hub is named as owner/name:Q4_K_M"
+        );
+        let repository = Repository::parse(name);
+        repository
+            .map(Self::Hub)
+            .with_context(|| format!("`{name}` is neither a folder nor a Hugging Face id such as owner/name"))
+    }
+
+    /// A GGUF file, or a folder with the tokenizer and the files beside it.
+    pub async fn tokenizer(self) -> Result<PathBuf> {
+        let repository = match self {
+            Self::Local(path) => return gguf::unless_it_has(path, &TOKENIZER_FILES[..1]),
+            Self::Hub(repository) => repository,
+        };
+        let fetched = async {
+            Ok(match repository.gguf_parts(&TOKENIZER_FILES[..1]).await? {
+                Some(parts) => repository.download(&parts[..1]).await?.join(&parts[0]),
+                None => repository.snapshot(TOKENIZER_FILES[0]).await?.with_tokenizer(&[]).await?.folder,
+            })
+        };
+        repository.name_failure(fetched.await)
+    }
+
+    /// The same, if that takes no download.
+    pub fn cached_tokenizer(&self) -> Result<Option<PathBuf>> {
+        Ok(match self {
+            Self::Local(path) => Some(gguf::unless_it_has(path.clone(), &TOKENIZER_FILES[..1])?),
+            Self::Hub(repository) => repository.cached(&TOKENIZER_FILES[..1]),
+        })
+    }
+
+    /// The model, if it is on this machine.
+    pub fn local_model(&self) -> Result<Option<PathBuf>> {
+        let Self::Local(path) = self else { return Ok(None) };
+        gguf::unless_it_has(path.clone(), &WEIGHT_FILES).map(Some)
+    }
+
+    /// A GGUF file, or a folder with the weights too. Safetensors are downloaded only if `supported` accepts
+    /// their config.
+    pub async fn model(self, supported: fn(&Path) -> Result<()>) -> Result<PathBuf> {
+        let repository = match self {
+            Self::Local(path) => {
+                return gguf::unless_it_has(path, &WEIGHT_FILES)
+                    .and_then(|path| supported(&path).map(|()| path));
+            }
+            Self::Hub(repository) => repository,
+        };
+        let fetched = async {
+            if let Some(parts) = repository.gguf_parts(&WEIGHT_FILES).await? {
+                gguf::check_type(&parts[0])?;
+                let file = repository.download(&parts).await?.join(&parts[0]);
+                return supported(&file).map(|()| file);
+            }
+            let snapshot = repository.snapshot("config.json").await?;
+            supported(&snapshot.folder)?;
+            Ok(snapshot.with_tokenizer(&ENCODER_FILES).await?.with_weights().await?.folder)
+        };
+        repository.name_failure(fetched.await)
+    }
+
+    /// Downloads `files`, unless this is local or they are in the cache.
+    pub async fn fetch_files(&self, files: &[&str]) -> Result<()> {
+        let Self::Hub(repository) = self else { return Ok(()) };
+        repository.name_failure(repository.download(files).await.map(drop))
+    }
+
+    /// Their folder, if that takes no download.
+    pub fn cached_files(&self, files: &[&str]) -> Option<PathBuf> {
+        match self {
+            Self::Local(path) => Some(path.clone()),
+            Self::Hub(repository) => {
+                Some(repository.folder()).filter(|folder| files.iter().all(|file| folder.join(file).exists()))
+            }
+        }
+    }
+}
+
+/// Whether a name can be part of a path and of a URL as it is.
+fn is_plain(name: &str) -> bool {
+    name.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+}
+
+fn is_offline() -> bool {
+    let switch = std::env::var("HF_HUB_OFFLINE").unwrap_or_default().to_lowercase();
+    ["1", "true", "yes", "on"].contains(&switch.as_str())
+}

@@ -1,0 +1,105 @@
+//! `owner/name@revision:TAG`, and which of that repository's files it means.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use hf_hub::HFClient;
+use tokio::time::timeout;
+
+use super::snapshot::{Snapshot, explain};
+use super::{PATIENCE_WHEN_CACHED, gguf, is_offline, is_plain};
+
+const PATIENCE: Duration = Duration::from_secs(30);
+
+pub struct Repository {
+    id: String,
+    revision: String,
+    /// Chooses among its GGUF files.
+    tag: Option<String>,
+}
+
+impl Repository {
+    pub(super) fn parse(name: &str) -> Option<Self> {
+        let name = name.trim_end_matches('/');
+        let part = |mark| name.split_once(mark).and_then(|(_, rest)| rest.split([':', '@']).next());
+        let (id, revision, tag) = (name.split([':', '@']).next()?, part('@').unwrap_or("main"), part(':'));
+        let mut words = [id, revision].into_iter().chain(tag).flat_map(|part| part.split('/'));
+        let once = [':', '@'].iter().all(|mark| name.matches(*mark).count() <= 1);
+        (once && id.split('/').count() == 2 && words.all(is_plain)).then(|| Self {
+            id: id.to_owned(),
+            revision: revision.to_owned(),
+            tag: tag.map(str::to_owned),
+        })
+    }
+
+    pub(super) fn name_failure<T>(&self, outcome: Result<T>) -> Result<T> {
+        outcome.with_context(|| format!("cannot get {}", self.id))
+    }
+
+    pub(super) async fn snapshot(&self, first_file: &str) -> Result<Snapshot> {
+        Snapshot::open(&self.id, self.revision.clone(), first_file).await
+    }
+
+    /// Returns their folder.
+    pub(super) async fn download(&self, files: &[impl AsRef<str>]) -> Result<PathBuf> {
+        let snapshot = self.snapshot(files[0].as_ref()).await?;
+        for file in &files[1..] {
+            snapshot.required(file.as_ref()).await?;
+        }
+        Ok(snapshot.folder)
+    }
+
+    /// Where the cache has this revision, if it does.
+    pub(super) fn folder(&self) -> PathBuf {
+        let root = hf_hub::resolve_cache_dir().join(format!("models--{}", self.id.replace('/', "--")));
+        let commit = std::fs::read_to_string(root.join("refs").join(&self.revision));
+        root.join("snapshots").join(commit.as_deref().unwrap_or(&self.revision).trim())
+    }
+
+    fn is_folder(&self, files: &[String], usual: &[&str]) -> bool {
+        self.tag.is_none() && files.iter().any(|file| usual.contains(&file.as_str()))
+    }
+
+    /// The cached folder if it has one of the `usual` files, or else the cached GGUF file.
+    pub(super) fn cached(&self, usual: &[&str]) -> Option<PathBuf> {
+        let (folder, files) = (self.folder(), gguf::files_in(&self.folder()));
+        if self.is_folder(&files, usual) {
+            return Some(folder);
+        }
+        Some(folder.join(&gguf::choose(&files, self.tag.as_deref()).ok()?[0]))
+    }
+
+    /// The files of the GGUF model that is meant. `None` without a tag, if the repository has one of the
+    /// `usual` files, or no GGUF file, or if the hub will not say.
+    pub(super) async fn gguf_parts(&self, usual: &[&str]) -> Result<Option<Vec<String>>> {
+        let (here, tag) = (gguf::files_in(&self.folder()), self.tag.as_deref());
+        if self.is_folder(&here, usual) {
+            return Ok(None);
+        }
+        let wanted = tag.unwrap_or(gguf::PREFERRED[0]);
+        if let Some(parts) =
+            gguf::choose(&here, Some(wanted)).ok().filter(|parts| !gguf::is_variant(&parts[0], wanted))
+        {
+            return Ok(Some(parts));
+        }
+        // Without a tag, what was cached under one need not be the repository's best.
+        let cached = gguf::choose(&here, tag).ok();
+        match self.list(if cached.is_some() { PATIENCE_WHEN_CACHED } else { PATIENCE }).await {
+            Ok(all) if self.is_folder(&all, usual) || (tag.is_none() && !gguf::has_model(&all)) => Ok(None),
+            Ok(all) => gguf::choose(&all, tag).map(Some),
+            Err(error) if tag.is_some() && cached.is_none() => Err(error),
+            Err(_) => Ok(cached),
+        }
+    }
+
+    async fn list(&self, patience: Duration) -> Result<Vec<String>> {
+        ensure!(!is_offline(), "that file is not in the cache, and HF_HUB_OFFLINE is set");
+        let (owner, name) = hf_hub::split_id(&self.id);
+        let repository = HFClient::new()?.model(owner, name);
+        let asked = timeout(patience, repository.info().revision(&self.revision).send());
+        let info = asked.await.map_err(|_| anyhow!("the hub does not answer"))?.map_err(explain)?;
+        let names = info.siblings.into_iter().flatten().map(|file| file.rfilename);
+        Ok(names.filter(|name| name.split('/').all(is_plain)).collect())
+    }
+}

@@ -1,0 +1,49 @@
+//! Rows on their way to an expert or an adapter, and back.
+
+use std::ops::Range;
+
+use anyhow::Result;
+
+use super::driver::{Handle, Kernel};
+use super::transfer::Feed;
+use super::{Gpu, Rows, column_blocks};
+use crate::Pick;
+
+#[derive(Default)]
+pub struct Picks {
+    feed: Feed,
+    address: Handle,
+}
+
+impl Gpu {
+    pub(super) fn send_picks(&mut self, picks: impl Iterator<Item = Pick>, out: &mut Picks) -> Result<()> {
+        out.feed.words.clear();
+        out.feed.words.extend(picks.flat_map(|pick| [pick.row, pick.weight.to_bits()]));
+        self.queue.flush()?;
+        [out.address] = out.feed.send(&mut self.queue, [0])?;
+        Ok(())
+    }
+
+    /// Launches `gather` or `scatter_add`.
+    pub(super) fn move_rows(
+        &mut self,
+        kernel: Kernel,
+        x: &Rows,
+        picks: &Picks,
+        part: Range<usize>,
+        out: &Rows,
+    ) {
+        assert!(x.width == out.width && 2 * part.end <= picks.feed.words.len());
+        let first = picks.address + (part.start * size_of::<Pick>()) as u64;
+        let arguments = [x.view(), first, x.width as u64, out.view()];
+        self.queue.launch(kernel, [part.len(), column_blocks(x.width)], &arguments);
+    }
+
+    pub(super) fn read_now(&mut self, x: &Rows, out: &mut [f32]) -> Result<()> {
+        // What follows depends on these values, so a graph of it would hardly be used again.
+        self.queue.recurring = false;
+        let ticket = self.staging.request(&mut self.queue, x.memory.handle, size_of_val(out))?;
+        bytemuck::cast_slice_mut(out).copy_from_slice(self.staging.receive(&self.queue, ticket)?);
+        Ok(())
+    }
+}
