@@ -10,11 +10,12 @@ pub struct KvShape {
     pub layers: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
-    /// Each head's key, and its value, as bytes with one float32 scale, and not as float16.
+    /// Each head's key, and its value, as bytes with one float32 scale, and not in 16 bits.
     pub eight_bit: bool,
 }
 
 impl KvShape {
+    /// Without what a device adds: the CPU has scales in 16 bits too.
     pub fn bytes_per_token(self) -> usize {
         let head = if self.eight_bit { self.head_dim + size_of::<f32>() } else { 2 * self.head_dim };
         self.layers * self.kv_heads * 2 * head

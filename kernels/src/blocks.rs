@@ -28,18 +28,19 @@ pub(crate) struct Encoding {
 
 impl Encoding {
     #[inline(always)]
-    pub(crate) fn has_offset(self) -> bool {
+    pub(crate) const fn has_offset(self) -> bool {
         self.zero == 0
+    }
+
+    /// Values that share a scale.
+    #[inline(always)]
+    pub(crate) const fn group_values(self) -> usize {
+        if matches!(self.code_bits, 2 | 3 | 6) { 16 } else { 32 }
     }
 }
 
-/// Values that share a scale.
-pub(crate) const fn group_values(code_bits: usize) -> usize {
-    if matches!(code_bits, 2 | 3 | 6) { 16 } else { 32 }
-}
-
 impl Dtype {
-    pub(crate) fn encoding(self) -> Option<Encoding> {
+    pub(crate) const fn encoding(self) -> Option<Encoding> {
         let (values, bytes, code_bits, zero, scale_bits, bias) = match self {
             Self::Bf16 | Self::F16 | Self::F32 => return None,
             Self::Q8_0 => (32, 34, 8, 128, 0, 0),
@@ -75,6 +76,7 @@ impl Block {
     pub(crate) const EMPTY: Self =
         Self { factor: f16::ZERO, offset: f16::ZERO, scales: [1; 16], mins: [1; 16], codes: [[0; 32]; 8] };
 
+    #[inline]
     pub(crate) fn read(&mut self, dtype: Dtype, bytes: &[u8]) {
         let half = |at: usize| f16::from_le_bytes([bytes[at], bytes[at + 1]]);
         // A field of `bits` bits from each of 32 bytes.
@@ -150,8 +152,7 @@ impl Block {
     }
 
     pub(crate) fn widen(&self, encoding: Encoding, out: &mut [f32]) {
-        let (size, factor, offset) =
-            (group_values(encoding.code_bits), self.factor.to_f32(), self.offset.to_f32());
+        let (size, factor, offset) = (encoding.group_values(), self.factor.to_f32(), self.offset.to_f32());
         for (group, (out, codes)) in
             out.chunks_mut(size).zip(self.codes.as_flattened().chunks(size)).enumerate()
         {

@@ -19,7 +19,7 @@ fn batch(spans: impl ExactSizeIterator<Item = (usize, usize)>, blocks_each: usiz
 }
 
 /// Begins a step, and embeds its tokens: the only way to give narrow rows exact values.
-fn embedded<D: Device>(device: &mut D, values: &Values, batch: &Batch) -> Result<D::Rows> {
+fn embedded<D: Device>(device: &mut D, values: &dyn Tensor, batch: &Batch) -> Result<D::Rows> {
     let (table, mut rows) =
         (device.matrix(&[values])?, device.narrow_rows(batch.tokens.len(), values.shape().1)?);
     device.begin(batch);
@@ -48,6 +48,13 @@ pub(super) fn embed_and_keep<D: Device>(
     let all = device.download(&x)?;
     device.keep_wanted(&mut x, &batch);
     Ok([all, device.download(&x)?].concat())
+}
+
+pub(super) fn embed<D: Device>(device: &mut D, table: &dyn Tensor) -> Result<Vec<f32>> {
+    let mut batch = in_order(table.shape().0);
+    batch.tokens.reverse();
+    let x = embedded(device, table, &batch)?;
+    device.download(&x)
 }
 
 pub(super) fn add_norm<D: Device>(
@@ -136,7 +143,7 @@ pub(super) enum Kind {
 pub(super) fn matmul<D: Device>(
     device: &mut D,
     x: &Values,
-    parts: &[Values; 2],
+    parts: &[impl Tensor; 2],
     kind: Kind,
 ) -> Result<Vec<f32>> {
     let (rows, outputs) = (x.shape().0, parts[0].shape().0 + parts[1].shape().0);

@@ -9,7 +9,8 @@ use std::num::NonZeroUsize;
 use anyhow::{Context, Result};
 
 use self::cases::{Heads, Kind};
-use self::values::Values;
+pub use self::values::tame_blocks;
+use self::values::{Blocks, Values};
 use crate::{Cpu, Device, Dtype, Focus, Isa};
 
 /// What to check.
@@ -82,7 +83,7 @@ pub fn operations<D: Device>(device: &mut D, scope: &Scope) -> Result<Vec<Findin
             }
         }};
     }
-    let dtype = scope.weights;
+    let dtype = if scope.weights.is_quantised() { Dtype::Bf16 } else { scope.weights };
     // Twice the largest error of rounding once to the 16-bit type.
     let rounding = if dtype == Dtype::F16 { 1e-3 } else { 8e-3 };
 
@@ -140,6 +141,23 @@ pub fn operations<D: Device>(device: &mut D, scope: &Scope) -> Result<Vec<Findin
             let parts = [outputs, 16].map(|outputs| Values::noise(dtype, outputs, inputs, 1.0));
             compare!("matmul, made FP8", 5e-2, width, case(), matmul(&x, &parts, Kind::Fp8));
         }
+    }
+
+    // Each format, stacked on the next. A GPU has kernels for some, and these meet each of those kernels.
+    let own = [Dtype::Q8_0, Dtype::Q4_0, Dtype::Q4_K, Dtype::Q6_K, Dtype::Q8_0];
+    let pairs = own.windows(2).zip([(1, 2304), (7, 256), (35, 512), (66, 256)]).chain([
+        (&own[..2], (66, 96)),
+        (&own[..2], (9, 160)),
+        (&own[2..], (3, 256)),
+    ]);
+    for (formats, (rows, inputs)) in pairs.chain(Dtype::QUANTISED[2..].chunks(2).map(|pair| (pair, (5, 256))))
+    {
+        let case = || format!("{:?} and {:?}, {rows} rows of {inputs}", formats[0], formats[1]);
+        let parts = [Blocks::noise(formats[0], 19, inputs), Blocks::noise(formats[1], 21, inputs)];
+        let (x, kind) =
+            (Values::bytes(dtype, rows, inputs), if rows == 7 { Kind::Wide } else { Kind::Narrow });
+        compare!("matmul, block formats", rounding, Some(40), case(), matmul(&x, &parts, kind));
+        compare!("embed, block formats", rounding, Some(inputs), case(), embed(&parts[0]));
     }
 
     compare!("repeated steps", 2.0 * rounding, Some(64), "3 to 40 rows".to_owned(), repeated_steps(dtype));

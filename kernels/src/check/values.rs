@@ -8,6 +8,23 @@ pub(super) fn noise(len: usize, size: f32) -> Vec<f32> {
     (0..len).map(|_| (rng.f32() * 2.0 - 1.0) * size).collect()
 }
 
+/// Makes blocks of any bytes hold weights of about the size of one, by setting the exponents of their floats.
+pub fn tame_blocks(dtype: Dtype, bytes: &mut [u8]) {
+    let Some(encoding) = dtype.encoding() else { return };
+    let first = match dtype {
+        Dtype::Q2_K => 80,
+        Dtype::Q3_K => 108,
+        Dtype::Q6_K => 208,
+        _ => 0,
+    };
+    let exponent = 16 - encoding.scale_bits - if encoding.looks_up { 8 } else { encoding.code_bits };
+    for block in bytes.chunks_exact_mut(encoding.bytes) {
+        for high in block[first + 1..].iter_mut().step_by(2).take(1 + usize::from(encoding.has_offset())) {
+            *high = *high & 0x83 | (exponent as u8) << 2;
+        }
+    }
+}
+
 pub(super) struct Values {
     dtype: Dtype,
     columns: usize,
@@ -21,6 +38,17 @@ impl Values {
     pub(super) fn noise(dtype: Dtype, rows: usize, columns: usize, size: f32) -> Self {
         let values = noise(rows * columns, 128.0).iter().map(|x| x.round() / 128.0 * size).collect();
         Self { dtype, columns, values, fp8: None }
+    }
+
+    /// Each run of 32 holds the largest byte, so that rounding it to bytes changes nothing.
+    pub(super) fn bytes(dtype: Dtype, rows: usize, columns: usize) -> Self {
+        let value = |(i, x): (usize, &f32)| if i % 32 == 0 { 127.0 } else { x.round() } / 128.0;
+        Self {
+            dtype,
+            columns,
+            values: noise(rows * columns, 127.0).iter().enumerate().map(value).collect(),
+            fp8: None,
+        }
     }
 
     /// Each row holds the largest code, so that quantising it again changes nothing.
@@ -60,6 +88,37 @@ impl Tensor for Values {
     fn read_fp8(&self, first_row: usize, out: &mut [u8]) -> std::io::Result<()> {
         let (codes, _) = self.fp8.as_ref().ok_or(std::io::ErrorKind::Unsupported)?;
         out.copy_from_slice(&codes[first_row * self.columns..][..out.len()]);
+        Ok(())
+    }
+}
+
+/// A matrix in a block format.
+pub(super) struct Blocks {
+    dtype: Dtype,
+    shape: (usize, usize),
+    bytes: Vec<u8>,
+}
+
+impl Blocks {
+    pub(super) fn noise(dtype: Dtype, rows: usize, columns: usize) -> Self {
+        let mut bytes = vec![0; rows * columns / dtype.block_values() * dtype.bytes()];
+        fastrand::Rng::with_seed(bytes.len() as u64).fill(&mut bytes);
+        tame_blocks(dtype, &mut bytes);
+        Self { dtype, shape: (rows, columns), bytes }
+    }
+}
+
+impl Tensor for Blocks {
+    fn dtype(&self) -> Dtype {
+        self.dtype
+    }
+
+    fn shape(&self) -> (usize, usize) {
+        self.shape
+    }
+
+    fn read(&self, first_row: usize, out: &mut [u8]) -> std::io::Result<()> {
+        out.copy_from_slice(&self.bytes[first_row * self.bytes.len() / self.shape.0..][..out.len()]);
         Ok(())
     }
 }

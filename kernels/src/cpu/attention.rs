@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use super::kv::KvPool;
 use super::pool::Disjoint;
-use super::segment::{self, SEGMENT_TOKENS, Segment};
+use super::segment::{self, SEGMENT_TOKENS, Segment, WORKING_LEN};
 use super::simd::{LANES, MAX_TILE_ROWS, tile_rows_of, vectorised};
 use super::{Cpu, Rows, lock, scratch};
 use crate::{Batch, Focus};
@@ -139,19 +139,20 @@ impl Attention<'_> {
     /// Leaves the tile's partial results in `slots`, or without those finishes it.
     fn attend(&self, isa: super::Supported, tile: &Tile, buffer: &mut Vec<f32>, slots: Option<&mut [f32]>) {
         let (dim, count, height) = (self.kv.layout.shape.head_dim, tile.queries.len(), tile_rows_of(isa));
-        let buffer = scratch(buffer, height * (SEGMENT_TOKENS + self.partial) + count * (self.partial + dim));
-        let (scores, buffer) = buffer.split_at_mut(height * SEGMENT_TOKENS);
+        let query_len = segment::query_len(dim);
+        let buffer =
+            scratch(buffer, height * (WORKING_LEN + self.partial) + count * (self.partial + query_len));
+        let (scores, buffer) = buffer.split_at_mut(height * WORKING_LEN);
         let (next, buffer) = buffer.split_at_mut(height * self.partial);
         let (own, queries) = buffer.split_at_mut(count * self.partial);
         let (finishes, merged) = (slots.is_none(), slots.unwrap_or(own));
 
-        // In bands that fit the registers; within one, for each dimension, every query's value.
+        // In bands that fit the registers.
         let mut seen = [const { 0..0 }; TILE_QUERIES];
         for (index, query) in tile.queries.clone().enumerate() {
             let ((row, column), first) = (self.place(tile, query), index / height * height);
-            let band = queries[first * dim..].chunks_exact_mut(height.min(count - first));
-            band.zip(&self.qkv.row(row)[column..][..dim])
-                .for_each(|(lanes, x)| lanes[index - first] = x * self.scale);
+            let band = &mut queries[first * query_len..][..height.min(count - first) * query_len];
+            segment::round_query(isa, &self.qkv.row(row)[column..][..dim], self.scale, index - first, band);
             seen[index] = self.seen(tile.span, query);
         }
 
@@ -159,7 +160,7 @@ impl Attention<'_> {
         let table = &table[..seen[count - 1].end.div_ceil(crate::BLOCK_TOKENS)];
         for index in tile.segments.clone() {
             let segment = Segment { head: self.kv.head(self.layer, tile.kv_head), table, index };
-            let bands = queries.chunks(height * dim).zip(seen[..count].chunks(height));
+            let bands = queries.chunks(height * query_len).zip(seen[..count].chunks(height));
             for ((queries, seen), merged) in bands.zip(merged.chunks_mut(height * self.partial)) {
                 if index == tile.segments.start {
                     segment::attend(isa, &segment, queries, seen, scores, merged);

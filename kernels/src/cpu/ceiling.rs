@@ -4,13 +4,13 @@ use std::hint::black_box;
 
 use super::Cpu;
 use super::matrix::Matrix;
-use super::simd::{LANES, prefetch, tile_rows, vectorised};
+use super::simd::{LANES, prefetch, tile_rows, vectorised, with_integers};
 
 #[doc(hidden)]
 impl Cpu {
     /// Reads the matrix once, on all threads.
     pub fn only_read(&mut self, matrix: &Matrix) {
-        let (isa, values) = (self.isa, bytemuck::cast_slice(matrix.packed().unwrap_or_default()));
+        let (isa, values) = (self.isa, bytemuck::cast_slice(matrix.parts[0].packed().unwrap_or_default()));
         let share = values.len() / self.pool.threads();
         self.pool
             .run(self.pool.threads(), |range, _| read(isa, &values[range.start * share..range.end * share]));
@@ -20,6 +20,12 @@ impl Cpu {
     pub fn only_multiply(&mut self, operations: usize) {
         let (isa, share) = (self.isa, operations / self.pool.threads());
         self.pool.run(self.pool.threads(), |range, _| multiply(isa, share * range.len()));
+    }
+
+    /// The same on integers of 8 or 16 `bits`.
+    pub fn only_multiply_integers(&mut self, bits: usize, operations: usize) {
+        let (isa, share) = (self.isa, operations / self.pool.threads());
+        self.pool.run(self.pool.threads(), |range, _| multiply_integers(isa, bits, share * range.len()));
     }
 }
 
@@ -45,6 +51,28 @@ vectorised! {
         for _ in 0..operations / (2 * LANES * tile_rows::<S>()) {
             for sum in &mut sums[..tile_rows::<S>()] {
                 *sum = sum.fma(factor, factor);
+            }
+        }
+        black_box(sums);
+    }
+}
+
+with_integers! {
+    fn multiply_integers<S>(bits: usize, operations: usize) {
+        let (mut sums, factor) = (black_box([S::word(1); 12]), black_box(S::word(1)));
+        let turns = operations / (2 * LANES * tile_rows::<S>() * 32 / bits);
+        // Each sum is an operand too, or a product without its own addition would leave the loop.
+        if bits == 16 {
+            for _ in 0..turns {
+                for sum in &mut sums[..tile_rows::<S>()] {
+                    *sum = sum.dot_shorts(*sum, factor);
+                }
+            }
+        } else {
+            for _ in 0..turns {
+                for sum in &mut sums[..tile_rows::<S>()] {
+                    *sum = if S::DOT_BYTES { sum.dot_bytes(*sum, factor) } else { sum.add_byte_pairs(*sum, factor) };
+                }
             }
         }
         black_box(sums);

@@ -8,13 +8,24 @@ use anyhow::{Result, anyhow, ensure};
 pub enum Isa {
     Scalar,
     Avx2,
+    Avx2Vnni,
     Avx512,
+    Avx512Vnni,
     /// Rounds activations to bfloat16 where the weights are bfloat16.
     Avx512Bf16,
+    Neon,
 }
 
 impl Isa {
-    pub const ALL: [Self; 4] = [Self::Scalar, Self::Avx2, Self::Avx512, Self::Avx512Bf16];
+    pub const ALL: [Self; 7] = [
+        Self::Scalar,
+        Self::Avx2,
+        Self::Avx2Vnni,
+        Self::Avx512,
+        Self::Avx512Vnni,
+        Self::Avx512Bf16,
+        Self::Neon,
+    ];
 
     /// The fastest that this processor has.
     pub fn best() -> Self {
@@ -30,11 +41,18 @@ impl Isa {
             match self {
                 Self::Scalar => true,
                 Self::Avx2 => has!("avx2") && has!("fma") && has!("f16c"),
-                Self::Avx512 => Self::Avx2.is_available() && has!("avx512f"),
-                Self::Avx512Bf16 => Self::Avx512.is_available() && has!("avx512bf16"),
+                Self::Avx2Vnni => Self::Avx2.is_available() && has!("avxvnni"),
+                Self::Avx512 => Self::Avx2.is_available() && has!("avx512f") && has!("avx512bw"),
+                Self::Avx512Vnni => Self::Avx512.is_available() && has!("avx512vnni"),
+                Self::Avx512Bf16 => Self::Avx512Vnni.is_available() && has!("avx512bf16"),
+                Self::Neon => false,
             }
         }
-        #[cfg(not(target_arch = "x86_64"))]
+        #[cfg(target_arch = "aarch64")]
+        {
+            self == Self::Scalar || self == Self::Neon && std::arch::is_aarch64_feature_detected!("dotprod")
+        }
+        #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
         (self == Self::Scalar)
     }
 
@@ -42,8 +60,11 @@ impl Isa {
         match self {
             Self::Scalar => "scalar",
             Self::Avx2 => "avx2",
+            Self::Avx2Vnni => "avx2vnni",
             Self::Avx512 => "avx512",
+            Self::Avx512Vnni => "avx512vnni",
             Self::Avx512Bf16 => "avx512bf16",
+            Self::Neon => "neon",
         }
     }
 }
@@ -82,7 +103,7 @@ impl Supported {
     }
 
     pub(super) fn without_rounding(self) -> Self {
-        if self.0 == Isa::Avx512Bf16 { Self(Isa::Avx512) } else { self }
+        if self.0 == Isa::Avx512Bf16 { Self(Isa::Avx512Vnni) } else { self }
     }
 
     pub(super) fn get(self) -> Isa {

@@ -1,22 +1,30 @@
 //! The KV pool, and the way into it.
 //!
-//! Each head of each layer has the keys of all blocks in a row, and then their values, so that
-//! attention reads neighbouring blocks as one stream. A block's keys lie by dimension, with one token
-//! in each lane, and its values in vectors of sixteen dimensions, each for all its tokens in turn: either
-//! way attention finds its outputs across the lanes. In eight bits, both end with a scale for each token.
+//! Keys and values are integers of 16 or 8 bits, with a scale for each head of each token. That is as
+//! precise as float16, and processors multiply it twice as fast.
+//!
+//! A block's keys lie by pairs of dimensions, with one token in each lane. Its values lie in vectors of
+//! sixteen dimensions, each for all its pairs of tokens in turn. Either way attention finds its outputs
+//! across the lanes. Both end with their scales.
+//!
+//! Neighbouring blocks form a shelf, in which each head of each layer has its keys in a row, and then its
+//! values. So attention reads long streams, and yet the part of the pool in use is one piece of memory.
 
-use std::ops::Range;
-
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use memmap2::MmapMut;
 
 use super::isa::Supported;
 use super::pool::{Disjoint, Pool};
-use super::simd::{LANES, Simd, vectorised};
+use super::simd::{LANES, Simd, vectorised, with_integers};
 use super::{Rows, memory};
 use crate::{BLOCK_TOKENS, Batch, KvShape};
 
 const _: () = assert!(BLOCK_TOKENS == LANES);
+
+const SHELF_BLOCKS: usize = 16;
+const SCALES_BYTES: usize = BLOCK_TOKENS * size_of::<f32>();
+/// Values take 14 bits, which leaves 18 for the weights that they are summed by.
+pub(super) const LARGEST_VALUE: f32 = 8191.0;
 
 pub struct KvPool {
     pub(super) layout: Layout,
@@ -38,61 +46,82 @@ impl Layout {
     /// The bytes of one head of a block: its keys, and its values.
     #[inline(always)]
     fn sizes(self) -> [usize; 2] {
-        let (each, scale) = if self.shape.eight_bit { (1, size_of::<f32>()) } else { (2, 0) };
+        let each = if self.shape.eight_bit { 1 } else { 2 };
         [
-            (self.shape.head_dim * each + scale) * BLOCK_TOKENS,
-            (self.value_stride() * each + scale) * BLOCK_TOKENS,
+            self.shape.head_dim * each * BLOCK_TOKENS + SCALES_BYTES,
+            self.value_stride() * each * BLOCK_TOKENS + SCALES_BYTES,
         ]
     }
 
-    /// Where the keys and the values of one head are, for all blocks.
-    fn locate(self, layer: usize, head: usize) -> [Range<usize>; 2] {
-        let [keys, values] = self.sizes().map(|size| size * self.blocks);
-        let start = (layer * self.shape.kv_heads + head) * (keys + values);
-        [start..start + keys, start + keys..start + keys + values]
+    fn head_bytes(self) -> usize {
+        SHELF_BLOCKS * self.sizes().iter().sum::<usize>()
+    }
+
+    fn shelf_bytes(self) -> usize {
+        self.shape.layers * self.shape.kv_heads * self.head_bytes()
+    }
+
+    fn locate(self, layer: usize, head: usize) -> Place {
+        let (start, sizes) = ((layer * self.shape.kv_heads + head) * self.head_bytes(), self.sizes());
+        Place { starts: [start, start + SHELF_BLOCKS * sizes[0]], sizes, shelf_bytes: self.shelf_bytes() }
+    }
+}
+
+/// Where the keys and the values of one head of one layer are.
+struct Place {
+    starts: [usize; 2],
+    sizes: [usize; 2],
+    shelf_bytes: usize,
+}
+
+impl Place {
+    #[inline(always)]
+    fn start(&self, part: usize, block: u32) -> usize {
+        let (shelf, index) = (block as usize / SHELF_BLOCKS, block as usize % SHELF_BLOCKS);
+        shelf * self.shelf_bytes + self.starts[part] + index * self.sizes[part]
     }
 }
 
 /// One head of one layer.
 pub(super) struct Head<'a> {
     pub(super) layout: Layout,
-    sizes: [usize; 2],
-    keys: &'a [u8],
-    values: &'a [u8],
+    place: Place,
+    data: &'a [u8],
 }
 
 impl Head<'_> {
     #[inline(always)]
     pub(super) fn keys(&self, block: u32) -> &[u8] {
-        &self.keys[block as usize * self.sizes[0]..][..self.sizes[0]]
+        &self.data[self.place.start(0, block)..][..self.place.sizes[0]]
     }
 
     #[inline(always)]
     pub(super) fn values(&self, block: u32) -> &[u8] {
-        &self.values[block as usize * self.sizes[1]..][..self.sizes[1]]
+        &self.data[self.place.start(1, block)..][..self.place.sizes[1]]
     }
 
-    /// Of a block's keys or values in eight bits.
+    /// Of a block's keys or values.
     #[inline(always)]
-    pub(super) fn scales(block: &[u8]) -> &[f32] {
-        bytemuck::cast_slice(&block[block.len() - BLOCK_TOKENS * size_of::<f32>()..])
+    pub(super) fn scales<S: Simd>(block: &[u8]) -> S {
+        // SAFETY: the slice holds sixteen floats.
+        unsafe { S::load(block[block.len() - SCALES_BYTES..].as_ptr().cast()) }
     }
 }
 
 impl KvPool {
     pub(super) fn new(shape: KvShape, blocks: usize) -> Result<Self> {
+        ensure!(shape.head_dim.is_multiple_of(2), "the size of a head must be even, not {}", shape.head_dim);
         let layout = Layout { shape, blocks };
-        let block_bytes = shape.layers * shape.kv_heads * layout.sizes().iter().sum::<usize>();
-        let data = memory::map(blocks.checked_mul(block_bytes).context("the KV pool is too large")?)?;
-        // The first token would otherwise make two huge pages resident for every head of every layer.
+        let bytes = blocks.div_ceil(SHELF_BLOCKS).checked_mul(layout.shelf_bytes());
+        let data = memory::map(bytes.context("the KV pool is too large")?)?;
+        // Advice only: a system without huge pages refuses it.
         #[cfg(target_os = "linux")]
-        let _ = data.advise(memmap2::Advice::NoHugePage);
+        let _ = data.advise(memmap2::Advice::HugePage);
         Ok(Self { layout, data })
     }
 
     pub(super) fn head(&self, layer: usize, head: usize) -> Head<'_> {
-        let [keys, values] = self.layout.locate(layer, head).map(|place| &self.data[place]);
-        Head { layout: self.layout, sizes: self.layout.sizes(), keys, values }
+        Head { layout: self.layout, place: self.layout.locate(layer, head), data: &self.data }
     }
 }
 
@@ -126,14 +155,11 @@ pub(super) fn rope_and_store(
                 rotate(isa, rotated, rotation);
                 let keys = &rotated[rotated.len() - values.len()..];
                 for (head, (key, value)) in keys.chunks(head_dim).zip(values.chunks(head_dim)).enumerate() {
-                    let (block, places) =
-                        (table[position / BLOCK_TOKENS] as usize, layout.locate(layer, head));
-                    assert!(block < layout.blocks);
-                    let [keys, values] = [0, 1].map(|part| {
-                        let size = layout.sizes()[part];
-                        // SAFETY: as above.
-                        unsafe { bytes.slice(places[part].start + block * size, size) }
-                    });
+                    let (block, place) = (table[position / BLOCK_TOKENS], layout.locate(layer, head));
+                    assert!((block as usize) < layout.blocks);
+                    // SAFETY: as above.
+                    let [keys, values] = [0, 1]
+                        .map(|part| unsafe { bytes.slice(place.start(part, block), place.sizes[part]) });
                     store(isa, key, false, eight_bit, position % BLOCK_TOKENS, keys);
                     store(isa, value, true, eight_bit, position % BLOCK_TOKENS, values);
                 }
@@ -157,28 +183,37 @@ vectorised! {
     }
 }
 
-vectorised! {
+with_integers! {
     /// Puts one token's key or value into its `slot` of a block.
     fn store<S>(head: &[f32], is_value: bool, eight_bit: bool, slot: usize, block: &mut [u8]) {
-        if !eight_bit {
-            for (index, part) in head.chunks(LANES).enumerate() {
-                place(read::<S>(part, is_value).narrow(), is_value, slot, &mut bytemuck::cast_slice_mut(block)[index * LANES * LANES..]);
-            }
-            return;
-        }
-        let (mut largest, mut poison) = (S::splat(1e-30), S::splat(0.0));
-        for part in head.chunks(LANES) {
-            let x = read::<S>(part, is_value);
-            (largest, poison) = (x.max(S::splat(0.0).sub(x)).max(largest), poison.fma(x, S::splat(0.0)));
-        }
-        let scale = (largest.largest() + poison.total()) / 127.0;
-        let (codes, scales) = block.split_at_mut(block.len() - BLOCK_TOKENS * size_of::<f32>());
+        let largest = if eight_bit { i8::MAX.into() } else if is_value { LARGEST_VALUE } else { i16::MAX.into() };
+        let scale = scale_for::<S>(head, is_value, largest);
+        let (codes, scales) = block.split_at_mut(block.len() - SCALES_BYTES);
         bytemuck::cast_slice_mut(scales)[slot] = scale;
         for (index, part) in head.chunks(LANES).enumerate() {
-            let bytes = read::<S>(part, is_value).mul(S::splat(scale.recip())).round_to_bytes();
-            place(bytes, is_value, slot, &mut bytemuck::cast_slice_mut(codes)[index * LANES * LANES..]);
+            let (shorts, at) = (read::<S>(part, is_value).mul(S::splat(scale.recip())).round_to_shorts(), index * LANES * LANES);
+            if eight_bit {
+                place(shorts.map(|short| short as i8), is_value, slot, &mut bytemuck::cast_slice_mut(codes)[at..]);
+            } else {
+                place(shorts, is_value, slot, &mut bytemuck::cast_slice_mut(codes)[at..]);
+            }
         }
     }
+}
+
+/// What to divide a head by, so that no integer is above `largest`, and the dot product of two such heads
+/// fits 32 bits. It is not a number if any of the head is not.
+#[inline(always)]
+pub(super) fn scale_for<S: Simd>(head: &[f32], is_value: bool, largest: f32) -> f32 {
+    /// A little under the root of 2^31, which leaves room for rounding.
+    const LONGEST: f32 = 46_000.0;
+    let (mut highest, mut squares) = (S::splat(1e-24), S::splat(0.0));
+    for part in head.chunks(LANES) {
+        let x = read::<S>(part, is_value);
+        (highest, squares) = (x.mul(x).max(highest), squares.fma(x, x));
+    }
+    let (by_size, by_length) = (highest.largest().sqrt() / largest, squares.total().sqrt() / LONGEST);
+    if by_size > by_length { by_size } else { by_length }
 }
 
 /// Values stay finite, or a weight of zero would carry a NaN back to earlier tokens. The key still
@@ -192,9 +227,10 @@ fn read<S: Simd>(part: &[f32], is_value: bool) -> S {
 /// Writes sixteen dimensions of one token.
 #[inline(always)]
 fn place<T: Copy>(part: [T; LANES], is_value: bool, slot: usize, out: &mut [T]) {
+    let lines = out.as_chunks_mut::<2>().0.as_chunks_mut::<LANES>().0;
     if is_value {
-        out[slot * LANES..][..LANES].copy_from_slice(&part);
+        lines[slot / 2].iter_mut().zip(part).for_each(|(pair, x)| pair[slot % 2] = x);
     } else {
-        out.chunks_exact_mut(LANES).zip(part).for_each(|(lanes, x)| lanes[slot] = x);
+        lines.iter_mut().zip(part.as_chunks().0).for_each(|(line, pair)| line[slot] = *pair);
     }
 }

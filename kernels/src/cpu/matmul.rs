@@ -8,7 +8,7 @@ use std::ops::Range;
 use half::bf16;
 
 use super::isa::Supported;
-use super::matrix::{Matrix, PANEL_GROUP, Shape};
+use super::matrix::{Matrix, PANEL_GROUP, Part, Shape};
 use super::pool::Disjoint;
 use super::simd::{LANES, Simd, prefetch, tile_rows_of, vectorised, with_rows};
 use super::{Cpu, Isa, Rows};
@@ -20,16 +20,16 @@ const SLAB_BYTES: usize = 64 << 10;
 /// How far ahead of a lone tile its weights are fetched, over all its panels.
 const STREAM_AHEAD_BYTES: usize = 1536;
 
-/// Rows, split as evenly as can be into tiles that fit the registers.
+/// Rows, split as evenly as can be into tiles.
 #[derive(Clone, Copy)]
-struct Tiles {
-    rows: usize,
-    count: usize,
+pub(super) struct Tiles {
+    pub(super) rows: usize,
+    pub(super) count: usize,
 }
 
 impl Tiles {
     #[inline(always)]
-    fn range(self, tile: usize) -> Range<usize> {
+    pub(super) fn range(self, tile: usize) -> Range<usize> {
         tile * self.rows / self.count..(tile + 1) * self.rows / self.count
     }
 }
@@ -45,16 +45,45 @@ struct Product<'a> {
     first_panel: usize,
     /// Panels that one call of the inner loop covers.
     panels: usize,
-    out: &'a Disjoint<'a, f32>,
+    out: &'a Target<'a>,
+}
+
+/// The rows of a product's result, whose columns several threads write.
+pub(super) struct Target<'a> {
+    values: Disjoint<'a, f32>,
+    width: usize,
+}
+
+impl Target<'_> {
+    /// Up to `most` of a part's outputs in one row, from `first` on.
+    ///
+    /// # Safety
+    /// No other thread has them.
+    #[inline(always)]
+    #[expect(clippy::mut_from_ref)]
+    pub(super) unsafe fn outputs(&self, shape: Shape, row: usize, first: usize, most: usize) -> &mut [f32] {
+        let first = first.min(shape.outputs);
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.values.slice(row * self.width + shape.first_output + first, most.min(shape.outputs - first))
+        }
+    }
 }
 
 pub(super) fn matmul(cpu: &mut Cpu, isa: Supported, x: &Rows, matrix: &Matrix, out: &mut Rows) {
-    let (shape, Cpu { pool, packed, packer, buffers, .. }) = (matrix.shape, cpu);
-    assert_eq!((x.width, out.width), (shape.inputs, shape.outputs));
-    let out = Disjoint::new(out.resize(x.len));
-    if x.len == 0 {
-        return;
+    assert_eq!((x.width, out.width), (matrix.shape.inputs, matrix.shape.outputs));
+    let out = &Target { values: Disjoint::new(out.resize(x.len)), width: matrix.shape.outputs };
+    for part in matrix.parts.iter().filter(|_| x.len > 0) {
+        if part.shape.dtype.is_quantised() {
+            super::quantised::multiply(cpu, x, part, out);
+        } else {
+            multiply_floats(cpu, isa, x, part, out);
+        }
     }
+}
+
+fn multiply_floats(cpu: &mut Cpu, isa: Supported, x: &Rows, matrix: &Part, out: &Target) {
+    let (shape, Cpu { pool, packed, packer, buffers, .. }) = (matrix.shape, cpu);
     let tiles = Tiles { rows: x.len, count: x.len.div_ceil(tile_rows_of(isa)) };
     let rounded = isa.get() == Isa::Avx512Bf16 && shape.dtype == Dtype::Bf16;
     let row_len = x.width.div_ceil(2) * if rounded { 1 } else { 2 };
@@ -73,7 +102,7 @@ pub(super) fn matmul(cpu: &mut Cpu, isa: Supported, x: &Rows, matrix: &Matrix, o
     });
 
     let panels = panels_of(isa, tiles.rows.div_ceil(tiles.count));
-    let product = Product { x: packed, tiles, shape, weights: &[], first_panel: 0, panels, out: &out };
+    let product = Product { x: packed, tiles, shape, weights: &[], first_panel: 0, panels, out };
     pool.run(shape.outputs.div_ceil(panels * LANES), |strips, thread| {
         if let Some(weights) = matrix.packed() {
             return multiply(isa, &Product { weights, ..product }, strips);
@@ -200,8 +229,7 @@ fn kernel<S: Simd, F: Format, const R: usize, const P: usize>(
     panel: usize,
     mut ahead: Ahead,
 ) {
-    let Shape { inputs, outputs, .. } = product.shape;
-    let pairs = inputs.div_ceil(2);
+    let pairs = product.shape.inputs.div_ceil(2);
     let dot = S::DOT_BF16 && F::IS_BF16;
     let (x_step, stride) = (if dot { 1 } else { 2 }, pairs * F::WORDS);
     let mut x = product.x[row * pairs * x_step..][..R * pairs * x_step].as_ptr();
@@ -235,11 +263,10 @@ fn kernel<S: Simd, F: Format, const R: usize, const P: usize>(
     }
 
     for p in 0..P {
-        let column = ((panel + p) * LANES).min(outputs);
-        let width = LANES.min(outputs - column);
         for r in 0..R {
             // SAFETY: each strip, and so each column, belongs to one thread.
-            sums[r][p].write(unsafe { product.out.slice((row + r) * outputs + column, width) });
+            sums[r][p]
+                .write(unsafe { product.out.outputs(product.shape, row + r, (panel + p) * LANES, LANES) });
         }
     }
 }

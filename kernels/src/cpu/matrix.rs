@@ -7,6 +7,8 @@
 //! | bfloat16 | 16: each output's two weights |
 //! | float16 | 16: all outputs' first weights, then their second |
 //! | float32 | 32: all outputs' first weights, then their second |
+//!
+//! Block formats lie in [`strips`] of two panels.
 
 use std::io;
 use std::ops::Deref;
@@ -16,15 +18,27 @@ use anyhow::Result;
 
 use super::memory::{Arena, Promise, Region};
 use super::packer::Packer;
+use super::quantised::strips::{self, STRIP, STRIP_PANELS};
 use super::simd::LANES;
 use crate::{Dtype, Tensor};
 
 /// Matrices are padded with zeros to a multiple of this many panels, the widest that a kernel takes.
 pub(super) const PANEL_GROUP: usize = 4;
 
-/// Until a [`Packer`] has filled `packed`, kernels pack what they need from `source` as they go. The
-/// results are the same.
 pub struct Matrix {
+    pub(super) shape: Size,
+    pub(super) parts: Vec<Part>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Size {
+    pub(super) outputs: usize,
+    pub(super) inputs: usize,
+}
+
+/// Neighbouring outputs of one type. Until a [`Packer`] has filled `packed`, kernels pack what they
+/// need from `source` as they go. The results are the same.
+pub(super) struct Part {
     pub(super) shape: Shape,
     packed: Arc<OnceLock<Region>>,
     source: Arc<[Box<dyn Tensor + Send>]>,
@@ -33,18 +47,32 @@ pub struct Matrix {
 #[derive(Clone, Copy)]
 pub(super) struct Shape {
     pub(super) dtype: Dtype,
+    pub(super) first_output: usize,
     pub(super) outputs: usize,
     pub(super) inputs: usize,
 }
 
 impl Matrix {
-    pub(super) fn new(parts: &[&dyn Tensor], arena: &mut Arena, packer: &mut Packer) -> Result<Self> {
-        let (dtype, (outputs, inputs)) = (parts[0].dtype(), crate::tensor::stacked_shape(parts)?);
-        if dtype.is_quantised() || parts.iter().any(|part| part.dtype() != dtype) {
-            let wide: Vec<_> = parts.iter().map(|part| Widened(*part)).collect();
-            return Self::new(&Vec::from_iter(wide.iter().map(|part| part as &dyn Tensor)), arena, packer);
-        }
-        let shape = Shape { dtype, outputs, inputs };
+    pub(super) fn new(tensors: &[&dyn Tensor], arena: &mut Arena, packer: &mut Packer) -> Result<Self> {
+        let ((outputs, inputs), mut first_output) = (crate::tensor::stacked_shape(tensors)?, 0);
+        let parts = tensors.chunk_by(|a, b| a.dtype() == b.dtype()).map(|alike| {
+            let outputs = alike.iter().map(|tensor| tensor.shape().0).sum();
+            let shape = Shape { dtype: alike[0].dtype(), first_output, outputs, inputs };
+            first_output += outputs;
+            Part::new(shape, alike, arena, packer)
+        });
+        Ok(Self { shape: Size { outputs, inputs }, parts: parts.collect::<Result<_>>()? })
+    }
+
+    /// Widens the weights of one output.
+    pub(super) fn row(&self, output: usize, out: &mut [f32]) -> io::Result<()> {
+        let part = &self.parts[self.parts.partition_point(|part| part.shape.first_output <= output) - 1];
+        part.row(output - part.shape.first_output, out)
+    }
+}
+
+impl Part {
+    fn new(shape: Shape, parts: &[&dyn Tensor], arena: &mut Arena, packer: &mut Packer) -> Result<Self> {
         let panels = shape.outputs.div_ceil(LANES).next_multiple_of(PANEL_GROUP);
         let mut region = arena.allocate(panels * shape.panel_words())?;
 
@@ -52,15 +80,15 @@ impl Matrix {
             shape.pack(parts, 0, &mut Vec::new(), region.words_mut())?;
             return Ok(Self { shape, packed: Arc::new(region.into()), source: Arc::new([]) });
         };
-        let matrix = Self { shape, packed: Arc::default(), source: source.clone() };
-        let (packed, promise) = (matrix.packed.clone(), Promise::new(size_of_val(region.words())));
+        let part = Self { shape, packed: Arc::default(), source: source.clone() };
+        let (packed, promise) = (part.packed.clone(), Promise::new(size_of_val(region.words())));
         packer.later(move || {
             shape.pack(&source, 0, &mut Vec::new(), region.words_mut())?;
             packed.get_or_init(|| region);
             drop(promise);
             Ok(())
         })?;
-        Ok(matrix)
+        Ok(part)
     }
 
     /// All panels, once they are there.
@@ -73,18 +101,20 @@ impl Matrix {
         self.shape.pack(&self.source, first, rows, out)
     }
 
-    /// Widens the weights of one output.
-    pub(super) fn row(&self, output: usize, out: &mut [f32]) -> io::Result<()> {
-        let Shape { dtype, outputs, inputs } = self.shape;
+    fn row(&self, output: usize, out: &mut [f32]) -> io::Result<()> {
+        let Shape { dtype, outputs, inputs, .. } = self.shape;
         assert!(output < outputs && out.len() == inputs);
         let Some(packed) = self.packed() else {
-            let mut row = vec![0; inputs * dtype.bytes()];
+            let mut row = vec![0; self.shape.row_bytes()];
             read_stacked(&self.source, output, row.len(), &mut row)?;
-            out.iter_mut()
-                .zip(row.chunks(dtype.bytes()))
-                .for_each(|(value, bytes)| *value = dtype.widen(bytes));
+            dtype.widen_row(&row, out);
             return Ok(());
         };
+        if dtype.is_quantised() {
+            let strip = &packed[output / STRIP * STRIP_PANELS * self.shape.panel_words()..];
+            strips::widen(dtype, strip, output % STRIP, out);
+            return Ok(());
+        }
         let panel: &[u8] = bytemuck::cast_slice(&packed[output / LANES * self.shape.panel_words()..]);
         let lane = output % LANES;
         for (input, value) in out.iter_mut().enumerate() {
@@ -100,7 +130,14 @@ impl Matrix {
 
 impl Shape {
     pub(super) fn panel_words(self) -> usize {
-        self.inputs.div_ceil(2) * LANES * self.dtype.bytes() / 2
+        match self.dtype.encoding() {
+            Some(encoding) => self.inputs / encoding.values * encoding.block_words() / STRIP_PANELS,
+            None => self.inputs.div_ceil(2) * LANES * self.dtype.bytes() / 2,
+        }
+    }
+
+    fn row_bytes(self) -> usize {
+        self.inputs / self.dtype.block_values() * self.dtype.bytes()
     }
 
     fn pack(
@@ -110,7 +147,15 @@ impl Shape {
         rows: &mut Vec<u8>,
         out: &mut [u32],
     ) -> io::Result<()> {
-        let row_bytes = self.inputs * self.dtype.bytes();
+        let row_bytes = self.row_bytes();
+        if self.dtype.is_quantised() {
+            rows.resize(STRIP * row_bytes, 0);
+            for (strip, out) in out.chunks_exact_mut(STRIP_PANELS * self.panel_words()).enumerate() {
+                read_stacked(parts, first * LANES + strip * STRIP, row_bytes, rows)?;
+                strips::pack(self.dtype, rows, out);
+            }
+            return Ok(());
+        }
         rows.resize(LANES * row_bytes, 0);
         for (panel, out) in (first..).zip(out.chunks_exact_mut(self.panel_words())) {
             read_stacked(parts, panel * LANES, row_bytes, rows)?;
@@ -162,24 +207,5 @@ fn interleave<const UNIT: usize>(rows: &[u8], out: &mut [u8]) {
                 column[lane][..half.len()].copy_from_slice(half);
             }
         }
-    }
-}
-
-struct Widened<'a>(&'a dyn Tensor);
-
-impl Tensor for Widened<'_> {
-    fn dtype(&self) -> Dtype {
-        Dtype::F32
-    }
-    fn shape(&self) -> (usize, usize) {
-        self.0.shape()
-    }
-    fn read(&self, first_row: usize, out: &mut [u8]) -> io::Result<()> {
-        let (dtype, mut values) = (self.0.dtype(), vec![0.0; out.len() / 4]);
-        let mut stored = vec![0; values.len() / dtype.block_values() * dtype.bytes()];
-        self.0.read(first_row, &mut stored)?;
-        dtype.widen_row(&stored, &mut values);
-        Dtype::F32.narrow_row(&values, out);
-        Ok(())
     }
 }

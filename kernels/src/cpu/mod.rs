@@ -12,6 +12,7 @@ mod matrix;
 mod memory;
 mod packer;
 mod pool;
+mod quantised;
 mod rowwise;
 mod sample;
 mod segment;

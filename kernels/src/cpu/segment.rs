@@ -1,25 +1,36 @@
 //! Attention of a few queries over one segment of a sequence's keys and values.
 //!
-//! Scores are in units of log 2. Every sum runs in the order of the sequence, in a lane of its own, and
-//! a token that a query does not see adds an exact zero: the other queries do not affect its result.
+//! Both products are of 16-bit integers, and so exact. Scores are in units of log 2. A token that a query
+//! does not see adds an exact zero to each of its sums: the other queries do not affect its result.
 
 #![expect(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
 
 use std::ops::Range;
 
-use super::kv::{Head, Layout};
-use super::simd::{LANES, Simd, prefetch, vectorised, with_rows};
+use super::kv::{self, Head, LARGEST_VALUE, Layout};
+use super::simd::{Ints, LANES, prefetch, with_integers, with_rows};
 
 pub(super) const SEGMENT_TOKENS: usize = 256;
 const SEGMENT_BLOCKS: usize = SEGMENT_TOKENS / LANES;
+/// Pairs of tokens in a block.
+const PAIRS: usize = LANES / 2;
+/// The space that a query needs for its scores, and for its weights in 16 bits.
+pub(super) const WORKING_LEN: usize = SEGMENT_TOKENS + SEGMENT_TOKENS / 2;
 
 /// A query's partial result is a vector with its highest score and its total weight in these lanes,
 /// and then the weighted sum of the values. The total is zero if it sees nothing.
 pub(super) const HIGHEST: usize = 0;
 pub(super) const TOTAL: usize = 1;
+/// What a weight of one stands for, until the values are summed.
+const UNIT: usize = 2;
 
 pub(super) fn partial_len(layout: Layout) -> usize {
     LANES + layout.value_stride()
+}
+
+/// A band of queries holds the scale of each, and then for each pair of dimensions every query's pair.
+pub(super) fn query_len(head_dim: usize) -> usize {
+    1 + head_dim / 2
 }
 
 pub(super) struct Segment<'a> {
@@ -29,25 +40,39 @@ pub(super) struct Segment<'a> {
     pub(super) index: usize,
 }
 
-vectorised! {
-    /// `queries` has, for each dimension, every query's value, and `seen` the positions that each sees.
-    pub(super) fn attend<S>(segment: &Segment, queries: &[f32], seen: &[Range<usize>], scores: &mut [f32], out: &mut [f32]) {
-        if S::REGISTERS >= 32 {
-            attend_by::<S, 2>(segment, queries, seen, scores, out)
-        } else {
-            attend_by::<S, 1>(segment, queries, seen, scores, out)
+with_integers! {
+    /// Puts `query` times `factor` into its `slot` of a band.
+    pub(super) fn round_query<S>(query: &[f32], factor: f32, slot: usize, band: &mut [f32]) {
+        let (rows, scale) = (band.len() / query_len(query.len()), kv::scale_for::<S>(query, false, i16::MAX.into()));
+        // A scale must be above zero, or it would turn a hidden score into NaN.
+        band[slot] = scale * factor.abs().max(1e-20);
+        for (index, part) in query.chunks(LANES).enumerate() {
+            let shorts = S::read(part, 0.0).mul(S::splat(scale.recip().copysign(factor))).round_to_shorts();
+            for (pair, word) in bytemuck::cast::<_, [f32; PAIRS]>(shorts).iter().enumerate().take(part.len() / 2) {
+                band[(1 + index * PAIRS + pair) * rows + slot] = *word;
+            }
         }
     }
 }
 
-/// Takes `P` vectors of keys or values at a time. Scores lie block by block, and within a block query
-/// by query.
+with_integers! {
+    /// `seen` has the positions that each query of the band sees.
+    pub(super) fn attend<S>(segment: &Segment, band: &[f32], seen: &[Range<usize>], working: &mut [f32], out: &mut [f32]) {
+        if const { S::REGISTERS >= 32 } {
+            attend_by::<S, 2>(segment, band, seen, working, out)
+        } else {
+            attend_by::<S, 1>(segment, band, seen, working, out)
+        }
+    }
+}
+
+/// Takes `P` vectors of keys or values at a time. Scores and weights lie query by query.
 #[inline(always)]
-fn attend_by<S: Simd, const P: usize>(
+fn attend_by<S: Ints, const P: usize>(
     segment: &Segment,
-    queries: &[f32],
+    band: &[f32],
     seen: &[Range<usize>],
-    scores: &mut [f32],
+    working: &mut [f32],
     out: &mut [f32],
 ) {
     let (Segment { head, table, index }, rows) = (segment, seen.len());
@@ -57,29 +82,27 @@ fn attend_by<S: Simd, const P: usize>(
         return out.fill(0.0);
     }
     let (blocks, ahead) = (&table[first..end], &table[end.min(table.len() - 1)..]);
-    let scores = &mut scores[..blocks.len() * rows * LANES];
-    let product = Product::<P> { head, blocks, ahead };
+    let (working, product) = (working.as_chunks_mut().0, Product::<P> { head, blocks, ahead });
+    let (scales, queries) = band.split_at(rows);
 
     if head.layout.shape.eight_bit {
-        with_rows!(rows, score::<S, i8, P>(&product, queries, scores))
+        with_rows!(rows, score::<S, i8, P>(&product, queries, working))
     } else {
-        with_rows!(rows, score::<S, u16, P>(&product, queries, scores))
+        with_rows!(rows, score::<S, i16, P>(&product, queries, working))
     }
-    for (row, (seen, out)) in seen.iter().zip(out.chunks_exact_mut(len)).enumerate() {
+    let mut value_scales = [S::splat(0.0); SEGMENT_BLOCKS];
+    for (scales, block) in value_scales.iter_mut().zip(blocks) {
+        *scales = Head::scales(head.values(*block));
+    }
+    for (row, seen) in seen.iter().enumerate() {
         let seen = seen.start.saturating_sub(first * LANES)..seen.end.saturating_sub(first * LANES);
-        out[..LANES].fill(0.0);
-        [out[HIGHEST], out[TOTAL]] = exponentiate::<S>(&mut scores[row * LANES..], rows * LANES, seen);
+        let summary = weigh(&mut working[row], seen, scales[row], &value_scales[..blocks.len()]);
+        out[row * len..][..LANES].copy_from_slice(&summary);
     }
     if head.layout.shape.eight_bit {
-        for (block, weights) in blocks.iter().zip(scores.chunks_exact_mut(rows * LANES)) {
-            let scales = S::read(Head::scales(head.values(*block)), 0.0);
-            for weights in weights.chunks_exact_mut(LANES) {
-                S::read(weights, 0.0).mul(scales).write(weights);
-            }
-        }
-        with_rows!(rows, mix::<S, i8, P>(&product, scores, out))
+        with_rows!(rows, mix::<S, i8, P>(&product, working, out))
     } else {
-        with_rows!(rows, mix::<S, u16, P>(&product, scores, out))
+        with_rows!(rows, mix::<S, i16, P>(&product, working, out))
     }
 }
 
@@ -92,135 +115,147 @@ struct Product<'a, const P: usize> {
 
 /// Memory is kept busy: this fetches the values that [`mix`] needs, and that the next keys.
 #[inline(always)]
-fn score<S: Simd, T: Stored, const P: usize, const R: usize>(
+fn score<S: Ints, T: Stored, const P: usize, const R: usize>(
     product: &Product<P>,
     queries: &[f32],
-    scores: &mut [f32],
+    working: &mut [[f32; WORKING_LEN]],
 ) {
-    let (head, dim) = (product.head, product.head.layout.shape.head_dim);
-    assert_eq!(queries.len(), dim * R);
-    for (blocks, scores) in product.blocks.chunks(P).zip(scores.chunks_mut(P * R * LANES)) {
-        let (mut keys, mut next) = ([std::ptr::null::<T>(); P], [std::ptr::null::<T>(); P]);
+    let (head, queries, working) = (product.head, queries.as_chunks::<R>().0, &mut working[..R]);
+    assert_eq!(2 * queries.len(), head.layout.shape.head_dim);
+    for (index, blocks) in product.blocks.chunks(P).enumerate().take(SEGMENT_BLOCKS / P) {
+        let (mut keys, mut next) = ([&[][..]; P], [std::ptr::null::<T>(); P]);
         for p in 0..P {
             let block = blocks[p.min(blocks.len() - 1)];
-            (keys[p], next[p]) = (head.keys(block).as_ptr().cast(), head.values(block).as_ptr().cast());
+            (keys[p], next[p]) = (head.keys(block), head.values(block).as_ptr().cast());
+            prefetch(head.values(block).as_ptr_range().end.wrapping_sub(1));
         }
-        let mut sums = [[S::splat(0.0); P]; R];
-        for d in 0..dim {
-            let mut loaded = [S::splat(0.0); P];
+        let (mut sums, mut at) = ([[S::word(0); P]; R], 0);
+        for pairs in queries {
+            let mut loaded = [S::word(0); P];
             for p in 0..P {
-                prefetch(next[p].wrapping_add(d * LANES));
-                // SAFETY: a block has a vector of keys for each dimension.
-                loaded[p] = unsafe { T::load(keys[p].add(d * LANES)) };
+                prefetch(next[p].wrapping_add(at));
+                // SAFETY: a block has a vector of keys for each pair of dimensions.
+                loaded[p] = unsafe { T::load(keys[p].as_ptr().cast::<T>().add(at)) };
             }
             for r in 0..R {
-                // SAFETY: the length is asserted above.
-                let query = S::splat(unsafe { *queries.get_unchecked(d * R + r) });
                 for p in 0..P {
-                    sums[r][p] = sums[r][p].fma(query, loaded[p]);
+                    sums[r][p] = sums[r][p].dot_shorts(loaded[p], S::splat(pairs[r]));
                 }
             }
+            at = at.wrapping_add(2 * LANES);
         }
         for p in 0..P {
-            let Some(scores) = scores.get_mut(p * R * LANES..(p + 1) * R * LANES) else { break };
+            let scales = Head::scales(keys[p]);
             for r in 0..R {
-                let sum = if T::SCALED {
-                    sums[r][p].mul(S::read(Head::scales(head.keys(blocks[p])), 0.0))
-                } else {
-                    sums[r][p]
-                };
-                sum.write(&mut scores[r * LANES..][..LANES]);
+                sums[r][p].to_floats().mul(scales).write(&mut working[r][(index * P + p) * LANES..][..LANES]);
             }
         }
     }
 }
 
-/// Turns one query's scores, a vector every `step` values, into weights. Returns the highest score and
-/// the total weight.
+/// Turns one query's scores, which lack its `scale`, into weights that include the scales of the values.
+/// Returns the first vector of its result.
 #[inline(always)]
-fn exponentiate<S: Simd>(scores: &mut [f32], step: usize, seen: Range<usize>) -> [f32; 2] {
-    let blocks = scores.len().div_ceil(step);
-    if seen.start > 0 || seen.end < blocks * LANES {
-        for token in (0..seen.start.min(blocks * LANES)).chain(seen.end..blocks * LANES) {
-            scores[token / LANES * step + token % LANES] = f32::NEG_INFINITY;
-        }
+fn weigh<S: Ints>(
+    working: &mut [f32; WORKING_LEN],
+    seen: Range<usize>,
+    scale: f32,
+    value_scales: &[S],
+) -> [f32; LANES] {
+    /// The weights of a segment add up to no more than this, so that their sum of values fits 32 bits.
+    const HEAVIEST: f32 = i32::MAX as f32 / LARGEST_VALUE - SEGMENT_TOKENS as f32;
+    let (scores, weights) = working.split_at_mut(SEGMENT_TOKENS);
+    let tokens = value_scales.len() * LANES;
+    if seen.start > 0 || seen.end < tokens {
+        scores[..seen.start.min(tokens)].fill(f32::NEG_INFINITY);
+        scores[seen.end.min(tokens)..tokens].fill(f32::NEG_INFINITY);
     }
+    let scores = scores[..tokens].as_chunks_mut::<LANES>().0;
     // Unlike minus infinity, this can be subtracted from itself.
     let mut highest = S::splat(f32::MIN);
-    for scores in scores.chunks(step) {
-        highest = S::read(&scores[..LANES], 0.0).max(highest);
+    for scores in &*scores {
+        highest = S::read(scores, 0.0).max(highest);
     }
-    let (highest, mut total) = (highest.largest(), S::splat(0.0));
-    for scores in scores.chunks_mut(step) {
-        let weights = S::read(&scores[..LANES], 0.0).sub(S::splat(highest)).exp2();
-        weights.write(&mut scores[..LANES]);
-        total = total.add(weights);
+    let (highest, [mut total, mut sum, mut largest]) = (highest.largest(), [S::splat(0.0); 3]);
+    for (scores, value_scales) in scores.iter_mut().zip(value_scales) {
+        let weights = S::read(scores, 0.0).sub(S::splat(highest)).mul(S::splat(scale)).exp2();
+        let scaled = weights.mul(*value_scales);
+        (total, sum, largest) = (total.add(weights), sum.add(scaled), scaled.max(largest));
+        scaled.write(scores);
     }
-    [highest, total.total()]
+    let unit = (largest.largest() / f32::from(i16::MAX)).max(sum.total() / HEAVIEST).max(1e-36);
+    for (scores, weights) in scores.iter().zip(weights.as_chunks_mut::<PAIRS>().0) {
+        *weights = bytemuck::cast(S::read(scores, 0.0).mul(S::splat(unit.recip())).round_to_shorts());
+    }
+    let mut summary = [0.0; LANES];
+    (summary[HIGHEST], summary[TOTAL], summary[UNIT]) = (highest * scale, total.total(), unit);
+    summary
 }
 
 /// Sums the values by each query's weights.
 #[inline(always)]
-fn mix<S: Simd, T: Stored, const P: usize, const R: usize>(
+fn mix<S: Ints, T: Stored, const P: usize, const R: usize>(
     product: &Product<P>,
-    weights: &[f32],
+    working: &[[f32; WORKING_LEN]],
     out: &mut [f32],
 ) {
-    let Product { head, blocks, ahead } = *product;
+    let (Product { head, blocks, ahead }, working) = (product, &working[..R]);
     let (vectors, len) = (head.layout.value_stride() / LANES, partial_len(head.layout));
     for first in (0..vectors).step_by(P) {
-        let mut sums = [[S::splat(0.0); P]; R];
-        for (index, (block, weights)) in blocks.iter().zip(weights.chunks_exact(R * LANES)).enumerate() {
-            let next = head.keys(ahead[index.min(ahead.len() - 1)]).as_ptr().cast::<T>();
-            let values = head.values(*block).as_ptr().cast::<T>();
-            for token in 0..LANES {
-                let mut loaded = [S::splat(0.0); P];
+        let (mut sums, mut starts) = ([[S::word(0); P]; R], [0; P]);
+        for p in 0..P {
+            starts[p] = (first + p).min(vectors - 1) * LANES * LANES;
+        }
+        for (index, block) in blocks.iter().enumerate().take(SEGMENT_BLOCKS) {
+            let next = head.keys(ahead[index.min(ahead.len() - 1)]).as_ptr_range();
+            prefetch(next.end.wrapping_sub(1));
+            let (mut next, mut values) = (next.start.cast::<T>(), head.values(*block).as_ptr().cast::<T>());
+            // A count that the compiler knows would be unrolled, for every height of band.
+            for pair in 0..std::hint::black_box(PAIRS).min(PAIRS) {
+                let mut loaded = [S::word(0); P];
                 for p in 0..P {
-                    let at = ((first + p).min(vectors - 1) * LANES + token) * LANES;
-                    prefetch(next.wrapping_add(at));
-                    // SAFETY: a block has this many vectors of values for each token.
-                    loaded[p] = unsafe { T::load(values.add(at)) };
+                    prefetch(next.wrapping_add(starts[p]));
+                    // SAFETY: a block has this many vectors of values for each pair of tokens.
+                    loaded[p] = unsafe { T::load(values.add(starts[p])) };
                 }
                 for r in 0..R {
-                    let weight = S::splat(weights[r * LANES + token]);
+                    let weights = S::splat(working[r][SEGMENT_TOKENS + index * PAIRS + pair]);
                     for p in 0..P {
-                        sums[r][p] = sums[r][p].fma(weight, loaded[p]);
+                        sums[r][p] = sums[r][p].dot_shorts(loaded[p], weights);
                     }
                 }
+                (next, values) = (next.wrapping_add(2 * LANES), values.wrapping_add(2 * LANES));
             }
         }
-        for p in 0..P {
-            for r in 0..R {
-                if first + p < vectors {
-                    sums[r][p].write(&mut out[r * len + (1 + first + p) * LANES..][..LANES]);
-                }
+        for r in 0..R {
+            let out = &mut out[r * len..][..len];
+            for p in 0..P {
+                let sums = sums[r][p].to_floats().mul(S::splat(out[UNIT]));
+                sums.write(&mut out[LANES + starts[p] / LANES..][..LANES]);
             }
         }
     }
 }
 
-/// The type that the pool holds: the bits of a float16, or a byte that has a scale.
+/// The type that the pool holds.
 trait Stored {
-    const SCALED: bool;
     /// # Safety
-    /// Sixteen values are readable at `p`.
-    unsafe fn load<S: Simd>(p: *const Self) -> S;
+    /// Sixteen pairs are readable at `p`.
+    unsafe fn load<S: Ints>(p: *const Self) -> S;
 }
 
-impl Stored for u16 {
-    const SCALED: bool = false;
+impl Stored for i16 {
     #[inline(always)]
-    unsafe fn load<S: Simd>(p: *const Self) -> S {
+    unsafe fn load<S: Ints>(p: *const Self) -> S {
         // SAFETY: the caller's promise.
-        unsafe { S::load_f16(p) }
+        unsafe { S::load(p.cast()) }
     }
 }
 
 impl Stored for i8 {
-    const SCALED: bool = true;
     #[inline(always)]
-    unsafe fn load<S: Simd>(p: *const Self) -> S {
+    unsafe fn load<S: Ints>(p: *const Self) -> S {
         // SAFETY: the caller's promise.
-        unsafe { S::load_i8(p) }
+        unsafe { S::load_byte_pairs(p) }
     }
 }

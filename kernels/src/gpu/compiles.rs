@@ -3,7 +3,7 @@
 use std::ffi::CString;
 
 use super::driver::Info;
-use super::{attention, cuda, hip, source};
+use super::{attention, blocks, cuda, hip, source};
 use crate::Dtype;
 
 /// Both 16-bit types, and sizes of head on either side of each choice in the attention kernels.
@@ -16,7 +16,11 @@ fn programs(info: &Info) -> impl Iterator<Item = CString> {
         (Dtype::Bf16, 128, true),
     ];
     let attention = heads.map(|(narrow, dim, eight_bit)| attention::source(info, narrow, dim, eight_bit));
-    dense.into_iter().chain(attention).map(|source| CString::new(source).unwrap())
+    dense
+        .into_iter()
+        .chain([blocks::source(info, Dtype::Bf16)])
+        .chain(attention)
+        .map(|source| CString::new(source).unwrap())
 }
 
 #[test]

@@ -85,6 +85,9 @@ impl Device for Gpu {
         assert!(table.scales.is_none() && table.inputs == out.width);
         assert!(batch.tokens.iter().all(|token| (*token as usize) < table.outputs));
         out.resize(batch.tokens.len());
+        if !table.blocks.is_empty() {
+            return self.embed_blocks(table, out);
+        }
         let arguments =
             [table.data.handle, self.step.tokens, self.sampling.results.handle, out.width as u64, out.view()];
         self.queue.launch(self.kernels.embed, [out.padded(), 1], &arguments);

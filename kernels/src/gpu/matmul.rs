@@ -2,16 +2,16 @@
 
 use anyhow::Result;
 
-use super::driver::{Format, Info, Kernel, Library, Product, ProductShape};
+use super::driver::{Format, Handle, Info, Kernel, Library, Product, ProductShape};
 use super::matrix::Matrix;
 use super::program::Program;
 use super::queue::{Owned, Queue};
 use super::transfer::{Scratch, Staging};
 use super::{Gpu, Rows, Variant, column_blocks};
 
-const MATVEC_THREADS: usize = 256;
+pub(super) const MATVEC_THREADS: usize = 256;
 const MATVEC_OUTPUTS: usize = 2;
-const MATVEC_ROWS: usize = 4;
+pub(super) const MATVEC_ROWS: usize = 4;
 const STREAM_STAGES: usize = 4;
 pub(super) const CONSTANTS: [(&str, usize); 4] = [
     ("MATVEC_THREADS", MATVEC_THREADS),
@@ -46,6 +46,10 @@ fn resident_blocks(info: &Info) -> usize {
     2 * info.multiprocessors
 }
 
+pub(super) fn matvec_grid(info: &Info, outputs: usize, rows: usize) -> [usize; 2] {
+    [outputs.div_ceil(MATVEC_THREADS / info.warp * MATVEC_OUTPUTS), rows.div_ceil(MATVEC_ROWS)]
+}
+
 impl Products {
     pub(super) fn new(queue: &mut Queue, staging: &mut Staging, program: &Program) -> Result<Self> {
         let (blocks, tensor_cores) =
@@ -68,6 +72,12 @@ impl Products {
 
 impl Gpu {
     pub(super) fn multiply(&mut self, x: &Rows, weights: &Matrix, out: &Rows) -> Result<()> {
+        if !weights.blocks.is_empty() {
+            if let Some(widened) = self.multiply_blocks(x, weights, out) {
+                self.queue.multiply(self.product(x, widened, out));
+            }
+            return Ok(());
+        }
         let (info, variant, rows) = (self.queue.driver().info(), self.queue.variant, x.padded());
         let Matrix { inputs, outputs, .. } = *weights;
         let scales = weights.scales.as_ref().map_or(0, |scales| scales.handle);
@@ -90,22 +100,22 @@ impl Gpu {
             arguments[7..].copy_from_slice(&[self.products.partials.handle, self.products.arrivals.handle]);
             self.queue.launch(*kernel, [tiles, splits], &arguments);
         } else if x.wide || rows <= few || info.library == Library::Missing {
-            let per_block = MATVEC_THREADS / info.warp * MATVEC_OUTPUTS;
-            self.queue.launch(
-                self.products.matvec,
-                [outputs.div_ceil(per_block), rows.div_ceil(MATVEC_ROWS)],
-                &common,
-            );
+            self.queue.launch(self.products.matvec, matvec_grid(info, outputs, rows), &common);
         } else {
-            let result = if out.wide { Format::F32 } else { self.narrow.into() };
-            let shape = ProductShape { rows, inputs, outputs, operands: self.narrow.into(), result };
-            let product = Product { shape, weights: data, x: x.memory.handle, out: out.memory.handle };
+            let product = self.product(x, data, out);
             if fp8 {
                 return self.multiply_fp8(product, scales, out);
             }
             self.queue.multiply(product);
         }
         Ok(())
+    }
+
+    fn product(&self, x: &Rows, weights: Handle, out: &Rows) -> Product {
+        let (operands, result) =
+            (self.narrow.into(), if out.wide { Format::F32 } else { self.narrow.into() });
+        let shape = ProductShape { rows: x.padded(), inputs: x.width, outputs: out.width, operands, result };
+        Product { shape, weights, x: x.memory.handle, out: out.memory.handle }
     }
 
     /// The library wants both operands as float8. It is given no scales: not every version takes one

@@ -2,13 +2,14 @@
 
 use anyhow::{Result, ensure};
 
+use super::blocks::{FORMATS, Part};
 use super::driver::Handle;
 use super::queue::Owned;
 use super::{Gpu, MAX_WIDTH};
 use crate::tensor::stacked_shape;
 use crate::{Dtype, Tensor};
 
-const CHUNK_BYTES: usize = 64 << 20;
+pub(super) const CHUNK_BYTES: usize = 64 << 20;
 /// One thread does not read the page cache as fast as the bus carries.
 const BYTES_PER_THREAD: usize = 8 << 20;
 
@@ -18,6 +19,8 @@ pub struct Matrix {
     pub(super) data: Owned,
     /// One for each output, if the matrix is float8.
     pub(super) scales: Option<Owned>,
+    /// Empty unless the matrix stays in block formats.
+    pub(super) blocks: Vec<Part>,
 }
 
 impl Gpu {
@@ -31,6 +34,9 @@ impl Gpu {
             !fp8 || (inputs | outputs).is_multiple_of(16),
             "FP8 needs sizes that are multiples of 16; this matrix is {outputs} by {inputs}"
         );
+        if !fp8 && parts.iter().all(|part| FORMATS.iter().any(|(_, dtype)| *dtype == part.dtype())) {
+            return self.load_blocks(parts, outputs, inputs);
+        }
         let row_bytes = if fp8 { inputs } else { 2 * inputs };
         let data = self.queue.allocate(outputs * row_bytes)?;
         let scales = fp8.then(|| self.queue.allocate(outputs * size_of::<f32>())).transpose()?;
@@ -49,7 +55,7 @@ impl Gpu {
         }
         // Products read their weights without waiting for the kernel before them.
         self.queue.synchronize()?;
-        Ok(Matrix { outputs, inputs, data, scales })
+        Ok(Matrix { outputs, inputs, data, scales, blocks: Vec::new() })
     }
 
     fn send_narrow(&mut self, part: &dyn Tensor, first: usize, rows: usize, to: Handle) -> Result<()> {
@@ -81,7 +87,7 @@ impl Gpu {
     }
 }
 
-fn read_in_parallel(
+pub(super) fn read_in_parallel(
     first: usize,
     row_bytes: usize,
     out: &mut [u8],

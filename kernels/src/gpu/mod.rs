@@ -6,6 +6,7 @@
 
 mod api;
 mod attention;
+mod blocks;
 #[cfg(test)]
 mod compiles;
 mod cuda;
@@ -77,6 +78,7 @@ pub struct Gpu {
     batch: Feed,
     step: Step,
     products: Products,
+    blocks: Option<blocks::BlockKernels>,
     attention: Attention,
     sampling: Sampling,
 }
@@ -126,6 +128,7 @@ impl Gpu {
             staging,
             batch: Feed::default(),
             step: Step::default(),
+            blocks: None,
             attention: Attention::default(),
         })
     }

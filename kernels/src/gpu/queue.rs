@@ -28,7 +28,7 @@ impl Command {
         match self {
             Self::Multiply(Product { shape, .. }) => format!("library {}x{}", shape.outputs, shape.inputs),
             Self::Launch(Launch { kernel: Kernel { name, .. }, arguments, .. })
-                if name.starts_with("stream") || *name == "matvec" =>
+                if name.starts_with("stream") || name.starts_with("matvec") =>
             {
                 format!("{name} {}x{}", arguments[5], arguments[4])
             }

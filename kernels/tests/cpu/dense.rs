@@ -1,27 +1,41 @@
 use std::sync::{Arc, RwLock};
 
 use half::bf16;
+use roundhouse_kernels::check::tame_blocks;
 use roundhouse_kernels::{Batch, Cpu, Device, Dtype, Isa, Tensor};
 
 use crate::{assert_agrees, cpu, noise};
 
 const DTYPES: [Dtype; 3] = [Dtype::Bf16, Dtype::F16, Dtype::F32];
 
-struct Stored {
+pub struct Stored {
     dtype: Dtype,
     columns: usize,
     bytes: Vec<u8>,
 }
 
 impl Stored {
-    fn random(dtype: Dtype, rows: usize, columns: usize) -> Self {
+    pub fn random(dtype: Dtype, rows: usize, columns: usize) -> Self {
+        if dtype.is_quantised() {
+            let mut rng = fastrand::Rng::with_seed(rows as u64);
+            return Self::of_bytes(dtype, rows, columns, || rng.u8(..));
+        }
         let mut bytes = vec![0; rows * dtype.row_bytes(columns).unwrap()];
         dtype.narrow_row(&noise(rows as u64, rows * columns), &mut bytes);
         Self { dtype, columns, bytes }
     }
 
-    fn values(&self) -> Vec<f32> {
-        self.bytes.chunks(self.dtype.bytes()).map(|bytes| self.dtype.widen(bytes)).collect()
+    pub fn of_bytes(dtype: Dtype, rows: usize, columns: usize, byte: impl FnMut() -> u8) -> Self {
+        let mut bytes =
+            Vec::from_iter(std::iter::repeat_with(byte).take(rows * dtype.row_bytes(columns).unwrap()));
+        tame_blocks(dtype, &mut bytes);
+        Self { dtype, columns, bytes }
+    }
+
+    pub fn values(&self) -> Vec<f32> {
+        let mut values = vec![0.0; self.shape().0 * self.columns];
+        self.dtype.widen_row(&self.bytes, &mut values);
+        values
     }
 }
 
@@ -30,15 +44,17 @@ impl Tensor for Stored {
         self.dtype
     }
     fn shape(&self) -> (usize, usize) {
-        (self.bytes.len() / self.dtype.bytes() / self.columns, self.columns)
+        (self.bytes.len() / self.dtype.row_bytes(self.columns).unwrap(), self.columns)
     }
     fn read(&self, first_row: usize, out: &mut [u8]) -> std::io::Result<()> {
-        out.copy_from_slice(&self.bytes[first_row * self.columns * self.dtype.bytes()..][..out.len()]);
+        out.copy_from_slice(
+            &self.bytes[first_row * self.dtype.row_bytes(self.columns).unwrap()..][..out.len()],
+        );
         Ok(())
     }
 }
 
-fn multiply(cpu: &mut Cpu, x: &[f32], parts: &[&dyn Tensor]) -> Vec<f32> {
+pub fn multiply(cpu: &mut Cpu, x: &[f32], parts: &[&dyn Tensor]) -> Vec<f32> {
     let (outputs, inputs) = (parts.iter().map(|part| part.shape().0).sum(), parts[0].shape().1);
     let (weights, mut out) = (cpu.matrix(parts).unwrap(), cpu.rows(x.len() / inputs, outputs).unwrap());
     let x = cpu.upload(x, inputs).unwrap();
@@ -89,13 +105,14 @@ pub fn logits_never_round_their_input(isa: Isa) {
 }
 
 pub fn embed_returns_the_stored_rows(isa: Isa) {
-    for dtype in DTYPES {
-        let (mut cpu, stored, tokens) = (cpu(isa, 2), Stored::random(dtype, 35, 131), [34, 0, 16, 15]);
-        let (table, mut out) = (cpu.matrix(&[&stored]).unwrap(), cpu.rows(4, 131).unwrap());
+    for dtype in DTYPES.into_iter().chain(Dtype::QUANTISED) {
+        let width = if dtype.is_quantised() { 2 * dtype.block_values() } else { 131 };
+        let (mut cpu, stored, tokens) = (cpu(isa, 2), Stored::random(dtype, 35, width), [34, 0, 16, 15]);
+        let (table, mut out) = (cpu.matrix(&[&stored]).unwrap(), cpu.rows(4, width).unwrap());
         let mut batch = Batch::default();
         batch.push(&tokens, 0, &[0], 2);
         cpu.embed(&table, &batch, &mut out);
-        let expected = tokens.map(|token| stored.values()[token as usize * 131..][..131].to_vec());
+        let expected = tokens.map(|token| stored.values()[token as usize * width..][..width].to_vec());
         assert_eq!(cpu.download(&out).unwrap(), expected.concat());
         cpu.keep_wanted(&mut out, &batch);
         assert_eq!(cpu.download(&out).unwrap(), expected[2..].concat());
@@ -170,7 +187,11 @@ pub fn weights_that_are_not_packed_yet_give_the_same_bits(isa: Isa) {
     let _closed = gate.write();
     let (mut cpu, mut batch) = (cpu(isa, 2), Batch::default());
     batch.push(&[99], 0, &[0], 0);
-    for (dtype, inputs) in DTYPES.into_iter().flat_map(|dtype| [(dtype, 76), (dtype, 75)]) {
+    for (dtype, inputs) in DTYPES
+        .into_iter()
+        .flat_map(|dtype| [(dtype, 76), (dtype, 75)])
+        .chain([(Dtype::Q4_0, 96), (Dtype::Q6_K, 256)])
+    {
         let slow =
             Slow { stored: Stored::random(dtype, 100, inputs).into(), gate: gate.clone(), fails: false };
         for x in [1, 2, 15].map(|rows| noise(3, rows * inputs)) {

@@ -3,6 +3,7 @@
 
 mod attention;
 mod dense;
+mod quantised;
 mod sample;
 
 use libtest_mimic::{Arguments, Trial};
@@ -21,6 +22,12 @@ fn main() {
         dense::embed_returns_the_stored_rows,
         dense::add_norm_agrees,
         dense::gated_silu_agrees,
+        quantised::every_format_agrees_for_awkward_shapes,
+        quantised::the_largest_codes_overflow_nothing,
+        quantised::parts_of_unlike_types_are_stacked,
+        quantised::rounding_the_activations_costs_under_one_percent,
+        quantised::a_row_has_the_same_bits_in_any_batch,
+        quantised::a_value_that_is_no_number_spoils_its_row_alone,
         attention::agrees_for_awkward_shapes,
         attention::gives_the_same_bits_however_the_tokens_are_split,
         attention::a_later_nan_does_not_reach_earlier_tokens,

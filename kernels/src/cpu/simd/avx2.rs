@@ -1,4 +1,4 @@
-//! AVX2 with FMA and F16C: two registers to a vector.
+//! AVX2 with FMA and F16C, and with `VNNI` its integer dot products: two registers to a vector.
 //!
 //! Every `unsafe` block here needs those instructions, which [`Simd`] explains, and a transmute is
 //! between plain numbers of one size.
@@ -6,11 +6,11 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{LANES, Simd};
+use super::{Ints, LANES, Simd};
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub(crate) struct Avx2(__m256, __m256);
+pub(crate) struct Avx2<const VNNI: bool>(__m256, __m256);
 
 /// Evaluates `$body` for each half of the named vectors.
 macro_rules! halves {
@@ -28,7 +28,7 @@ macro_rules! binary {
     )+};
 }
 
-impl Simd for Avx2 {
+impl<const VNNI: bool> Simd for Avx2<VNNI> {
     const REGISTERS: usize = 8;
 
     binary!(add _mm256_add_ps, sub _mm256_sub_ps, mul _mm256_mul_ps, div _mm256_div_ps);
@@ -54,23 +54,8 @@ impl Simd for Avx2 {
         }
     }
     #[inline(always)]
-    unsafe fn load_i8(p: *const i8) -> Self {
-        unsafe {
-            let (low, high) = (_mm_loadl_epi64(p.cast()), _mm_loadl_epi64(p.add(8).cast()));
-            Self(
-                _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(low)),
-                _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(high)),
-            )
-        }
-    }
-    #[inline(always)]
     fn array(self) -> [f32; LANES] {
         unsafe { transmute(self) }
-    }
-    #[inline(always)]
-    fn narrow(self) -> [u16; LANES] {
-        const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT;
-        unsafe { transmute([_mm256_cvtps_ph::<NEAREST>(self.0), _mm256_cvtps_ph::<NEAREST>(self.1)]) }
     }
     #[inline(always)]
     fn fma(self, a: Self, b: Self) -> Self {
@@ -91,5 +76,72 @@ impl Simd for Avx2 {
     #[inline(always)]
     fn to_exponent(self) -> Self {
         halves!(x = self => _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(x))))
+    }
+}
+
+/// Like `halves!`, on the words.
+macro_rules! words {
+    ($($name:ident = $value:expr),+ => $body:expr) => {
+        halves!($($name = $value),+ => {
+            $(let $name = _mm256_castps_si256($name);)+
+            _mm256_castsi256_ps($body)
+        })
+    };
+}
+
+impl<const VNNI: bool> Ints for Avx2<VNNI> {
+    const DOT_BYTES: bool = VNNI;
+
+    binary!(and _mm256_and_ps, xor _mm256_xor_ps);
+
+    #[inline(always)]
+    fn shift_left(self, bits: usize) -> Self {
+        words!(x = self => _mm256_sll_epi32(x, _mm_cvtsi32_si128(bits as i32)))
+    }
+    #[inline(always)]
+    fn shift_right(self, bits: usize) -> Self {
+        words!(x = self => _mm256_srl_epi32(x, _mm_cvtsi32_si128(bits as i32)))
+    }
+    #[inline(always)]
+    fn look_up(self, table: [u8; 16]) -> Self {
+        words!(x = self => _mm256_shuffle_epi8(transmute::<[[u8; 16]; 2], __m256i>([table; 2]), x))
+    }
+    #[inline(always)]
+    fn to_floats(self) -> Self {
+        halves!(x = self => _mm256_cvtepi32_ps(_mm256_castps_si256(x)))
+    }
+    #[inline(always)]
+    fn round_to_shorts(self) -> [i16; LANES] {
+        unsafe {
+            let mixed = _mm256_packs_epi32(_mm256_cvtps_epi32(self.0), _mm256_cvtps_epi32(self.1));
+            transmute(_mm256_permute4x64_epi64::<0b11_01_10_00>(mixed))
+        }
+    }
+    #[inline(always)]
+    unsafe fn load_byte_pairs(p: *const i8) -> Self {
+        unsafe {
+            let (low, high) = (_mm_loadu_si128(p.cast()), _mm_loadu_si128(p.add(16).cast()));
+            Self(
+                _mm256_castsi256_ps(_mm256_cvtepi8_epi16(low)),
+                _mm256_castsi256_ps(_mm256_cvtepi8_epi16(high)),
+            )
+        }
+    }
+    #[inline(always)]
+    fn dot_shorts(self, a: Self, b: Self) -> Self {
+        if VNNI {
+            words!(sum = self, a = a, b = b => _mm256_dpwssd_avx_epi32(sum, a, b))
+        } else {
+            words!(sum = self, a = a, b = b => _mm256_add_epi32(sum, _mm256_madd_epi16(a, b)))
+        }
+    }
+    #[inline(always)]
+    fn dot_bytes(self, a: Self, b: Self) -> Self {
+        assert!(VNNI);
+        words!(sum = self, a = a, b = b => _mm256_dpbusd_avx_epi32(sum, a, b))
+    }
+    #[inline(always)]
+    fn add_byte_pairs(self, a: Self, b: Self) -> Self {
+        words!(sum = self, a = a, b = b => _mm256_add_epi16(sum, _mm256_maddubs_epi16(a, b)))
     }
 }

@@ -1,4 +1,4 @@
-//! AVX-512F, and with `BF16` its bfloat16 dot product.
+//! AVX-512 F and BW, and with `BF16` and `VNNI` their dot products.
 //!
 //! Every `unsafe` block here needs those instructions, which [`Simd`] explains, and a transmute is
 //! between plain numbers of one size.
@@ -6,10 +6,10 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{LANES, Simd};
+use super::{Ints, LANES, Simd};
 
 #[derive(Clone, Copy)]
-pub(crate) struct Avx512<const BF16: bool>(__m512);
+pub(crate) struct Avx512<const BF16: bool, const VNNI: bool>(__m512);
 
 macro_rules! binary {
     ($($name:ident $intrinsic:ident),+) => {$(
@@ -20,7 +20,7 @@ macro_rules! binary {
     )+};
 }
 
-impl<const BF16: bool> Simd for Avx512<BF16> {
+impl<const BF16: bool, const VNNI: bool> Simd for Avx512<BF16, VNNI> {
     const REGISTERS: usize = 32;
     const DOT_BF16: bool = BF16;
 
@@ -40,16 +40,8 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
         unsafe { Self(_mm512_cvtph_ps(_mm256_loadu_si256(p.cast()))) }
     }
     #[inline(always)]
-    unsafe fn load_i8(p: *const i8) -> Self {
-        unsafe { Self(_mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(p.cast())))) }
-    }
-    #[inline(always)]
     fn array(self) -> [f32; LANES] {
         unsafe { transmute(self.0) }
-    }
-    #[inline(always)]
-    fn narrow(self) -> [u16; LANES] {
-        unsafe { transmute(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0)) }
     }
     #[inline(always)]
     fn fma(self, a: Self, b: Self) -> Self {
@@ -81,5 +73,69 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
             let (a, b) = (transmute::<__m512, __m512bh>(a.0), transmute::<__m512, __m512bh>(b.0));
             Self(_mm512_dpbf16_ps(self.0, a, b))
         }
+    }
+}
+
+/// Evaluates `$body` on the words of the named vectors.
+macro_rules! words {
+    ($($name:ident = $value:expr),+ => $body:expr) => {
+        unsafe {
+            let ($($name,)+) = ($(_mm512_castps_si512($value.0),)+);
+            Self(_mm512_castsi512_ps($body))
+        }
+    };
+}
+
+impl<const VNNI: bool> Ints for Avx512<false, VNNI> {
+    const DOT_BYTES: bool = VNNI;
+
+    #[inline(always)]
+    fn and(self, other: Self) -> Self {
+        words!(a = self, b = other => _mm512_and_si512(a, b))
+    }
+    #[inline(always)]
+    fn xor(self, other: Self) -> Self {
+        words!(a = self, b = other => _mm512_xor_si512(a, b))
+    }
+    #[inline(always)]
+    fn shift_left(self, bits: usize) -> Self {
+        words!(x = self => _mm512_sll_epi32(x, _mm_cvtsi32_si128(bits as i32)))
+    }
+    #[inline(always)]
+    fn shift_right(self, bits: usize) -> Self {
+        words!(x = self => _mm512_srl_epi32(x, _mm_cvtsi32_si128(bits as i32)))
+    }
+    #[inline(always)]
+    fn look_up(self, table: [u8; 16]) -> Self {
+        words!(x = self => _mm512_shuffle_epi8(transmute::<[[u8; 16]; 4], __m512i>([table; 4]), x))
+    }
+    #[inline(always)]
+    fn to_floats(self) -> Self {
+        unsafe { Self(_mm512_cvtepi32_ps(_mm512_castps_si512(self.0))) }
+    }
+    #[inline(always)]
+    fn round_to_shorts(self) -> [i16; LANES] {
+        unsafe { transmute(_mm512_cvtepi32_epi16(_mm512_cvtps_epi32(self.0))) }
+    }
+    #[inline(always)]
+    unsafe fn load_byte_pairs(p: *const i8) -> Self {
+        unsafe { Self(_mm512_castsi512_ps(_mm512_cvtepi8_epi16(_mm256_loadu_si256(p.cast())))) }
+    }
+    #[inline(always)]
+    fn dot_shorts(self, a: Self, b: Self) -> Self {
+        if VNNI {
+            words!(sum = self, a = a, b = b => _mm512_dpwssd_epi32(sum, a, b))
+        } else {
+            words!(sum = self, a = a, b = b => _mm512_add_epi32(sum, _mm512_madd_epi16(a, b)))
+        }
+    }
+    #[inline(always)]
+    fn dot_bytes(self, a: Self, b: Self) -> Self {
+        assert!(VNNI);
+        words!(sum = self, a = a, b = b => _mm512_dpbusd_epi32(sum, a, b))
+    }
+    #[inline(always)]
+    fn add_byte_pairs(self, a: Self, b: Self) -> Self {
+        words!(sum = self, a = a, b = b => _mm512_add_epi16(sum, _mm512_maddubs_epi16(a, b)))
     }
 }

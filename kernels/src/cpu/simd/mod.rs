@@ -4,7 +4,12 @@
 pub(super) mod avx2;
 #[cfg(target_arch = "x86_64")]
 pub(super) mod avx512;
+mod ints;
+#[cfg(target_arch = "aarch64")]
+pub(super) mod neon;
 pub(super) mod scalar;
+
+pub(super) use self::ints::{Ints, with_integers};
 
 pub(super) const LANES: usize = 16;
 /// Adding 1.5 * 2^23 rounds a float to an integer, and leaves that in the low bits.
@@ -25,12 +30,7 @@ pub(super) trait Simd: Copy {
     /// # Safety
     /// As for [`Simd::load`].
     unsafe fn load_f16(p: *const u16) -> Self;
-    /// # Safety
-    /// As for [`Simd::load`].
-    unsafe fn load_i8(p: *const i8) -> Self;
     fn array(self) -> [f32; LANES];
-    /// The nearest float16 of each lane.
-    fn narrow(self) -> [u16; LANES];
     fn add(self, other: Self) -> Self;
     fn sub(self, other: Self) -> Self;
     fn mul(self, other: Self) -> Self;
@@ -104,16 +104,6 @@ pub(super) trait Simd: Copy {
         lanes[0]
     }
 
-    /// The nearest whole number to each lane, which is between -128 and 127.
-    #[inline(always)]
-    fn round_to_bytes(self) -> [i8; LANES] {
-        let (lanes, mut bytes) = (self.add(Self::splat(ROUNDER)).array(), [0; LANES]);
-        for i in 0..LANES {
-            bytes[i] = lanes[i].to_bits() as i8;
-        }
-        bytes
-    }
-
     /// Two to each lane, which is not above zero, within three parts in ten million; exactly zero at
     /// -127 and below.
     #[inline(always)]
@@ -153,7 +143,12 @@ pub(super) fn prefetch<T>(p: *const T) {
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(p.cast())
     };
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: as above.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) p, options(readonly, nostack, preserves_flags))
+    };
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = p;
 }
 
@@ -175,23 +170,27 @@ macro_rules! vectorised {
             {
                 #[target_feature(enable = "avx2,fma,f16c")]
                 fn avx2($($arg: $ty),*) $(-> $ret)? {
-                    generic::<simd::avx2::Avx2>($($arg),*)
+                    generic::<simd::avx2::Avx2<false>>($($arg),*)
                 }
                 #[target_feature(enable = "avx512f")]
                 fn avx512($($arg: $ty),*) $(-> $ret)? {
-                    generic::<simd::avx512::Avx512<false>>($($arg),*)
+                    generic::<simd::avx512::Avx512<false, false>>($($arg),*)
                 }
                 #[target_feature(enable = "avx512f,avx512bf16")]
                 fn avx512_bf16($($arg: $ty),*) $(-> $ret)? {
-                    generic::<simd::avx512::Avx512<true>>($($arg),*)
+                    generic::<simd::avx512::Avx512<true, false>>($($arg),*)
                 }
                 // SAFETY: a `Supported` exists only for instructions that this processor has.
                 match isa.get() {
-                    Isa::Avx2 => return unsafe { avx2($($arg),*) },
-                    Isa::Avx512 => return unsafe { avx512($($arg),*) },
+                    Isa::Avx2 | Isa::Avx2Vnni => return unsafe { avx2($($arg),*) },
+                    Isa::Avx512 | Isa::Avx512Vnni => return unsafe { avx512($($arg),*) },
                     Isa::Avx512Bf16 => return unsafe { avx512_bf16($($arg),*) },
-                    Isa::Scalar => {}
+                    Isa::Scalar | Isa::Neon => {}
                 }
+            }
+            #[cfg(target_arch = "aarch64")]
+            if isa.get() == Isa::Neon {
+                return generic::<simd::neon::Neon>($($arg),*);
             }
             debug_assert_eq!(isa.get(), Isa::Scalar);
             generic::<simd::scalar::Scalar>($($arg),*)

@@ -3,9 +3,10 @@
 
 use std::array::from_fn;
 
+use bytemuck::cast;
 use half::f16;
 
-use super::{LANES, Simd};
+use super::{Ints, LANES, ROUNDER, Simd};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Scalar([f32; LANES]);
@@ -19,6 +20,21 @@ impl Scalar {
     #[inline(always)]
     fn bits(self, op: impl Fn(u32) -> u32) -> Self {
         Self(from_fn(|i| f32::from_bits(op(self.0[i].to_bits()))))
+    }
+
+    #[inline(always)]
+    fn dot<const N: usize, A: Copy + Into<i32>, B: Copy + Into<i32>>(
+        self,
+        a: [[A; N]; LANES],
+        b: [[B; N]; LANES],
+    ) -> Self {
+        let mut sums: [i32; LANES] = cast(self.0);
+        for i in 0..LANES {
+            for j in 0..N {
+                sums[i] = sums[i].wrapping_add(a[i][j].into() * b[i][j].into());
+            }
+        }
+        Self(cast(sums))
     }
 }
 
@@ -37,15 +53,8 @@ impl Simd for Scalar {
         let halves = unsafe { p.cast::<[u16; LANES]>().read_unaligned() };
         Self(halves.map(|bits| f16::from_bits(bits).to_f32()))
     }
-    unsafe fn load_i8(p: *const i8) -> Self {
-        // SAFETY: the caller's promise.
-        Self(unsafe { p.cast::<[i8; LANES]>().read() }.map(f32::from))
-    }
     fn array(self) -> [f32; LANES] {
         self.0
-    }
-    fn narrow(self) -> [u16; LANES] {
-        self.0.map(|x| f16::from_f32(x).to_bits())
     }
     fn add(self, other: Self) -> Self {
         self.zip(other, |a, b| a + b)
@@ -79,5 +88,46 @@ impl Simd for Scalar {
     }
     fn to_exponent(self) -> Self {
         self.bits(|n| n << 23)
+    }
+}
+
+// Inlined into every unrolled kernel, the longer ones would take most of the time of a build.
+impl Ints for Scalar {
+    const DOT_BYTES: bool = true;
+
+    fn and(self, other: Self) -> Self {
+        self.zip(other, |a, b| f32::from_bits(a.to_bits() & b.to_bits()))
+    }
+    fn xor(self, other: Self) -> Self {
+        self.zip(other, |a, b| f32::from_bits(a.to_bits() ^ b.to_bits()))
+    }
+    fn shift_left(self, bits: usize) -> Self {
+        self.bits(|word| word.unbounded_shl(bits as u32))
+    }
+    fn shift_right(self, bits: usize) -> Self {
+        self.bits(|word| word >> bits)
+    }
+    #[inline(never)]
+    fn look_up(self, table: [u8; 16]) -> Self {
+        Self(cast(cast::<_, [u8; 64]>(self.0).map(|code| table[usize::from(code)])))
+    }
+    fn to_floats(self) -> Self {
+        Self(self.0.map(|word| word.to_bits() as i32 as f32))
+    }
+    fn round_to_shorts(self) -> [i16; LANES] {
+        self.0.map(|x| (x + ROUNDER).to_bits() as i16)
+    }
+    #[inline(never)]
+    unsafe fn load_byte_pairs(p: *const i8) -> Self {
+        // SAFETY: the caller's promise.
+        Self(cast(unsafe { p.cast::<[i8; 32]>().read() }.map(i16::from)))
+    }
+    #[inline(never)]
+    fn dot_shorts(self, a: Self, b: Self) -> Self {
+        self.dot::<2, i16, i16>(cast(a.0), cast(b.0))
+    }
+    #[inline(never)]
+    fn dot_bytes(self, a: Self, b: Self) -> Self {
+        self.dot::<4, u8, i8>(cast(a.0), cast(b.0))
     }
 }

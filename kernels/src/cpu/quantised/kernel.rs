@@ -1,0 +1,210 @@
+//! One strip of weights times a tile of rows.
+//!
+//! A group of weights is unpacked into registers, and stays there while every row passes by. The sums
+//! live in the first-level cache. So one loop serves one row and many, and nothing is unpacked twice.
+
+#![expect(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
+
+use super::activations::{RUN, Run};
+use super::encoding_of;
+use super::strips::{QUADS, STRIP, locate_field};
+use crate::blocks::{Encoding, LEVELS};
+use crate::cpu::simd::{Ints, LANES, prefetch, with_integers};
+
+/// How far ahead of their use the weights are fetched, in words.
+const AHEAD: usize = 768;
+/// Rows whose dot products run side by side, which hides the latency of each.
+const BAND: usize = 4;
+
+with_integers! {
+    /// `x` has, for each run of inputs, every row's run.
+    pub(super) fn multiply_strip<S, const F: usize>(weights: &[u32], x: &[Run], sums: &mut [[f32; STRIP]]) {
+        if const { S::REGISTERS >= 32 } {
+            multiply_by::<S, F, 2>(weights, x, sums)
+        } else {
+            multiply_by::<S, F, 1>(weights, x, sums)
+        }
+    }
+}
+
+/// Takes `P` panels at a time.
+#[inline(always)]
+fn multiply_by<S: Ints, const F: usize, const P: usize>(
+    weights: &[u32],
+    mut x: &[Run],
+    sums: &mut [[f32; STRIP]],
+) {
+    let encoding = const { encoding_of(F) };
+    let (runs, groups) = (encoding.values / RUN, RUN / encoding.group_values());
+    sums.fill([0.0; STRIP]);
+    for block in weights.chunks_exact(encoding.block_words()) {
+        for run in 0..runs {
+            let (share, here) =
+                (encoding.block_words() / runs, x.split_off(..sums.len()).expect("x has every run"));
+            for line in 0..share.div_ceil(LANES) {
+                prefetch(block.as_ptr().wrapping_add(AHEAD + run * share + line * LANES));
+            }
+            for lane in (0..STRIP).step_by(P * LANES) {
+                Group::<S, F, P>::unpack(block, run, 0, lane).pass(here, sums);
+                if groups == 2 {
+                    Group::<S, F, P>::unpack(block, run, 1, lane).pass(here, sums);
+                }
+            }
+        }
+    }
+}
+
+/// Weights that share their scales, for `P` panels from `lane` on.
+struct Group<S, const F: usize, const P: usize> {
+    lane: usize,
+    /// Which of its run's groups this is.
+    index: usize,
+    levels: [[S; P]; QUADS],
+    scales: [S; P],
+    mins: [S; P],
+}
+
+impl<S: Ints, const F: usize, const P: usize> Group<S, F, P> {
+    const ENCODING: Encoding = encoding_of(F);
+    const QUADS: usize = Self::ENCODING.group_values() / 4;
+    /// Whether 128 has to be taken off the levels, which is then their zero.
+    const CENTRED: bool = S::SIGNED_BYTES && Self::ENCODING.level_bits() == 8;
+
+    #[inline(always)]
+    fn unpack(block: &[u32], run: usize, index: usize, lane: usize) -> Self {
+        let (encoding, zeros) = (Self::ENCODING, [S::word(0); P]);
+        let mut group = Self { lane, index, levels: [zeros; QUADS], scales: zeros, mins: zeros };
+        for p in 0..P {
+            let (lane, codes) = (lane + p * LANES, encoding.codes_start(run));
+            for quad in 0..Self::QUADS {
+                let [low, high] = encoding.pieces(index * Self::QUADS + quad);
+                let mut levels = load::<S>(block, codes + low.line * STRIP + lane)
+                    .shift_right(low.shift)
+                    .and(S::word(low.mask));
+                if high.mask != 0 {
+                    let word = load::<S>(block, codes + high.line * STRIP + lane);
+                    let moved = if high.shift > high.place {
+                        word.shift_right(high.shift - high.place)
+                    } else {
+                        word.shift_left(high.place - high.shift)
+                    };
+                    levels = levels.xor(moved.and(S::word(high.mask << high.place)));
+                }
+                if encoding.looks_up {
+                    levels = levels.look_up(LEVELS);
+                }
+                group.levels[quad][p] = if Self::CENTRED { levels.xor(S::word(0x8080_8080)) } else { levels };
+            }
+            let field = (run * QUADS / Self::QUADS + index) * encoding.fields();
+            group.scales[p] = Self::scaled(block, 0, field, lane);
+            if encoding.has_offset() {
+                group.mins[p] = Self::scaled(block, 1, field + 1, lane);
+            }
+        }
+        group
+    }
+
+    /// The block's factor (0) or offset (1), times a scale or min of a group.
+    #[inline(always)]
+    fn scaled(block: &[u32], which: usize, field: usize, lane: usize) -> S {
+        let Encoding { scale_bits, bias, .. } = Self::ENCODING;
+        // SAFETY: the slice holds sixteen halves.
+        let factor = unsafe { S::load_f16(block[(which * STRIP + lane) / 2..][..LANES / 2].as_ptr().cast()) };
+        if scale_bits == 0 {
+            return factor;
+        }
+        let (at, shift) = locate_field(Self::ENCODING, field);
+        let mut bits = load::<S>(block, at + lane).shift_right(shift);
+        if !scale_bits.is_power_of_two() {
+            bits = bits.xor(load::<S>(block, at + STRIP + lane).shift_left(32 - shift));
+        }
+        factor.mul(bits.and(S::word((1 << scale_bits) - 1)).to_floats().sub(S::splat(bias.into())))
+    }
+
+    /// Adds the group's products to the sums of every row.
+    #[inline(always)]
+    fn pass(&self, x: &[Run], sums: &mut [[f32; STRIP]]) {
+        let ((bands, rest), (band_sums, rest_sums)) = (x.as_chunks::<BAND>(), sums.as_chunks_mut::<BAND>());
+        for (x, sums) in bands.iter().zip(band_sums) {
+            self.add(x, sums);
+        }
+        for (x, sums) in rest.iter().zip(rest_sums) {
+            self.add(std::array::from_ref(x), std::array::from_mut(sums));
+        }
+    }
+
+    #[inline(always)]
+    fn add<const R: usize>(&self, x: &[Run; R], sums: &mut [[f32; STRIP]; R]) {
+        let (encoding, mut dots) = (Self::ENCODING, [[S::word(0); P]; R]);
+        for r in 0..R {
+            if encoding.has_offset() && encoding.is_coarse() {
+                dots[r] = [S::splat(x[r].scale); P];
+            } else if !encoding.has_offset() && !Self::CENTRED {
+                dots[r] = [S::word(x[r].terms[self.index]); P];
+            }
+        }
+        if S::DOT_BYTES {
+            for quad in 0..Self::QUADS {
+                for r in 0..R {
+                    let codes = S::word(x[r].codes[self.index * Self::QUADS + quad]);
+                    for p in 0..P {
+                        dots[r][p] = dots[r][p].dot_bytes(self.levels[quad][p], codes);
+                    }
+                }
+            }
+        } else {
+            self.dot_in_shorts(x, &mut dots);
+        }
+        for r in 0..R {
+            for p in 0..P {
+                let (out, scale) = (&mut sums[r][self.lane + p * LANES..][..LANES], S::splat(x[r].scale));
+                let mut sum = if encoding.is_coarse() {
+                    S::read(out, 0.0).fma(dots[r][p].sub(scale), self.scales[p])
+                } else {
+                    S::read(out, 0.0).fma(dots[r][p].to_floats(), self.scales[p].mul(scale))
+                };
+                if encoding.has_offset() {
+                    sum = sum.fma(self.mins[p], S::word(x[r].terms[self.index]));
+                }
+                sum.write(out);
+            }
+        }
+    }
+
+    /// Without a dot product of bytes, sums stay in 16 bits for as long as they cannot overflow. Levels of
+    /// eight bits would at once, so their two halves take turns.
+    #[inline(always)]
+    fn dot_in_shorts<const R: usize>(&self, x: &[Run; R], dots: &mut [[S; P]; R]) {
+        let bits = Self::ENCODING.level_bits();
+        let (halves, safe) = if bits == 8 { (2, QUADS) } else { (1, (128 >> bits).min(Self::QUADS)) };
+        for half in 0..halves {
+            for turn in 0..Self::QUADS / safe {
+                let mut shorts = [[S::word(0); P]; R];
+                for step in 0..safe {
+                    let quad = turn * safe + step;
+                    for p in 0..P {
+                        let mut levels = self.levels[quad][p];
+                        if halves == 2 {
+                            levels = levels.shift_right(4 * half).and(S::word(0x0f0f_0f0f));
+                        }
+                        for r in 0..R {
+                            let codes = S::word(x[r].codes[self.index * Self::QUADS + quad]);
+                            shorts[r][p] = shorts[r][p].add_byte_pairs(levels, codes);
+                        }
+                    }
+                }
+                for r in 0..R {
+                    for p in 0..P {
+                        dots[r][p] = dots[r][p].dot_shorts(shorts[r][p], S::word(0x0001_0001 << (4 * half)));
+                    }
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn load<S: Ints>(block: &[u32], at: usize) -> S {
+    // SAFETY: the slice holds sixteen words.
+    unsafe { S::load(block[at..][..LANES].as_ptr().cast()) }
+}

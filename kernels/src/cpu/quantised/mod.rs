@@ -1,0 +1,90 @@
+//! Activations times weights in a block format, by integer dot products.
+//!
+//! Each row is rounded to bytes on its own. Each output adds up its groups of inputs in order, in its own
+//! lane, and within a group the sum is exact. So a row's result has the same bits in any batch.
+
+/// Calls `$function::<N>` with the place `N` of `$dtype` in [`Dtype::QUANTISED`].
+macro_rules! with_format {
+    ($dtype:expr, $function:ident $args:tt) => {
+        with_format!(@ $dtype, $function, $args, 0 1 2 3 4 5 6 7 8 9 10 11)
+    };
+    (@ $dtype:expr, $function:ident, $args:tt, $($n:literal)+) => {
+        match $dtype {
+            $(dtype if dtype == Dtype::QUANTISED[$n] => $function::<$n>$args,)+
+            dtype => unreachable!("{dtype:?} has no blocks"),
+        }
+    };
+}
+
+mod activations;
+mod kernel;
+pub(super) mod strips;
+
+use self::activations::{RUN, Run};
+use self::kernel::multiply_strip;
+use self::strips::{STRIP, STRIP_PANELS};
+use super::matmul::{Target, Tiles};
+use super::matrix::Part;
+use super::pool::Disjoint;
+use super::simd::prefetch;
+use super::{Cpu, Rows, lock, scratch};
+use crate::Dtype;
+use crate::blocks::Encoding;
+
+/// The sums of this many rows stay in the first-level cache, while the weights are unpacked once for all.
+const TILE_ROWS: usize = 64;
+
+const fn encoding_of(format: usize) -> Encoding {
+    Dtype::QUANTISED[format].encoding().unwrap()
+}
+
+pub(super) fn multiply(cpu: &mut Cpu, x: &Rows, part: &Part, out: &Target) {
+    let (shape, Cpu { isa, pool, packed, packer, buffers, .. }) = (part.shape, cpu);
+    let (isa, runs, tiles) = (*isa, x.width / RUN, Tiles { rows: x.len, count: x.len.div_ceil(TILE_ROWS) });
+    let encoding = shape.dtype.encoding().expect("the part is quantised");
+
+    // Tile after tile; within one, for each run of inputs, every row's run.
+    let rounded: &mut [Run] = bytemuck::cast_slice_mut(scratch(packed, x.len * runs * size_of::<Run>() / 4));
+    let (target, pieces) = (Disjoint::new(rounded), runs.div_ceil((256 / x.len).max(4)));
+    pool.run(tiles.count * pieces, |range, _| {
+        for item in range {
+            let (rows, piece) =
+                (tiles.range(item / pieces), Tiles { rows: runs, count: pieces }.range(item % pieces));
+            // SAFETY: each item has its own runs of its own tile.
+            let out = unsafe {
+                target.slice(rows.start * runs + piece.start * rows.len(), piece.len() * rows.len())
+            };
+            activations::round(isa, encoding, x, rows, piece, out);
+        }
+    });
+
+    let (rounded, words) = (&*rounded, STRIP_PANELS * shape.panel_words());
+    pool.run(shape.outputs.div_ceil(STRIP), |strips, thread| {
+        let (mut buffer, mut stored, packed) = (lock(&buffers[thread]), Vec::new(), part.packed());
+        let buffer = scratch(&mut buffer, TILE_ROWS * STRIP + if packed.is_some() { 0 } else { words });
+        let (sums, spare) = buffer.split_at_mut(TILE_ROWS * STRIP);
+        let (sums, spare) = (sums.as_chunks_mut::<STRIP>().0, bytemuck::cast_slice_mut(spare));
+        for strip in strips {
+            if packed.is_none() {
+                packer.note(part.pack(strip * STRIP_PANELS, &mut stored, spare));
+            }
+            let weights = packed.map_or(&*spare, |all| &all[strip * words..][..words]);
+            for rows in (0..tiles.count).map(|tile| tiles.range(tile)) {
+                // SAFETY: each strip, and so each column, belongs to one thread.
+                let outputs = |row| unsafe { out.outputs(shape, row, strip * STRIP, STRIP) };
+                for at in rows.clone().map(|row| outputs(row).as_ptr()) {
+                    prefetch(at);
+                    prefetch(at.wrapping_add(STRIP - 1));
+                }
+                let (x, sums) = (&rounded[rows.start * runs..rows.end * runs], &mut sums[..rows.len()]);
+                with_format!(shape.dtype, multiply_strip(isa, weights, x, sums));
+                for (out, sums) in rows.map(outputs).zip(sums) {
+                    match out.first_chunk_mut() {
+                        Some(whole) => *whole = *sums,
+                        None => out.copy_from_slice(&sums[..out.len()]),
+                    }
+                }
+            }
+        }
+    });
+}
