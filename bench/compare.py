@@ -6,7 +6,9 @@ The two servers take turns, since a shared machine's speed drifts, and each one'
 
 import argparse
 import json
+import math
 import os
+import platform
 import random
 import socket
 import subprocess
@@ -14,20 +16,28 @@ import sys
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 PEERS = Path(os.environ.get("PEERS", Path.home() / ".cache/roundhouse-peers"))
-MIB = 1 << 20
 START_LIMIT_SECONDS = 300
 # Ids that are plain words in the usual vocabularies. One is forced as every output token, because
 # random weights would otherwise write broken UTF-8.
 WORDS = range(1000, 20000)
 FORCED = 260
+FILES = ["smol-q8_0", "1b-q8_0", "1b-q4_0", "1b-q4_k_m"]
+LONG_CONTEXT = 8000
+MEMORY_CONTEXT = 1024
+# Real text for the KL divergence: this many tokens from the start of each.
+TEXTS = ["README.md", "docs/architecture.md", "bench/compare.py"]
+TEXT_TOKENS = 512
+TOP_TOKENS = 20
 
 
 @dataclass(frozen=True)
@@ -42,7 +52,13 @@ class Workload:
         return self.tokens_in if self.tokens_out == 1 else self.streams * self.tokens_out
 
 
-WORKLOADS = [Workload("prefill", 1, 1024, 1), Workload("decode", 1, 2, 64), Workload("16 streams", 16, 32, 64)]
+WORKLOADS = [Workload("prefill", 1, 1024, 1), Workload("decode", 1, 2, 64), Workload("streams", 16, 32, 64)]
+ROWS = ["start", *(work.name for work in WORKLOADS), "long", "memory", "kl"]
+
+
+def fresh(tokens: int) -> list[int]:
+    """A random prompt, so that nothing is cached."""
+    return random.choices(WORDS, k=tokens)
 
 
 @dataclass(frozen=True)
@@ -50,28 +66,30 @@ class Server:
     process: "subprocess.Popen[bytes]"
     port: int
 
-    def complete(self, tokens_in: int, tokens_out: int) -> None:
-        """One request on a fresh random prompt, so that nothing is cached."""
-        body = {
-            "model": "bench",
-            "prompt": random.choices(WORDS, k=tokens_in),
-            "max_tokens": tokens_out,
-            "temperature": 0,
-            "ignore_eos": True,
-            "logit_bias": {str(FORCED): 100},
-        }
-        url = f"http://127.0.0.1:{self.port}/v1/completions"
+    def post(self, route: str, body: dict[str, Any]) -> Any:
+        url = f"http://127.0.0.1:{self.port}{route}"
         request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
         with urllib.request.urlopen(request, timeout=600) as response:
-            usage = json.load(response)["usage"]
-        if (usage["prompt_tokens"], usage["completion_tokens"]) != (tokens_in, tokens_out):
-            sys.exit(f"asked for {tokens_in} tokens in and {tokens_out} out, but the usage is {usage}")
+            return json.load(response)
+
+    def complete(self, prompt: list[int], tokens_out: int) -> None:
+        body = {"model": "bench", "prompt": prompt, "max_tokens": tokens_out, "temperature": 0}
+        usage = self.post("/v1/completions", body | {"ignore_eos": True, "logit_bias": {str(FORCED): 100}})["usage"]
+        if (usage["prompt_tokens"], usage["completion_tokens"]) != (len(prompt), tokens_out):
+            sys.exit(f"asked for {len(prompt)} tokens in and {tokens_out} out, but the usage is {usage}")
+
+    def seconds(self, prompts: list[list[int]], tokens_out: int) -> float:
+        start = time.perf_counter()
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            list(pool.map(lambda prompt: self.complete(prompt, tokens_out), prompts))
+        return time.perf_counter() - start
 
     def tokens_a_second(self, work: Workload) -> float:
-        start = time.perf_counter()
-        with ThreadPoolExecutor(work.streams) as pool:
-            list(pool.map(lambda _: self.complete(work.tokens_in, work.tokens_out), range(work.streams)))
-        return work.counted / (time.perf_counter() - start)
+        return work.counted / self.seconds([fresh(work.tokens_in) for _ in range(work.streams)], work.tokens_out)
+
+    def logprobs(self, prompt: list[int], **more: Any) -> Any:
+        body = {"model": "bench", "prompt": prompt, "temperature": 0, "logprobs": TOP_TOKENS}
+        return self.post("/v1/completions", body | more)["choices"][0]["logprobs"]
 
     def peak_mib(self) -> float:
         status = Path(f"/proc/{self.process.pid}/status").read_text()
@@ -90,7 +108,7 @@ def serving(command: Sequence[str]) -> Iterator[tuple[Server, float]]:
             server = Server(process, port)
             while True:
                 try:
-                    server.complete(2, 1)
+                    server.complete(fresh(2), 1)
                     break
                 except (urllib.error.URLError, ConnectionError):
                     if process.poll() is not None or time.perf_counter() - start > START_LIMIT_SECONDS:
@@ -101,66 +119,136 @@ def serving(command: Sequence[str]) -> Iterator[tuple[Server, float]]:
             process.kill()
 
 
-def kv_mib(folder: Path, rounds: int) -> float:
-    """The KV of all the requests, which Roundhouse keeps as its prefix cache."""
-    config = json.loads((folder / "config.json").read_text())
-    head = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
-    per_token = 4 * config["num_hidden_layers"] * config["num_key_value_heads"] * head
-    tokens = sum(work.streams * ((work.tokens_in + work.tokens_out - 1) // 16 * 16) for work in WORKLOADS)
-    return float(rounds * tokens * per_token / MIB)
+def divergences(reference: dict[str, float], *others: dict[str, float]) -> list[float]:
+    """KL divergences over the tokens that all list, with the rest of the vocabulary as one more."""
+    # Parts of characters are not told apart by their text.
+    shared = [text for text in reference if text and "\ufffd" not in text and all(text in other for other in others)]
+
+    def shares(logprobs: dict[str, float]) -> list[float]:
+        listed = [math.exp(logprobs[text]) for text in shared]
+        return [*listed, max(1 - sum(listed), 1e-6)]
+
+    pairs = (zip(shares(reference), shares(other), strict=True) for other in others)
+    return [sum(p * math.log(p / q) - p + q for p, q in pair) for pair in pairs]
 
 
-def compare(folder: Path, gguf: Path, options: argparse.Namespace) -> None:
-    threads = str(options.threads)
-    ours = [str(ROOT / "target/release/roundhouse"), "serve", str(folder), "--name", "bench", "--device", "cpu"]
-    ours += ["--threads", threads, "--listen", "127.0.0.1:{port}", *(["--isa", options.isa] if options.isa else [])]
-    peer = [str(options.llama_server), "-m", str(gguf), "-t", threads, "-np", "16", "-c", "20480"]
-    peer += ["--host", "127.0.0.1", "--port", "{port}"]
+@dataclass(frozen=True)
+class Comparison:
+    model: Path
+    gguf: Path
+    options: argparse.Namespace
 
-    def row(name: str, figures: Sequence[float], digits: int) -> None:
-        print(f"| {folder.name} | {name} | {figures[0]:.{digits}f} | {figures[1]:.{digits}f} ", end="")
+    def roundhouse(self, model: Path, isa: str | None) -> list[str]:
+        command = [str(self.options.roundhouse), "serve", str(model), "--name", "bench", "--device", "cpu"]
+        command += ["--threads", str(self.options.threads), "--listen", "127.0.0.1:{port}"]
+        return command + (["--isa", isa] if isa else [])
+
+    def commands(self, slots: int, context: int) -> list[list[str]]:
+        ours = [*self.roundhouse(self.model, self.options.isa), "--kv-cache-tokens", str(context)]
+        peer = [str(self.options.llama_server), "-m", str(self.gguf), "-t", str(self.options.threads)]
+        return [ours, [*peer, "-np", str(slots), "-c", str(context), "--host", "127.0.0.1", "--port", "{port}"]]
+
+    @contextmanager
+    def servers(self, slots: int, context: int) -> Iterator[list[Server]]:
+        with ExitStack() as stack:
+            yield [stack.enter_context(serving(command))[0] for command in self.commands(slots, context)]
+
+    def row(self, name: str, figures: Sequence[float], digits: int) -> None:
+        print(f"| {self.gguf.stem} | {name} | {figures[0]:.{digits}f} | {figures[1]:.{digits}f} ", end="")
         print(f"| {figures[0] / figures[1]:.2f} |", flush=True)
 
-    def start_time(command: Sequence[str]) -> float:
-        with serving(command) as (_, seconds):
-            return seconds
+    def best(self, name: str, servers: list[Server], rate: Callable[[Server], float]) -> None:
+        rounds = [[rate(server) for server in servers] for _ in range(self.options.rounds)]
+        self.row(f"{name}, tokens/s", [max(column) for column in zip(*rounds, strict=True)], 1)
 
-    # Both start from the page cache.
-    for file in [gguf, *folder.glob("*.safetensors")]:
-        subprocess.run(["cat", file], stdout=subprocess.DEVNULL, check=True)
-    starts = [[start_time(command) for command in (ours, peer)] for _ in range(options.rounds)]
-    row("start to first token, s", [min(column) for column in zip(*starts, strict=True)], 2)
-    with ExitStack() as stack:
-        servers = [stack.enter_context(serving(command))[0] for command in (ours, peer)]
-        for work in WORKLOADS:
-            rounds = [[server.tokens_a_second(work) for server in servers] for _ in range(options.rounds)]
-            row(f"{work.name}, tokens/s", [max(column) for column in zip(*rounds, strict=True)], 1)
-        weights = sum(file.stat().st_size for file in folder.glob("*.safetensors")) / MIB
-        kv = kv_mib(folder, options.rounds)
-        row(f"peak memory, MiB (weights {weights:.0f}, our KV {kv:.0f})", [server.peak_mib() for server in servers], 0)
+    def start(self) -> None:
+        def seconds(command: Sequence[str]) -> float:
+            with serving(command) as (_, taken):
+                return taken
+
+        starts = [[seconds(command) for command in self.commands(16, 20480)] for _ in range(self.options.rounds)]
+        self.row("start to first token, s", [min(column) for column in zip(*starts, strict=True)], 2)
+
+    def speeds(self, workloads: list[Workload]) -> None:
+        with self.servers(16, 20480) as servers:
+            for work in workloads:
+                name = f"{work.streams} streams" if work.streams > 1 else work.name
+                self.best(name, servers, partial(Server.tokens_a_second, work=work))
+
+    def long(self) -> None:
+        """One prefill each. Decoding then goes on from that prompt, which both have cached."""
+        prompt = fresh(LONG_CONTEXT)
+        with self.servers(1, LONG_CONTEXT + 192) as servers:
+            rates = [LONG_CONTEXT / server.seconds([prompt], 1) for server in servers]
+            self.row(f"prefill of {LONG_CONTEXT}, tokens/s", rates, 1)
+            self.best(f"decode at {LONG_CONTEXT}", servers, lambda server: 32 / server.seconds([prompt + fresh(1)], 32))
+
+    def memory(self) -> None:
+        """Both have room for one context, and fill it."""
+        with self.servers(1, MEMORY_CONTEXT) as servers:
+            for server in servers:
+                server.complete(fresh(MEMORY_CONTEXT - 16), 8)
+            self.row("peak memory, MiB", [server.peak_mib() for server in servers], 0)
+
+    def kl(self) -> None:
+        # Neither of these instruction sets rounds activations for float weights.
+        exact = self.roundhouse(self.options.float_model, "avx2" if platform.machine() == "x86_64" else None)
+        found = []
+        with self.servers(1, 2 * TEXT_TOKENS) as (ours, peer), serving(exact) as (reference, _):
+            for name in TEXTS:
+                ids = peer.post("/tokenize", {"content": (ROOT / name).read_text()})["tokens"][:TEXT_TOKENS]
+                scored = [each.logprobs(ids, echo=True, max_tokens=0)["top_logprobs"] for each in (reference, ours)]
+                # llama.cpp scores no prompt, so it is asked for each next token. It gives none for part of a character.
+                for end in range(1, len(ids)):
+                    for entry in (peer.logprobs(ids[:end], max_tokens=1) or {}).get("content", []):
+                        theirs = {top["token"]: top["logprob"] for top in entry["top_logprobs"]}
+                        found.append(divergences(scored[0][end], scored[1][end], theirs))
+        means = [sum(column) / len(found) for column in zip(*found, strict=True)]
+        self.row(f"mean KL divergence at {len(found)} positions", means, 5)
+
+    def run(self) -> None:
+        # Both start from the page cache.
+        for file in [self.gguf, *self.model.glob("*.safetensors")]:
+            subprocess.run(["cat", file], stdout=subprocess.DEVNULL, check=True)
+        if workloads := [work for work in WORKLOADS if work.name in self.options.rows]:
+            self.speeds(workloads)
+        for measure in (self.start, self.long, self.memory, self.kl):
+            if measure.__name__ in self.options.rows:
+                measure()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", nargs="*", help=f"GGUF files, by path or by name in $PEERS/models; default: {FILES}")
     parser.add_argument("--pair", nargs=2, action="append", type=Path, metavar=("FOLDER", "GGUF"), help="one model")
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=[row for row in ROWS if row not in ("long", "kl")])
+    parser.add_argument("--float-model", type=Path, help="the unquantised model, which the row `kl` needs")
+    parser.add_argument("--roundhouse", type=Path, help="the binary; by default a release build is made")
     parser.add_argument("--llama-server", type=Path, default=PEERS / "native/bin/llama-server")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--isa", help="force one of Roundhouse's instruction sets")
     options = parser.parse_args()
-    pairs = options.pair or [(PEERS / "models" / name, PEERS / f"models/{name}-bf16.gguf") for name in ("smol", "1b")]
+    if "kl" in options.rows and not options.float_model:
+        parser.error("the row `kl` needs --float-model")
+    names = options.files or ([] if options.pair else FILES)
+    files = [Path(name) if name.lower().endswith(".gguf") else PEERS / f"models/{name}.gguf" for name in names]
+    pairs = [(file, file) for file in files] + (options.pair or [])
 
     installer = ROOT.parent / "shared/bench/install-peers"
     needed = [options.llama_server, *(path for pair in pairs for path in pair)]
-    if not options.pair and installer.exists() and not all(path.exists() for path in needed):
+    if names is FILES and installer.exists() and not all(path.exists() for path in needed):
         subprocess.run([installer], check=True)
-    if missing := [str(path) for path in needed if not path.exists()]:
-        sys.exit(f"not found: {', '.join(missing)}; see --llama-server and --pair")
-    subprocess.run(["cargo", "build", "--release", "--quiet"], cwd=ROOT, check=True)
+    needed += [path for path in (options.float_model, options.roundhouse) if path]
+    if missing := [str(path) for path in dict.fromkeys(needed) if not path.exists()]:
+        sys.exit(f"not found: {', '.join(missing)}; see --help")
+    if not options.roundhouse:
+        subprocess.run(["cargo", "build", "--release", "--quiet"], cwd=ROOT, check=True)
+        options.roundhouse = ROOT / "target/release/roundhouse"
 
-    print("| model | measure | Roundhouse | llama.cpp | ratio |\n|---|---|---|---|---|")
-    for folder, gguf in pairs:
-        compare(folder, gguf, options)
+    print("| file | measure | Roundhouse | llama.cpp | ratio |\n|---|---|---|---|---|")
+    for model, gguf in pairs:
+        Comparison(model, gguf, options).run()
 
 
 if __name__ == "__main__":
