@@ -10,11 +10,12 @@ pub struct KvShape {
     pub layers: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
-    /// Each head's key, and its value, as bytes with one float32 scale, and not as float16.
+    /// Each head's key, and its value, as bytes with one float32 scale, and not in 16 bits.
     pub eight_bit: bool,
 }
 
 impl KvShape {
+    /// Without what a device adds: the CPU has scales in 16 bits too.
     pub fn bytes_per_token(self) -> usize {
         let head = if self.eight_bit { self.head_dim + size_of::<f32>() } else { 2 * self.head_dim };
         self.layers * self.kv_heads * 2 * head
@@ -60,6 +61,8 @@ pub struct Span {
     pub position: usize,
     /// Where in [`Batch::blocks`] the sequence's block table starts.
     pub table: usize,
+    /// Which of the model's adapters it uses.
+    pub adapter: Option<u16>,
 }
 
 impl Batch {
@@ -75,7 +78,7 @@ impl Batch {
     pub fn push(&mut self, tokens: &[u32], position: usize, table: &[u32], wanted: usize) {
         let rows = self.tokens.len()..self.tokens.len() + tokens.len();
         self.wanted.extend((rows.end - wanted..rows.end).map(|row| row as u32));
-        self.spans.push(Span { rows, position, table: self.blocks.len() });
+        self.spans.push(Span { rows, position, table: self.blocks.len(), adapter: None });
         self.tokens.extend_from_slice(tokens);
         self.blocks.extend_from_slice(&table[..(position + tokens.len()).div_ceil(BLOCK_TOKENS)]);
     }

@@ -6,6 +6,7 @@
 
 mod api;
 mod attention;
+mod blocks;
 #[cfg(test)]
 mod compiles;
 mod cuda;
@@ -14,6 +15,7 @@ mod driver;
 mod hip;
 mod matmul;
 mod matrix;
+mod picks;
 mod program;
 mod queue;
 mod rows;
@@ -76,6 +78,7 @@ pub struct Gpu {
     batch: Feed,
     step: Step,
     products: Products,
+    blocks: Option<blocks::BlockKernels>,
     attention: Attention,
     sampling: Sampling,
 }
@@ -125,6 +128,7 @@ impl Gpu {
             staging,
             batch: Feed::default(),
             step: Step::default(),
+            blocks: None,
             attention: Attention::default(),
         })
     }

@@ -28,7 +28,7 @@ impl Command {
         match self {
             Self::Multiply(Product { shape, .. }) => format!("library {}x{}", shape.outputs, shape.inputs),
             Self::Launch(Launch { kernel: Kernel { name, .. }, arguments, .. })
-                if name.starts_with("stream") || *name == "matvec" =>
+                if name.starts_with("stream") || name.starts_with("matvec") =>
             {
                 format!("{name} {}x{}", arguments[5], arguments[4])
             }
@@ -85,7 +85,7 @@ pub(super) struct Queue {
     /// The first failure. Nothing is submitted after it.
     fault: Option<String>,
     /// Whether steps like this one are likely to come again.
-    recurring: bool,
+    pub(super) recurring: bool,
     pub(super) variant: Variant,
 }
 
