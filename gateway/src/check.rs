@@ -20,11 +20,16 @@ struct Served<'a> {
     model: Option<Model>,
 }
 
-pub async fn check(path: &Path) -> Result<()> {
+pub async fn check(path: &Path, is_offline: bool) -> Result<()> {
     let (config, mut served) = (Config::read(path)?, Vec::new());
+    if is_offline {
+        println!("{} is valid", path.display());
+        return Ok(());
+    }
     for (name, entry) in &config.models {
         served.extend(load(&config, name, entry.get_ref()).with_context(|| format!("model `{name}`"))?);
     }
+    crate::server::Certificate::read(&config)?;
     println!("{} is valid", path.display());
     if config.tenants.is_empty() && !config.listen.0.ip().is_loopback() {
         println!("warning: there are no tenants, so {} is served only with --no-auth", config.listen.0);
@@ -69,7 +74,7 @@ async fn describe(config: &Config, name: &str, driver: &Driver, served: &[&Serve
         return Ok(());
     }
     let (settings, opener) = driver.clone().open(&config.folder, None)?;
-    let pool = Pool::new(name, 0, settings, opener, Arc::default());
+    let pool = Pool::new(name, settings, opener, Arc::default(), None);
     pool.start().await;
     let members = pool.members()?;
     let up = Vec::from_iter(members.iter().filter(|member| member.answers()));

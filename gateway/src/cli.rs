@@ -8,6 +8,7 @@ use tracing::Level;
 use crate::accounts::{Keys, Usage};
 use crate::hardware::Bench;
 use crate::launch::Serve;
+use crate::logs::LogFormat;
 
 /// One validated OpenAI-style endpoint, with keys and quotas, in front of any LLM engine.
 #[derive(Parser)]
@@ -18,6 +19,16 @@ pub struct Cli {
     /// How much to log: error, warn, info or debug
     #[arg(long, global = true, env = "ROUNDHOUSE_LOG", default_value = "info", value_name = "LEVEL")]
     pub log: Level,
+    /// Whether the log is lines of text, or of JSON
+    #[arg(
+        long,
+        global = true,
+        env = "ROUNDHOUSE_LOG_FORMAT",
+        default_value = "text",
+        ignore_case = true,
+        value_name = "FORMAT"
+    )]
+    pub log_format: LogFormat,
 }
 
 #[derive(Subcommand)]
@@ -28,11 +39,18 @@ pub enum Command {
     Check {
         #[arg(long, value_name = "FILE")]
         config: PathBuf,
+        /// Read the file alone, and nothing that it names
+        #[arg(long)]
+        offline: bool,
     },
     /// Create, list and revoke keys
     Keys(Keys),
     /// Report requests, tokens and cost
     Usage(Usage),
+    /// Print a script that completes these commands in a shell
+    Completions { shell: clap_complete::Shell },
+    /// Print the config file's JSON Schema, for editors
+    Schema,
     /// List the devices here, and check each one's kernels against the CPU's plainest
     Doctor,
     /// Time the steps of a model with random weights, beside the least that the hardware allows

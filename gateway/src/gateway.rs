@@ -2,109 +2,103 @@
 
 use std::sync::Arc;
 
-use anyhow::{Result, bail, ensure};
-use prometheus_client::metrics::counter::Counter;
+use anyhow::Result;
 use prometheus_client::registry::Registry;
 use roundhouse_api::{Error, Reply, Request, Task};
-use roundhouse_policies::{Access, Budgets, Meter, PolicyLayer, Rate, Rulebook};
+use roundhouse_policies::{Access, Budgets, Meter, PolicyLayer, Rate};
 use tower::util::BoxCloneSyncService;
 use tower::{ServiceBuilder, ServiceExt};
 
 use crate::capture::Captures;
 use crate::config::Config;
-use crate::metrics::TgiMetrics;
+use crate::control::Control;
+use crate::metrics::{Served, TgiMetrics};
 use crate::routing::{Route, Router};
 use crate::teams::Teams;
+use crate::traces::Traces;
 
+/// For one config. A reload makes another.
 pub struct Gateway {
     pub access: Arc<Access>,
     pub router: Arc<Router>,
-    pub captures: Captures,
-    pub registry: Registry,
-    pub ignored_fields: Counter,
-    pub tgi: Arc<TgiMetrics>,
-    /// In seconds since 1970.
-    pub started: u64,
-    rules: Rulebook,
+    pub shared: Arc<Shared>,
     stack: BoxCloneSyncService<Request, Reply, Error>,
 }
 
+/// What outlives a reload.
+pub struct Shared {
+    pub captures: Captures,
+    pub control: Arc<Control>,
+    pub served: Arc<Served>,
+    pub tgi: Arc<TgiMetrics>,
+    pub traces: Arc<Traces>,
+    /// The series by tenant, and the stores'.
+    pub registry: Registry,
+    meter: Arc<Meter>,
+    budgets: Arc<Budgets>,
+    /// In seconds since 1970.
+    pub started: u64,
+}
+
+impl Shared {
+    pub fn new(config: &Config, teams: &Teams) -> Result<Self> {
+        let (mut registry, Teams { rules, store, limits, on_outage, .. }) =
+            (Registry::with_prefix("roundhouse"), teams);
+        teams.register(&mut registry);
+        Ok(Self {
+            captures: Captures::new(),
+            control: Arc::default(),
+            served: Served::new(&mut registry).into(),
+            tgi: TgiMetrics::new().into(),
+            traces: Traces::start(config.traces.as_ref())?.into(),
+            meter: Meter::new(&mut registry).into(),
+            budgets: Budgets::new(rules.clone(), limits.clone(), store.clone(), *on_outage).into(),
+            started: unix_time(),
+            registry,
+        })
+    }
+}
+
 impl Gateway {
-    pub fn new(router: Router, config: &Config, teams: &Teams) -> Result<Self> {
-        let (router, mut registry) = (Arc::new(router), Registry::with_prefix("roundhouse"));
-        let Teams { rules, store, limits, ledger, on_outage, .. } = teams;
+    /// Also puts the config's tenants, keys, limits and prices in force. If it fails, nothing has changed.
+    pub fn open(router: Router, config: &Config, teams: &Teams, shared: Arc<Shared>) -> Result<Self> {
+        shared.captures.configure(config)?;
+        shared.tgi.limit(config.tgi.max_concurrent_requests);
+        let (router, rules) = (Arc::new(router), config.rules());
+        router.take_over(&rules.tenants, config.max_queued_bytes.get());
+        teams.rules.replace(rules);
+
         let models = router.routes.keys().cloned().collect();
-        let access = Arc::new(Access::new(rules.clone(), models, config.borrowed_fallbacks()));
-        let (routed, tgi) = (router.clone(), Arc::new(TgiMetrics::new(config.tgi.max_concurrent_requests)));
+        let access = Arc::new(Access::new(teams.rules.clone(), models, config.borrowed_fallbacks()));
+        let (control, routed) = (shared.control.clone(), router.clone());
         let stack = ServiceBuilder::new()
             // May this tenant use this model?
             .layer(PolicyLayer(access.clone()))
-            // Count the request, however it ends.
-            .layer(PolicyLayer(Arc::new(Meter::new(&mut registry))))
-            // The same under the names that TGI gave them, and its limit on open requests.
-            .layer(PolicyLayer(tgi.clone()))
+            // Make a span of it, if it is traced.
+            .layer(PolicyLayer(shared.traces.clone()))
+            // Count the request, however it ends: by tenant, by backend, and under the names that TGI had.
+            .layer(PolicyLayer(shared.meter.clone()))
+            .layer(PolicyLayer(shared.served.clone()))
+            .layer(PolicyLayer(shared.tgi.clone()))
             // Record what it used, and what that cost.
-            .layer(PolicyLayer(ledger.clone()))
+            .layer(PolicyLayer(teams.ledger.clone()))
             // Hold a seat, and spend from the minute's requests and tokens.
-            .layer(PolicyLayer(Arc::new(Rate { rules: rules.clone(), limits: limits.clone() })))
+            .layer(PolicyLayer(Arc::new(Rate { rules: teams.rules.clone(), limits: teams.limits.clone() })))
             // Pass on only the tokens that the budgets cover. The layers above count no others.
-            .layer(PolicyLayer(Arc::new(Budgets::new(
-                rules.clone(),
-                limits.clone(),
-                store.clone(),
-                *on_outage,
-            ))))
-            // Pick a backend, prepare the prompt for it, and turn its tokens into events.
-            .service_fn(move |request| routed.clone().serve(request));
-        let ignored_fields = Counter::default();
-        registry.register(
-            "requests_with_ignored_fields",
-            "Requests with unknown fields",
-            ignored_fields.clone(),
-        );
-        teams.register(&mut registry);
-        let gateway = Self {
-            access,
-            router,
-            captures: Captures::new(),
-            registry,
-            ignored_fields,
-            tgi,
-            started: unix_time(),
-            rules: rules.clone(),
-            stack: BoxCloneSyncService::new(stack),
-        };
-        gateway.apply(config).map(|()| gateway)
-    }
-
-    /// Puts a config's tenants, keys, limits and prices in force, at the start and at each reload:
-    /// all of them, or none.
-    pub fn apply(&self, config: &Config) -> Result<()> {
-        let (rules, served) = (config.rules(), &self.router.routes);
-        for tenant in &rules.tenants {
-            let mut named = tenant.models.iter().flatten().chain(&tenant.default_model);
-            if let Some(model) = named.find(|model| !served.contains_key(*model)) {
-                bail!(
-                    "the tenant `{}` names the model `{model}`, which takes a restart to be served",
-                    tenant.name
-                );
-            }
-            let unpriced = tenant.unpriced(served.keys(), |model| rules.prices.contains_key(model));
-            ensure!(
-                unpriced.is_none(),
-                "the tenant `{}` has a budget of money, and a model that is served until a restart has no `price`",
-                tenant.name
-            );
-        }
-        self.captures.configure(config)?;
-        self.router.set_tenants(&rules.tenants);
-        self.rules.replace(rules);
-        Ok(())
+            .layer(PolicyLayer(shared.budgets.clone()))
+            // List it as running; pick a backend, prepare the prompt for it, and turn its tokens into events.
+            .service_fn(move |request| control.clone().fly(routed.clone(), request));
+        Ok(Self { access, router, shared, stack: BoxCloneSyncService::new(stack) })
     }
 
     /// Settles which model a request means, and that its caller may use it.
     pub fn route(&self, request: &mut Request) -> Result<Arc<Route>, Error> {
         let routes = &self.router.routes;
+        if let Some(backend) = &request.pinned_backend {
+            let route = routes.get(&request.model).filter(|route| route.uses(backend)).cloned();
+            return route
+                .ok_or_else(|| Error::invalid("model", format!("must be one that uses `{backend}`")));
+        }
         if !routes.contains_key(&request.model) {
             // Ollama's clients add the tag. TGI serves one model, and its clients call that what they like.
             match request.model.strip_suffix(":latest").filter(|name| routes.contains_key(*name)) {
@@ -139,7 +133,11 @@ impl Gateway {
     }
 
     pub async fn serve(&self, request: Request) -> Result<Reply, Error> {
-        self.stack.clone().oneshot(request).await
+        match request.pinned_backend {
+            // The operator is no tenant.
+            Some(_) => Box::pin(self.shared.control.clone().fly(self.router.clone(), request)).await,
+            None => self.stack.clone().oneshot(request).await,
+        }
     }
 }
 

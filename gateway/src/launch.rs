@@ -23,9 +23,8 @@ pub struct Serve {
     /// The address to serve on [default: 127.0.0.1:8000]
     #[arg(long, value_name = "ADDRESS")]
     listen: Option<Address>,
-    /// Serve callers from other machines although there are no keys
-    #[arg(long)]
-    pub no_auth: bool,
+    #[command(flatten)]
+    pub manner: crate::serve::Manner,
     #[command(flatten)]
     engine: NativeSettings,
     #[command(flatten)]

@@ -5,28 +5,33 @@ mod capture;
 mod check;
 mod cli;
 mod config;
+mod control;
 mod drivers;
 mod gateway;
 mod hardware;
 mod hub;
 mod launch;
+mod logs;
 mod metrics;
 mod report;
 mod routing;
 mod serve;
 mod server;
 mod teams;
+mod traces;
 mod wire;
 
+use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::Parser;
-use tracing::Level;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::layer::SubscriberExt;
+use clap::{CommandFactory, Parser};
 
 use crate::cli::{Cli, Command};
+
+/// A request makes hundreds of small allocations, and the system's allocator would take a fifth of its time.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
     match run(Cli::parse()) {
@@ -39,17 +44,25 @@ fn main() -> ExitCode {
 }
 
 fn run(cli: Cli) -> Result<()> {
-    log_to_stderr(cli.log)?;
+    logs::start(cli.log, cli.log_format)?;
+    // Pingora brings a second provider, and rustls would not choose between them.
+    let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
     // Blocking threads tokenize; more of them than cores would only hold more prompts in memory.
     let cores = std::thread::available_parallelism()?.get();
     let runtime =
         tokio::runtime::Builder::new_multi_thread().max_blocking_threads(cores + 2).enable_all().build()?;
     let outcome = runtime.block_on(async {
         match cli.command {
-            Command::Serve(arguments) => serve::serve(arguments.config()?, arguments.no_auth).await,
-            Command::Check { config } => check::check(&config).await,
+            Command::Serve(arguments) => serve::serve(arguments.config()?, arguments.manner).await,
+            Command::Check { config, offline } => check::check(&config, offline).await,
             Command::Keys(arguments) => arguments.run().await,
             Command::Usage(arguments) => arguments.run().await,
+            Command::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "roundhouse", &mut script);
+                Ok(std::io::stdout().write_all(&script)?)
+            }
+            Command::Schema => Ok(std::io::stdout().write_all(config::SCHEMA.as_bytes())?),
             Command::Doctor => tokio::task::spawn_blocking(hardware::doctor).await?,
             Command::Bench(arguments) => tokio::task::spawn_blocking(|| arguments.run()).await?,
         }
@@ -57,13 +70,4 @@ fn run(cli: Cli) -> Result<()> {
     // A model may still be loading.
     runtime.shutdown_background();
     outcome
-}
-
-/// Only our own lines: a library's may hold a header or a body.
-fn log_to_stderr(level: Level) -> Result<()> {
-    let lines =
-        tracing_subscriber::fmt::layer().with_ansi(false).with_target(false).with_writer(std::io::stderr);
-    let subscriber =
-        tracing_subscriber::registry().with(lines).with(Targets::new().with_target("roundhouse", level));
-    Ok(tracing::subscriber::set_global_default(subscriber)?)
 }

@@ -91,6 +91,7 @@ pub(crate) const CANCELLED: &str = "cancelled";
 pub(crate) fn outcome(error: Option<&Error>) -> &'static str {
     match error.map(|error| error.kind) {
         None => "done",
+        Some(ErrorKind::Cancelled) => CANCELLED,
         Some(ErrorKind::RateLimited | ErrorKind::BudgetSpent | ErrorKind::Overloaded) => "limited",
         Some(kind) if kind.is_callers_fault() => "refused",
         Some(_) => "failed",

@@ -92,6 +92,13 @@ impl Rulebook {
         !edition.is_open && edition.tenants.contains_key(name)
     }
 
+    /// In the order of their names.
+    pub fn tenants(&self) -> Vec<Arc<Tenant>> {
+        let mut tenants = Vec::from_iter(self.current().tenants.values().cloned());
+        tenants.sort_unstable_by(|a, b| a.name.cmp(&b.name));
+        tenants
+    }
+
     pub(crate) fn current(&self) -> Arc<Edition> {
         self.0.read().unwrap_or_else(PoisonError::into_inner).clone()
     }

@@ -72,8 +72,13 @@ impl Passages {
             Some(_) => passages.iter().map(|passage| passage.ids.len()).sum(),
             None => request.prompts.iter().map(|prompt| asked + estimate(prompt)).sum(),
         };
-        let encoding =
-            Encoding { offer: offer.clone(), query, passages, may_truncate: request.truncate.is_some() };
+        let encoding = Encoding {
+            offer: offer.clone(),
+            query,
+            passages,
+            may_truncate: request.truncate.is_some(),
+            trace: request.trace.clone(),
+        };
         Ok(Plan { encoding: Some(encoding), prompt_tokens, ..Plan::default() })
     }
 }

@@ -175,6 +175,7 @@ impl Draft {
         let usual =
             Sampling { top_k: if offer.lacks_top_k { 0 } else { request.usual.top_k }, ..request.usual };
         let generation = Generation {
+            trace: self.request.trace.clone(),
             offer: offer.clone(),
             adapter: model.settings.adapter.clone(),
             input,

@@ -20,6 +20,7 @@ pub struct Encoding {
     pub passages: Arc<[Passage]>,
     /// An engine that tokenizes may cut a passage that is too long.
     pub may_truncate: bool,
+    pub trace: Option<Arc<crate::Trace>>,
 }
 
 #[derive(Clone, Debug, Default)]

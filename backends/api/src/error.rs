@@ -30,6 +30,8 @@ pub enum ErrorKind {
     /// A finished reply lacks the form that was asked for. The engine may be well.
     InvalidOutput,
     Timeout,
+    /// By the operator.
+    Cancelled,
     Internal,
 }
 

@@ -53,6 +53,7 @@ pub struct Generation {
     pub logprobs: Option<u8>,
     pub prompt_logprobs: bool,
     pub cache_salt: Arc<str>,
+    pub trace: Option<Arc<crate::Trace>>,
     pub forwarded: Arc<Map<String, Value>>,
 }
 

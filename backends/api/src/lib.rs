@@ -12,6 +12,7 @@ mod generation;
 mod grammar;
 mod request;
 mod sampling;
+mod trace;
 
 pub use backend::{Backend, Habits, KvLoad, Level, Load, Offer, Rendering, Status};
 pub use conversation::{Conversation, Image, Message, Role, ToolCall, ToolChoice};
@@ -22,3 +23,4 @@ pub use generation::{Alternative, CallPiece, Counts, Generation, Input, Output, 
 pub use grammar::{Constraint, Grammar, Vocabulary};
 pub use request::{Allowance, Ask, Caller, Headroom, Prompt, Rates, Request, Standing};
 pub use sampling::{Sampling, SamplingOverrides};
+pub use trace::Trace;

@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::{Constraint, Conversation, Error, Sampling, SamplingOverrides, Task};
+use crate::{Constraint, Conversation, Error, Sampling, SamplingOverrides, Task, Trace};
 
 /// Who is asking.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -108,6 +108,9 @@ pub struct Request {
     pub model: String,
     /// Fallbacks that this caller may not use.
     pub barred_backends: Vec<String>,
+    /// The only backend to use, for an operator who tries it.
+    pub pinned_backend: Option<String>,
+    pub trace: Option<Arc<Trace>>,
     pub ask: Ask,
     pub prompts: Vec<Prompt>,
     /// A text of more tokens, or of more than the context takes, is cut: a prompt keeps its end, and a

@@ -17,7 +17,7 @@ use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy;
 use hyper_util::client::legacy::connect::{HttpConnector, dns::Name};
 use hyper_util::rt::{TokioExecutor, TokioTimer};
-use roundhouse_api::{Error, ErrorKind};
+use roundhouse_api::{Error, ErrorKind, Trace};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::time::timeout;
@@ -80,7 +80,7 @@ impl Client {
         body: Option<&Value>,
     ) -> Result<(StatusCode, Bytes), Error> {
         let answer = async {
-            let (status, reply) = self.send(path, body).await?;
+            let (status, reply) = self.send(path, body, None).await?;
             Ok((status, collect(reply).await?))
         };
         let wait = QUERY_TIMEOUT.max(self.endpoint.connect_timeout);
@@ -88,8 +88,13 @@ impl Client {
     }
 
     /// A job whose reply comes whole, with any status. The caller bounds the wait.
-    pub(crate) async fn work(&self, path: &str, body: &Value) -> Result<(StatusCode, Bytes), Error> {
-        let (status, reply) = self.send(path, Some(body)).await?;
+    pub(crate) async fn work(
+        &self,
+        path: &str,
+        body: &Value,
+        trace: Option<&Trace>,
+    ) -> Result<(StatusCode, Bytes), Error> {
+        let (status, reply) = self.send(path, Some(body), trace).await?;
         Ok((status, collect(reply).await?))
     }
 
@@ -98,8 +103,9 @@ impl Client {
         &self,
         path: &str,
         body: Value,
+        trace: Option<&Trace>,
     ) -> Result<impl Stream<Item = Result<String, Error>> + Unpin + use<>, Error> {
-        let (status, reply) = self.send(path, Some(&body)).await?;
+        let (status, reply) = self.send(path, Some(&body), trace).await?;
         if !status.is_success() {
             return Err(refusal(self, Some(status.as_u16()), &collect(reply).await?));
         }
@@ -112,13 +118,24 @@ impl Client {
         }))
     }
 
-    async fn send(&self, path: &str, body: Option<&Value>) -> Result<(StatusCode, Incoming), Error> {
+    async fn send(
+        &self,
+        path: &str,
+        body: Option<&Value>,
+        trace: Option<&Trace>,
+    ) -> Result<(StatusCode, Incoming), Error> {
         let mut request = Request::builder()
             .method(if body.is_some() { Method::POST } else { Method::GET })
             .uri(self.endpoint.locate(path))
             .body(Full::new(body.and_then(|body| serde_json::to_vec(body).ok()).unwrap_or_default().into()))
             .map_err(|_| bad_backend("the model's name cannot be part of a URL"))?;
         *request.headers_mut() = self.endpoint.headers.clone();
+        let traced = trace.into_iter().flat_map(|trace| {
+            [("traceparent", Some(trace.parent_header())), ("tracestate", trace.state.clone())]
+        });
+        for (name, value) in traced.filter_map(|(name, value)| Some((name, value?.try_into().ok()?))) {
+            request.headers_mut().insert(name, value);
+        }
         let response = self.http.request(request).await.map_err(|error| {
             let kind = if error.is_connect() { ErrorKind::Unreachable } else { ErrorKind::BadBackend };
             let cause = anyhow::Error::new(error).root_cause().to_string();

@@ -76,7 +76,7 @@ async fn batch(client: &Client, job: &Encoding, passages: &[Passage]) -> Result<
         body["use_activation"] = false.into();
     }
 
-    let (status, reply) = client.work(path, &body).await?;
+    let (status, reply) = client.work(path, &body, job.trace.as_deref()).await?;
     let reply = match status.as_u16() {
         200 if reply.trim_ascii_start().starts_with(b"[") => {
             Reply { data: parse(&reply)?, embeddings: vec![], usage: Value::Null, prompt_eval_count: None }

@@ -113,7 +113,10 @@ impl Backend for Remote {
     async fn generate(&self, job: Generation) -> Result<Outputs, Error> {
         let writer = self.writer(&job)?;
         let form = writer.form;
-        let lines = self.client.lines(&with_model(form.path, &job.offer.model), writer.body()?).await?;
+        let lines = self
+            .client
+            .lines(&with_model(form.path, &job.offer.model), writer.body()?, job.trace.as_deref())
+            .await?;
         stream::outputs(self.client.clone(), form, job, lines).await
     }
 

@@ -16,6 +16,7 @@ fn forms() -> impl Iterator<Item = (&'static str, &'static Form)> {
 
 fn job(level: Level) -> Generation {
     Generation {
+        trace: None,
         offer: Arc::new(Offer { context: Some(64), ..Offer::default() }),
         adapter: None,
         input: match level {

@@ -1,7 +1,9 @@
 //! `roundhouse.toml`. Every fault in it is reported with its line.
 
 mod clients;
+mod faults;
 mod models;
+mod operation;
 mod tenants;
 #[cfg(test)]
 mod tests;
@@ -10,27 +12,34 @@ mod values;
 
 use std::collections::BTreeMap;
 use std::num::{NonZeroU32, NonZeroUsize};
-use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow};
-
+use anyhow::{Context, Result};
 use roundhouse_policies::{LimitsUrl, OnOutage, Price, StoreUrl};
 use serde::Deserialize;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue, Deserializer, ValueDeserializer};
 
 pub use self::clients::{ImageHost, TgiLimits};
+pub use self::faults::{Fault, suggestion};
 pub use self::models::{CanaryEntry, ModelEntry};
+pub use self::operation::{TlsEntry, TracesEntry};
 use self::tenants::{OidcEntry, TenantEntry};
 pub use self::values::{Address, Text, parsed};
 use crate::drivers::{Driver, UnknownEngine};
+
+/// A test holds it to the keys that are read here.
+pub const SCHEMA: &str = include_str!("schema.json");
 
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     pub listen: Address,
     pub metrics_listen: Option<Address>,
+    pub tls: Option<TlsEntry>,
+    pub h2c: bool,
+    pub traces: Option<TracesEntry>,
+    pub audit_log: Option<Text>,
     pub admin_key: Option<Spanned<Text>>,
     #[serde(deserialize_with = "parsed")]
     pub unknown_fields: Option<UnknownFields>,
@@ -64,9 +73,9 @@ pub struct Config {
     /// `None` if it stands for a command line.
     #[serde(skip)]
     pub file: Option<PathBuf>,
-    /// What the file says that a reload cannot change.
+    /// The file without its tenants and prices, by which a reload tells what has changed.
     #[serde(skip)]
-    pub fixed: toml::Table,
+    pub written: toml::Table,
 }
 
 impl Default for Config {
@@ -74,6 +83,10 @@ impl Default for Config {
         Self {
             listen: Address::default(),
             metrics_listen: None,
+            tls: None,
+            h2c: false,
+            traces: None,
+            audit_log: None,
             admin_key: None,
             unknown_fields: None,
             max_body_bytes: const { NonZeroUsize::new(16 << 20).unwrap() },
@@ -95,7 +108,7 @@ impl Default for Config {
             folder: PathBuf::new(),
             engine: None,
             file: None,
-            fixed: toml::Table::new(),
+            written: toml::Table::new(),
         }
     }
 }
@@ -118,28 +131,6 @@ impl std::str::FromStr for UnknownFields {
     }
 }
 
-/// What is wrong, and at which bytes of the file.
-pub struct Fault(Option<Range<usize>>, String);
-
-impl Fault {
-    pub fn at<T>(place: &Spanned<T>, message: impl Into<String>) -> Self {
-        Self(Some(place.span()), message.into())
-    }
-}
-
-impl From<toml::de::Error> for Fault {
-    /// Without the offending text, which may be a key.
-    fn from(error: toml::de::Error) -> Self {
-        let message = match error.message().rsplit_once(", expected ") {
-            Some((found, expected)) if found.starts_with("invalid type: ") => {
-                format!("the value should be {expected}")
-            }
-            _ => error.message().to_owned(),
-        };
-        Self(error.span(), message)
-    }
-}
-
 impl Config {
     pub fn read(path: &Path) -> Result<Self> {
         let text =
@@ -150,17 +141,10 @@ impl Config {
     }
 
     fn parse(text: &str) -> Result<Self> {
-        Self::from_toml(text).map_err(|Fault(place, message)| match place {
-            Some(place) => anyhow!(
-                "line {}: {message}",
-                1 + text.bytes().take(place.start).filter(|byte| *byte == b'\n').count()
-            ),
-            None => anyhow!(message),
-        })
+        faults::read_or_list(text, Self::from_toml)
     }
 
-    fn from_toml(text: &str) -> Result<Self, Fault> {
-        let document = DeTable::parse(text)?;
+    fn from_toml(document: &Spanned<DeTable>) -> Result<Self, Fault> {
         let mut config = Self::deserialize(Deserializer::from(document.clone()))?;
         let backends = document.get_ref().get("backends").and_then(|backends| backends.get_ref().as_table());
         for (name, entry) in backends.into_iter().flatten() {
@@ -173,20 +157,18 @@ impl Config {
             config.backends.insert(name.get_ref().to_string(), Driver::from_config(&driver, settings)?);
         }
         config.validate()?;
-        Ok(Self { fixed: fixed_part(document)?, ..config })
+        Ok(Self { written: written(document.clone())?, ..config })
     }
 }
 
-fn fixed_part(mut document: Spanned<DeTable>) -> Result<toml::Table, Fault> {
-    for key in ["tenants", "admin_key", "anonymous_tenant", "oidc"] {
-        document.get_mut().remove(key);
-    }
-    let mut fixed = toml::Table::deserialize(Deserializer::from(document))?;
-    let models = fixed.get_mut("models").and_then(toml::Value::as_table_mut);
+fn written(mut document: Spanned<DeTable>) -> Result<toml::Table, Fault> {
+    document.get_mut().remove("tenants");
+    let mut written = toml::Table::deserialize(Deserializer::from(document))?;
+    let models = written.get_mut("models").and_then(toml::Value::as_table_mut);
     for (_, model) in models.into_iter().flatten() {
         model.as_table_mut().map(|model| model.remove("price"));
     }
-    Ok(fixed)
+    Ok(written)
 }
 
 fn read_later<'de, D: serde::Deserializer<'de>>(input: D) -> Result<BTreeMap<String, Driver>, D::Error> {

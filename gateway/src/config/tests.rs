@@ -70,6 +70,21 @@ fn a_fault_is_named_with_its_line_and_without_any_key() {
 }
 
 #[test]
+fn each_fault_is_listed_with_a_suggestion_and_none_that_only_follows_from_another() {
+    let edits =
+        [("listen", "lisen"), ("url", "ulr"), ("[\"local\"]", "[\"Local\"]"), ("models = [", "modles = [")];
+    let error =
+        Config::parse(&edits.iter().fold(CLEAN.to_owned(), |text, (from, to)| text.replace(from, to)));
+    let expected = [
+        "line 1: unknown field `lisen`; did you mean `listen`?",
+        "line 8: unknown field `ulr`; did you mean `url`?",
+        "line 10: there is no backend `Local`; did you mean `local`?",
+        "line 15: unknown field `modles`; did you mean `models`?",
+    ];
+    assert_eq!(error.err().unwrap().to_string(), expected.join("\n"));
+}
+
+#[test]
 fn a_mutated_file_never_panics() {
     let mut rng = fastrand::Rng::with_seed(1);
     let refused = (0..2000).filter(|_| {

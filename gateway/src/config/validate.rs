@@ -39,6 +39,9 @@ pub(super) fn look_up<T>(
     if known.contains_key(name.get_ref()) {
         return Ok(());
     }
+    if let Some(advice) = super::suggestion(name.get_ref(), known.keys().map(String::as_str)) {
+        return Err(Fault::at(name, format!("there is no {kind} `{name}`{advice}")));
+    }
     let names = Vec::from_iter(known.keys().take(MAX_LISTED).cloned()).join(", ");
     let known = match known.len() {
         0 => "none".to_owned(),

@@ -1,5 +1,6 @@
 //! `/metrics`: the policies' counters, and what each backend says at this moment.
 
+mod served;
 mod tgi;
 
 use prometheus_client::encoding::prometheus_text::encode;
@@ -7,13 +8,18 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
+use roundhouse_api::{Error, ErrorKind};
 
+pub use self::served::Served;
 pub use self::tgi::TgiMetrics;
 use crate::gateway::Gateway;
 
 type ByBackend<M> = Family<[(&'static str, String); 1], M>;
 
-pub async fn render(gateway: &Gateway) -> Result<String, std::fmt::Error> {
+pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
+
+/// Unless `is_whole`, it leaves out TGI's names, and the series by tenant, of which there may be very many.
+pub async fn render(gateway: &Gateway, is_whole: bool) -> Result<String, Error> {
     let mut registry = Registry::with_prefix("roundhouse_backend");
     let mut gauge = |name, help| {
         let family = ByBackend::<Gauge>::default();
@@ -21,6 +27,7 @@ pub async fn render(gateway: &Gateway) -> Result<String, std::fmt::Error> {
         family
     };
     let up = gauge("up", "Whether the backend answers");
+    let drained = gauge("drained", "Whether an operator has drained the backend");
     let engines = gauge("engines", "Engines of the backend that are in rotation");
     let seated = gauge("in_flight", "Sequences that this gateway has on the backend");
     let running = gauge("running", "Sequences that hold KV");
@@ -59,6 +66,7 @@ pub async fn render(gateway: &Gateway) -> Result<String, std::fmt::Error> {
             drafted.get_or_create(&label).inc_by(load.drafted);
             confirmed.get_or_create(&label).inc_by(load.confirmed);
         }
+        add(&drained, pool.is_drained().into());
         add(&up, members.iter().any(|member| member.answers()).into());
         add(&engines, members.iter().filter(|member| member.is_in_rotation()).count());
     }
@@ -71,9 +79,14 @@ pub async fn render(gateway: &Gateway) -> Result<String, std::fmt::Error> {
             withdrawn.get_or_create(&[("model", name.clone())]).set(is_withdrawn.into());
         }
     }
-    let mut text = String::new();
-    for registry in [&gateway.registry, &gateway.router.counters.registry, &registry, &canaries] {
-        encode(&mut text, registry)?;
-    }
-    gateway.tgi.write(&mut text, all_waiting, all_running).map(|()| text)
+    let (shared, mut text) = (&gateway.shared, String::new());
+    let registries = [&shared.served.registry, &gateway.router.counters.registry, &registry, &canaries];
+    let mut write = || {
+        let mut registries = is_whole.then_some(&shared.registry).into_iter().chain(registries);
+        registries.try_for_each(|registry| encode(&mut text, registry))?;
+        if is_whole { shared.tgi.write(&mut text, all_waiting, all_running) } else { Ok(()) }
+    };
+    tokio::task::block_in_place(&mut write)
+        .map_err(|error| Error::new(ErrorKind::Internal, error.to_string()))?;
+    Ok(text)
 }

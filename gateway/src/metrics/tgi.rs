@@ -3,6 +3,7 @@
 use std::fmt::Write;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use prometheus_client::encoding::prometheus_text::encode;
@@ -12,7 +13,6 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 use roundhouse_api::{Ask, Delays, Error, ErrorKind, Event, Reply, Request, Usage};
 use roundhouse_policies::{Flow, Permit, Policy};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 const FAILURES: [&str; 3] = ["validation", "overloaded", "generation"];
 /// TGI makes room for so many tokens of a reply at a time.
@@ -21,10 +21,11 @@ const ROUND: usize = 1024;
 pub struct TgiMetrics {
     registry: Registry,
     series: Arc<Series>,
-    open: Option<Arc<Semaphore>>,
+    max_open: AtomicUsize,
 }
 
 struct Series {
+    open: AtomicUsize,
     requests: Counter,
     successes: Counter,
     failures: [Counter; FAILURES.len()],
@@ -36,7 +37,7 @@ struct Series {
 }
 
 impl TgiMetrics {
-    pub fn new(max_open: Option<NonZeroUsize>) -> Self {
+    pub fn new() -> Self {
         let mut registry = Registry::with_prefix("tgi");
         let [queue_size, batch_size, batch_tokens] = [
             ("queue_size", "Sequences that wait for an engine"),
@@ -58,11 +59,23 @@ impl TgiMetrics {
         });
         let sizes = ["input_length", "generated_tokens", "max_new_tokens"]
             .map(|name| histogram(name, "In tokens", exponential_buckets(1.0, 2.0, 21)));
-        let (requests, successes, failures) = Default::default();
-        let series =
-            Series { requests, successes, failures, queue_size, batch_size, batch_tokens, durations, sizes };
-        let open = max_open.map(|most| Arc::new(Semaphore::new(most.get().min(Semaphore::MAX_PERMITS))));
-        Self { registry, series: series.into(), open }
+        let (open, requests, successes, failures) = Default::default();
+        let series = Series {
+            open,
+            requests,
+            successes,
+            failures,
+            queue_size,
+            batch_size,
+            batch_tokens,
+            durations,
+            sizes,
+        };
+        Self { registry, series: series.into(), max_open: usize::MAX.into() }
+    }
+
+    pub fn limit(&self, max_open: Option<NonZeroUsize>) {
+        self.max_open.store(max_open.map_or(usize::MAX, NonZeroUsize::get), Relaxed);
     }
 
     /// A request that could not be decoded.
@@ -96,13 +109,16 @@ impl Policy for TgiMetrics {
             return Ok(None);
         }
         self.series.requests.inc();
-        let place = self.open.clone().map(Semaphore::try_acquire_owned).transpose().map_err(|_| {
-            self.series.failures[1].inc();
-            Error::new(ErrorKind::Overloaded, "the server is full (`max_concurrent_requests`)")
-        })?;
+        let most = self.max_open.load(Relaxed);
+        self.series.open.fetch_update(Relaxed, Relaxed, |open| (open < most).then_some(open + 1)).map_err(
+            |_| {
+                self.series.failures[1].inc();
+                Error::new(ErrorKind::Overloaded, "the server is full (`max_concurrent_requests`)")
+            },
+        )?;
         let (usage, delays) = Default::default();
         let (series, began, max_tokens) = (self.series.clone(), Instant::now(), request.max_tokens);
-        Ok(Some(Watch { series, began, max_tokens, usage, delays, held: 0, _place: place }))
+        Ok(Some(Watch { series, began, max_tokens, usage, delays, held: 0 }))
     }
 }
 
@@ -114,7 +130,6 @@ pub struct Watch {
     delays: Delays,
     /// Its part of the batch's tokens.
     held: i64,
-    _place: Option<OwnedSemaphorePermit>,
 }
 
 impl Permit for Watch {
@@ -166,6 +181,7 @@ impl Permit for Watch {
 
 impl Drop for Watch {
     fn drop(&mut self) {
+        self.series.open.fetch_sub(1, Relaxed);
         self.series.batch_tokens.dec_by(self.held);
     }
 }

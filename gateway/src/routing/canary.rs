@@ -16,7 +16,7 @@ const FEWEST: usize = 20;
 const OPENING_BYTES: usize = 256;
 
 pub(super) struct Canary {
-    weight: f64,
+    pub(super) weight: f64,
     max_error_rate: f64,
     failed: Mutex<VecDeque<bool>>,
     withdrawn: AtomicBool,

@@ -9,6 +9,7 @@ type Labelled<const N: usize> = Family<[(&'static str, String); N], Counter>;
 pub struct Counters {
     pub registry: Registry,
     attempts: Labelled<3>,
+    retries: Labelled<2>,
     continuations: Labelled<1>,
     shadows: Labelled<2>,
 }
@@ -25,7 +26,13 @@ impl Counters {
         );
         registry.register("continuations", "Replies that another backend took over", continuations.clone());
         registry.register("shadow_requests", "Mirrored requests, by how they compared", shadows.clone());
-        Self { registry, attempts, continuations, shadows }
+        let retries = Labelled::default();
+        registry.register(
+            "retries",
+            "Attempts on a backend after which another was allowed",
+            retries.clone(),
+        );
+        Self { registry, attempts, retries, continuations, shadows }
     }
 
     pub(super) fn attempt(&self, model: &str, backend: &str, outcome: &str) {
@@ -36,6 +43,10 @@ impl Counters {
                 ("outcome", outcome.into()),
             ])
             .inc();
+    }
+
+    pub(super) fn retry(&self, model: &str, backend: &str) {
+        self.retries.get_or_create(&[("model", model.into()), ("backend", backend.into())]).inc();
     }
 
     pub(super) fn continuation(&self, model: &str) {

@@ -1,7 +1,7 @@
 //! One engine: what it offers, whether it is well, how busy it is, and which prompts it has seen.
 
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
 use roundhouse_api::{Backend, Error, ErrorKind, Load, Offer};
@@ -17,8 +17,8 @@ pub struct Member {
     pub(super) name: Arc<str>,
     pub(super) address: Option<SocketAddr>,
     pub backend: Arc<dyn Backend>,
-    /// Which queue its requests wait in.
-    pub(super) line: usize,
+    /// Its pool's.
+    line: Arc<AtomicUsize>,
     max_concurrent: Option<usize>,
     /// Sequences on it, and in the queue for it. They change only under the queue's lock.
     pub(super) seated: AtomicUsize,
@@ -44,7 +44,7 @@ impl Member {
         name: Arc<str>,
         address: Option<SocketAddr>,
         backend: Arc<dyn Backend>,
-        line: usize,
+        line: Arc<AtomicUsize>,
         max_concurrent: Option<usize>,
         changed: Arc<Notify>,
     ) -> Self {
@@ -149,8 +149,20 @@ impl Member {
         self.seated() + lock(&self.state).foreign
     }
 
+    /// Why its last probe failed.
+    pub fn failure(&self) -> Option<Error> {
+        lock(&self.state).failure.clone()
+    }
+
+    pub(super) fn line(&self) -> usize {
+        self.line.load(SeqCst)
+    }
+
+    pub fn capacity(&self) -> Option<usize> {
+        self.max_concurrent.or_else(|| lock(&self.state).offer.as_ref()?.slots)
+    }
+
     pub(super) fn free_seats(&self) -> usize {
-        let seats = self.max_concurrent.or_else(|| lock(&self.state).offer.as_ref()?.slots);
-        seats.unwrap_or(usize::MAX).saturating_sub(self.seated())
+        self.capacity().unwrap_or(usize::MAX).saturating_sub(self.seated())
     }
 }

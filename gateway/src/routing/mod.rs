@@ -18,6 +18,7 @@ mod shortlist;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result};
@@ -39,57 +40,96 @@ use crate::config::Config;
 pub struct Router {
     pub pools: BTreeMap<String, Arc<Pool>>,
     pub routes: BTreeMap<String, Arc<Route>>,
-    pub counters: Counters,
+    pub counters: Arc<Counters>,
     seats: Arc<Seats>,
     /// Fires when an engine comes, goes or changes, so that waiting requests look again.
     changed: Arc<Notify>,
+    /// For each backend, the queue that its requests are to wait in, and a local one's model.
+    lines: BTreeMap<String, usize>,
+    folders: BTreeMap<String, PathBuf>,
+    written: toml::Table,
 }
 
 impl Router {
-    /// Downloads and loads all that the config names, and probes each engine once.
-    pub async fn load(config: &Config) -> Result<Self> {
+    /// Downloads and loads all that the config names, and probes each engine once. What `old` has under the same
+    /// settings is kept, with its requests, its health and its caches. Until [`Self::take_over`], `old` notices nothing.
+    pub async fn load(config: &Config, old: Option<&Self>) -> Result<Self> {
         let found = match &config.engine {
             Some(engine) => Some(engine.discover().await?),
             None => None,
         };
-        let max_queued_bytes = config.max_queued_bytes.get();
         let config = found.as_ref().unwrap_or(config);
-        let mut folders = BTreeMap::new();
+        let unchanged = |kind: &str, name: &str| {
+            let [theirs, ours] = [&old?.written, &config.written].map(|written| written.get(kind)?.get(name));
+            old.filter(|_| theirs == ours)
+        };
+        let (mut pools, mut folders, mut drivers) = (BTreeMap::new(), BTreeMap::new(), Vec::new());
         for (name, driver) in &config.backends {
-            folders.extend(driver.fetch(&config.folder).await?.map(|folder| (name.clone(), folder)));
+            let folder = match unchanged("backends", name) {
+                Some(old) => {
+                    pools.insert(name.clone(), old.pools[name].clone());
+                    old.folders.get(name).cloned()
+                }
+                None => {
+                    let folder = driver.fetch(&config.folder).await?;
+                    drivers.push((name.clone(), driver.clone(), folder.clone()));
+                    folder
+                }
+            };
+            folders.extend(folder.map(|folder| (name.clone(), folder)));
         }
-        let (drivers, own_folders, base) = (config.backends.clone(), folders.clone(), config.folder.clone());
+        let base = config.folder.clone();
         // One after the other, so that each sees the memory that the others have left.
         let opened = spawn_blocking(move || {
-            let open = drivers.into_iter().map(|(name, driver)| {
-                let opened = driver.open(&base, own_folders.get(&name).map(PathBuf::as_path));
-                Ok((opened.with_context(|| format!("backend `{name}`"))?, name))
+            let open = drivers.into_iter().map(|(name, driver, folder)| {
+                Ok((
+                    driver.open(&base, folder.as_deref()).with_context(|| format!("backend `{name}`"))?,
+                    name,
+                ))
             });
             open.collect::<Result<Vec<_>>>()
         });
-        let mut models = BTreeMap::new();
-        for (name, entry) in &config.models {
-            let loaded = route::load_models(config, entry.get_ref(), &folders).await;
+        let (mut routes, mut models) = (BTreeMap::new(), BTreeMap::new());
+        for (name, entry) in config.models.iter().map(|(name, entry)| (name, entry.get_ref())) {
+            let is_intact = entry.all_backends().all(|backend| pools.contains_key(backend.get_ref()));
+            if let Some(old) = unchanged("models", name).filter(|_| is_intact) {
+                routes.insert(name.clone(), old.routes[name].clone());
+                continue;
+            }
+            let loaded = route::load_models(config, entry, &folders).await;
             models.insert(name, loaded.with_context(|| format!("model `{name}`"))?);
         }
 
-        let (changed, lines) = (Arc::<Notify>::default(), lines(config));
+        let lasting = old.map(|old| (old.counters.clone(), old.seats.clone(), old.changed.clone()));
+        let (counters, seats, changed) =
+            lasting.unwrap_or_else(|| (Counters::new().into(), Arc::default(), Arc::default()));
         let pool = |((settings, opener), name): (_, String)| {
-            (name.clone(), Pool::new(&name, lines[&*name], settings, opener, changed.clone()))
+            let predecessor = old.and_then(|old| old.pools.get(&name));
+            Pool::new(&name, settings, opener, changed.clone(), predecessor.map(|pool| &**pool))
         };
-        let pools = BTreeMap::from_iter(opened.await??.into_iter().map(pool));
-        join_all(pools.values().map(Pool::start)).await;
-        let route = |(name, models): (&String, _)| {
-            (name.clone(), Arc::new(Route::new(config.models[name].get_ref(), &pools, models)))
-        };
-        let routes = models.into_iter().map(route).collect();
-        let seats = Arc::new(Seats::new(lines.values().max().map_or(0, |last| last + 1), max_queued_bytes));
-        Ok(Self { pools, routes, counters: Counters::new(), seats, changed })
+        let new = Vec::from_iter(opened.await??.into_iter().map(pool));
+        join_all(new.iter().map(Pool::start)).await;
+        pools.extend(new.into_iter().map(|pool| (pool.name.to_string(), pool)));
+        for (name, models) in models {
+            routes.insert(name.clone(), Route::new(config.models[name].get_ref(), &pools, models).into());
+        }
+        Ok(Self {
+            pools,
+            routes,
+            counters,
+            seats,
+            changed,
+            lines: lines(config),
+            folders,
+            written: config.written.clone(),
+        })
     }
 
-    /// Their weights and their places in the queue.
-    pub fn set_tenants(&self, tenants: &[Tenant]) {
-        self.seats.set_tenants(tenants);
+    /// Gives the queue these tenants' weights and this config's lines. Waiting requests then find their new ones.
+    pub fn take_over(&self, tenants: &[Tenant], max_queued_bytes: usize) {
+        self.seats.configure(self.lines.len(), max_queued_bytes, tenants);
+        self.pools.iter().for_each(|(name, pool)| pool.line.store(self.lines[name], SeqCst));
+        self.changed.notify_waiters();
     }
 
     /// Fails if an engine in this process has died, which only a restart mends. A remote one that is
@@ -120,8 +160,8 @@ impl Router {
 }
 
 /// Numbers each group of backends that models connect. Tenants compete only within one.
-fn lines(config: &Config) -> BTreeMap<&str, usize> {
-    let mut lines = BTreeMap::from_iter(config.backends.keys().map(String::as_str).zip(0..));
+fn lines(config: &Config) -> BTreeMap<String, usize> {
+    let mut lines = BTreeMap::from_iter(config.backends.keys().cloned().zip(0..));
     for entry in config.models.values() {
         let joined =
             Vec::from_iter(entry.get_ref().all_backends().map(|name| lines[name.get_ref().as_str()]));
@@ -131,6 +171,6 @@ fn lines(config: &Config) -> BTreeMap<&str, usize> {
 }
 
 /// No lock here is held over anything that could leave its data half changed.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

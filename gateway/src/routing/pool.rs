@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::net::{SocketAddr, ToSocketAddrs};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -28,7 +29,9 @@ pub struct PoolSettings {
 
 pub struct Pool {
     pub name: Arc<str>,
-    pub(super) line: usize,
+    /// Which queue its requests wait in.
+    pub(super) line: Arc<AtomicUsize>,
+    is_drained: Arc<AtomicBool>,
     pub settings: PoolSettings,
     open: Opener,
     /// An error only until the name first resolves.
@@ -37,16 +40,29 @@ pub struct Pool {
 }
 
 impl Pool {
+    /// `predecessor` is the one of this name that a reload replaces. What is drained stays so.
     pub fn new(
         name: &str,
-        line: usize,
         settings: PoolSettings,
         open: Opener,
         changed: Arc<Notify>,
+        predecessor: Option<&Self>,
     ) -> Arc<Self> {
+        let (line, is_drained) =
+            predecessor.map(|old| (old.line.clone(), old.is_drained.clone())).unwrap_or_default();
         let members =
             Mutex::new(Err(Error::new(ErrorKind::Unreachable, "the engine's host name has no address")));
-        Arc::new(Self { name: name.into(), line, settings, open, members, changed })
+        Arc::new(Self { name: name.into(), line, is_drained, settings, open, members, changed })
+    }
+
+    /// While it is drained, it finishes its requests and gets no more.
+    pub fn drain(&self, is_on: bool) {
+        self.is_drained.store(is_on, SeqCst);
+        self.changed.notify_waiters();
+    }
+
+    pub fn is_drained(&self) -> bool {
+        self.is_drained.load(SeqCst)
     }
 
     pub fn members(&self) -> Result<Arc<[Arc<Member>]>, Error> {
@@ -85,7 +101,7 @@ impl Pool {
                     self.name.clone(),
                     address,
                     backend,
-                    self.line,
+                    self.line.clone(),
                     seats,
                     self.changed.clone(),
                 ));
@@ -163,7 +179,7 @@ pub(super) mod tests {
     }
 
     pub fn member(seats: usize) -> Arc<Member> {
-        Arc::new(Member::new("a".into(), None, Arc::new(Dead), 0, Some(seats), Arc::default()))
+        Arc::new(Member::new("a".into(), None, Arc::new(Dead), Arc::default(), Some(seats), Arc::default()))
     }
 
     /// C22
@@ -176,7 +192,7 @@ pub(super) mod tests {
                 probe_every: Duration::from_secs(1),
                 is_local,
             };
-            let pool = Pool::new("a", 0, settings, Box::new(|_| Arc::new(Dead)), Arc::default());
+            let pool = Pool::new("a", settings, Box::new(|_| Arc::new(Dead)), Arc::default(), None);
             pool.start().await;
             assert_eq!(pool.local_health().await.is_err(), is_local);
         }

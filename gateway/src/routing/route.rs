@@ -7,7 +7,8 @@ use std::sync::{Arc, Mutex};
 use anyhow::Result;
 use futures::{StreamExt, stream};
 use roundhouse_adapt::{Facts, Model};
-use roundhouse_api::{Delays, Error, Event, Reply, Request};
+use roundhouse_api::{Delays, Error, Event, Reply, Request, Task};
+use serde_json::{Value, json};
 use tokio::task::spawn_blocking;
 
 use super::Pool;
@@ -123,6 +124,28 @@ impl Route {
             continuations: entry.continuations.unwrap_or(1),
             forward_fields: entry.forward_fields.clone(),
         }
+    }
+
+    pub(super) fn targets(&self) -> impl Iterator<Item = &Target> {
+        let on_trial =
+            self.canary.iter().map(|(target, _)| target).chain(self.shadow.iter().map(|(target, _)| target));
+        self.backends.iter().chain(&self.fallbacks).chain(on_trial)
+    }
+
+    pub fn uses(&self, backend: &str) -> bool {
+        self.targets().any(|target| *target.pool.name == *backend)
+    }
+
+    /// For the admin API.
+    pub fn describe(&self, name: &str) -> Value {
+        let names = |targets: &[Target]| Value::from_iter(targets.iter().map(|target| &*target.pool.name));
+        let canary = |(target, canary): &(Target, Canary)| json!({"backend": target.pool.name, "weight": canary.weight, "withdrawn": canary.is_withdrawn()});
+        json!({
+            "name": name, "backends": names(&self.backends), "fallbacks": names(&self.fallbacks),
+            "can_chat": self.can_chat() && self.facts().task.is_none_or(|task| task == Task::Generate),
+            "shadow": self.shadow.as_ref().map(|(target, share)| json!({"backend": target.pool.name, "share": share})),
+            "canary": self.canary.as_ref().map(canary),
+        })
     }
 
     pub fn can_chat(&self) -> bool {

@@ -4,6 +4,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use futures::{StreamExt, TryStreamExt};
 use roundhouse_api::{Ask, Error, ErrorKind, Event, FinishReason, Reply, Request, Usage};
@@ -63,15 +64,17 @@ pub(super) struct Mirror(oneshot::Sender<Summary>);
 impl Mirror {
     /// `live` has just been accepted.
     pub(super) fn start(router: &Arc<Router>, route: &Arc<Route>, live: &Journey) -> Option<Self> {
+        let is_traffic = live.request.ask == Ask::Generate && live.request.pinned_backend.is_none();
         let (target, _) = route
             .shadow
             .as_ref()
-            .filter(|(_, share)| live.request.ask == Ask::Generate && fastrand::f64() < *share)?;
+            .filter(|(it, share)| is_traffic && !it.pool.is_drained() && fastrand::f64() < *share)?;
         let Some(running) = RUNNING.try_acquire().ok().filter(|_| !live.has_waited) else {
             router.counters.shadow(&live.request.model, "dropped");
             return None;
         };
-        let (line, is_greedy) = (target.pool.line, target.model.is_greedy(&live.request));
+        let (crowded, is_greedy) =
+            (router.seats.crowded(target.pool.line.load(SeqCst)), target.model.is_greedy(&live.request));
         let (router, route, request) = (router.clone(), route.clone(), live.request.clone());
         let (sender, live) = oneshot::channel::<Summary>();
         tokio::spawn(async move {
@@ -83,7 +86,7 @@ impl Mirror {
             };
             let outcome = tokio::select! {
                 biased;
-                () = router.seats.crowded[line].notified() => "dropped",
+                () = crowded.notified() => "dropped",
                 both = futures::future::try_join(live, mirrored) => {
                     both.map_or_else(|outcome| outcome, |(live, mirrored)| live.compare(&mirrored, is_greedy))
                 }

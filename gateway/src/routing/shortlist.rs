@@ -90,6 +90,10 @@ impl Shortlist {
         begun: Option<&Listed>,
         listed: &mut Vec<Listed>,
     ) -> Result<(), Error> {
+        if target.pool.is_drained() && self.request.pinned_backend.is_none() {
+            self.note(Error::new(ErrorKind::Unavailable, "the operator has drained this model's backend"));
+            return Ok(());
+        }
         let members = target.pool.members().unwrap_or_else(|error| {
             self.note(error);
             Arc::default()

@@ -3,14 +3,18 @@
 use std::net::IpAddr;
 
 use http::header::{ACCESS_CONTROL_REQUEST_HEADERS, HOST, ORIGIN};
+use http::request::Parts;
 use http::{HeaderMap, HeaderValue, Uri};
 use roundhouse_api::{Error, ErrorKind};
 
 use super::Response;
 
 /// Refuses a name that was rebound to loopback (its `Host`), and a page from elsewhere (its `Origin`).
-pub(super) fn require_local(headers: &HeaderMap) -> Result<(), Error> {
-    match [HOST, ORIGIN].into_iter().find(|name| !headers.get_all(name).iter().all(is_loopback)) {
+pub(super) fn require_local(request: &Parts) -> Result<(), Error> {
+    let foreign =
+        [HOST, ORIGIN].into_iter().find(|name| !request.headers.get_all(name).iter().all(is_loopback));
+    // HTTP/2 has the host in the URI.
+    match foreign.or(request.uri.host().filter(|host| !is_own_machine(host)).map(|_| HOST)) {
         Some(name) => {
             let message = format!(
                 "without keys only local callers are served, and the `{name}` header names another machine"
@@ -18,6 +22,16 @@ pub(super) fn require_local(headers: &HeaderMap) -> Result<(), Error> {
             Err(Error::new(ErrorKind::Forbidden, message))
         }
         None => Ok(()),
+    }
+}
+
+/// Passes the dashboard, under whichever name this server was reached, and refuses any other site's page.
+pub(super) fn require_own_origin(request: &Parts) -> Result<(), Error> {
+    let text = |name| request.headers.get(name)?.to_str().ok();
+    let host = request.uri.authority().map(|authority| authority.as_str()).or(text(HOST));
+    match text(ORIGIN).and_then(|origin| origin.split_once("://")).zip(host) {
+        Some(((_, site), host)) if site.eq_ignore_ascii_case(host) => Ok(()),
+        _ => require_no_foreign_origin(&request.headers, "a call to the admin API"),
     }
 }
 
@@ -33,11 +47,12 @@ pub(super) fn require_no_foreign_origin(headers: &HeaderMap, what: &str) -> Resu
 }
 
 fn is_loopback(value: &HeaderValue) -> bool {
-    let uri = Uri::try_from(value.as_bytes()).ok();
-    uri.as_ref().and_then(Uri::host).is_some_and(|host| {
-        let address = host.trim_matches(['[', ']']).parse::<IpAddr>();
-        host.eq_ignore_ascii_case("localhost") || address.is_ok_and(|address| address.is_loopback())
-    })
+    Uri::try_from(value.as_bytes()).is_ok_and(|uri| uri.host().is_some_and(is_own_machine))
+}
+
+fn is_own_machine(host: &str) -> bool {
+    let address = host.trim_matches(['[', ']']).parse::<IpAddr>();
+    host.eq_ignore_ascii_case("localhost") || address.is_ok_and(|address| address.is_loopback())
 }
 
 /// The origins that the operator lets call from a browser.

@@ -1,41 +1,22 @@
 //! Which paths exist, and who may call each. A route needs a key unless it says otherwise here.
 
 use std::borrow::Cow;
-use std::sync::OnceLock;
-use std::time::Duration;
+use std::sync::Arc;
 
 use http::header::AUTHORIZATION;
 use http::request::Parts;
 use http::{HeaderMap, Method};
 use percent_encoding::percent_decode_str;
-use roundhouse_api::{Caller, Error, ErrorKind, Request};
+use roundhouse_api::{Caller, Error, ErrorKind, Request, Trace};
 use serde_json::json;
-use tokio::sync::watch;
 
-use super::admin::Admin;
-use super::browser::{self, Cors};
-use super::{Body, Response};
-use crate::config::Config;
-use crate::gateway::Gateway;
+use super::admin::{Admin, Call};
+use super::app::Edition;
+use super::{App, Body, Response, browser, ui};
 use crate::metrics;
-use crate::teams::Teams;
 use crate::wire::{self, Family, Post};
 
-/// What all listeners share.
-pub struct App {
-    /// Set once the models have loaded.
-    gateway: OnceLock<Gateway>,
-    pub teams: Teams,
-    local_only: bool,
-    wire: wire::Settings,
-    pub(super) cors: Cors,
-    pub(super) max_body_bytes: usize,
-    pub(super) write_timeout: Duration,
-    /// Each open request holds a receiver, and ends when this is true.
-    pub(super) open_requests: watch::Sender<bool>,
-}
-
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Scope {
     Everything,
     /// `/metrics` without a key, `/health`, and nothing else.
@@ -44,107 +25,78 @@ pub enum Scope {
 
 /// A request that may go ahead.
 pub(super) enum Route {
-    Health(Family),
+    Ready(Family),
+    Live,
     Metrics,
-    Preflight(Response),
+    Fixed(Response),
     Get(Caller, wire::Get),
     Model(Caller, String),
-    Post(Caller, Post),
+    Post(Caller, Post, Option<Arc<Trace>>),
     Admin(Admin),
 }
 
 impl Route {
     pub(super) fn has_body(&self) -> bool {
-        matches!(self, Self::Post(..) | Self::Admin(Admin::CreateKey))
+        matches!(self, Self::Post(..)) || matches!(self, Self::Admin(admin) if admin.has_body())
     }
 }
 
+fn unknown(request: &Parts) -> Error {
+    Error::new(ErrorKind::UnknownRoute, format!("there is no route {:.200}", request.uri.path()))
+}
+
 impl App {
-    pub fn new(config: &Config, teams: Teams, local_only: bool) -> Self {
-        Self {
-            gateway: OnceLock::new(),
-            teams,
-            local_only,
-            wire: wire::Settings::new(config),
-            cors: Cors(config.cors_origins.iter().map(|origin| origin.get_ref().0.clone()).collect()),
-            max_body_bytes: config.max_body_bytes.get(),
-            write_timeout: Duration::from_secs(config.write_timeout_seconds.get().into()),
-            open_requests: watch::Sender::new(false),
-        }
-    }
-
-    pub fn open(&self, gateway: Gateway) -> &Gateway {
-        self.gateway.get_or_init(|| gateway)
-    }
-
-    /// Returns when no request is open.
-    pub async fn idle(&self) {
-        self.open_requests.closed().await;
-    }
-
-    /// Ends the open requests as if their callers had left.
-    pub async fn cut_requests(&self) {
-        self.open_requests.send_replace(true);
-        self.idle().await;
-    }
-
     /// Decides from the head alone, so that a caller without a key cannot make us read a body.
-    pub(super) async fn route(&self, request: &Parts, scope: Scope) -> Result<Route, Error> {
+    pub(super) async fn route(
+        &self,
+        edition: &Edition,
+        request: &Parts,
+        scope: Scope,
+    ) -> Result<Route, Error> {
         let (path, key) = (request.uri.path().trim_end_matches('/'), key(&request.headers));
         let (key, identity) = (key.as_deref(), &self.teams.identity);
         let method = if request.method == Method::HEAD { &Method::GET } else { &request.method };
-        let unknown =
-            || Error::new(ErrorKind::UnknownRoute, format!("there is no route {:.200}", request.uri.path()));
+        let has_admin = || self.local_only || identity.has_admin_key();
         if self.local_only && scope == Scope::Everything {
-            browser::require_local(&request.headers)?;
+            browser::require_local(request)?;
         }
+        let is_shared = edition.cors.allowed_origin(&request.headers).is_some();
         let (expected, route) = match (path, scope) {
-            ("/health" | "/ping", _) => (Method::GET, Route::Health(Family::of(path))),
+            ("/health" | "/health/ready" | "/ping", _) => (Method::GET, Route::Ready(Family::of(path))),
+            ("/health/live", _) => (Method::GET, Route::Live),
             ("/metrics", Scope::Metrics) => (Method::GET, Route::Metrics),
-            (_, Scope::Metrics) => return Err(unknown()),
+            (_, Scope::Metrics) => return Err(unknown(request)),
             ("/metrics", _) => (Method::GET, identity.operator(key).map(|()| Route::Metrics)?),
-            _ if path.starts_with("/admin/") && (self.local_only || identity.has_admin_key()) => {
-                browser::require_no_foreign_origin(&request.headers, "a call to the admin API")?;
+            _ if let Some(file) = ui::file(path).filter(|_| has_admin()) => (Method::GET, Route::Fixed(file)),
+            _ if path.starts_with("/admin/") && has_admin() => {
+                browser::require_own_origin(request)?;
                 if identity.has_admin_key() {
                     identity.admin(key)?;
                 }
-                let (expected, route) =
-                    Admin::route(method, path, request.uri.query()).ok_or_else(unknown)?;
-                (expected, Route::Admin(route))
+                let found = Admin::route(method, path, request.uri.query());
+                found
+                    .map(|(expected, route)| (expected, Route::Admin(route)))
+                    .ok_or_else(|| unknown(request))?
             }
-            _ if method == Method::OPTIONS && self.cors.allowed_origin(&request.headers).is_some() => {
-                (Method::OPTIONS, Route::Preflight(browser::preflight(&request.headers)))
+            _ if method == Method::OPTIONS && is_shared => {
+                (Method::OPTIONS, Route::Fixed(browser::preflight(&request.headers)))
             }
             _ => {
                 let caller = identity.caller(key).await?;
                 // The anonymous tenant would otherwise be open to every site that a user visits.
-                if key.is_none()
-                    && self.teams.rules.has_tenant(&caller.tenant)
-                    && self.cors.allowed_origin(&request.headers).is_none()
-                {
-                    browser::require_no_foreign_origin(&request.headers, "a request without a key")?;
-                }
-                match path {
-                    "" if method == Method::GET => (Method::GET, Route::Health(Family::Tgi)),
-                    _ if let Some(post) = Post::at(path) => (Method::POST, Route::Post(caller, post)),
-                    _ if let Some(get) = wire::get(path) => (Method::GET, Route::Get(caller, get)),
-                    "/v1/usage" if key.is_none() && self.teams.rules.has_tenant(&caller.tenant) => {
+                if key.is_none() && self.teams.rules.has_tenant(&caller.tenant) {
+                    if !is_shared {
+                        browser::require_no_foreign_origin(&request.headers, "a request without a key")?;
+                    }
+                    if path == "/v1/usage" {
                         return Err(Error::new(
                             ErrorKind::Unauthorized,
                             "no key was sent, and usage is shown only for one",
                         ));
                     }
-                    "/v1/usage" => {
-                        (Method::GET, Route::Admin(Admin::own_usage(&caller, request.uri.query())))
-                    }
-                    _ => {
-                        let id = path.strip_prefix("/v1/models/").ok_or_else(unknown)?;
-                        (
-                            Method::GET,
-                            Route::Model(caller, percent_decode_str(id).decode_utf8_lossy().into_owned()),
-                        )
-                    }
                 }
+                self.shared.control.admit(&caller)?;
+                tenants_route(caller, method, path, request).ok_or_else(|| unknown(request))?
             }
         };
         if *method == expected {
@@ -154,35 +106,60 @@ impl App {
         }
     }
 
-    pub(super) async fn respond(&self, route: Route, id: &str, body: Vec<u8>) -> Result<Response, Error> {
-        let loading = || {
-            Error::new(ErrorKind::Unavailable, "the models are loading").retry_after(Duration::from_secs(1))
+    pub(super) async fn respond(&self, route: Route, call: Call<'_>) -> Result<Response, Error> {
+        let (gateway, settings) = (call.edition.gateway(), &call.edition.wire);
+        let health = |family: Family, outcome: Result<(), Error>| match outcome {
+            Ok(()) if family == Family::Tgi => Response::empty("text/plain"),
+            Ok(()) => Response::json(&json!({"status": "ok"})),
+            Err(error) => family.unhealthy(&error),
         };
-        let gateway = self.gateway.get().ok_or_else(loading);
         match route {
-            Route::Preflight(response) => Ok(response),
-            Route::Health(family) => Ok(match async { gateway?.router.health().await }.await {
-                Ok(()) if family == Family::Tgi => Response::empty("text/plain"),
-                Ok(()) => Response::json(&json!({"status": "ok"})),
-                Err(error) => family.unhealthy(&error),
-            }),
-            Route::Metrics => {
-                let text = metrics::render(gateway?)
-                    .await
-                    .map_err(|error| Error::new(ErrorKind::Internal, error.to_string()))?;
-                Ok(Response::new("text/plain; version=0.0.4; charset=utf-8", Body::Whole(text.into())))
+            Route::Fixed(response) => Ok(response),
+            Route::Ready(family) if self.has_resigned() => {
+                Ok(family.unhealthy(&Error::new(ErrorKind::Unavailable, "the server is stopping")))
             }
-            Route::Get(caller, get) => get(gateway?, &caller, &self.wire),
+            Route::Ready(family) => Ok(health(family, async { gateway?.router.health().await }.await)),
+            Route::Live => Ok(health(
+                Family::OpenAi,
+                match gateway {
+                    Ok(gateway) => gateway.router.health().await,
+                    Err(_) => Ok(()),
+                },
+            )),
+            Route::Metrics => {
+                let text = metrics::render(gateway?, true).await?;
+                Ok(Response::new(metrics::CONTENT_TYPE, Body::Whole(text.into())))
+            }
+            Route::Get(caller, get) => get(gateway?, &caller, settings),
             Route::Model(caller, model) => wire::model(gateway?, &caller, &model),
-            Route::Admin(route) => route.respond(&self.teams, &body).await,
-            Route::Post(caller, post) => {
-                let origin = Request { id: id.to_owned(), caller, ..Request::default() };
+            // Rare, and large: it is not to be part of every request's state.
+            Route::Admin(route) => Box::pin(route.respond(self, call)).await,
+            Route::Post(caller, post, trace) => {
+                let origin = Request { id: call.id.to_owned(), caller, trace, ..Request::default() };
                 let standing = origin.standing.clone();
-                let response = post.answer(gateway?, &self.wire, origin, body).await;
+                let response = post.answer(gateway?, settings, origin, call.body).await;
                 Ok(response.with_standing(standing.lock().map(|standing| *standing).unwrap_or_default()))
             }
         }
     }
+}
+
+/// With the method that it takes.
+fn tenants_route(caller: Caller, method: &Method, path: &str, request: &Parts) -> Option<(Method, Route)> {
+    let header = |name| request.headers.get(name)?.to_str().ok();
+    Some(match path {
+        "" if method == Method::GET => (Method::GET, Route::Ready(Family::Tgi)),
+        _ if let Some(post) = Post::at(path) => {
+            let trace = header("traceparent").and_then(|parent| Trace::parse(parent, header("tracestate")));
+            (Method::POST, Route::Post(caller, post, trace.map(Arc::new)))
+        }
+        _ if let Some(get) = wire::get(path) => (Method::GET, Route::Get(caller, get)),
+        "/v1/usage" => (Method::GET, Route::Admin(Admin::own_usage(&caller, request.uri.query()))),
+        _ => {
+            let id = percent_decode_str(path.strip_prefix("/v1/models/")?).decode_utf8_lossy();
+            (Method::GET, Route::Model(caller, id.into_owned()))
+        }
+    })
 }
 
 /// An empty key is none. One that is not text is still a key, and a wrong one.

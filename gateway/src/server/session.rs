@@ -9,18 +9,21 @@ use futures::StreamExt;
 use http::header::{CACHE_CONTROL, CONTENT_LENGTH, CONTENT_TYPE, EXPECT, TRANSFER_ENCODING};
 use http::{Method, Version};
 use pingora_core::ErrorType;
-use pingora_core::apps::{HttpPersistentSettings, HttpServerApp, ReusedHttpStream};
+use pingora_core::apps::{HttpPersistentSettings, HttpServerApp, HttpServerOptions, ReusedHttpStream};
 use pingora_core::protocols::http::ServerSession;
 use pingora_core::server::ShutdownWatch;
 use pingora_http::ResponseHeader;
 use roundhouse_api::{Error, ErrorKind};
+use tokio::sync::SetOnce;
 use tokio::time::{sleep, timeout};
 
+use super::admin::Call;
+use super::app::Edition;
 use super::{App, Body, Response, Scope, browser};
 use crate::wire::Family;
 
 /// For an idle connection, and the head of its next request. Longer than load balancers' usual 60 s.
-const KEEP_ALIVE: Duration = Duration::from_secs(75);
+pub(super) const KEEP_ALIVE: Duration = Duration::from_secs(75);
 const BODY_TIMEOUT: Duration = Duration::from_secs(120);
 /// How long the body of a refused request is read and dropped. Most clients send all of it before
 /// they look for an answer, and would otherwise see a reset instead of the error.
@@ -28,13 +31,20 @@ const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 /// A silent stream gets a comment this often, so that proxies keep it open.
 const HEARTBEAT: Duration = Duration::from_secs(15);
 
-pub(super) struct Listener {
+pub(super) struct Connection {
     pub(super) app: Arc<App>,
     pub(super) scope: Scope,
+    pub(super) options: HttpServerOptions,
+    /// Known from its first request.
+    pub(super) is_h2: SetOnce<bool>,
 }
 
 #[async_trait]
-impl HttpServerApp for Listener {
+impl HttpServerApp for Connection {
+    fn server_options(&self) -> Option<&HttpServerOptions> {
+        Some(&self.options)
+    }
+
     async fn process_new_http(
         self: &Arc<Self>,
         mut session: ServerSession,
@@ -49,6 +59,7 @@ impl HttpServerApp for Listener {
             Ok(false) | Err(_) => return None,
         }
         let mut open = self.app.open_requests.subscribe();
+        let _ = self.is_h2.set(session.is_http2());
         tokio::select! {
             biased;
             _ = open.wait_for(|is_cut| *is_cut) => None,
@@ -57,24 +68,27 @@ impl HttpServerApp for Listener {
     }
 }
 
-impl Listener {
+impl Connection {
     async fn exchange(
         &self,
         mut session: ServerSession,
         stopping: &ShutdownWatch,
     ) -> Option<ReusedHttpStream> {
+        let edition = self.app.edition();
         let keep_alive = session.get_keepalive().filter(|_| !*stopping.borrow());
         session.set_keepalive(keep_alive.map(|_| KEEP_ALIVE.as_secs()));
-        session.set_write_timeout(Some(self.app.write_timeout));
+        session.set_write_timeout(Some(edition.write_timeout));
         session.set_total_drain_timeout(Some(DRAIN_TIMEOUT));
 
         let id = format!("{:032x}", fastrand::u128(..));
-        let answer = self.answer(&mut session, &id).await?;
+        let answer = self.answer(&edition, &mut session, &id).await?;
         let mut response =
             answer.unwrap_or_else(|error| Family::of(session.req_header().uri.path()).refusal(&error));
-        if let Some(origin) = self.app.cors.allowed_origin(&session.req_header().headers) {
+        if let Some(origin) = edition.cors.allowed_origin(&session.req_header().headers) {
             response = browser::share(response, &origin);
         }
+        drop(edition);
+        self.app.shared.served.count_response(response.status.as_u16());
         let request = session.req_header();
         tracing::debug!(id, method = %request.method, path = ?request.uri.path(), status = response.status.as_u16());
         write(&mut session, response.with("x-request-id", id)).await?;
@@ -85,19 +99,39 @@ impl Listener {
     }
 
     /// `None` if the client has left, which cancels the work.
-    async fn answer(&self, session: &mut ServerSession, id: &str) -> Option<Result<Response, Error>> {
-        let route = match self.app.route(session.req_header(), self.scope).await {
-            Ok(route) if route.has_body() => route,
-            Ok(route) => return Some(self.app.respond(route, id, Vec::new()).await),
+    async fn answer(
+        &self,
+        edition: &Edition,
+        session: &mut ServerSession,
+        id: &str,
+    ) -> Option<Result<Response, Error>> {
+        let route = match self.app.route(edition, session.req_header(), self.scope).await {
+            Ok(route) => route,
             Err(error) => return Some(Err(error)),
         };
-        let body = match timeout(BODY_TIMEOUT, read_body(session, self.app.max_body_bytes)).await.ok()? {
+        let peer = session.client_addr().and_then(|peer| peer.as_inet()).copied();
+        let mut call = Call { edition, id, peer, body: Vec::new() };
+        if !route.has_body() {
+            return Some(self.app.respond(route, call).await);
+        }
+        let late = |_| {
+            Err(Error::new(
+                ErrorKind::Invalid,
+                format!("the request's body took over {} s", BODY_TIMEOUT.as_secs()),
+            ))
+        };
+        call.body = match timeout(BODY_TIMEOUT, read_body(session, edition.max_body_bytes))
+            .await
+            .unwrap_or_else(late)
+        {
             Ok(body) => body,
             Err(error) => return Some(Err(error)),
         };
+        // On the heap, so that a stream does not keep all that it took to begin it.
+        let response = Box::pin(self.app.respond(route, call));
         tokio::select! {
             biased;
-            response = self.app.respond(route, id, body) => Some(response),
+            response = response => Some(response),
             _ = session.read_body_or_idle(true) => None,
         }
     }

@@ -135,6 +135,11 @@ fn tgi(status: StatusCode, error: &Error) -> (StatusCode, Value) {
     (status, json!({"error": message, "error_type": kind}))
 }
 
+/// What metrics and traces call an error.
+pub fn error_code(kind: ErrorKind) -> &'static str {
+    openai(kind).2
+}
+
 /// The status, and OpenAI's `type` and `code`, of each kind.
 fn openai(kind: ErrorKind) -> (StatusCode, &'static str, &'static str) {
     const REQUEST: &str = "invalid_request_error";
@@ -144,6 +149,7 @@ fn openai(kind: ErrorKind) -> (StatusCode, &'static str, &'static str) {
         ErrorKind::ContextLength => (StatusCode::BAD_REQUEST, REQUEST, "context_length_exceeded"),
         ErrorKind::Unauthorized => (StatusCode::UNAUTHORIZED, REQUEST, "invalid_api_key"),
         ErrorKind::Forbidden => (StatusCode::FORBIDDEN, REQUEST, "forbidden"),
+        ErrorKind::Cancelled => (StatusCode::FORBIDDEN, REQUEST, "cancelled"),
         ErrorKind::UnknownModel => (StatusCode::NOT_FOUND, REQUEST, "model_not_found"),
         ErrorKind::UnknownRoute => (StatusCode::NOT_FOUND, REQUEST, "unknown_url"),
         ErrorKind::NotFound => (StatusCode::NOT_FOUND, REQUEST, "not_found"),

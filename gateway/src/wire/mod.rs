@@ -20,7 +20,7 @@ use std::time::Instant;
 
 use roundhouse_api::{Ask, Caller, Error, Request};
 
-pub use self::errors::Family;
+pub use self::errors::{Family, error_code};
 use self::fields::Fields;
 use self::reading::Reading;
 pub use self::reading::Settings;
@@ -34,7 +34,7 @@ type Decoded = Result<(Request, Encoder), Error>;
 #[derive(Clone, Copy)]
 pub struct Post(&'static str, fn(&mut Fields, &mut Reading) -> Decoded);
 
-const CHAT: Post = Post("/v1/chat/completions", openai::chat);
+pub const CHAT: Post = Post("/v1/chat/completions", openai::chat);
 const COMPLETIONS: Post = Post("/v1/completions", openai::completion);
 
 /// Paths have no trailing slash, so the root's is empty.
@@ -96,7 +96,7 @@ impl Post {
         let response = self.serve(gateway, origin, body, &mut reading).await;
         let response = response.unwrap_or_else(|error| reading.family.refusal(&error));
         let Some(ignored) = reading.ignored_header() else { return response };
-        gateway.ignored_fields.inc();
+        gateway.shared.served.ignored_fields.inc();
         response.with("x-roundhouse-ignored", ignored)
     }
 
@@ -109,7 +109,8 @@ impl Post {
     ) -> Result<Response, Error> {
         // A workload is made of these two.
         let is_captured = [CHAT.0, COMPLETIONS.0].contains(&self.0);
-        let sample = is_captured.then(|| gateway.captures.sample(&origin.caller.tenant, &body)).flatten();
+        let sample =
+            is_captured.then(|| gateway.shared.captures.sample(&origin.caller.tenant, &body)).flatten();
         let began = Instant::now();
         let decoded = body::read(body, |mut fields| {
             let decoded = self.1(&mut fields, reading)?;
@@ -118,10 +119,10 @@ impl Post {
         });
         let (request, encoder) = decoded.await.inspect_err(|_| {
             reading.unknown.clear();
-            gateway.tgi.count_invalid();
+            gateway.shared.tgi.count_invalid();
         })?;
-        let mut request =
-            Request { id: origin.id, caller: origin.caller, standing: origin.standing, ..request };
+        let Request { id, caller, standing, trace, pinned_backend, .. } = origin;
+        let mut request = Request { id, caller, standing, trace, pinned_backend, ..request };
         let route = gateway.route(&mut request)?;
         reading.apply(&route, &mut request)?;
 
@@ -133,7 +134,9 @@ impl Post {
             encoder => encoder,
         };
         let reply = gateway.serve(request).await?;
-        sample.into_iter().for_each(|sample| gateway.captures.keep(sample, &head.id, self.0, &head.model));
+        sample
+            .into_iter()
+            .for_each(|sample| gateway.shared.captures.keep(sample, &head.id, self.0, &head.model));
         head.delays = reply.delays;
         let response =
             encoder.encode(head, reply.events).await.unwrap_or_else(|error| reading.family.refusal(&error));

@@ -2,7 +2,6 @@
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
-use std::process::Command;
 use std::sync::{Arc, Barrier};
 
 use serde_json::json;
@@ -10,7 +9,7 @@ use serde_json::json;
 use crate::support::*;
 
 /// Reads up to and including the first line that contains `text`.
-fn read_until(reader: &mut BufReader<TcpStream>, text: &str) {
+pub fn read_until(reader: &mut BufReader<TcpStream>, text: &str) {
     assert!(reader.lines().any(|line| line.unwrap().contains(text)), "the connection closed before `{text}`");
 }
 
@@ -127,9 +126,7 @@ fn sigterm_lets_an_open_stream_finish() {
     let mut server = Server::over(&fake, "", "");
     let mut stream = BufReader::new(server.open(json!({"stream": true})));
     read_until(&mut stream, "data:");
-    assert!(
-        Command::new("sh").args(["-c", &format!("kill {}", server.process.id())]).status().unwrap().success()
-    );
+    server.signal("-TERM");
     eventually("the server is stopping", || server.log().contains("stopping"));
     barrier.wait();
     read_until(&mut stream, "[DONE]");

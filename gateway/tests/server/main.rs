@@ -17,6 +17,7 @@ mod fleet;
 mod hub;
 mod llamacpp;
 mod native;
+mod operating;
 mod plugin;
 mod real;
 mod routing;

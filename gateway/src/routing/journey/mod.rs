@@ -60,6 +60,9 @@ impl Journey {
         static ARRIVALS: AtomicU64 = AtomicU64::new(0);
         let tiers = if is_shadow {
             route.shadow.iter().map(|(target, _)| vec![target.clone()]).collect()
+        } else if let Some(name) = &request.pinned_backend {
+            let pinned = route.targets().filter(|target| *target.pool.name == **name).take(1);
+            pinned.map(|target| vec![Target { is_canary: false, ..target.clone() }]).collect()
         } else {
             let is_barred = |name: &str| request.barred_backends.iter().any(|barred| barred == name);
             let suits = |target: &Target| request.ask != Ask::Embed || route.is_alike(target);
@@ -150,12 +153,14 @@ impl Journey {
     /// Takes a retry from the budget, and returns whether there was one.
     fn spend(&mut self, listed: &Listed, error: &Error) -> bool {
         // A connection that was never made cost no engine anything, and a trial is not to cost the client.
-        if error.kind == ErrorKind::Unreachable || listed.target.is_canary {
-            return true;
-        }
+        let is_free = error.kind == ErrorKind::Unreachable || listed.target.is_canary;
         let has_failed = matches!(error.kind, ErrorKind::BadBackend | ErrorKind::Timeout);
         let left = self.retries.checked_sub(1).zip(self.failures.checked_sub(has_failed.into()));
-        left.map(|left| (self.retries, self.failures) = left).is_some()
+        let may_retry = is_free || left.map(|left| (self.retries, self.failures) = left).is_some();
+        if may_retry {
+            self.router.counters.retry(&self.request.model, &listed.member.name);
+        }
+        may_retry
     }
 
     fn want(&mut self, listed: &[Listed], is_begun: bool) -> Want {
@@ -234,7 +239,7 @@ impl Journey {
             Some(error) if error.kind == ErrorKind::Overloaded => "overloaded",
             Some(error) if error.kind.is_callers_fault() => "refused",
             Some(error) => {
-                tracing::warn!(backend, "{error}");
+                tracing::warn!(id = self.request.id, backend, "{error}");
                 listed.member.failed(error);
                 "failed"
             }

@@ -57,6 +57,7 @@ impl Journey {
             _ => error,
         })?;
         tracing::info!(
+            id = self.request.id,
             from = &*listed.member.name,
             to = &*placed.listed.member.name,
             "a reply is being continued"

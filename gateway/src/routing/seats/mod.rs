@@ -30,17 +30,19 @@ const TENANT: Terms = Terms { weight: NonZeroU32::MIN, max_queued: 256, patience
 /// With no tenants there is nobody to make room for.
 const ANYONE: Terms = Terms { max_queued: 4096, patience: Duration::from_secs(600), ..TENANT };
 
+#[derive(Default)]
 pub(super) struct Seats {
     state: Mutex<State>,
-    max_bytes: usize,
-    /// For each line, fires when a request has to wait in it.
-    pub(super) crowded: Vec<Notify>,
 }
 
+#[derive(Default)]
 struct State {
     lines: Vec<FairQueue<Waiter>>,
+    /// For each line, fires when a request has to wait in it.
+    crowded: Vec<Arc<Notify>>,
     terms: HashMap<Arc<str>, Terms>,
     bytes: usize,
+    max_bytes: usize,
 }
 
 pub(super) struct Want {
@@ -88,16 +90,12 @@ pub(super) struct Ticket {
 }
 
 impl Seats {
-    pub(super) fn new(lines: usize, max_bytes: usize) -> Self {
-        let state = State {
-            lines: (0..lines).map(|_| FairQueue::default()).collect(),
-            terms: HashMap::new(),
-            bytes: 0,
-        };
-        Self { state: state.into(), max_bytes, crowded: (0..lines).map(|_| Notify::new()).collect() }
+    pub(super) fn crowded(&self, line: usize) -> Arc<Notify> {
+        lock(&self.state).crowded[line].clone()
     }
 
-    pub(super) fn set_tenants(&self, tenants: &[Tenant]) {
+    /// Lines are never taken away, since a backend that a reload has removed may still have requests.
+    pub(super) fn configure(&self, lines: usize, max_bytes: usize, tenants: &[Tenant]) {
         let terms = |tenant: &Tenant| Terms {
             weight: tenant.weight.unwrap_or(TENANT.weight),
             max_queued: tenant.max_queued.map_or(TENANT.max_queued, |most| most as usize),
@@ -105,7 +103,12 @@ impl Seats {
                 .queue_timeout_seconds
                 .map_or(TENANT.patience, |it| Duration::from_secs(it.get().into())),
         };
-        lock(&self.state).terms = tenants.iter().map(|tenant| (tenant.name.clone(), terms(tenant))).collect();
+        let terms = tenants.iter().map(|tenant| (tenant.name.clone(), terms(tenant))).collect();
+        let mut state = lock(&self.state);
+        let lines = lines.max(state.lines.len());
+        state.lines.resize_with(lines, FairQueue::default);
+        state.crowded.resize_with(lines, Arc::default);
+        (state.terms, state.max_bytes) = (terms, max_bytes);
     }
 
     pub(super) fn terms(&self, tenant: &str) -> Terms {
@@ -120,7 +123,7 @@ impl Seats {
     }
 
     pub(super) fn ask(self: &Arc<Self>, want: Want) -> Result<Answer, Error> {
-        let (mut state, line) = (lock(&self.state), want.candidates[0].member.line);
+        let (mut state, line) = (lock(&self.state), want.candidates[0].member.line());
         let terms = state.terms(&want.tenant);
         let tab = state.lines[line].arrive(&want.tenant, terms.weight);
         let chosen = lock(&want.balancer).pick(&want.candidates);
@@ -128,7 +131,7 @@ impl Seats {
             state.lines[line].had_turn(&want.tenant);
             return Ok(Answer::Now(self.seat(&want, chosen, Some(tab))));
         }
-        self.crowded[line].notify_waiters();
+        state.crowded[line].notify_waiters();
         if !want.is_admitted
             && state.lines.iter().map(|line| line.waiting(&want.tenant)).sum::<usize>() >= terms.max_queued
         {
@@ -151,7 +154,7 @@ impl Seats {
         state.bytes += want.bytes;
         state.lines[line].push(&place.1, place.2, Waiter { want, tab, home, behind: behind.clone(), answer });
 
-        while state.bytes > self.max_bytes
+        while state.bytes > state.max_bytes
             && state.shed(
                 |waiter| waiter.want.bytes,
                 ErrorKind::RateLimited,
@@ -192,7 +195,7 @@ impl Seats {
             Some(_) => Fit::Good,
         };
         while member.free_seats() > 0
-            && let Some(waiter) = state.lines[member.line].take(fit)
+            && let Some(waiter) = state.lines[member.line()].take(fit)
         {
             state.forget(&waiter);
             let seat = self.seat(&waiter.want, place(&waiter).unwrap_or(0), Some(waiter.tab));

@@ -7,7 +7,8 @@ use crate::routing::pool::tests::member;
 fn under_random_traffic_no_seat_is_overbooked_idle_or_leaked() {
     for seed in 0..40 {
         let mut rng = fastrand::Rng::with_seed(seed);
-        let (seats, members) = (Arc::new(Seats::new(1, 2000)), [1, 2, 5].map(|seats| (member(seats), seats)));
+        let (seats, members) = (Arc::<Seats>::default(), [1, 2, 5].map(|seats| (member(seats), seats)));
+        seats.configure(1, 2000, &[]);
         let (mut held, mut tickets) = (Vec::<Seat>::new(), Vec::<(Ticket, Vec<Candidate>)>::new());
         for arrival in 0..500 {
             match rng.u8(0..8) {

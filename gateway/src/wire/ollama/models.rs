@@ -21,7 +21,7 @@ pub(in crate::wire) fn version(_: &Gateway, _: &Caller, _: &Settings) -> Result<
 }
 
 pub(in crate::wire) fn tags(gateway: &Gateway, caller: &Caller, _: &Settings) -> Result<Response, Error> {
-    Ok(list(gateway, caller, |_| json!({"modified_at": time(gateway.started)})))
+    Ok(list(gateway, caller, |_| json!({"modified_at": time(gateway.shared.started)})))
 }
 
 pub(in crate::wire) fn running(gateway: &Gateway, caller: &Caller, _: &Settings) -> Result<Response, Error> {

@@ -25,5 +25,5 @@ pub fn model(gateway: &Gateway, caller: &Caller, name: &str) -> Result<Response,
 }
 
 fn describe_model(gateway: &Gateway, name: &str) -> Value {
-    json!({"id": name, "object": "model", "created": gateway.started, "owned_by": "roundhouse"})
+    json!({"id": name, "object": "model", "created": gateway.shared.started, "owned_by": "roundhouse"})
 }

@@ -41,12 +41,8 @@ impl Server {
             .unwrap();
         let lines = BufReader::new(process.stdout.take().unwrap()).lines().take(3);
         let greeting = Vec::from_iter(lines.map(Result::unwrap)).join("\n");
-        let address = greeting
-            .lines()
-            .next()
-            .and_then(|line| line.split("http://").nth(1))
-            .unwrap_or_default()
-            .to_owned();
+        let address =
+            greeting.lines().next().and_then(|line| line.split("://").nth(1)).unwrap_or_default().to_owned();
         let server = Self { process, address, greeting, key: None, folder };
         assert!(!server.address.is_empty(), "the server did not start: {}", server.log());
         server
@@ -79,6 +75,12 @@ impl Server {
             fake.backend("old")
         );
         Self::with_config(&Model::random(), &config)
+    }
+
+    pub fn signal(&self, name: &str) {
+        assert!(
+            Command::new("kill").args([name, &self.process.id().to_string()]).status().unwrap().success()
+        );
     }
 
     pub fn log(&self) -> String {

@@ -2,6 +2,7 @@
 
 mod budgets;
 mod engine;
+mod incidents;
 mod keys;
 mod load;
 mod oidc;
@@ -58,7 +59,7 @@ impl Site {
     fn serve(&self) -> Server {
         let folder = tempfile::tempdir().unwrap();
         let mut command = roundhouse(&folder);
-        command.args(["serve", "--config"]).arg(self.folder.path().join("roundhouse.toml"));
+        command.args(["serve", "--no-watch", "--config"]).arg(self.folder.path().join("roundhouse.toml"));
         Server::spawn(command, folder)
     }
 
@@ -135,12 +136,6 @@ impl Server {
         }
         assert_eq!(reply.choice(0).1, "length");
         reply.usage()[0] + reply.usage()[2]
-    }
-
-    fn signal(&self, name: &str) {
-        assert!(
-            Command::new("kill").args([name, &self.process.id().to_string()]).status().unwrap().success()
-        );
     }
 
     fn stop(mut self, signal: &str) -> ExitStatus {

@@ -34,8 +34,8 @@ fn a_reload_with_any_fault_changes_nothing() {
         ("tenants.a.keys = ['key-new']\ntenants.b.wieght = 2", "line 3: unknown field `wieght`"),
         ("", "removing the last"),
         (
-            "tenants.a = { keys = ['key-new'], models = ['new'] }\n[models.new]\nbackends = ['old']\ntokenizer = 'tiny'",
-            "the model `new`, which takes a restart",
+            "tenants.a.keys = ['key-new']\n[models.new]\nbackends = ['old']\ntokenizer = './absent'",
+            "model `new`",
         ),
     ] {
         site.configure(top);
@@ -51,15 +51,37 @@ fn a_reload_with_any_fault_changes_nothing() {
 }
 
 #[test]
-fn a_reload_names_what_it_could_not_change() {
+fn a_reload_changes_models_and_backends_and_names_what_it_cannot() {
     let site = Site::new(BEFORE);
     let server = site.serve();
-    site.configure("max_body_bytes = 10\ntenants.a.keys = ['key-new']");
+    let _open = server.stalled("key-a", 5);
+    site.configure("h2c = true\nmax_body_bytes = 1000\ntenants.a.keys = ['key-new']");
     site.edit("models.other", "models.renamed");
-    site.edit("driver =", "api_key = 'new'\ndriver =");
     server.reload();
-    server.ask("key-new", 1, json!({"model": "other"})).ok();
-    for key in ["max_body_bytes", "models", "backends"] {
-        assert!(server.log().contains(&format!("the change to `{key}` takes a restart")), "{}", server.log());
-    }
+    assert!(server.log().contains("the change to `h2c` takes a restart"), "{}", server.log());
+    server.ask("key-new", 1, json!({"model": "other"})).error(404, "m, renamed");
+    server.ask("key-new", 1, json!({"user": "a".repeat(1000)})).error(413, "1000 bytes");
+    // The backend is the one that it was, and so still knows of its stream.
+    assert_eq!(server.gauge("backend_in_flight"), 1.0);
+
+    let other = Engine::start();
+    site.edit(&site.engine.url, &other.url);
+    server.reload();
+    server.ask("key-new", 3, json!({"model": "renamed"})).ok();
+    assert_eq!((other.tokens_sent(), server.gauge("requests_in_flight")), (3, 1.0));
+}
+
+#[test]
+fn a_request_that_waits_is_served_although_a_reload_has_regrouped_the_backends() {
+    let site = Site::new("tenants.a.keys = ['key-a']");
+    site.edit("driver =", "max_concurrent = 1\ndriver =");
+    let server = site.serve();
+    let (open, mut waiting) =
+        (server.stalled("key-a", 1), server.stream("key-a", engine::body(2, Ending::Stops)));
+    eventually("it waits", || server.gauge("backend_waiting") == 1.0);
+    let first = format!("[backends.first]\ndriver = 'llamacpp'\nurl = '{}'\n[backends.old]", site.engine.url);
+    site.edit("[backends.old]", &first);
+    server.reload();
+    drop(open);
+    assert_eq!(waiting.read(2), 2);
 }

@@ -1,27 +1,27 @@
-//! The admin API: keys and usage. A tenant reaches its own usage through it too.
+//! Keys and usage. A tenant reaches its own usage through it too.
 
 use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::Duration;
 
 use clap::ValueEnum;
-use http::{Method, StatusCode};
-use roundhouse_api::{Caller, Error, ErrorKind, Rates};
+use http::StatusCode;
+use roundhouse_api::{Error, ErrorKind, Rates};
 use roundhouse_policies::{NewKey, Table};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tokio::task::block_in_place;
 use tokio::time::timeout;
 
-use super::{Body, Response};
 use crate::report::{Format, Question, object};
+use crate::server::{Body, Response};
 use crate::teams::Teams;
 
 /// How long a report waits for this replica's latest usage to be written.
 const FLUSH_WAIT: Duration = Duration::from_secs(1);
 
 /// Each `String` but an id is a query string.
-pub(super) enum Admin {
+pub(in crate::server) enum Accounts {
     CreateKey,
     ListKeys(String),
     RevokeKey(String),
@@ -48,26 +48,10 @@ struct KeyQuestion {
     format: Option<String>,
 }
 
-impl Admin {
-    /// With the method that it takes.
-    pub(super) fn route(method: &Method, path: &str, query: Option<&str>) -> Option<(Method, Self)> {
-        let query = query.unwrap_or_default().to_owned();
-        Some(match path {
-            "/admin/keys" if method == Method::POST => (Method::POST, Self::CreateKey),
-            "/admin/keys" => (Method::GET, Self::ListKeys(query)),
-            "/admin/usage" => (Method::GET, Self::Usage(query)),
-            "/admin/requests" => (Method::GET, Self::Requests(query)),
-            _ => (Method::DELETE, Self::RevokeKey(path.strip_prefix("/admin/keys/")?.to_owned())),
-        })
-    }
-
-    pub(super) fn own_usage(caller: &Caller, query: Option<&str>) -> Self {
-        Self::OwnUsage(caller.tenant.clone(), query.unwrap_or_default().to_owned())
-    }
-
+impl Accounts {
     pub(super) async fn respond(self, teams: &Teams, body: &[u8]) -> Result<Response, Error> {
         let store = &teams.store;
-        let response = match &self {
+        Ok(match &self {
             Self::CreateKey => {
                 let made = store.create_key(new_key(teams, body)?).await?;
                 Response { status: StatusCode::CREATED, ..one(&made) }
@@ -97,8 +81,7 @@ impl Admin {
                     _ => list(format, &question.totals(store).await?),
                 }
             }
-        };
-        Ok(response.with("cache-control", "no-store").with("x-content-type-options", "nosniff"))
+        })
     }
 }
 
@@ -113,7 +96,7 @@ fn new_key(teams: &Teams, body: &[u8]) -> Result<NewKey, Error> {
     Ok(NewKey { tenant, name: name.unwrap_or_default(), expires, rates })
 }
 
-fn parse<T: DeserializeOwned>(query: &str) -> Result<T, Error> {
+pub(super) fn parse<T: DeserializeOwned>(query: &str) -> Result<T, Error> {
     serde_urlencoded::from_str(query).map_err(|error| malformed("the query", &error))
 }
 

@@ -1,0 +1,302 @@
+#!/usr/bin/env python3
+"""What the gateway itself costs, with keys, limits and the ledger on, beside nginx.
+
+It needs nginx, wrk, rustc and ../shared. Name the measurements to run; the default is all.
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import random
+import re
+import resource
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+PATH, KEY = "/v1/chat/completions", "bench-key"
+WORDS = "the night train leaves a quiet siding after nine and waits for green at every signal".split()
+CONFIG = """listen = "127.0.0.1:{port}"
+backends.e = {{ url = "http://127.0.0.1:{engine}", model = "m", {backend} }}
+models.m = {{ backends = ["e"], price = {{ input = 0.5, output = 1.5 }}, {model} }}
+[tenants.a]
+keys = ["{key}"]
+requests_per_minute = 90_000_000
+tokens_per_minute = 4_000_000_000
+max_concurrent = 20_000
+tokens_per_day = 900_000_000_000
+"""
+NGINX = """worker_processes 1; daemon off; master_process off; pid nginx.pid; error_log stderr;
+events {{ worker_connections 4096; }}
+http {{
+  access_log off; keepalive_requests 100000000; client_max_body_size 0; client_body_buffer_size 8m;
+  upstream engine {{ server 127.0.0.1:{engine}; keepalive 64; keepalive_requests 100000000; }}
+  server {{ listen 127.0.0.1:{port}; {locations} }}
+}}"""
+RELAY = 'location / { proxy_pass http://engine; proxy_http_version 1.1; proxy_set_header Connection ""; }'
+# An engine that takes ids, and answers at once.
+TOKENS = """location / { return 200 '{"data":[{"id":"m","max_model_len":2000000}]}'; }
+location /v1/completions { return 200 'data: {"choices":[{"token_ids":[100],"finish_reason":"length"}]}\\n\\n'; }"""
+
+
+def chat(size: int, **fields: object) -> bytes:
+    text = " ".join(random.choices(WORDS, k=size // 4))[:size]
+    return json.dumps({"model": "m", "messages": [{"role": "user", "content": text}], **fields}).encode()
+
+
+def request(body: bytes) -> bytes:
+    head = f"POST {PATH} HTTP/1.1\r\nhost: localhost\r\nauthorization: Bearer {KEY}\r\ncontent-length: {len(body)}"
+    return f"{head}\r\n\r\n".encode() + body
+
+
+def length(head: bytes) -> int:
+    found = re.search(rb"(?i)content-length: (\d+)", head)
+    return int(found[1]) if found else 0
+
+
+class Server:
+    def __init__(self, port: int, pid: int) -> None:
+        self.port, self.pid = port, pid
+
+    def seconds(self) -> float:
+        """Of the processor, user and system."""
+        fields = Path(f"/proc/{self.pid}/stat").read_text().rsplit(")", 1)[1].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+    def mib(self, field: str = "VmRSS") -> float:
+        return int(Path(f"/proc/{self.pid}/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
+
+
+def free_port() -> int:
+    with closing(socket.create_server(("127.0.0.1", 0))) as probe:
+        return int(probe.getsockname()[1])
+
+
+@contextmanager
+def started(command: list[str], port: int, files: dict[str, str]) -> Iterator[Server]:
+    with tempfile.TemporaryDirectory() as folder:
+        for name, text in files.items():
+            Path(folder, name).write_text(text)
+        process = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL)
+        try:
+            while True:
+                with suppress(OSError), closing(socket.create_connection(("127.0.0.1", port))) as probe:
+                    probe.sendall(b"GET /health HTTP/1.1\r\nhost: localhost\r\n\r\n")
+                    if b" 200 " in probe.recv(100):
+                        break
+                if process.poll() is not None:
+                    raise SystemExit(f"{command[0]} did not start")
+                time.sleep(0.05)
+            yield Server(port, process.pid)
+        finally:
+            process.kill()
+            process.wait()
+
+
+class Bench(ExitStack):
+    def __init__(self, binary: Path, tokenizer: str) -> None:
+        super().__init__()
+        self.binary, self.tokenizer = binary, tokenizer
+
+    def instant_engine(self) -> Server:
+        program, port = ROOT / "target/instant_engine", free_port()
+        if not program.exists():
+            source = ROOT / "../shared/bench/instant_engine.rs"
+            subprocess.run(["rustc", "-O", "--edition", "2021", source, "-o", program], check=True)
+        return self.enter_context(started([str(program), str(port)], port, {}))
+
+    def slow_engine(self, tokens: int, pause: float, slots: int) -> Server:
+        port = free_port()
+        command = [sys.executable, __file__, "--engine", json.dumps([port, tokens, pause, slots])]
+        return self.enter_context(started(command, port, {}))
+
+    def nginx(self, locations: str, engine: int = 1) -> Server:
+        port = free_port()
+        files = {"nginx.conf": NGINX.format(port=port, engine=engine, locations=locations)}
+        return self.enter_context(started(["nginx", "-e", "stderr", "-p", ".", "-c", "nginx.conf"], port, files))
+
+    def gateway(self, engine: Server, backend: str = 'driver = "openai"', model: str = "", more: str = "") -> Server:
+        port = free_port()
+        config = CONFIG.format(port=port, engine=engine.port, backend=backend, model=model, key=KEY) + more
+        return self.enter_context(started([str(self.binary), "serve", "--config", "c"], port, {"c": config}))
+
+    def token_gateway(self, more: str = "") -> Server:
+        return self.gateway(self.nginx(TOKENS), 'driver = "vllm"', f'tokenizer = "{self.tokenizer}"', more)
+
+
+async def run_engine(port: int, tokens: int, pause: float, slots: int) -> None:
+    """Streams `tokens` with a `pause` after each, for `slots` requests at a time."""
+    room = asyncio.Semaphore(slots)
+
+    async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with closing(writer), suppress(OSError, asyncio.IncompleteReadError):
+            body = await reader.readexactly(length(await reader.readuntil(b"\r\n\r\n")))
+            writer.write(b"HTTP/1.1 200 OK\r\nconnection: close\r\n\r\n")
+            if not body:
+                return writer.write(b'{"data":[{"id":"m"}]}')
+            async with room:
+                for _ in range(tokens):
+                    writer.write(b'data: {"choices":[{"delta":{"content":"a"}}]}\n\n')
+                    await asyncio.sleep(pause)
+            writer.write(b'data: {"choices":[{"finish_reason":"stop"}]}\n\ndata: [DONE]\n\n')
+
+    await (await asyncio.start_server(serve, "127.0.0.1", port, backlog=4096)).serve_forever()
+
+
+def flood(server: Server, seconds: int) -> tuple[int, float]:
+    """The requests that wrk completed, and the server's microseconds for each."""
+    with tempfile.NamedTemporaryFile("w") as script:
+        script.write(f'wrk.method = "POST"; wrk.headers.authorization = "Bearer {KEY}"\n')
+        script.write(f"wrk.body = [==[{chat(960).decode()}]==]")
+        script.flush()
+        command = ["wrk", "-t1", "-c32", f"-d{seconds}", "-s", script.name, f"http://127.0.0.1:{server.port}{PATH}"]
+        before, said = server.seconds(), subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    if "Non-2xx" in said:
+        raise SystemExit(said)
+    count = int(said.split(" requests in")[0].split()[-1])
+    return count, (server.seconds() - before) / count * 1e6
+
+
+def paced(server: Server, message: bytes, count: int, every: float) -> list[float]:
+    """Milliseconds for each request, in rising order."""
+    times = []
+    with closing(socket.create_connection(("127.0.0.1", server.port))) as connection:
+        start = time.perf_counter()
+        for index in range(count):
+            time.sleep(max(0, start + index * every - time.perf_counter()))
+            began = time.perf_counter()
+            connection.sendall(message)
+            reply = connection.recv(65536)
+            while len(reply.partition(b"\r\n\r\n")[2]) < length(reply):
+                reply += connection.recv(65536)
+            times.append((time.perf_counter() - began) * 1e3)
+            if not reply.startswith(b"HTTP/1.1 200"):
+                raise SystemExit(reply.decode())
+    return sorted(times)
+
+
+def processor(bench: Bench) -> None:
+    engine = bench.instant_engine()
+    servers = {"nginx": bench.nginx(RELAY, engine.port), "chat": bench.gateway(engine), "tokens": bench.token_gateway()}
+    rounds = [{name: flood(server, 3) for name, server in servers.items()} for _ in range(3)]
+    best = {name: min((one[name] for one in rounds), key=lambda run: run[1]) for name in servers}
+    for name, (count, each) in best.items():
+        print(f"{name}: {each:.1f} µs a request, {each / best['nginx'][1]:.2f} times nginx, {count // 3} a second")
+
+
+def latency(bench: Bench) -> None:
+    engine, message = bench.instant_engine(), request(chat(960))
+    servers = {"direct": engine, "nginx": bench.nginx(RELAY, engine.port), "chat": bench.gateway(engine)}
+    for name, server in {**servers, "tokens": bench.token_gateway()}.items():
+        paced(server, message, 500, 0.001)
+        times = paced(server, message, 8000, 0.001)
+        print(f"{name}: p50 {times[4000]:.3f} ms, p99 {times[7920]:.3f} ms, peak {server.mib('VmHWM'):.0f} MiB")
+
+
+def memory(bench: Bench) -> None:
+    server, total = bench.gateway(bench.instant_engine()), 0
+    while total < 1_000_000:
+        total += flood(server, 8)[0]
+        print(f"{total} requests: {server.mib():.0f} MiB, peak {server.mib('VmHWM'):.0f}")
+
+
+async def events(server: Server, **fields: object) -> AsyncIterator[None]:
+    reader, writer = await asyncio.open_connection("127.0.0.1", server.port)
+    with closing(writer):
+        writer.write(request(chat(960, stream=True, **fields)))
+        if b" 200 " not in await reader.readline():
+            raise SystemExit(await reader.read(1000))
+        while await reader.readuntil(b'"content":"a"'):
+            yield
+
+
+def streams(bench: Bench) -> None:
+    async def hold(server: Server, count: int) -> None:
+        before, held = server.mib(), []
+        for _ in range(count // 100):
+            opened = [events(server) for _ in range(100)]
+            await asyncio.gather(*map(anext, opened))
+            held += opened
+        await asyncio.gather(*map(anext, held))
+        print(f"{count} streams: {(server.mib() - before) * 1024 / count:.1f} KiB each")
+
+    # The gateway needs two descriptors for each.
+    count = min(10_000, resource.getrlimit(resource.RLIMIT_NOFILE)[1] // 2 - 100)
+    asyncio.run(hold(bench.gateway(bench.slow_engine(1000, 5, 20_000)), count))
+
+
+def prompts(bench: Bench) -> None:
+    async def longest_gap(server: Server, work: asyncio.Future[list[float]]) -> float:
+        last, longest = 0.0, 0.0
+        async for _ in events(server, model="slow"):
+            longest, last = max(longest, time.perf_counter() - last) if last else 0, time.perf_counter()
+            if work.done():
+                break
+        return longest * 1e3
+
+    async def measure(server: Server) -> None:
+        for size in [100_000, 1_000_000]:
+            work = asyncio.ensure_future(asyncio.to_thread(paced, server, request(chat(size)), 5, 0.2))
+            gap = await longest_gap(server, work)
+            print(f"{size} bytes: {work.result()[2]:.1f} ms; a stream of a token each 10 ms waited {gap:.1f} ms at most")
+
+    slow = bench.slow_engine(100_000, 0.01, 9)
+    other = f'[backends.slow]\ndriver = "openai"\nurl = "http://127.0.0.1:{slow.port}"\n[models.slow]\nbackends = ["slow"]'
+    asyncio.run(measure(bench.token_gateway(other)))
+
+
+def overload(bench: Bench) -> None:
+    async def ask(server: Server, message: bytes) -> tuple[bool, float, float]:
+        began = time.perf_counter()
+        reader, writer = await asyncio.open_connection("127.0.0.1", server.port)
+        with closing(writer):
+            writer.write(message)
+            status = (await reader.readline()).split()[1]
+        if status not in (b"200", b"429"):
+            raise SystemExit(f"a reply of {status!r}")
+        return status == b"200", began, time.perf_counter()
+
+    async def offer(server: Server, rate: int) -> None:
+        start, message, asked = time.perf_counter(), request(chat(960)), []
+        for index in range(rate * 8):
+            await asyncio.sleep(start + index / rate - time.perf_counter())
+            asked.append(asyncio.create_task(ask(server, message)))
+        replies = await asyncio.gather(*asked)
+        served = sum(is_served and start + 2 < ended <= start + 8 for is_served, _, ended in replies) / 6
+        refusals = sorted((ended - began) * 1e3 for is_served, began, ended in replies if not is_served)
+        refused = f"{len(refusals)} refused, p99 {refusals[len(refusals) * 99 // 100]:.1f} ms" if refusals else "none refused"
+        print(f"{rate} a second: {served:.1f} served a second, {refused}, peak {server.mib('VmHWM'):.0f} MiB")
+
+    server = bench.gateway(bench.slow_engine(1, 0.1, 10), 'driver = "openai", max_concurrent = 10')
+    for rate in [100, 1000]:
+        asyncio.run(offer(server, rate))
+
+
+def main() -> None:
+    measurements = {measure.__name__: measure for measure in [processor, latency, memory, streams, prompts, overload]}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="|".join(measurements))
+    parser.add_argument("--binary", type=Path, default=ROOT / "target/release/roundhouse")
+    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--engine", type=json.loads, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    if arguments.engine:
+        return asyncio.run(run_engine(*arguments.engine))
+    if unknown := set(arguments.names) - set(measurements):
+        parser.error(f"there is no measurement {', '.join(unknown)}")
+    for name in arguments.names or measurements:
+        print(f"== {name}", flush=True)
+        with Bench(arguments.binary.resolve(), arguments.tokenizer) as bench:
+            measurements[name](bench)
+
+
+if __name__ == "__main__":
+    main()

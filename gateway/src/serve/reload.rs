@@ -1,0 +1,104 @@
+//! Reads the config again, on SIGHUP or when its files change. All of it takes effect, or none.
+
+use std::future::pending;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::task::block_in_place;
+use tokio::time::sleep;
+
+use crate::config::Config;
+use crate::routing::Router;
+use crate::server::App;
+
+/// Contents are compared, since Kubernetes replaces a file by moving a link above it.
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+const TAKE_A_RESTART: [&str; 8] = [
+    "listen",
+    "metrics_listen",
+    "h2c",
+    "store",
+    "limits",
+    "on_store_outage",
+    "usage_retention_days",
+    "traces",
+];
+
+pub(super) struct Reloads {
+    /// Without a file to read again, SIGHUP ends the process as it does any other.
+    hangups: Option<Signal>,
+    watches: bool,
+    files: Vec<PathBuf>,
+    /// What they held when they were last read, whatever came of that.
+    read: blake3::Hash,
+}
+
+impl Reloads {
+    pub(super) fn new(config: &Config, watches: bool) -> Result<Self> {
+        let hangups = config.file.as_ref().map(|_| signal(SignalKind::hangup())).transpose()?;
+        Ok(Self { hangups, watches, files: files(config), read: contents(&files(config)) })
+    }
+
+    /// `first` is the config that the process began with. This never returns.
+    pub(super) async fn follow(&mut self, first: &Config, app: &App) -> Result<()> {
+        let (Some(hangups), Some(path)) = (&mut self.hangups, &first.file) else { return pending().await };
+        loop {
+            tokio::select! {
+                _ = hangups.recv() => {}
+                () = change(&self.files, self.read), if self.watches => {}
+            }
+            self.read = contents(&self.files);
+            let outcome = reload(path, first, app).await;
+            app.teams.count_reload(outcome.is_ok());
+            match outcome {
+                Ok(config) => {
+                    tracing::info!("reloaded the config");
+                    self.files = files(&config);
+                }
+                Err(error) => {
+                    tracing::error!("nothing was reloaded: {}", format!("{error:#}").replace('\n', "; "))
+                }
+            }
+        }
+    }
+}
+
+fn files(config: &Config) -> Vec<PathBuf> {
+    let secrets = config.tls.iter().flat_map(|tls| [&tls.certificate, &tls.key]);
+    config.file.iter().cloned().chain(secrets.map(|file| config.folder.join(&file.0))).collect()
+}
+
+fn contents(files: &[PathBuf]) -> blake3::Hash {
+    let read = |file| std::fs::read(file).unwrap_or_default();
+    blake3::hash(&block_in_place(|| Vec::from_iter(files.iter().map(read))).concat())
+}
+
+/// A file that is half written may well be valid, so it has to stay the same for a while.
+async fn change(files: &[PathBuf], read: blake3::Hash) {
+    let mut last = read;
+    loop {
+        sleep(LOOK_EVERY).await;
+        let now = contents(files);
+        if std::mem::replace(&mut last, now) == now && now != read {
+            return;
+        }
+    }
+}
+
+async fn reload(path: &Path, first: &Config, app: &App) -> Result<Config> {
+    let config = block_in_place(|| Config::read(path))?;
+    ensure!(
+        config.tenants.is_empty() == first.tenants.is_empty(),
+        "adding the first tenant, or removing the last, takes a restart"
+    );
+    ensure!(config.tls.is_some() == first.tls.is_some(), "adding or removing `tls` takes a restart");
+    app.teams.check_reload(&config)?;
+    let router = Router::load(&config, Some(&app.gateway()?.router)).await?;
+    block_in_place(|| app.serve(router, &config))?;
+    for key in TAKE_A_RESTART.into_iter().filter(|key| first.written.get(*key) != config.written.get(*key)) {
+        tracing::warn!("the change to `{key}` takes a restart");
+    }
+    Ok(config)
+}

@@ -1,0 +1,95 @@
+//! SIGUSR2: starts the binary that is now at our path, and hands it the listening sockets once it has loaded.
+
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use pingora_core::server::Fds;
+use tokio::signal::unix::Signal;
+use tokio::task::block_in_place;
+use tokio::time::sleep;
+
+use crate::server::Listeners;
+
+/// Names a private folder. The heir makes the first of these files in it when it can take the sockets, and
+/// the second when it serves on them. Every later version has to keep to this.
+const FOLDER: &str = "ROUNDHOUSE_UPGRADE_FOLDER";
+const SOCKET: &str = "socket";
+const SERVING: &str = "serving";
+
+/// This process, if it was started to replace another.
+pub(super) struct Heir(PathBuf);
+
+impl Heir {
+    pub(super) fn of_this_process() -> Option<Self> {
+        std::env::var_os(FOLDER).map(|folder| Self(folder.into()))
+    }
+
+    pub(super) fn inherit(&self) -> Result<Fds> {
+        let (mut sockets, path) = (Fds::new(), self.0.join(SOCKET).display().to_string());
+        // Pingora would panic.
+        anyhow::ensure!(self.0.is_dir() && path.len() < 108, "cannot make the socket {path}");
+        block_in_place(|| sockets.get_from_sock(&*path))
+            .context("the old process did not hand over its sockets")?;
+        Ok(sockets)
+    }
+
+    pub(super) fn confirm(&self) -> Result<()> {
+        std::fs::write(self.0.join(SERVING), "").context("the old process has given up the upgrade")
+    }
+}
+
+/// Returns once another process serves in our place.
+pub(super) async fn hand_over_on(mut signals: Signal, listeners: &Listeners) {
+    loop {
+        signals.recv().await;
+        match hand_over(listeners.sockets()).await {
+            Ok(pid) => return tracing::info!(pid, "the new process has taken over"),
+            Err(error) => tracing::error!("nothing was upgraded: {error:#}"),
+        }
+    }
+}
+
+async fn hand_over(sockets: &Fds) -> Result<u32> {
+    // Pingora lets anybody connect to its socket.
+    let folder = tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o700)).tempdir()?;
+    let mut words = std::env::args_os();
+    let mut command = Command::new(words.next().context("this process has no name")?);
+    let child =
+        command.args(words).env(FOLDER, folder.path()).spawn().context("cannot start the new binary")?;
+    tracing::info!(pid = child.id(), "upgrading, once the new process has loaded");
+    let mut candidate = Candidate { child, has_taken_over: false };
+    let socket = folder.path().join(SOCKET);
+    candidate.makes(&socket).await?;
+    block_in_place(|| sockets.send_to_sock(&*socket.display().to_string()))?;
+    candidate.makes(&folder.path().join(SERVING)).await?;
+    candidate.has_taken_over = true;
+    Ok(candidate.child.id())
+}
+
+struct Candidate {
+    child: Child,
+    has_taken_over: bool,
+}
+
+impl Candidate {
+    async fn makes(&mut self, file: &Path) -> Result<()> {
+        while !file.exists() {
+            if let Some(status) = self.child.try_wait()? {
+                bail!("the new process ended with {status}");
+            }
+            sleep(Duration::from_millis(20)).await;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Candidate {
+    fn drop(&mut self) {
+        if !self.has_taken_over {
+            let _ = (self.child.kill(), self.child.wait());
+        }
+    }
+}

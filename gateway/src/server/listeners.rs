@@ -1,0 +1,129 @@
+//! The listening sockets, and a connection up to its first request.
+
+use std::collections::HashSet;
+use std::future::pending;
+use std::net::{SocketAddr, TcpListener};
+use std::os::fd::IntoRawFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use async_trait::async_trait;
+use pingora_core::apps::{HttpServerOptions, ServerApp};
+use pingora_core::listeners::ListenerConfig;
+use pingora_core::listeners::tls::TlsSettings;
+use pingora_core::protocols::Stream;
+use pingora_core::protocols::l4::stream::L4BufferSettings;
+use pingora_core::server::{Fds, ShutdownWatch};
+use pingora_core::services::Service as _;
+use pingora_core::services::listening::Service;
+use tokio::sync::{SetOnce, watch};
+use tokio::time::timeout;
+
+use super::session::{Connection, KEEP_ALIVE};
+use super::{App, Scope};
+
+/// Pingora's own 64 KiB would be most of what an open stream costs. Larger reads and writes bypass them.
+const BUFFER_BYTES: usize = 2048;
+/// A stop waits so long for the first request of a connection that has just been accepted.
+const NEWCOMER: Duration = Duration::from_secs(1);
+
+pub struct Listeners {
+    app: Arc<App>,
+    /// Each by its scope, the address that was asked for and the one that it has, apart by `|`.
+    sockets: Fds,
+    claimed: HashSet<String>,
+    stops: [watch::Sender<bool>; 2],
+}
+
+impl Listeners {
+    /// `inherited` are those of the process that this one replaces.
+    pub fn new(app: Arc<App>, inherited: Option<Fds>) -> Self {
+        let (claimed, stops) = Default::default();
+        Self { app, sockets: inherited.unwrap_or_else(Fds::new), claimed, stops }
+    }
+
+    /// Starts serving, and returns the address, whose port the system may have chosen.
+    pub fn listen(&mut self, wanted: SocketAddr, scope: Scope, h2c: bool) -> Result<SocketAddr> {
+        let (role, (names, sockets)) = (format!("{scope:?}|{wanted}|"), self.sockets.serialize());
+        let inherited = names
+            .iter()
+            .zip(sockets)
+            .find_map(|(name, socket)| Some((name.strip_prefix(&role)?.parse().ok()?, socket)));
+        let (address, socket): (SocketAddr, _) = match inherited {
+            Some(inherited) => inherited,
+            None => {
+                // Pingora would retry a port in use for half a minute, so it is handed a socket that is bound.
+                let socket =
+                    TcpListener::bind(wanted).with_context(|| format!("cannot listen on {wanted}"))?;
+                socket.set_nonblocking(true)?;
+                (socket.local_addr()?, socket.into_raw_fd())
+            }
+        };
+        self.sockets.add(format!("{role}{address}"), socket);
+        self.claimed.insert(format!("{role}{address}"));
+
+        let mut endpoint = ListenerConfig::tcp(address.to_string())
+            .l4_buffer(L4BufferSettings::new(BUFFER_BYTES, BUFFER_BYTES));
+        if scope == Scope::Everything && self.app.certificate.get().is_some() {
+            let mut tls = TlsSettings::intermediate("", "")?;
+            tls.set_cert_resolver(self.app.certificate.clone());
+            tls.enable_h2();
+            endpoint = endpoint.tls(tls);
+        }
+        let mut options = HttpServerOptions::default();
+        (options.h2c, options.h2_idle_timeout) = (h2c, Some(KEEP_ALIVE));
+        let mut service = Service::new("http".into(), Door { app: self.app.clone(), scope, options });
+        service.add_listener(endpoint);
+        let (mut own, stopping) = (Fds::new(), self.stops[scope as usize].subscribe());
+        own.add(address.to_string(), socket);
+        tokio::spawn(async move { service.start_service(Some(Arc::new(own.into())), stopping, 1).await });
+        Ok(address)
+    }
+
+    /// Those that were inherited for an address that the config no longer has.
+    pub fn close_unclaimed(&mut self) {
+        self.sockets.close_unclaimed(&self.claimed);
+    }
+
+    pub fn sockets(&self) -> &Fds {
+        &self.sockets
+    }
+
+    /// Accepts no more connections, and closes each that is open after its requests.
+    pub fn stop(&self, scope: Scope) {
+        self.stops[scope as usize].send_replace(true);
+    }
+}
+
+struct Door {
+    app: Arc<App>,
+    scope: Scope,
+    options: HttpServerOptions,
+}
+
+#[async_trait]
+impl ServerApp for Door {
+    async fn process_new(self: &Arc<Self>, stream: Stream, stopping: &ShutdownWatch) -> Option<Stream> {
+        let (app, scope, options) = (self.app.clone(), self.scope, self.options.clone());
+        let connection = Arc::new(Connection { app, scope, options, is_h2: SetOnce::new() });
+        let (is_h2, newcomer) = (&connection.is_h2, self.app.open_requests.subscribe());
+        // Pingora would wait for HTTP/2's preface without end.
+        let supervise = async {
+            drop((timeout(NEWCOMER, is_h2.wait()).await, newcomer));
+            match timeout(KEEP_ALIVE, is_h2.wait()).await {
+                // Its last frames may be unsent when its last request ends, so a stop waits for all of it.
+                Ok(true) if scope == Scope::Everything => {
+                    drop(self.app.open_requests.subscribe().wait_for(|is_cut| *is_cut).await)
+                }
+                Ok(_) => pending().await,
+                Err(_) => {}
+            }
+        };
+        tokio::select! {
+            biased;
+            _ = connection.process_new(stream, stopping) => None,
+            () = supervise => None,
+        }
+    }
+}

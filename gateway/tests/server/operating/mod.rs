@@ -1,0 +1,7 @@
+//! Running it as a service: TLS, changes under load, limits, and what it tells of itself.
+
+mod changes;
+mod examples;
+mod limits;
+mod telemetry;
+mod tls;
