@@ -16,9 +16,9 @@ use crate::logs::LogFormat;
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
-    /// How much to log: error, warn, info or debug
-    #[arg(long, global = true, env = "ROUNDHOUSE_LOG", default_value = "info", value_name = "LEVEL")]
-    pub log: Level,
+    /// How much to log: error, warn, info or debug [default: info]
+    #[arg(long, global = true, env = "ROUNDHOUSE_LOG", value_name = "LEVEL")]
+    log: Option<Level>,
     /// Whether the log is lines of text, or of JSON
     #[arg(
         long,
@@ -28,13 +28,22 @@ pub struct Cli {
         ignore_case = true,
         value_name = "FORMAT"
     )]
-    pub log_format: LogFormat,
+    log_format: LogFormat,
+}
+
+impl Cli {
+    pub fn logging(&self) -> (Level, LogFormat) {
+        let tgi = if let Command::Serve(serve) = &self.command { serve.tgi() } else { Default::default() };
+        // TGI's may go on with the levels of its own modules.
+        let level = self.log.or_else(|| tgi.get("log-level")?.split(',').next()?.parse().ok());
+        (level.unwrap_or(Level::INFO), tgi.get("json-output").map_or(self.log_format, |_| LogFormat::Json))
+    }
 }
 
 #[derive(Subcommand)]
 pub enum Command {
     /// Serve one model, or all that a config file describes
-    Serve(Serve),
+    Serve(Box<Serve>),
     /// Say what is wrong with a config file, and which of its backends answer
     Check {
         #[arg(long, value_name = "FILE")]

@@ -17,7 +17,7 @@ pub enum LogFormat {
 }
 
 /// Only our own lines: a library's may hold a header or a body.
-pub fn start(level: Level, format: LogFormat) -> Result<()> {
+pub fn start((level, format): (Level, LogFormat)) -> Result<()> {
     let lines =
         tracing_subscriber::fmt::layer().with_ansi(false).with_target(false).with_writer(std::io::stderr);
     let lines = match format {

@@ -44,7 +44,7 @@ fn main() -> ExitCode {
 }
 
 fn run(cli: Cli) -> Result<()> {
-    logs::start(cli.log, cli.log_format)?;
+    logs::start(cli.logging())?;
     // Pingora brings a second provider, and rustls would not choose between them.
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
     // Blocking threads tokenize; more of them than cores would only hold more prompts in memory.

@@ -61,8 +61,7 @@ pub(super) fn read_or_list<T>(text: &str, read: impl Fn(&Spanned<DeTable>) -> Re
             Ok(_) => break,
             Err(fault) => fault,
         };
-        let follows = !faults.is_empty()
-            && (fault.0.is_none() || quoted(&fault.1).any(|name| is_missed(&fault.1, name, &gone)));
+        let follows = !faults.is_empty() && misses_only(&fault, &gone);
         let key = fault.0.as_ref().and_then(|place| take_out(document.get_mut(), place));
         gone.extend(
             fault
@@ -88,10 +87,11 @@ pub(super) fn read_or_list<T>(text: &str, read: impl Fn(&Spanned<DeTable>) -> Re
     bail!(Vec::from_iter(lines.into_iter().map(spell)).join("\n"))
 }
 
-/// Whether a message only misses what has been taken out.
-fn is_missed(message: &str, name: &str, gone: &[String]) -> bool {
+/// Whether a fault only comes of what has been taken out, which may be the last model or tenant.
+fn misses_only(Fault(place, message): &Fault, gone: &[String]) -> bool {
     let lacks = ["missing field", " no ", "needs "].iter().any(|words| message.contains(words));
-    lacks && gone.iter().any(|key| key == name)
+    let is_gone = |name| gone.iter().any(|key| key == name);
+    place.is_none() || message.contains("needs tenants") || (lacks && quoted(message).any(is_gone))
 }
 
 /// Removes the innermost key that `place` is in, or whose value it is in.

@@ -9,9 +9,11 @@ mod snapshot;
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use hf_hub::HFClient;
 use roundhouse_adapt::TOKENIZER_FILES;
 
 pub use self::gguf::name_of_file;
@@ -28,6 +30,21 @@ const ENCODER_FILES: [&str; 4] = [
     "config_sentence_transformers.json",
     "1_Pooling/config.json",
 ];
+
+/// In the place of the one that the environment names.
+static CACHE: OnceLock<PathBuf> = OnceLock::new();
+
+pub fn use_cache(folder: &str) {
+    CACHE.get_or_init(|| folder.into());
+}
+
+fn cache() -> &'static Path {
+    CACHE.get_or_init(hf_hub::resolve_cache_dir)
+}
+
+fn client() -> Result<HFClient> {
+    Ok(HFClient::builder().cache_dir(cache()).build()?)
+}
 
 pub enum Source {
     /// A folder, or a GGUF file.

@@ -4,7 +4,6 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use hf_hub::HFClient;
 use tokio::time::timeout;
 
 use super::snapshot::{Snapshot, explain};
@@ -52,7 +51,7 @@ impl Repository {
 
     /// Where the cache has this revision, if it does.
     pub(super) fn folder(&self) -> PathBuf {
-        let root = hf_hub::resolve_cache_dir().join(format!("models--{}", self.id.replace('/', "--")));
+        let root = super::cache().join(format!("models--{}", self.id.replace('/', "--")));
         let commit = std::fs::read_to_string(root.join("refs").join(&self.revision));
         root.join("snapshots").join(commit.as_deref().unwrap_or(&self.revision).trim())
     }
@@ -96,7 +95,7 @@ impl Repository {
     async fn list(&self, patience: Duration) -> Result<Vec<String>> {
         ensure!(!is_offline(), "that file is not in the cache, and HF_HUB_OFFLINE is set");
         let (owner, name) = hf_hub::split_id(&self.id);
-        let repository = HFClient::new()?.model(owner, name);
+        let repository = super::client()?.model(owner, name);
         let asked = timeout(patience, repository.info().revision(&self.revision).send());
         let info = asked.await.map_err(|_| anyhow!("the hub does not answer"))?.map_err(explain)?;
         let names = info.siblings.into_iter().flatten().map(|file| file.rfilename);

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
-use hf_hub::{HFClient, HFError, HFRepository, RepoTypeModel};
+use hf_hub::{HFError, HFRepository, RepoTypeModel};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use roundhouse_adapt::TOKENIZER_FILES;
 use serde::Deserialize;
@@ -25,7 +25,7 @@ pub(super) struct Snapshot {
 impl Snapshot {
     pub(super) async fn open(id: &str, revision: String, first_file: &str) -> Result<Self> {
         let (owner, name) = hf_hub::split_id(id);
-        let repository = HFClient::new()?.model(owner, name);
+        let repository = super::client()?.model(owner, name);
         let mut snapshot = Self { repository, revision, folder: PathBuf::new(), known: false };
         snapshot.known = snapshot.cached(first_file).await.is_ok();
         snapshot.folder = snapshot.required(first_file).await?;

@@ -28,6 +28,7 @@ const ONE_DEVICE: Effect = Effect::None("the engine runs on one device");
 const BUDGET: Effect = Effect::None("each step has one budget of tokens, for prompts and outputs alike");
 const NO_WATERMARK: Effect = Effect::None("a request for a watermark is refused");
 const CHOSEN: Effect = Effect::None("the engine chooses its own kernels and graphs");
+const NO_GRPC: Effect = Effect::None("spans go by HTTP, not gRPC; set `traces` in a config file");
 const ROPE: Effect = Refused("put `rope_scaling` in the model's config.json");
 const TUNNEL: Effect = Refused("there is no tunnel; run one beside the server");
 
@@ -38,6 +39,7 @@ const SETTINGS: &[(&str, Effect)] = &[
     ("huggingface-hub-cache", Early),
     ("lora-adapters", Early),
     ("log-level", Early),
+    ("json-output", Early),
     ("hostname", Sets(listen_on)),
     ("port", Sets(|config, port| read(port, |port| config.listen.0.set_port(port)))),
     ("prometheus-port", Sets(serve_metrics)),
@@ -45,21 +47,26 @@ const SETTINGS: &[(&str, Effect)] = &[
     ("cors-allow-origin", Sets(allow_origins)),
     ("payload-limit", Sets(|config, bytes| read(bytes, |it| config.max_body_bytes = it))),
     ("graceful-termination-timeout", Sets(|config, seconds| read(seconds, |it| config.drain_seconds = it))),
-    ("max-concurrent-requests", Sets(|config, most| read(most, |it| config.tgi.max_concurrent_requests = Some(it)))),
+    (
+        "max-concurrent-requests",
+        Sets(|config, most| read(most, |it| config.tgi.max_concurrent_requests = Some(it))),
+    ),
     ("max-best-of", Sets(|config, most| read(most, |it| config.tgi.max_best_of = Some(it)))),
     ("max-stop-sequences", Sets(|config, most| read(most, |it| config.tgi.max_stop_sequences = Some(it)))),
     ("max-top-n-tokens", Sets(|config, most| read(most, |it| config.tgi.max_top_n_tokens = Some(it)))),
     ("max-input-length", Sets(limit_input)),
     ("max-input-tokens", Sets(limit_input)),
-    ("max-total-tokens", Sets(|config, most| each_model(config, most.parse()?, |model| &mut model.max_total_tokens))),
+    (
+        "max-total-tokens",
+        Sets(|config, most| each_model(config, most.parse()?, |model| &mut model.max_total_tokens)),
+    ),
     ("max-batch-prefill-tokens", Engine("step-tokens")),
     ("max-batch-total-tokens", Engine("kv-cache-tokens")),
     ("max-batch-size", Engine("max-running")),
     ("quantize", Engine("quantize")),
     ("speculate", Engine("speculate")),
-    ("json-output", Effect::None("logs are lines of text")),
-    ("otlp-endpoint", Effect::None("no traces are sent")),
-    ("otlp-service-name", Effect::None("no traces are sent")),
+    ("otlp-endpoint", NO_GRPC),
+    ("otlp-service-name", NO_GRPC),
     ("sharded", ONE_DEVICE),
     ("num-shard", ONE_DEVICE),
     ("shard-uds-path", ONE_DEVICE),
@@ -131,13 +138,16 @@ impl TgiFlags {
     }
 
     fn given(&self) -> impl Iterator<Item = (&Effect, &str, &str)> {
-        SETTINGS.iter().filter_map(|(name, effect)| self.0.get(name).map(|(value, how)| (effect, &**value, &**how)))
+        SETTINGS
+            .iter()
+            .filter_map(|(name, effect)| self.0.get(name).map(|(value, how)| (effect, &**value, &**how)))
     }
 
     pub fn tune(&self, settings: &mut NativeSettings) -> Result<()> {
         for (effect, value, how) in self.given() {
             let Engine(flag) = effect else { continue };
-            let command = NativeSettings::augment_args_for_update(Command::new("engine").no_binary_name(true));
+            let command =
+                NativeSettings::augment_args_for_update(Command::new("engine").no_binary_name(true));
             let matches = command.try_get_matches_from([format!("--{flag}={value}")]);
             matches.and_then(|matches| settings.update_from_arg_matches(&matches)).map_err(|error| {
                 let cause = std::error::Error::source(&error).map(ToString::to_string);
@@ -160,7 +170,9 @@ impl TgiFlags {
                 Early | Engine(_) => {}
                 Sets(set) => set(config, value).with_context(|| format!("{how} cannot be used"))?,
                 Effect::None(reason) => tracing::warn!("{how} has no effect: {reason}"),
-                Refused(advice) => bail!("{how} is refused, since it cannot be honoured or ignored: {advice}"),
+                Refused(advice) => {
+                    bail!("{how} is refused, since it cannot be honoured or ignored: {advice}")
+                }
             }
         }
         config.validate_callers()
@@ -177,7 +189,8 @@ fn read<T: FromStr<Err: Display>>(text: &str, set: impl FnOnce(T)) -> Result<()>
 
 /// A container's `HOSTNAME` is its own name, which TGI takes to mean every interface.
 fn listen_on(config: &mut Config, host: &str) -> Result<()> {
-    let otherwise = if host.eq_ignore_ascii_case("localhost") { Ipv4Addr::LOCALHOST } else { Ipv4Addr::UNSPECIFIED };
+    let otherwise =
+        if host.eq_ignore_ascii_case("localhost") { Ipv4Addr::LOCALHOST } else { Ipv4Addr::UNSPECIFIED };
     config.listen.0.set_ip(host.parse().unwrap_or(otherwise.into()));
     Ok(())
 }
@@ -188,7 +201,8 @@ fn serve_metrics(config: &mut Config, port: &str) -> Result<()> {
 }
 
 fn allow_origins(config: &mut Config, origins: &str) -> Result<()> {
-    config.cors_origins = origins.split(',').map(|origin| Spanned::new(0..0, Text(origin.trim().into()))).collect();
+    config.cors_origins =
+        origins.split(',').map(|origin| Spanned::new(0..0, Text(origin.trim().into()))).collect();
     Ok(())
 }
 
@@ -196,7 +210,11 @@ fn limit_input(config: &mut Config, most: &str) -> Result<()> {
     each_model(config, most.parse()?, |model| &mut model.max_input_tokens)
 }
 
-fn each_model<T: Copy>(config: &mut Config, value: T, field: fn(&mut ModelEntry) -> &mut Option<T>) -> Result<()> {
+fn each_model<T: Copy>(
+    config: &mut Config,
+    value: T,
+    field: fn(&mut ModelEntry) -> &mut Option<T>,
+) -> Result<()> {
     ensure!(!config.models.is_empty(), "for a URL, set it in a config file");
     config.models.values_mut().for_each(|model| *field(model.get_mut()) = Some(value));
     Ok(())
@@ -212,7 +230,9 @@ impl Args for TgiFlags {
                 "model-id" => flag.conflicts_with("model"),
                 "port" => flag.short('p'),
                 "graceful-termination-timeout" => flag.short('g'),
-                _ if lists(SWITCHES, name) => flag.num_args(0..=1).require_equals(true).default_missing_value("true"),
+                _ if lists(SWITCHES, name) => {
+                    flag.num_args(0..=1).require_equals(true).default_missing_value("true")
+                }
                 _ => flag,
             }
         });
@@ -227,9 +247,11 @@ impl Args for TgiFlags {
 impl FromArgMatches for TgiFlags {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         let given = SETTINGS.iter().filter_map(|(name, _)| {
-            let values = Vec::from_iter(matches.try_get_raw(name).ok()??.map(|value| value.to_string_lossy()));
-            let value = if *name == "cors-allow-origin" { values.join(",") } else { values.last()?.to_string() };
-            Some((*name, (value, format!("--{name}"))))
+            let values =
+                Vec::from_iter(matches.try_get_raw(name).ok()??.map(|value| value.to_string_lossy()));
+            let value =
+                if *name == "cors-allow-origin" { values.join(",") } else { values.last()?.to_string() };
+            (!lists(SWITCHES, name) || value != "false").then(|| (*name, (value, format!("--{name}"))))
         });
         Ok(Self(given.collect()))
     }

@@ -41,11 +41,9 @@ fn every_example_is_a_valid_config_and_fits_the_schema() {
             let mut config: toml::Table = block.split("```").next().unwrap().parse().unwrap();
             for (kind, entries) in REST.parse::<toml::Table>().unwrap() {
                 let own = config.entry(kind).or_insert(toml::Table::new().into()).as_table_mut().unwrap();
-                entries
-                    .as_table()
-                    .unwrap()
-                    .iter()
-                    .for_each(|(name, entry)| drop(own.entry(name).or_insert(entry.clone())));
+                for (name, entry) in entries.as_table().unwrap() {
+                    own.entry(name).or_insert(entry.clone());
+                }
             }
             assert_eq!(faults(&folder, &config.to_string()), "", "{}:\n{config}", page.display());
             validator.validate(&json!(config)).unwrap_or_else(|error| panic!("{}: {error}", page.display()));

@@ -1,18 +1,21 @@
 //! The arguments of `roundhouse serve`, and the config that they stand for.
 
+mod tgi;
+
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 
+pub use self::tgi::TgiFlags;
 use crate::config::{Address, Config, Text};
 use crate::drivers::{Driver, NativeSettings, UnknownEngine, UrlFlags};
-use crate::hub::name_of_file;
+use crate::hub::{self, name_of_file};
+use crate::serve::Manner;
 
 #[derive(Args)]
 pub struct Serve {
     /// A Hugging Face id (owner/name, owner/name@revision, owner/name:Q4_K_M), a folder, a GGUF file, or the http(s) URL of an engine
-    #[arg(required_unless_present = "config")]
     model: Option<String>,
     /// Take backends, models and tenants from this file instead
     #[arg(long, value_name = "FILE", conflicts_with_all = ["model", "name", "engine", "remote"])]
@@ -24,28 +27,46 @@ pub struct Serve {
     #[arg(long, value_name = "ADDRESS")]
     listen: Option<Address>,
     #[command(flatten)]
-    pub manner: crate::serve::Manner,
+    pub manner: Manner,
     #[command(flatten)]
     engine: NativeSettings,
     #[command(flatten)]
     remote: UrlFlags,
+    #[command(flatten)]
+    tgi: TgiFlags,
 }
 
 impl Serve {
+    pub fn tgi(&self) -> TgiFlags {
+        let is_launcher = self.model.is_none() && self.config.is_none();
+        if is_launcher { self.tgi.clone().with_variables() } else { self.tgi.clone() }
+    }
+
     pub fn config(&self) -> Result<Config> {
+        let tgi = self.tgi();
+        tgi.get("huggingface-hub-cache").into_iter().for_each(hub::use_cache);
         let mut config = match &self.config {
             Some(path) => Config::read(path)?,
-            None => self.one_model(self.model.clone().unwrap_or_default())?,
+            None => {
+                let model = self.model.as_deref().or(tgi.get("model-id"));
+                let model =
+                    model.context("name a MODEL, or pass --config, or set TGI's --model-id or MODEL_ID")?;
+                let mut config = self.one_model(model, &tgi)?;
+                tgi.apply(&mut config).map(|()| config)?
+            }
         };
         config.listen = self.listen.unwrap_or(config.listen);
         Ok(config)
     }
 
-    fn one_model(&self, model: String) -> Result<Config> {
+    fn one_model(&self, model: &str, tgi: &TgiFlags) -> Result<Config> {
+        let (mut settings, revision) =
+            (self.engine.clone(), tgi.get("revision").filter(|name| *name != "main"));
+        tgi.tune(&mut settings)?;
         ensure!(self.name.as_ref().is_none_or(|name| !name.trim().is_empty()), "the model's name is empty");
         if model.contains("://") {
             ensure!(
-                self.engine == NativeSettings::default(),
+                settings == NativeSettings::default() && revision.is_none(),
                 "the flags under \"Engine\" are for Roundhouse's own, not for a URL"
             );
             let engine = UnknownEngine::new(model.trim(), self.name.clone(), self.remote.clone())?;
@@ -55,17 +76,20 @@ impl Serve {
             self.remote == UrlFlags::default(),
             "--tokenizer, --driver, --engine-model and --context are for a URL"
         );
-        let path = std::path::absolute(&model).ok().filter(|path| path.exists());
+        let path = std::path::absolute(model).ok().filter(|path| path.exists());
         let own_name = path
             .as_deref()
             .and_then(Path::file_name)
             .map(|name| name_of_file(&name.to_string_lossy()).to_owned());
         let name = self.name.clone().or(own_name).unwrap_or_else(|| model.trim_end_matches('/').to_owned());
-        let mut settings = self.engine.clone();
-        settings.model = Text(model);
+        ensure!(
+            revision.is_none() || path.is_none(),
+            "--revision is for a model on the hub, not a folder or a file"
+        );
+        settings.model = Text(revision.map_or(model.into(), |revision| format!("{model}@{revision}")));
         settings.options().validate()?;
-        let mut config = Config::of_one(name, Driver::Native(settings));
-        for name in self.engine.adapters.iter().map(|adapter| &adapter.name) {
+        let mut config = Config::of_one(name, Driver::Native(settings.clone()));
+        for name in settings.adapters.iter().map(|adapter| &adapter.name) {
             ensure!(
                 config.add_adapter(name),
                 "--lora: the name `{name}` is taken by the model or another adapter"
