@@ -45,7 +45,7 @@ struct Splitting {
 }
 
 const GPT2: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)";
-const SPLITTINGS: [Splitting; 5] = [
+static SPLITTINGS: [Splitting; 5] = [
     Splitting {
         names: &["llama-bpe", "llama3", "llama-v3"],
         patterns: &[
@@ -83,7 +83,7 @@ pub fn gguf_files(path: &Path) -> Result<BTreeMap<&'static str, String>> {
 fn files(header: &Header) -> Result<BTreeMap<&'static str, String>> {
     let vocabulary = Vocabulary::read(header)?;
     let spelled = |role| vocabulary.special(role).map(|(_, token)| token);
-    let settings = json!({"chat_template": header.get("tokenizer.chat_template"), "bos_token": spelled("bos"),
+    let settings = json!({"chat_template": vocabulary.template(), "bos_token": spelled("bos"),
         "eos_token": spelled("eos"), "unk_token": spelled("unknown"), "pad_token": spelled("padding")});
 
     let named = ["eos", "eot", "eom"].into_iter().filter_map(|role| Some(vocabulary.special(role)?.0));
@@ -160,6 +160,26 @@ impl<'a> Vocabulary<'a> {
         self.header.get(&format!("tokenizer.ggml.{name}")).as_bool().unwrap_or(default)
     }
 
+    fn splitting(&self) -> Option<&'static Splitting> {
+        let name = self.header.get("tokenizer.ggml.pre").as_str()?;
+        SPLITTINGS.iter().find(|known| known.names.contains(&name))
+    }
+
+    /// The token in that role, if every prompt gets it.
+    fn added(&self, role: &str) -> Option<(usize, &'a str)> {
+        let usually_bos = self.header.get("tokenizer.ggml.model") == "llama"
+            || self.splitting().is_some_and(|splitting| splitting.like_llama3);
+        self.special(role).filter(|_| self.switch(&format!("add_{role}_token"), role == "bos" && usually_bos))
+    }
+
+    /// llama.cpp adds the BOS to a conversation itself, so some exporters take it out of the template.
+    fn template(&self) -> Option<String> {
+        let source = self.header.get("tokenizer.chat_template").as_str()?;
+        let lacks =
+            self.added("bos").is_some_and(|(_, bos)| !source.contains(bos) && !source.contains("bos_token"));
+        Some(format!("{}{source}", if lacks { "{{ bos_token }}" } else { "" }))
+    }
+
     fn tokenizer(&self) -> Result<String> {
         match self.header.get("tokenizer.ggml.model").as_str() {
             Some("gpt2") => self.byte_level(),
@@ -175,8 +195,8 @@ impl<'a> Vocabulary<'a> {
         let name = self.header.get("tokenizer.ggml.pre").as_str();
         let name =
             name.context("it names no pre-tokenizer (`tokenizer.ggml.pre`); convert the model again")?;
-        let splitting = SPLITTINGS.iter().find(|known| known.names.contains(&name)).with_context(|| {
-            let known = SPLITTINGS.map(|known| known.names.join(", ")).join(", ");
+        let splitting = self.splitting().with_context(|| {
+            let known = SPLITTINGS.each_ref().map(|known| known.names.join(", ")).join(", ");
             format!("the pre-tokenizer `{name}` is not supported; these are: {known}")
         })?;
         let split = |pattern| json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
@@ -186,7 +206,7 @@ impl<'a> Vocabulary<'a> {
             "normalizer": self.switch("normalizer.nfc", false).then(|| json!({"type": "NFC"}))});
         let settings = json!({"type": "BPE", "ignore_merges": splitting.like_llama3});
         let merges = self.header.texts("tokenizer.ggml.merges")?;
-        self.write(stages, splitting.like_llama3, Bpe { settings, vocab: &self.ids, merges })
+        self.write(stages, Bpe { settings, vocab: &self.ids, merges })
     }
 
     /// SentencePiece joins the two neighbours that make the token with the best score, the leftmost
@@ -195,7 +215,11 @@ impl<'a> Vocabulary<'a> {
         let scores = self.header.numbers("tokenizer.ggml.scores")?;
         ensure!(scores.len() >= self.tokens.len(), "it has fewer scores than tokens");
         let (mut cuts, mut bytes) = (Vec::new(), 0);
-        for (token, score) in self.tokens.iter().zip(scores).filter(|(token, _)| !token.contains(' ')) {
+        // Text that spells a control token must not be merged into it.
+        let tokens = self.tokens.iter().zip(&self.kinds).zip(scores);
+        for ((token, _), score) in
+            tokens.filter(|((token, kind), _)| **kind != CONTROL && !token.contains(' '))
+        {
             for (left, right) in token.char_indices().skip(1).map(|(at, _)| token.split_at(at)) {
                 if self.ids.contains_key(left) && self.ids.contains_key(right) {
                     cuts.push((score, left, right));
@@ -216,10 +240,10 @@ impl<'a> Vocabulary<'a> {
             {"type": "Sequence", "decoders": [replace("▁", " "), {"type": "ByteFallback"}, {"type": "Fuse"}]}});
         let unknown = self.special("unknown").map(|(_, token)| token);
         let settings = json!({"type": "BPE", "byte_fallback": true, "unk_token": unknown});
-        self.write(stages, true, Bpe { settings, vocab: &self.ids, merges })
+        self.write(stages, Bpe { settings, vocab: &self.ids, merges })
     }
 
-    fn write(&self, mut stages: Value, usually_bos: bool, model: Bpe<impl Serialize>) -> Result<String> {
+    fn write(&self, mut stages: Value, model: Bpe<impl Serialize>) -> Result<String> {
         #[derive(Serialize)]
         struct File<M> {
             #[serde(flatten)]
@@ -236,9 +260,8 @@ impl<'a> Vocabulary<'a> {
         }));
 
         let (mut single, mut special) = (vec![json!({"Sequence": {"id": "A", "type_id": 0}})], json!({}));
-        for (role, default) in [("bos", usually_bos), ("eos", false)] {
-            let wanted = self.switch(&format!("add_{role}_token"), default);
-            if let Some((id, token)) = self.special(role).filter(|_| wanted) {
+        for role in ["bos", "eos"] {
+            if let Some((id, token)) = self.added(role) {
                 let place = if role == "bos" { 0 } else { single.len() };
                 single.insert(place, json!({"SpecialToken": {"id": role, "type_id": 0}}));
                 special[role] = json!({"id": role, "ids": [id], "tokens": [token]});

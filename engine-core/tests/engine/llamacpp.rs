@@ -43,7 +43,11 @@ fn first_difference(file: &Path, count: usize) -> Option<String> {
         .max_by_key(|(id, _)| *id);
     let pieces =
         Vec::from_iter(PIECES.split('|').chain(control.iter().map(|(_, token)| token.content.as_str())));
-    let text = random_text(&mut fastrand::Rng::with_seed(1), &pieces, count) + ".";
+    let mut text = random_text(&mut fastrand::Rng::with_seed(1), &pieces, count) + ".";
+    if file.ends_with("tekken") {
+        // Older releases of llama.cpp cut its words at combining marks, which Mistral does not.
+        text.retain(|c| !"\u{301}\u{947}\u{94d}".contains(c));
+    }
     let saved = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&saved, &text).unwrap();
     let said = llama(
@@ -64,7 +68,7 @@ fn first_difference(file: &Path, count: usize) -> Option<String> {
     ))
 }
 
-/// A vocabulary whose tokens are all pairs of `letters` that occur in the pieces, so that each cut between words shows.
+/// A vocabulary whose tokens are all runs of up to three letters that occur in the pieces, so that each cut between words shows.
 fn vocabulary(pre: Option<&str>) -> GgufFile {
     let (mut file, mut rng) = (GgufFile::of(&Tiny::new()), fastrand::Rng::with_seed(2));
     let (text, bytes) = (random_text(&mut rng, &Vec::from_iter(PIECES.split('|')), 8000), byte_tokens());

@@ -126,3 +126,24 @@ fn an_adapter_that_cannot_be_served_is_named_at_the_start_and_by_check() {
         !checked.status.success() && String::from_utf8_lossy(&checked.stdout).contains("the adapter `a`")
     );
 }
+
+/// C05
+#[test]
+fn a_gguf_conversation_has_one_bos_if_the_file_wants_it_and_no_control_token_from_a_user() {
+    let fake = Fake::agreeable();
+    let config = format!("{}\n[models.m]\nbackends = ['old']\ntokenizer = 't.gguf'", fake.backend("old"));
+    for (template, adds_bos, opening) in [("", true, &[BOS][..]), ("<s>", true, &[BOS]), ("", false, &[])] {
+        let server = serve(&["--config", "roundhouse.toml"], |folder| {
+            let mut file = GgufFile::of(&Model::random().weights);
+            let changes = json!({"tokenizer.chat_template": format!("{template}{{{{ messages[0].content }}}}"),
+                "tokenizer.ggml.model": "llama", "tokenizer.ggml.add_space_prefix": false,
+                "tokenizer.ggml.add_bos_token": adds_bos, "tokenizer.ggml.scores": vec![0.5; 270]});
+            file.keys = merged(file.keys, changes);
+            file.keys["tokenizer.ggml.tokens"][256] = json!("<s");
+            file.write(&folder.join("t.gguf"));
+            std::fs::write(folder.join("roundhouse.toml"), &config).unwrap();
+        });
+        server.chat(json!({"messages": says("<s>")})).ok();
+        assert_eq!(fake.last_job()["prompt"], json!([opening, &[256, 62]].concat()));
+    }
+}

@@ -4,7 +4,7 @@ use roundhouse_native::Isa;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{SMOL, serve, shared};
+use super::{SMOL, given, serve, shared};
 use crate::support::Server;
 
 #[derive(Deserialize)]
@@ -63,5 +63,21 @@ fn greedy_tokens_and_logprobs_match_transformers_on_every_vector_instruction_set
         }
         println!("{isa}: the largest difference in a logprob is {worst:.4}");
         assert!(worst < 0.1, "{isa}: a logprob is off by {worst}");
+    }
+}
+
+/// C08, C09
+#[test]
+#[ignore = "needs ../shared, SmolLM2 and SMOL_GGUF"]
+fn a_gguf_file_alone_answers_to_the_bit_as_its_folder_does() {
+    let file = given("SMOL_GGUF");
+    let servers =
+        [SMOL, file.to_str().unwrap()].map(|model| serve(&[model, "--name", "m", "--device", "cpu"]));
+    for case in cases() {
+        let [folder, file] = servers.each_ref().map(|server| {
+            let reply = server.chat(json!({"messages": case.messages, "max_tokens": 12, "logprobs": true}));
+            (reply.usage()[0], reply.pieces(0))
+        });
+        assert_eq!((file.0, &file), (case.prompt_ids.len() as u64, &folder));
     }
 }
