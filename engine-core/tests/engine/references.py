@@ -8,6 +8,8 @@ Each config has the fields of the published model that its comment names, at sma
 from a formula that reference.rs has too, so that only their names and shapes need keeping.
 """
 
+# ruff: noqa: C408 (the configs are shorter as keywords)
+
 import json
 import subprocess
 import sys

@@ -88,7 +88,15 @@ fn a_model_is_downloaded_once_and_then_needs_no_hub() {
         model.weights.shards = shards;
         let hub = Hub::of(&model);
         std::fs::create_dir(hub.home.path().join("files/1_Pooling")).unwrap();
-        std::fs::write(hub.home.path().join("files/1_Pooling/config.json"), "{}").unwrap();
+        let beside = [
+            "modules.json",
+            "sentence_bert_config.json",
+            "config_sentence_transformers.json",
+            "1_Pooling/config.json",
+        ];
+        beside
+            .iter()
+            .for_each(|file| std::fs::write(hub.home.path().join("files").join(file), "{}").unwrap());
         for (token, offline, downloads) in
             [("hf_secret", "0", true), ("none", "0", false), ("none", "1", false)]
         {
@@ -102,14 +110,8 @@ fn a_model_is_downloaded_once_and_then_needs_no_hub() {
             );
             assert!(!server.log().contains("hf_secret"));
         }
-        assert!(
-            hub.home
-                .path()
-                .join("cache/models--owner--tiny/snapshots")
-                .join(COMMIT)
-                .join("1_Pooling/config.json")
-                .exists()
-        );
+        let snapshot = hub.home.path().join("cache/models--owner--tiny/snapshots").join(COMMIT);
+        assert!(beside.iter().all(|file| snapshot.join(file).exists()));
     }
 }
 

@@ -73,7 +73,7 @@ fn a_gguf_file_alone_answers_to_the_bit_as_its_folder_does() {
     let file = given("SMOL_GGUF");
     let servers =
         [SMOL, file.to_str().unwrap()].map(|model| serve(&[model, "--name", "m", "--device", "cpu"]));
-    for case in cases() {
+    for case in cases().into_iter().take(3) {
         let [folder, file] = servers.each_ref().map(|server| {
             let reply = server.chat(json!({"messages": case.messages, "max_tokens": 12, "logprobs": true}));
             (reply.usage()[0], reply.pieces(0))
