@@ -187,6 +187,10 @@ impl Vocabulary for Tokenizer {
         let spell = |id| Some(self.bytes(id)).filter(|bytes| !bytes.is_empty() && !self.is_special(id));
         (0..self.size as u32).map(spell).collect()
     }
+
+    fn ids(&self, text: &str) -> Vec<u32> {
+        self.encode_rendered(text).unwrap_or_default()
+    }
 }
 
 impl std::fmt::Debug for Tokenizer {

@@ -3,33 +3,28 @@
 use std::sync::Arc;
 
 use llguidance::api::{ParserLimits, StopReason, TopLevelGrammar};
-use llguidance::toktrie::{ApproximateTokEnv, INVALID_TOKEN, TokEnv, TokRxInfo, TokTrie};
+use llguidance::toktrie::{TokEnv, TokenizerEnv};
 use llguidance::{Matcher, ParserFactory};
 use roundhouse_api::Grammar;
 use roundhouse_engine::{Guide, Standing};
 use serde_json::{Value, json};
 
+use super::digits::Digits;
 use super::schema;
+use super::tokens::Tokens;
 
 /// Between two JSON tokens: enough to indent, and too little to stall in.
 const WHITESPACE: &str = r"\x20|\n[\x20\t]{0,40}";
-/// The trie has no room for longer tokens.
-const LONGEST_TOKEN: usize = 1000;
 
-pub(super) struct Compiler(ParserFactory);
+pub(super) struct Compiler {
+    factory: ParserFactory,
+    tokens: Arc<Tokens>,
+}
 
 impl Compiler {
-    pub(super) fn new(spellings: Vec<Option<Vec<u8>>>, rows: usize) -> Result<Self, String> {
-        // The marker is never part of UTF-8. A token with no bytes is never allowed.
-        let is_usable =
-            |bytes: &Vec<u8>| bytes.len() <= LONGEST_TOKEN && !bytes.contains(&TokTrie::SPECIAL_TOKEN_MARKER);
-        let mut words =
-            Vec::from_iter(spellings.into_iter().map(|bytes| bytes.filter(is_usable).unwrap_or_default()));
-        words.resize(rows, Vec::new());
-        // The end tokens differ from job to job, so the engine adds them to each mask.
-        let trie = TokTrie::from(&TokRxInfo::new(rows as u32, INVALID_TOKEN), &words);
-        let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
-        let mut factory = ParserFactory::new_simple(&tokens).map_err(cause)?;
+    pub(super) fn new(tokens: Tokens) -> Result<Self, String> {
+        let tokens = Arc::new(tokens);
+        let mut factory = ParserFactory::new_simple(&(tokens.clone() as TokEnv)).map_err(cause)?;
         // Room for objects with hundreds of optional properties. A step waits for its masks, so no more.
         *factory.quiet().limits_mut() = ParserLimits {
             max_items_in_row: 20_000,
@@ -38,11 +33,12 @@ impl Compiler {
             verbose_errors: false,
             ..ParserLimits::default()
         };
-        Ok(Self(factory))
+        Ok(Self { factory, tokens })
     }
 
     pub(super) fn compile(&self, grammar: &Grammar) -> Result<Place, String> {
         let regex = |source: &str| TopLevelGrammar::from_regex(&format!("(?:{source})"));
+        let digits = matches!(grammar, Grammar::Object | Grammar::Schema(_)).then(Digits::default);
         let grammar = match grammar {
             Grammar::Object => json_of(json!({"type": "object"})),
             Grammar::Schema(given) => json_of(schema::survey(given).map(|()| schema::tidied(given))?),
@@ -51,12 +47,12 @@ impl Compiler {
                 regex(&Vec::from_iter(choices.iter().map(|choice| regex_syntax::escape(choice))).join("|"))
             }
         };
-        let mut matcher = Matcher::new(Ok(self.0.create_parser(grammar).map_err(cause)?));
+        let mut matcher = Matcher::new(Ok(self.factory.create_parser(grammar).map_err(cause)?));
         // Much is built only as it is needed. What fails at once is a refusal, not a broken reply.
         if !matcher.is_accepting().map_err(cause)? {
             matcher.compute_mask().map_err(|error| format!("no text can begin it ({})", cause(error)))?;
         }
-        Ok(Place(matcher))
+        Ok(Place { matcher, digits, tokens: self.tokens.clone() })
     }
 }
 
@@ -80,17 +76,23 @@ fn cause(error: anyhow::Error) -> String {
     Vec::from_iter(lines.map(str::trim)).join(" ")
 }
 
-pub(super) struct Place(Matcher);
+#[derive(Clone)]
+pub(super) struct Place {
+    matcher: Matcher,
+    /// If the text is JSON.
+    digits: Option<Digits>,
+    tokens: Arc<Tokens>,
+}
 
 impl Place {
     /// A copy that shares no automaton, so that one job can neither fill nor lock another's.
     pub(super) fn apart(&self) -> Self {
-        Self(self.0.deep_clone())
+        Self { matcher: self.matcher.deep_clone(), digits: self.digits, tokens: self.tokens.clone() }
     }
 
     fn standing(&mut self) -> Standing {
-        match self.0.stop_reason() {
-            StopReason::NotStopped => match self.0.is_accepting() {
+        match self.matcher.stop_reason() {
+            StopReason::NotStopped => match self.matcher.is_accepting() {
                 Ok(true) => Standing::MayEnd,
                 Ok(false) => Standing::Open,
                 Err(_) => Standing::Stuck,
@@ -104,8 +106,14 @@ impl Place {
 impl Guide for Place {
     fn allow(&mut self, mask: &mut [u32]) -> Standing {
         let standing = self.standing();
-        if let Ok(allowed) = self.0.compute_mask() {
-            mask.copy_from_slice(&allowed.as_slice()[..mask.len()]);
+        if let Ok(allowed) = self.matcher.compute_mask() {
+            let allowed = &allowed.as_slice()[..mask.len()];
+            mask.copy_from_slice(allowed);
+            self.digits.inspect(|digits| digits.restrict(&self.tokens.numerals, mask));
+            // The schema may need more digits.
+            if standing == Standing::Open && mask.iter().all(|word| *word == 0) {
+                mask.copy_from_slice(allowed);
+            }
             return standing;
         }
         mask.fill(0);
@@ -117,10 +125,12 @@ impl Guide for Place {
     }
 
     fn advance(&mut self, token: u32) -> Standing {
-        self.0.consume_token(token).map_or(Standing::Stuck, |()| self.standing())
+        let bytes = self.tokens.tok_trie().token(token).iter().copied();
+        self.digits = self.digits.map(|digits| bytes.fold(digits, Digits::after));
+        self.matcher.consume_token(token).map_or(Standing::Stuck, |()| self.standing())
     }
 
     fn fork(&self) -> Box<dyn Guide> {
-        Box::new(Self(self.0.clone()))
+        Box::new(self.clone())
     }
 }

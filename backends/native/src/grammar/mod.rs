@@ -1,9 +1,11 @@
 //! From a request's grammar to a guide for the engine: compiled once, and on threads of its own.
 
+mod digits;
 mod guide;
 mod schema;
 #[cfg(test)]
 mod tests;
+mod tokens;
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
@@ -13,6 +15,7 @@ use roundhouse_engine::Guide;
 use tokio::sync::{OnceCell, Semaphore, oneshot};
 
 use self::guide::{Compiler, Place};
+use self::tokens::Tokens;
 
 /// Of the sources of the grammars that are kept. Each counts as at least `LEAST_BYTES`.
 const CACHE_BYTES: usize = 4 << 20;
@@ -72,7 +75,7 @@ impl Grammars {
 
         let rows = self.rows;
         let compile = move || {
-            let compiler = lexicon.compiler.get_or_init(|| Compiler::new(vocabulary.spellings(), rows));
+            let compiler = lexicon.compiler.get_or_init(|| Compiler::new(Tokens::new(&vocabulary, rows)));
             compiler.as_ref()?.compile(&grammar)
         };
         compiled.get_or_try_init(|| self.in_turn(compile)).await?;

@@ -150,7 +150,7 @@ fn bulk(value: &Value) -> usize {
     }
 }
 
-/// The same schema, without what Pydantic and Zod write and the compiler refuses.
+/// The same schema, without what Pydantic and Zod write and the compiler refuses, and with some bounds.
 pub(super) fn tidied(root: &Value) -> Value {
     tidy(root, root)
 }
@@ -161,20 +161,47 @@ fn tidy(schema: &Value, root: &Value) -> Value {
         Value::Array(schemas) => schemas.iter().map(|schema| tidy(schema, root)).collect(),
         Value::Object(map) => {
             let entries = map.iter().filter(|(keyword, value)| !is_idle(keyword, value));
-            Value::from_iter(entries.map(|(keyword, value)| match (keyword.as_str(), value) {
-                ("oneOf", Value::Array(branches))
-                    if !map.contains_key("anyOf") && is_tagged(branches, root) =>
-                {
-                    ("anyOf", tidy(value, root))
-                }
-                (keyword, Value::Object(named)) if is_among(NAMED, keyword) => {
-                    (keyword, named.iter().map(|(name, schema)| (name, tidy(schema, root))).collect())
-                }
-                (keyword, _) if is_among(PLACED, keyword) => (keyword, tidy(value, root)),
-                (keyword, _) => (keyword, value.clone()),
-            }))
+            let mut tidied =
+                Value::from_iter(entries.map(|(keyword, value)| match (keyword.as_str(), value) {
+                    ("oneOf", Value::Array(branches))
+                        if !map.contains_key("anyOf") && is_tagged(branches, root) =>
+                    {
+                        ("anyOf", tidy(value, root))
+                    }
+                    (keyword, Value::Object(named)) if is_among(NAMED, keyword) => {
+                        (keyword, named.iter().map(|(name, schema)| (name, tidy(schema, root))).collect())
+                    }
+                    (keyword, _) if is_among(PLACED, keyword) => (keyword, tidy(value, root)),
+                    (keyword, _) => (keyword, value.clone()),
+                }));
+            for (keyword, bound) in
+                bounds(schema).into_iter().filter(|(keyword, _)| !map.contains_key(*keyword))
+            {
+                tidied[keyword] = bound;
+            }
+            tidied
         }
         other => other.clone(),
+    }
+}
+
+/// For values that cannot end just anywhere. A model that is not let stop where it wants to may never stop.
+fn bounds(schema: &Value) -> Vec<(&'static str, Value)> {
+    const LARGEST: i64 = 999_999_999_999_999;
+    let is_open = ["const", "enum", "minLength"].iter().all(|keyword| schema.get(keyword).is_none());
+    let is_modest = |keyword| schema[keyword].as_f64().is_none_or(|bound| bound.abs() < 1e12);
+    match (schema["format"].as_str(), schema["multipleOf"].as_u64()) {
+        _ if !is_open => vec![],
+        // Down to nanoseconds.
+        (Some("date-time"), _) => vec![("maxLength", 35.into())],
+        (Some("time"), _) => vec![("maxLength", 24.into())],
+        (Some("email"), _) => vec![("pattern", "^[^@]{1,64}@[^@]{1,100}$".into())],
+        (_, Some(..=1000))
+            if ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"].map(is_modest) == [true; 4] =>
+        {
+            vec![("minimum", (-LARGEST).into()), ("maximum", LARGEST.into())]
+        }
+        _ => vec![],
     }
 }
 

@@ -14,6 +14,11 @@ impl Vocabulary for Bytes {
     fn spellings(&self) -> Vec<Option<Vec<u8>>> {
         (0..=255).map(|byte| vec![byte]).chain(WORDS.map(Vec::from)).map(Some).chain([None]).collect()
     }
+
+    fn ids(&self, text: &str) -> Vec<u32> {
+        // A tokenizer may read a special token into a text.
+        text.bytes().map(|byte| if byte == b'#' { 260 } else { byte.into() }).collect()
+    }
 }
 
 struct Bench {
@@ -111,6 +116,44 @@ fn a_mask_has_tokens_that_span_json_tokens_and_none_that_spell_nothing() {
     assert!(allowed(&mut *guide).contains(&97));
 }
 
+#[test]
+fn dictated_text_is_split_as_the_tokenizer_splits_it() {
+    let bench = Bench::new();
+    let first = |text| allowed(&mut *bench.guide(choice(&[text]), "").unwrap());
+    assert_eq!([first("true or not"), first("true or #1")], [[116], [258]]);
+}
+
+/// C18
+#[test]
+fn a_model_that_wants_only_digits_still_ends_its_value() {
+    let bench = Bench::new();
+    for (schema, start, length) in [
+        (json!({"type": "integer"}), "", 20),
+        (json!({"type": "number"}), "-1.", 23),
+        (json!({"type": "array"}), "[\"\\\"\", 1e-", 13),
+        (json!({"type": "integer", "multipleOf": 12}), "", 14),
+        (json!({"type": "string", "format": "time"}), "\"10:00:00.", 26),
+        (json!({"type": "string", "format": "email"}), "\"", 167),
+        (json!({"type": "string", "pattern": "^7{30}$"}), "", 32),
+    ] {
+        let (mut guide, mut text) = (bench.guide(Grammar::Schema(schema), "").unwrap(), start.to_owned());
+        start.bytes().for_each(|byte| drop((allowed(&mut *guide), guide.advance(byte.into()))));
+        let rank = |token: &u32| "7]\"Z@2468".chars().position(|c| c as u32 == *token);
+        while let Some(token) = allowed(&mut *guide)
+            .into_iter()
+            .filter_map(|token| rank(&token).zip(Some(token)))
+            .min()
+            .map(|(_, token)| token)
+            && text.len() < 300
+        {
+            text.push(token as u8 as char);
+            assert_ne!(guide.advance(token), Standing::Stuck, "{text}");
+        }
+        assert_eq!(text.len(), length, "{text}");
+        assert!(serde_json::from_str::<Value>(&text).is_ok(), "{text}");
+    }
+}
+
 /// A13, C17
 #[test]
 fn what_cannot_be_enforced_is_refused_with_its_cause() {
@@ -127,6 +170,7 @@ fn what_cannot_be_enforced_is_refused_with_its_cause() {
         (json!({"$ref": "#/$defs/a", "$defs": {"a": {"not": {"type": "null"}}}}), "`not`"),
         (json!({"$ref": "other.json"}), "no pointer"),
         (json!({"$ref": "#"}), "no text"),
+        (json!({"type": "string", "pattern": "^a{1000000000}$"}), "too many"),
         (json!({"oneOf": [tagged("a"), tagged("a")]}), "`oneOf`"),
         (json!({"type": "string", "pattern": "(?=a)"}), "look-around"),
         (json!({"type": "integer", "minimum": 2, "maximum": 1}), "Unsatisfiable"),

@@ -1,0 +1,60 @@
+#!/usr/bin/env python3
+"""One stream with `--speculate` beside one without: the same requests, on cached prompts, taking turns."""
+
+import inspect
+import re
+import sys
+import textwrap
+import time
+
+from serving import ROOT, SMOL, Json, Server, arguments, roundhouse, serving
+
+
+def tasks() -> dict[str, Json]:
+    licence = " ".join((ROOT / "LICENSE").read_text().split())
+    prose = licence[licence.index("Subject to the terms and conditions of this License") :][:1100]
+    code = inspect.getsource(textwrap.dedent)
+    edited = "The same text, with 'Author' in place of each 'Contributor':"
+    renamed = "# The same function, with `margin` renamed to `prefix`.\ndef dedent(source):"
+    return {
+        "copy prose": {"prompt": f"Text:\n{prose}\n\nThe same text again:\n{prose[:20]}"},
+        "edit prose": {"prompt": f"Text:\n{prose}\n\n{edited}\n{prose[:65]}Author"},
+        "edit code": {"prompt": f"{code}\n\n{renamed}"},
+        "write a story": {"prompt": "Once upon a time, a signalman found", "temperature": 1, "seed": 1},
+        "write about the prose": {"prompt": f"{prose}\n\nIn plain words, this means", "temperature": 1, "seed": 1},
+    }
+
+
+def guesses(server: Server) -> list[int]:
+    metrics = server.get("/metrics")
+    return [int(re.findall(rf"backend_{kind}_tokens_total\S* (\d+)", metrics)[0]) for kind in ("confirmed", "drafted")]
+
+
+def main() -> None:
+    parser = arguments(__doc__)
+    parser.add_argument("--model", default=SMOL)
+    parser.add_argument("--speculate", default="8")
+    parser.add_argument("--tokens", type=int, default=160)
+    parser.add_argument("--rounds", type=int, default=5, help="each server's best counts")
+    options = parser.parse_args()
+    commands = [roundhouse(options, options.model, "--speculate", draft) for draft in ("0", options.speculate)]
+    print("| task | plain, tokens/s | speculating | ratio | guesses right |\n|---|---|---|---|---|")
+    with serving(commands[0]) as plain, serving(commands[1]) as drafting:
+        for name, task in tasks().items():
+            body = {"temperature": 0, "max_tokens": options.tokens, "ignore_eos": True} | task
+            best, texts, before = {plain: 0.0, drafting: 0.0}, set(), guesses(drafting)
+            for server in best:
+                server.post("/v1/completions", body | {"max_tokens": 1})
+            for server in list(best) * options.rounds:
+                start = time.perf_counter()
+                texts.add(server.post("/v1/completions", body)["choices"][0]["text"])
+                best[server] = max(best[server], options.tokens / (time.perf_counter() - start))
+            if len(texts) > 1:
+                sys.exit(f"the replies to `{name}` differ: {texts}")
+            right, made = ((now - then) // options.rounds for now, then in zip(guesses(drafting), before, strict=True))
+            print(f"| {name} | {best[plain]:.0f} | {best[drafting]:.0f} ", end="")
+            print(f"| {best[drafting] / best[plain]:.2f} | {right} of {made} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
