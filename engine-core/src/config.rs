@@ -95,6 +95,9 @@ pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
 /// Whether the engine can run the model that a folder's config, or a GGUF file, describes. A folder needs
 /// no weights, so it can be asked before they are downloaded.
 pub fn check_config(path: &Path) -> Result<()> {
+    if crate::Encoder::is_at(path) {
+        return crate::Encoder::check_config(path);
+    }
     if path.is_file() { crate::gguf::open(path).map(drop) } else { Config::read(path).map(drop) }
 }
 
@@ -153,7 +156,8 @@ impl Fields {
         let family = FAMILIES.iter().find(|family| family.name == name);
         let family = family.filter(|_| class.is_none_or(|class| class.ends_with(ending))).with_context(|| {
             format!(
-                "the architecture `{kind}` ({}) is not supported; the native engine generates with {}, gemma3",
+                "the architecture `{kind}` ({}) is not supported; the native engine generates with {}, gemma3, \
+                 and encodes with bert, roberta, xlm-roberta, distilbert",
                 class.unwrap_or("no class named"),
                 Vec::from_iter(FAMILIES.iter().map(|family| family.name)).join(", ")
             )

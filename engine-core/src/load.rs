@@ -13,7 +13,7 @@ use crate::lora::{Lora, MAX_ADAPTERS};
 use crate::models::{Layout, Llama};
 use crate::scheduler::Capacity;
 use crate::weights::Weights;
-use crate::{Engine, Limits, Placement};
+use crate::{Encoder, Engine, Limits, Placement};
 
 const MIB: u64 = 1 << 20;
 /// Memory kept back for activations, the tokenizer and the server.
@@ -102,7 +102,10 @@ impl Options {
     /// Checks the device, and the headers of the model at `path`, without loading it.
     pub fn check(self, path: Option<&Path>) -> Result<()> {
         self.device.unwrap_or_default().check()?;
-        path.map_or(Ok(()), |path| self.open(path).map(drop))
+        match path {
+            Some(path) if Encoder::is_at(path) => Encoder::check(path, self),
+            _ => path.map_or(Ok(()), |path| self.open(path).map(drop)),
+        }
     }
 
     pub(crate) fn cpu(self) -> Result<Cpu> {

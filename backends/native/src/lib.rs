@@ -1,8 +1,10 @@
 //! The [`Backend`] over Roundhouse's own engine.
 
+mod encoder;
 mod grammar;
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_stream::try_stream;
@@ -11,42 +13,40 @@ use roundhouse_api::{
     Alternative, Backend, Error, ErrorKind, FinishReason, Generation, Input, KvLoad, Level, Load, Offer,
     Output, Outputs, Scores, Status, Task, Token,
 };
-use roundhouse_engine::{self as engine, Drawn, Ending, Engine, Job, Refusal, Sampler};
+use roundhouse_engine::{self as engine, Drawn, Encoder, Ending, Engine, Job, Refusal, Sampler};
 pub use roundhouse_engine::{
     ADAPTER_FILES, Isa, KvCacheType, Options, Placement, Quantize, bench, check_adapter, check_config,
     doctor, gguf_files,
 };
 
+use crate::encoder::NativeEncoder;
 use crate::grammar::Grammars;
 
 const STUCK: &str =
     "could not be followed any further: it is too intricate, or the model has no token for it";
 
-pub struct Native(Engine, Grammars);
+/// Loads the model in a folder or a GGUF file. Each adapter is a name, and a folder that PEFT has saved. This
+/// blocks.
+pub fn load(
+    path: &Path,
+    options: Options,
+    adapters: &[(String, PathBuf)],
+) -> anyhow::Result<Arc<dyn Backend>> {
+    if Encoder::is_at(path) {
+        anyhow::ensure!(adapters.is_empty(), "an encoder takes no `adapters`");
+        return Ok(Arc::new(NativeEncoder(Encoder::load(path, options)?)));
+    }
+    let engine = Engine::load_with_adapters(path, options, adapters)?;
+    let grammars = Grammars::new(engine.limits().vocabulary);
+    Ok(Arc::new(Native(engine, grammars)))
+}
+
+struct Native(Engine, Grammars);
 
 impl Native {
-    /// Loads the model in a folder or a GGUF file. This blocks.
-    pub fn load(path: &Path, options: Options) -> anyhow::Result<Self> {
-        Self::load_with_adapters(path, options, &[])
-    }
-
-    /// Each adapter is a name, and a folder that PEFT has saved.
-    pub fn load_with_adapters(
-        path: &Path,
-        options: Options,
-        adapters: &[(String, PathBuf)],
-    ) -> anyhow::Result<Self> {
-        Engine::load_with_adapters(path, options, adapters).map(Self::over)
-    }
-
     fn adapter(&self, name: &str) -> Result<u16, Error> {
         let place = self.0.adapters().iter().zip(0..).find(|(known, _)| *known == name);
         place.map(|(_, place)| place).ok_or_else(|| self.refusal(Refusal::UnknownAdapter))
-    }
-
-    fn over(engine: Engine) -> Self {
-        let grammars = Grammars::new(engine.limits().vocabulary);
-        Self(engine, grammars)
     }
 
     fn refusal(&self, refusal: Refusal) -> Error {

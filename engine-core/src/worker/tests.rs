@@ -51,7 +51,8 @@ fn start<M: Model>(draft: usize, wrap: impl FnOnce(Llama<Cpu>) -> M) -> Engine {
         Capacity { blocks: 12, step_tokens: 24, sequences: 6, draft },
     );
     let cpu = Options { threads: 1.try_into().ok(), ..Options::default() }.cpu().unwrap();
-    let layout = Layout { step_tokens: capacity.step_tokens, sequences: capacity.logits(), fp8: false };
+    let layout =
+        Layout { step_tokens: capacity.step_tokens, sequences: capacity.logits(), fp8: false, blocks: None };
     let model =
         Llama::load(cpu, &config, Weights::random(Dtype::Bf16), layout, |_| Ok(capacity.blocks)).unwrap();
     let limits =

@@ -13,7 +13,6 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use roundhouse_adapt::{Deadlines, Model, Settings};
 use roundhouse_api::{Backend, Level};
-use roundhouse_native::Native;
 use roundhouse_plugin::Plugin;
 use roundhouse_remote::{DIALECTS, Dialect};
 use serde::Deserialize;
@@ -172,8 +171,8 @@ impl Driver {
             Self::Native(settings) => {
                 let folder = folder.context("the model has not been fetched")?;
                 let native =
-                    Native::load_with_adapters(folder, settings.options(), &settings.local_adapters(base)?)?;
-                (Arc::new(native), settings.max_concurrent)
+                    roundhouse_native::load(folder, settings.options(), &settings.local_adapters(base)?)?;
+                (native, settings.max_concurrent)
             }
             Self::Plugin(settings) => {
                 let options =

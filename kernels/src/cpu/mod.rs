@@ -5,6 +5,7 @@
 
 mod attention;
 mod ceiling;
+mod encoder;
 mod isa;
 mod kv;
 mod matmul;

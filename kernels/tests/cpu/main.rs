@@ -4,6 +4,7 @@
 mod attention;
 mod dense;
 mod quantised;
+mod encoder;
 mod sample;
 
 use libtest_mimic::{Arguments, Trial};
@@ -31,6 +32,9 @@ fn main() {
         attention::agrees_for_awkward_shapes,
         attention::gives_the_same_bits_however_the_tokens_are_split,
         attention::a_later_nan_does_not_reach_earlier_tokens,
+        encoder::add_layer_norm_agrees,
+        encoder::gelu_agrees_with_the_normal_distribution,
+        encoder::whole_attention_agrees_for_awkward_shapes,
         sample::logprobs_agree,
         sample::filters_keep_the_right_tokens_in_the_right_shares,
         sample::penalties_bias_and_bans_move_the_choice,

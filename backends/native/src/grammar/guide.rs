@@ -50,7 +50,9 @@ impl Compiler {
         let mut matcher = Matcher::new(Ok(self.factory.create_parser(grammar).map_err(cause)?));
         // Much is built only as it is needed. What fails at once is a refusal, not a broken reply.
         if !matcher.is_accepting().map_err(cause)? {
-            matcher.compute_mask().map_err(|error| format!("no text can begin it ({})", cause(error)))?;
+            let first = matcher.compute_mask().map(|mask| mask.first_bit_set().unwrap_or_default());
+            let begun = first.and_then(|first| matcher.clone().consume_token(first as u32));
+            begun.map_err(|error| format!("no text can begin it ({})", cause(error)))?;
         }
         Ok(Place { matcher, digits, tokens: self.tokens.clone() })
     }

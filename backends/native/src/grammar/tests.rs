@@ -170,7 +170,7 @@ fn what_cannot_be_enforced_is_refused_with_its_cause() {
         (json!({"$ref": "#/$defs/a", "$defs": {"a": {"not": {"type": "null"}}}}), "`not`"),
         (json!({"$ref": "other.json"}), "no pointer"),
         (json!({"$ref": "#"}), "no text"),
-        (json!({"type": "string", "pattern": "^a{1000000000}$"}), "too many"),
+        (json!({"type": "string", "pattern": "^a{1000000000}$"}), "no text"),
         (json!({"oneOf": [tagged("a"), tagged("a")]}), "`oneOf`"),
         (json!({"type": "string", "pattern": "(?=a)"}), "look-around"),
         (json!({"type": "integer", "minimum": 2, "maximum": 1}), "Unsatisfiable"),

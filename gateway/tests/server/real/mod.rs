@@ -3,6 +3,7 @@
 mod alike;
 mod clients;
 mod conforming;
+mod encoders;
 mod llama_server;
 mod processes;
 mod reference;

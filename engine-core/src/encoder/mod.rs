@@ -1,0 +1,114 @@
+//! Models that read a text whole, and give its embedding or its score. They run on the CPU.
+
+mod bert;
+mod config;
+mod pooling;
+mod queue;
+
+use std::num::NonZeroUsize;
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+
+use self::bert::Bert;
+use self::config::Config;
+use self::queue::Queue;
+use crate::load::free_beside;
+use crate::weights::Weights;
+use crate::{Load, Options, Placement, Quantize, Refusal};
+
+/// All that the model reads of one text, its special tokens too.
+#[derive(Clone, Debug)]
+pub struct Text {
+    pub ids: Vec<u32>,
+    /// The ids from here on have the second token type.
+    pub second_part: usize,
+}
+
+pub struct Encoder {
+    limits: EncoderLimits,
+    queue: Queue,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct EncoderLimits {
+    /// It gives each text one score, and no embedding.
+    pub scores: bool,
+    pub vocabulary: usize,
+    pub context: usize,
+    /// Jobs that take turns, and all that are accepted.
+    pub running: usize,
+    pub jobs: usize,
+}
+
+impl Encoder {
+    /// Whether `path` is a folder whose config names one of these families.
+    pub fn is_at(path: &Path) -> bool {
+        config::optional(path, "config.json").is_ok_and(|json| config::family(&json).is_some())
+    }
+
+    /// It needs no weights.
+    pub(crate) fn check_config(folder: &Path) -> Result<()> {
+        Config::read(folder).map(drop)
+    }
+
+    /// Checks the options and the headers, without loading anything.
+    pub(crate) fn check(folder: &Path, options: Options) -> Result<()> {
+        open(folder, options).map(drop)
+    }
+
+    /// Loads the model in `folder`, and starts its threads.
+    pub fn load(folder: &Path, options: Options) -> Result<Self> {
+        let ((config, weights), cpu) = (open(folder, options)?, options.cpu()?);
+        free_beside(&cpu, weights.bytes(None))?;
+        if options.kv_cache_type.is_some() || options.kv_cache_tokens.is_some() || options.speculate > 0 {
+            tracing::warn!("`kv_cache_type`, `kv_cache_tokens` and `speculate` have no effect on an encoder");
+        }
+        let [running, step_tokens] = [(options.max_running, 64), (options.step_tokens, 256)]
+            .map(|(set, usual)| set.map_or(usual, NonZeroUsize::get));
+        let limits = EncoderLimits {
+            scores: config.pooling.is_none(),
+            vocabulary: config.vocabulary,
+            context: config.context,
+            running,
+            jobs: running.saturating_add(options.max_queued.unwrap_or(512)),
+        };
+        tracing::info!(context = limits.context, pooling = ?config.pooling, "loading an encoder");
+        let mut model = Bert::load(cpu, config, weights, options.blocks(), step_tokens.max(limits.context))?;
+        Ok(Self { limits, queue: Queue::start(limits, step_tokens, move |texts| model.encode(texts))? })
+    }
+
+    pub fn limits(&self) -> EncoderLimits {
+        self.limits
+    }
+
+    /// In jobs. `None` if the encoder's thread has died.
+    pub fn current_load(&self) -> Option<Load> {
+        let jobs = self.queue.jobs()?;
+        let running = jobs.min(self.limits.running);
+        Some(Load { running, waiting: jobs - running, ..Load::default() })
+    }
+
+    /// Each text's embedding, or its one score from 0 to 1. Dropping the future cancels the job.
+    pub async fn encode(&self, texts: Vec<Text>) -> Result<Vec<Vec<f32>>, Refusal> {
+        for Text { ids, .. } in &texts {
+            match ids.iter().max() {
+                None => return Err(Refusal::EmptyPrompt),
+                Some(id) if *id as usize >= self.limits.vocabulary => return Err(Refusal::UnknownToken(*id)),
+                Some(_) if ids.len() > self.limits.context => return Err(Refusal::TooLong),
+                Some(_) => {}
+            }
+        }
+        self.queue.submit(texts)?.await.map_err(|_| Refusal::Stopped)
+    }
+}
+
+fn open(folder: &Path, options: Options) -> Result<(Config, Weights)> {
+    let wants_a_gpu = matches!(options.device, Some(Placement::Cuda | Placement::Hip));
+    ensure!(!wants_a_gpu, "an encoder runs only on the CPU; set `device` to cpu or auto");
+    ensure!(
+        options.quantize != Some(Quantize::Fp8),
+        "an encoder runs on the CPU, which has no fp8 (`quantize`)"
+    );
+    Ok((Config::read(folder)?, Weights::open(folder)?))
+}

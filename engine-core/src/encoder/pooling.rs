@@ -1,0 +1,112 @@
+//! From a text's tokens to one vector, as sentence-transformers' `modules.json` describes.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::Value;
+
+use super::config::optional;
+use crate::config::read_json;
+
+#[derive(Clone, Copy, Debug)]
+enum Mode {
+    First,
+    Max,
+    Mean,
+    SumByRoot,
+    /// Each token counts by its position.
+    Weighted,
+    Last,
+}
+
+/// With its name, and its flag in older files. Those join several in this order.
+const MODES: [(Mode, &str, &str); 6] = [
+    (Mode::First, "cls", "cls_token"),
+    (Mode::Max, "max", "max_tokens"),
+    (Mode::Mean, "mean", "mean_tokens"),
+    (Mode::SumByRoot, "mean_sqrt_len_tokens", "mean_sqrt_len_tokens"),
+    (Mode::Weighted, "weightedmean", "weightedmean_tokens"),
+    (Mode::Last, "lasttoken", "lasttoken"),
+];
+
+#[derive(Clone, Debug)]
+pub(super) struct Pooling {
+    modes: Vec<Mode>,
+    normalised: bool,
+}
+
+/// What sentence-transformers gives a model that says nothing.
+impl Default for Pooling {
+    fn default() -> Self {
+        Self { modes: vec![Mode::Mean], normalised: false }
+    }
+}
+
+impl Pooling {
+    /// `None` if no module pools.
+    pub(super) fn read(folder: &Path) -> Result<Option<Self>> {
+        let mut pooling: Option<Self> = None;
+        for module in optional(folder, "modules.json")?.as_array().into_iter().flatten() {
+            let [kind, path] = ["type", "path"].map(|name| module[name].as_str().unwrap_or_default());
+            match (kind.rsplit('.').next(), &mut pooling) {
+                (Some("Transformer"), None) => {}
+                (Some("Pooling"), None) => {
+                    ensure!(
+                        !path.contains(['/', '.']),
+                        "modules.json has the path `{path}`, which is no plain name"
+                    );
+                    let modes = modes(&read_json(&folder.join(path).join("config.json"))?)?;
+                    pooling = Some(Self { modes, normalised: false });
+                }
+                (Some("Normalize"), Some(pooling)) => pooling.normalised = true,
+                _ => bail!(
+                    "modules.json has `{kind}`; only Transformer, Pooling and Normalize are supported, in that order"
+                ),
+            }
+        }
+        Ok(pooling)
+    }
+
+    /// `states` has a row of `width` for each token, and there is at least one.
+    pub(super) fn apply(&self, states: &[f32], width: usize) -> Vec<f32> {
+        let (rows, mut out) = (states.chunks_exact(width), Vec::with_capacity(self.modes.len() * width));
+        let count = rows.len() as f32;
+        for mode in &self.modes {
+            let mut pooled = vec![if matches!(mode, Mode::Max) { f32::NEG_INFINITY } else { 0.0 }; width];
+            for (place, row) in (1u32..).map(|place| place as f32).zip(rows.clone()) {
+                let weight = match mode {
+                    Mode::Max => {
+                        pooled.iter_mut().zip(row).for_each(|(most, x)| *most = most.max(*x));
+                        continue;
+                    }
+                    Mode::First => f32::from(place == 1.0),
+                    Mode::Last => f32::from(place == count),
+                    Mode::Mean => count.recip(),
+                    Mode::SumByRoot => count.sqrt().recip(),
+                    Mode::Weighted => 2.0 * place / (count * (count + 1.0)),
+                };
+                pooled.iter_mut().zip(row).for_each(|(sum, x)| *sum += weight * x);
+            }
+            out.extend(pooled);
+        }
+        if self.normalised {
+            let length = out.iter().map(|x| x * x).sum::<f32>().sqrt().max(1e-12);
+            out.iter_mut().for_each(|x| *x /= length);
+        }
+        out
+    }
+}
+
+fn modes(config: &Value) -> Result<Vec<Mode>> {
+    let named = |name: &Value| {
+        let found = MODES.iter().find(|(_, known, _)| name == known);
+        found.map(|(mode, ..)| *mode).with_context(|| format!("the pooling mode {name} is not supported"))
+    };
+    let flagged = MODES.iter().filter(|(.., flag)| config[format!("pooling_mode_{flag}")] == true);
+    let modes: Vec<Mode> = match &config["pooling_mode"] {
+        Value::Null => flagged.map(|(mode, ..)| *mode).collect(),
+        Value::Array(names) => names.iter().map(named).collect::<Result<_>>()?,
+        name => vec![named(name)?],
+    };
+    Ok(if modes.is_empty() { Pooling::default().modes } else { modes })
+}
