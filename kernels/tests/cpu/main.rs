@@ -3,8 +3,8 @@
 
 mod attention;
 mod dense;
-mod quantised;
 mod encoder;
+mod quantised;
 mod sample;
 
 use libtest_mimic::{Arguments, Trial};
