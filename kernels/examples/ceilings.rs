@@ -48,8 +48,10 @@ struct Cost {
 }
 
 impl Bench {
-    fn wants(&self, name: &str) -> bool {
-        self.words.is_empty() || self.words.iter().any(|word| name.contains(word))
+    /// Those of the numbers of `rows` that are asked for, with their names.
+    fn cases(&self, name: &str, rows: &[usize]) -> Vec<(usize, String)> {
+        let all = rows.iter().map(|rows| (*rows, format!("{name}, {rows} row{}", if *rows > 1 { "s" } else { "" })));
+        all.filter(|(_, name)| self.words.is_empty() || self.words.iter().any(|word| name.contains(word))).collect()
     }
 
     /// A shared machine's speed drifts, so each kernel takes turns with the ceilings; the best turn counts.
@@ -61,7 +63,7 @@ impl Bench {
                     Some(bits) => cpu.only_multiply_integers(bits, OPERATIONS),
                     None => cpu.only_multiply(OPERATIONS),
                 }),
-                seconds(|| cpu.only_read(&self.cold)),
+                seconds(|| cpu.only_read(&self.cold, 1)).min(seconds(|| cpu.only_read(&self.cold, 4))),
                 seconds(|| work(cpu)),
             ];
             best = std::array::from_fn(|i| best[i].min(turn[i]));
@@ -74,21 +76,21 @@ impl Bench {
     }
 
     fn matmul(&mut self, dtype: Dtype, outputs: usize, inputs: usize) -> Result<()> {
-        let name = format!("{dtype:?}, {inputs} by {outputs}");
-        if !self.wants(&name) {
+        let cases = self.cases(&format!("{dtype:?}, {inputs} by {outputs}"), &[1, 16, 256]);
+        if cases.is_empty() {
             return Ok(());
         }
         let bytes = outputs * inputs / dtype.block_values() * dtype.bytes();
         let matrices = (0..COLD_BYTES / bytes).map(|_| self.cpu.matrix(&[&Constant(dtype, outputs, inputs)]));
         let matrices = matrices.collect::<Result<Vec<_>>>()?;
-        for rows in [1, 16, 256] {
+        for (rows, name) in cases {
             let (x, mut out) =
                 (self.cpu.upload(&vec![0.5; rows * inputs], inputs)?, self.cpu.rows(rows, outputs)?);
             let used = &matrices[..if rows > 16 { matrices.len().div_ceil(6) } else { matrices.len() }];
             let operations = 2 * rows * used.len() * outputs * inputs;
             let cost =
                 Cost { bytes: used.len() * bytes, operations, bits: dtype.is_quantised().then_some(8) };
-            self.report(&format!("{name}, {rows}"), cost, |cpu| {
+            self.report(&name, cost, |cpu| {
                 used.iter().for_each(|matrix| cpu.matmul(&x, matrix, &mut out));
             });
         }
@@ -96,15 +98,15 @@ impl Bench {
     }
 
     fn attention(&mut self, eight_bit: bool) -> Result<()> {
-        let name = format!("attention, {} bits", if eight_bit { 8 } else { 16 });
-        if !self.wants(&name) {
+        let cases = self.cases(&format!("attention, {} bits", if eight_bit { 8 } else { 16 }), &[1, 48]);
+        if cases.is_empty() {
             return Ok(());
         }
         let (heads, context, shape) =
             (32, 8000, KvShape { layers: 16, kv_heads: 8, head_dim: 64, eight_bit });
         let (mut kv, table) =
             (self.cpu.kv_pool(shape, context / 16)?, Vec::from_iter(0..context as u32 / 16));
-        for rows in [context, 1, 48] {
+        for (rows, name) in [(context, String::new())].into_iter().chain(cases) {
             let (cpu, mut batch) = (&mut self.cpu, Batch::default());
             batch.push(&vec![0; rows], context - rows, &table, 0);
             let width = (heads + 2 * shape.kv_heads) * shape.head_dim;
@@ -118,7 +120,7 @@ impl Bench {
             }
             let operations = 4 * rows * (context - rows / 2) * heads * shape.head_dim * shape.layers;
             let cost = Cost { bytes: context * shape.bytes_per_token(), operations, bits: Some(16) };
-            self.report(&format!("{name}, {rows}"), cost, |cpu| {
+            self.report(&name, cost, |cpu| {
                 (0..shape.layers).for_each(|layer| cpu.attention(&qkv, &batch, &kv, layer, &mut out));
             });
         }
@@ -133,7 +135,7 @@ fn main() -> Result<()> {
     let cold = cpu.matrix(&[&Constant(Dtype::Bf16, COLD_BYTES / 2 / 4096, 4096)])?;
     let mut bench = Bench { cpu, cold, words: arguments.collect() };
     println!(
-        "| kernel, rows ({isa}) | GB/s | ceiling | GOP/s | ceiling | of the nearer |\n|---|---|---|---|---|---|"
+        "| kernel ({isa}) | GB/s | ceiling | GOP/s | ceiling | of the nearer |\n|---|---|---|---|---|---|"
     );
     for dtype in [Dtype::Bf16].into_iter().chain(Dtype::QUANTISED) {
         bench.matmul(dtype, 2048, 8192)?;

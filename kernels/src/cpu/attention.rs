@@ -103,8 +103,8 @@ pub(super) fn attention(
     }));
     let partials = scratch(partials, slots * partial);
     let shared = Disjoint::new(partials);
-    pool.run(pieces.len(), |range, thread| {
-        for piece in &pieces[range] {
+    pool.stream(pieces.len(), |taken, thread| {
+        for piece in taken.map(|index| &pieces[index]) {
             // SAFETY: each piece has slots of its own.
             let slots = unsafe { shared.slice(piece.slot * partial, piece.queries.len() * partial) };
             attention.attend(isa, piece, &mut lock(&buffers[thread]), Some(slots));

@@ -8,12 +8,11 @@ use super::simd::{LANES, prefetch, tile_rows, vectorised, with_integers};
 
 #[doc(hidden)]
 impl Cpu {
-    /// Reads the matrix once, on all threads.
-    pub fn only_read(&mut self, matrix: &Matrix) {
+    /// Reads the matrix once, on all threads. Some cores are fastest on one stream, and some on several.
+    pub fn only_read(&mut self, matrix: &Matrix, streams: usize) {
         let (isa, values) = (self.isa, bytemuck::cast_slice(matrix.parts[0].packed().unwrap_or_default()));
         let share = values.len() / self.pool.threads();
-        self.pool
-            .run(self.pool.threads(), |range, _| read(isa, &values[range.start * share..range.end * share]));
+        self.pool.run(self.pool.threads(), |range, _| read(isa, &values[range.start * share..range.end * share], streams));
     }
 
     /// Does `operations` multiplications and additions in registers, on all threads.
@@ -30,15 +29,15 @@ impl Cpu {
 }
 
 vectorised! {
-    /// One core reads fastest from several prefetched streams.
-    fn read<S>(values: &[f32]) {
-        let mut sums = [S::splat(0.0); 4];
-        let stream = values.len() / sums.len();
-        for at in (0..stream).step_by(LANES) {
-            for (index, sum) in sums.iter_mut().enumerate() {
-                let rest = &values[index * stream + at..];
-                prefetch(rest.as_ptr().wrapping_add(96));
-                *sum = sum.add(S::read(rest, 0.0));
+    fn read<S>(values: &[f32], streams: usize) {
+        let (pieces, mut sums) = (values.as_chunks::<{ 16 * LANES }>().0, [S::splat(0.0); 4]);
+        let len = pieces.len() / streams;
+        for at in 0..len {
+            for stream in 0..streams {
+                for (line, values) in pieces[stream * len + at].chunks_exact(LANES).enumerate() {
+                    prefetch(values.as_ptr().wrapping_add(512));
+                    sums[line % 4] = sums[line % 4].add(S::read(values, 0.0));
+                }
             }
         }
         black_box(sums);

@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -34,12 +34,28 @@ struct Shared {
 pub(super) struct Pool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
+    lanes: Vec<Lane>,
+}
+
+/// The items of one thread that are still to do, as two halves of a word.
+#[derive(Default)]
+#[repr(align(128))]
+struct Lane(AtomicU64);
+
+impl Lane {
+    fn take(&self, from_front: bool) -> Option<usize> {
+        let ends = |both: u64| (both as u32 as usize, (both >> 32) as usize);
+        let shorten = |both| (ends(both).0 < ends(both).1).then(|| if from_front { both + 1 } else { both - (1 << 32) });
+        let (front, back) = ends(self.0.fetch_update(Relaxed, Relaxed, shorten).ok()?);
+        Some(if from_front { front } else { back - 1 })
+    }
 }
 
 impl Pool {
     /// The calling thread counts as one of `threads`.
     pub(super) fn new(threads: usize) -> std::io::Result<Self> {
-        let mut pool = Self { shared: Arc::new(Shared { threads, ..Shared::default() }), workers: vec![] };
+        let (shared, lanes) = (Shared { threads, ..Shared::default() }, (0..threads).map(|_| Lane::default()));
+        let mut pool = Self { shared: Arc::new(shared), workers: vec![], lanes: lanes.collect() };
         for index in 1..threads {
             let shared = pool.shared.clone();
             pool.workers
@@ -54,6 +70,27 @@ impl Pool {
 
     /// Calls `work` with disjoint ranges that cover `0..items`, and the index of the thread.
     pub(super) fn run(&mut self, items: usize, work: impl Fn(Range<usize>, usize) + Sync) {
+        self.share(items, work);
+    }
+
+    /// For items that lie in order in memory: each thread goes through one long stretch of them, so that
+    /// what it fetches ahead is its own. One that is done takes from the far ends of the others'.
+    pub(super) fn stream(&mut self, items: usize, work: impl Fn(&mut dyn Iterator<Item = usize>, usize) + Sync) {
+        let (total, lanes) = (u64::from(u32::try_from(items).expect("items are few")), &self.lanes[..items.min(self.threads())]);
+        let start = |lane: usize| total * lane as u64 / lanes.len() as u64;
+        for (index, lane) in lanes.iter().enumerate() {
+            lane.0.store(start(index + 1) << 32 | start(index), Relaxed);
+        }
+        self.share(lanes.len(), |range, thread| {
+            for own in range {
+                let mut items = (own..lanes.len()).chain(0..own).flat_map(|lane| std::iter::from_fn(move || lanes[lane].take(lane == own)));
+                work(&mut items, thread);
+            }
+        });
+    }
+
+    /// Its callers hold the pool alone, so there is one job at a time.
+    fn share(&self, items: usize, work: impl Fn(Range<usize>, usize) + Sync) {
         if items <= 1 || self.workers.is_empty() {
             return work(0..items, 0);
         }
@@ -182,6 +219,9 @@ mod tests {
             let mut counts = vec![0; items];
             pool.each_chunk(&mut counts, 1, |_, count, _| count[0] += 1);
             assert_eq!(counts, vec![1; items]);
+            let counts = Vec::from_iter((0..items).map(|_| AtomicUsize::new(0)));
+            pool.stream(items, |taken, _| taken.for_each(|item| _ = counts[item].fetch_add(1, Relaxed)));
+            assert!(counts.iter().all(|count| count.load(Relaxed) == 1));
         }
     }
 

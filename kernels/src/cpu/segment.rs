@@ -178,7 +178,7 @@ fn weigh<S: Ints>(
     }
     let (highest, [mut total, mut sum, mut largest]) = (highest.largest(), [S::splat(0.0); 3]);
     for (scores, value_scales) in scores.iter_mut().zip(value_scales) {
-        let weights = S::read(scores, 0.0).sub(S::splat(highest)).mul(S::splat(scale)).exp2();
+        let weights = S::read(scores, 0.0).sub(S::splat(highest)).mul(S::splat(scale)).rough_exp2();
         let scaled = weights.mul(*value_scales);
         (total, sum, largest) = (total.add(weights), sum.add(scaled), scaled.max(largest));
         scaled.write(scores);
@@ -201,30 +201,31 @@ fn mix<S: Ints, T: Stored, const P: usize, const R: usize>(
 ) {
     let (Product { head, blocks, ahead }, working) = (product, &working[..R]);
     let (vectors, len) = (head.layout.value_stride() / LANES, partial_len(head.layout));
+    let (mut values, mut next) = ([std::ptr::null::<T>(); SEGMENT_BLOCKS], [std::ptr::null::<T>(); SEGMENT_BLOCKS]);
+    for (index, block) in blocks.iter().enumerate() {
+        let keys = head.keys(ahead[index.min(ahead.len() - 1)]).as_ptr_range();
+        prefetch(keys.end.wrapping_sub(1));
+        (values[index], next[index]) = (head.values(*block).as_ptr().cast(), keys.start.cast());
+    }
     for first in (0..vectors).step_by(P) {
         let (mut sums, mut starts) = ([[S::word(0); P]; R], [0; P]);
         for p in 0..P {
             starts[p] = (first + p).min(vectors - 1) * LANES * LANES;
         }
-        for (index, block) in blocks.iter().enumerate().take(SEGMENT_BLOCKS) {
-            let next = head.keys(ahead[index.min(ahead.len() - 1)]).as_ptr_range();
-            prefetch(next.end.wrapping_sub(1));
-            let (mut next, mut values) = (next.start.cast::<T>(), head.values(*block).as_ptr().cast::<T>());
-            // A count that the compiler knows would be unrolled, for every height of band.
-            for pair in 0..std::hint::black_box(PAIRS).min(PAIRS) {
-                let mut loaded = [S::word(0); P];
+        // One flat loop that cannot panic: with any more to it, the compiler keeps the sums in memory.
+        for pair in 0..blocks.len().min(SEGMENT_BLOCKS) * PAIRS {
+            let (block, mut loaded) = (pair / PAIRS % SEGMENT_BLOCKS, [S::word(0); P]);
+            for p in 0..P {
+                let at = starts[p].wrapping_add(pair % PAIRS * 2 * LANES);
+                prefetch(next[block].wrapping_add(at));
+                // SAFETY: a block has this many vectors of values for each pair of tokens.
+                loaded[p] = unsafe { T::load(values[block].add(at)) };
+            }
+            for r in 0..R {
+                let weights = S::splat(working[r][SEGMENT_TOKENS + pair % (SEGMENT_BLOCKS * PAIRS)]);
                 for p in 0..P {
-                    prefetch(next.wrapping_add(starts[p]));
-                    // SAFETY: a block has this many vectors of values for each pair of tokens.
-                    loaded[p] = unsafe { T::load(values.add(starts[p])) };
+                    sums[r][p] = sums[r][p].dot_shorts(loaded[p], weights);
                 }
-                for r in 0..R {
-                    let weights = S::splat(working[r][SEGMENT_TOKENS + index * PAIRS + pair]);
-                    for p in 0..P {
-                        sums[r][p] = sums[r][p].dot_shorts(loaded[p], weights);
-                    }
-                }
-                (next, values) = (next.wrapping_add(2 * LANES), values.wrapping_add(2 * LANES));
             }
         }
         for r in 0..R {

@@ -59,7 +59,7 @@ pub(super) fn multiply(cpu: &mut Cpu, x: &Rows, part: &Part, out: &Target) {
     });
 
     let (rounded, words) = (&*rounded, STRIP_PANELS * shape.panel_words());
-    pool.run(shape.outputs.div_ceil(STRIP), |strips, thread| {
+    pool.stream(shape.outputs.div_ceil(STRIP), |strips, thread| {
         let (mut buffer, mut stored, packed) = (lock(&buffers[thread]), Vec::new(), part.packed());
         let buffer = scratch(&mut buffer, TILE_ROWS * STRIP + if packed.is_some() { 0 } else { words });
         let (sums, spare) = buffer.split_at_mut(TILE_ROWS * STRIP);

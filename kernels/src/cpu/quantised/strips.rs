@@ -4,8 +4,8 @@
 //!
 //! 1. Every output's factor as float16, and then its offset if the format has one.
 //! 2. Lines with each group's scale and min, as one string of bits for each output.
-//! 3. For each run of 32 inputs, a line for each bit of a code. They form planes of 8, 4, 2 or 1 bits, from
-//!    which a shift and a mask give the codes of four neighbouring inputs as the bytes of a word.
+//! 3. For each run of 32 inputs and each panel, half a line for each bit of a code. These form planes of
+//!    8, 4, 2 or 1 bits, from which a shift and a mask give the codes of four neighbouring inputs as the bytes of a word.
 
 use half::f16;
 
@@ -42,9 +42,15 @@ impl Encoding {
     }
 
     #[inline(always)]
-    pub(super) const fn codes_start(self, run: usize) -> usize {
+    const fn codes_start(self, run: usize) -> usize {
         let scale_bits = self.values / self.group_values() * self.fields() * self.scale_bits;
         self.scales_start() + (scale_bits.div_ceil(32) + run * self.code_bits) * STRIP
+    }
+
+    /// An output's word in the first line of its panel's codes.
+    #[inline(always)]
+    pub(super) const fn codes_of(self, run: usize, lane: usize) -> usize {
+        self.codes_start(run) + lane / LANES * self.code_bits * LANES + lane % LANES
     }
 
     #[inline(always)]
@@ -100,7 +106,7 @@ fn pack_as<const F: usize>(rows: &[u8], out: &mut [u32]) {
                     }
                 }
                 for (line, word) in words.into_iter().enumerate().take(encoding.code_bits) {
-                    out[encoding.codes_start(run) + line * STRIP + lane] = word;
+                    out[encoding.codes_of(run, lane) + line * LANES] = word;
                 }
             }
         }
@@ -138,7 +144,7 @@ pub(in crate::cpu) fn widen(dtype: Dtype, strip: &[u32], lane: usize, out: &mut 
         for (run, codes) in block.codes.iter_mut().enumerate().take(encoding.values / RUN) {
             for (quad, codes) in codes.as_chunks_mut().0.iter_mut().enumerate() {
                 let pieces = encoding.pieces(quad).into_iter().filter(|piece| piece.mask != 0).map(|piece| {
-                    (words[encoding.codes_start(run) + piece.line * STRIP + lane] >> piece.shift & piece.mask)
+                    (words[encoding.codes_of(run, lane) + piece.line * LANES] >> piece.shift & piece.mask)
                         << piece.place
                 });
                 *codes = pieces.sum::<u32>().to_le_bytes();

@@ -108,11 +108,22 @@ pub(super) trait Simd: Copy {
     /// -127 and below.
     #[inline(always)]
     fn exp2(self) -> Self {
+        self.exp2_by([1.326_472_7e-3, 9.671_513e-3, 5.550_733_7e-2, 0.240_222_42, 0.693_147, 1.0])
+    }
+
+    /// The same within a part in ten thousand, which is still finer than float16.
+    #[inline(always)]
+    fn rough_exp2(self) -> Self {
+        self.exp2_by([5.517_177e-2, 0.242_611_6, 0.693_261, 0.999_928])
+    }
+
+    #[inline(always)]
+    fn exp2_by<const N: usize>(self, coefficients: [f32; N]) -> Self {
         let (magic, x) = (Self::splat(ROUNDER + 127.0), Self::splat(-127.0).max(self));
         let biased = magic.add(x);
-        let (r, mut series) = (x.sub(biased.sub(magic)), Self::splat(1.326_472_7e-3));
-        for coefficient in [9.671_513e-3, 5.550_733_7e-2, 0.240_222_42, 0.693_147, 1.0] {
-            series = Self::splat(coefficient).fma(series, r);
+        let (r, mut series) = (x.sub(biased.sub(magic)), Self::splat(coefficients[0]));
+        for coefficient in &coefficients[1..] {
+            series = Self::splat(*coefficient).fma(series, r);
         }
         series.mul(biased.to_exponent())
     }
