@@ -50,8 +50,11 @@ struct Cost {
 impl Bench {
     /// Those of the numbers of `rows` that are asked for, with their names.
     fn cases(&self, name: &str, rows: &[usize]) -> Vec<(usize, String)> {
-        let all = rows.iter().map(|rows| (*rows, format!("{name}, {rows} row{}", if *rows > 1 { "s" } else { "" })));
-        all.filter(|(_, name)| self.words.is_empty() || self.words.iter().any(|word| name.contains(word))).collect()
+        let all = rows
+            .iter()
+            .map(|rows| (*rows, format!("{name}, {rows} row{}", if *rows > 1 { "s" } else { "" })));
+        all.filter(|(_, name)| self.words.is_empty() || self.words.iter().any(|word| name.contains(word)))
+            .collect()
     }
 
     /// A shared machine's speed drifts, so each kernel takes turns with the ceilings; the best turn counts.

@@ -12,7 +12,9 @@ impl Cpu {
     pub fn only_read(&mut self, matrix: &Matrix, streams: usize) {
         let (isa, values) = (self.isa, bytemuck::cast_slice(matrix.parts[0].packed().unwrap_or_default()));
         let share = values.len() / self.pool.threads();
-        self.pool.run(self.pool.threads(), |range, _| read(isa, &values[range.start * share..range.end * share], streams));
+        self.pool.run(self.pool.threads(), |range, _| {
+            read(isa, &values[range.start * share..range.end * share], streams)
+        });
     }
 
     /// Does `operations` multiplications and additions in registers, on all threads.

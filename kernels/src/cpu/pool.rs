@@ -45,7 +45,9 @@ struct Lane(AtomicU64);
 impl Lane {
     fn take(&self, from_front: bool) -> Option<usize> {
         let ends = |both: u64| (both as u32 as usize, (both >> 32) as usize);
-        let shorten = |both| (ends(both).0 < ends(both).1).then(|| if from_front { both + 1 } else { both - (1 << 32) });
+        let shorten = |both| {
+            (ends(both).0 < ends(both).1).then(|| if from_front { both + 1 } else { both - (1 << 32) })
+        };
         let (front, back) = ends(self.0.fetch_update(Relaxed, Relaxed, shorten).ok()?);
         Some(if from_front { front } else { back - 1 })
     }
@@ -54,7 +56,8 @@ impl Lane {
 impl Pool {
     /// The calling thread counts as one of `threads`.
     pub(super) fn new(threads: usize) -> std::io::Result<Self> {
-        let (shared, lanes) = (Shared { threads, ..Shared::default() }, (0..threads).map(|_| Lane::default()));
+        let (shared, lanes) =
+            (Shared { threads, ..Shared::default() }, (0..threads).map(|_| Lane::default()));
         let mut pool = Self { shared: Arc::new(shared), workers: vec![], lanes: lanes.collect() };
         for index in 1..threads {
             let shared = pool.shared.clone();
@@ -75,15 +78,24 @@ impl Pool {
 
     /// For items that lie in order in memory: each thread goes through one long stretch of them, so that
     /// what it fetches ahead is its own. One that is done takes from the far ends of the others'.
-    pub(super) fn stream(&mut self, items: usize, work: impl Fn(&mut dyn Iterator<Item = usize>, usize) + Sync) {
-        let (total, lanes) = (u64::from(u32::try_from(items).expect("items are few")), &self.lanes[..items.min(self.threads())]);
+    pub(super) fn stream(
+        &mut self,
+        items: usize,
+        work: impl Fn(&mut dyn Iterator<Item = usize>, usize) + Sync,
+    ) {
+        let (total, lanes) = (
+            u64::from(u32::try_from(items).expect("items are few")),
+            &self.lanes[..items.min(self.threads())],
+        );
         let start = |lane: usize| total * lane as u64 / lanes.len() as u64;
         for (index, lane) in lanes.iter().enumerate() {
             lane.0.store(start(index + 1) << 32 | start(index), Relaxed);
         }
         self.share(lanes.len(), |range, thread| {
             for own in range {
-                let mut items = (own..lanes.len()).chain(0..own).flat_map(|lane| std::iter::from_fn(move || lanes[lane].take(lane == own)));
+                let mut items = (own..lanes.len())
+                    .chain(0..own)
+                    .flat_map(|lane| std::iter::from_fn(move || lanes[lane].take(lane == own)));
                 work(&mut items, thread);
             }
         });

@@ -201,7 +201,8 @@ fn mix<S: Ints, T: Stored, const P: usize, const R: usize>(
 ) {
     let (Product { head, blocks, ahead }, working) = (product, &working[..R]);
     let (vectors, len) = (head.layout.value_stride() / LANES, partial_len(head.layout));
-    let (mut values, mut next) = ([std::ptr::null::<T>(); SEGMENT_BLOCKS], [std::ptr::null::<T>(); SEGMENT_BLOCKS]);
+    let (mut values, mut next) =
+        ([std::ptr::null::<T>(); SEGMENT_BLOCKS], [std::ptr::null::<T>(); SEGMENT_BLOCKS]);
     for (index, block) in blocks.iter().enumerate() {
         let keys = head.keys(ahead[index.min(ahead.len() - 1)]).as_ptr_range();
         prefetch(keys.end.wrapping_sub(1));

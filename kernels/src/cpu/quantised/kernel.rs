@@ -13,7 +13,6 @@ use crate::cpu::simd::{Ints, LANES, prefetch, with_integers};
 
 /// How far ahead of their use the weights are fetched, in words.
 const AHEAD: usize = 768;
-static KNOB: std::sync::LazyLock<(usize, usize)> = std::sync::LazyLock::new(|| { let v = |n, d| std::env::var(n).map_or(d, |v| v.parse().unwrap()); (v("M", 0), v("A", AHEAD)) });
 /// Rows whose dot products run side by side, which hides the latency of each.
 const BAND: usize = 4;
 
@@ -38,12 +37,11 @@ fn multiply_by<S: Ints, const F: usize, const P: usize>(
     let encoding = const { encoding_of(F) };
     let (runs, groups) = (encoding.values / RUN, RUN / encoding.group_values());
     sums.fill([0.0; STRIP]);
-    let (_, ahead) = *KNOB;
     for block in weights.chunks_exact(encoding.block_words()) {
         for run in 0..runs {
             let (share, here) =
                 (encoding.block_words() / runs, x.split_off(..sums.len()).expect("x has every run"));
-            let next = block.as_ptr().wrapping_add(ahead).wrapping_add(run * share);
+            let next = block.as_ptr().wrapping_add(AHEAD + run * share);
             for line in 0..share.div_ceil(LANES) {
                 prefetch(next.wrapping_add(line * LANES));
             }
@@ -81,9 +79,8 @@ impl<S: Ints, const F: usize, const P: usize> Group<S, F, P> {
             let (lane, codes) = (lane + p * LANES, encoding.codes_of(run, lane + p * LANES));
             for quad in 0..Self::QUADS {
                 let [low, high] = encoding.pieces(index * Self::QUADS + quad);
-                let mut levels = load::<S>(block, codes + low.line * LANES)
-                    .shift_right(low.shift)
-                    .and(S::word(low.mask));
+                let mut levels =
+                    load::<S>(block, codes + low.line * LANES).shift_right(low.shift).and(S::word(low.mask));
                 if high.mask != 0 {
                     let word = load::<S>(block, codes + high.line * LANES);
                     let moved = if high.shift > high.place {
