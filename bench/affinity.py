@@ -8,33 +8,15 @@ import argparse
 import contextlib
 import json
 import random
-import socket
-import subprocess
-import tempfile
-import time
 import urllib.request
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from pathlib import Path
+
+from serving import SMOL, serving
 
 SYSTEM = "You are the help desk of a small railway. Answer in one short sentence, and be polite."
-WORDS = [
-    "train",
-    "ticket",
-    "station",
-    "late",
-    "platform",
-    "bridge",
-    "signal",
-    "night",
-    "fare",
-    "seat",
-    "window",
-    "north",
-    "south",
-    "river",
-]
+WORDS = "train ticket station late platform bridge signal night fare seat window north south river".split()
 
 
 @dataclass
@@ -61,32 +43,17 @@ class Conversation:
         self.messages.append({"role": "assistant", "content": reply["choices"][0]["message"]["content"]})
 
 
-def start(stack: contextlib.ExitStack, command: list[str]) -> str:
-    """Runs `command`, in which PORT stands for a free port, and waits until it is healthy."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [word.replace("PORT", str(port)) for word in command]
-    process = stack.enter_context(subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL))
-    stack.callback(process.kill)
-    url = f"http://127.0.0.1:{port}"
-    while process.poll() is None:
-        with contextlib.suppress(OSError), urllib.request.urlopen(f"{url}/health"):
-            return url
-        time.sleep(0.2)
-    raise SystemExit(f"this did not start: {' '.join(command)}")
-
-
 def measure(args: argparse.Namespace, balance: str) -> str:
     names = [f"e{number}" for number in range(args.engines)]
     with contextlib.ExitStack() as stack:
-        llama = [args.llama_server, "-m", args.gguf, "--host", "127.0.0.1", "--port", "PORT", "-t", "1"]
+        llama = [args.llama_server, "-m", args.gguf, "--host", "127.0.0.1", "--port", "{port}", "-t", "1"]
         # Left to itself, it overwrites a slot that shares only the system prompt, without saving it.
         llama += ["-np", "4", "-c", "2048", "--slot-prompt-similarity", "0"]
-        lines = [f"backends.{name} = {{ driver = 'llamacpp', url = '{start(stack, llama)}' }}" for name in names]
+        urls = {name: stack.enter_context(serving(llama)).url for name in names}
+        lines = [f"backends.{name} = {{ driver = 'llamacpp', url = '{url}' }}" for name, url in urls.items()]
         lines.append(f"models.m = {{ backends = {names}, tokenizer = '{args.tokenizer}', balance = '{balance}' }}")
-        config = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "roundhouse.toml"
-        config.write_text("\n".join(lines))
-        url = start(stack, [args.roundhouse, "serve", "--config", str(config), "--listen", "127.0.0.1:PORT"])
+        command = [args.roundhouse, "serve", "--config", "{config}", "--listen", "127.0.0.1:{port}"]
+        url = stack.enter_context(serving(command, "\n".join(lines))).url
 
         conversations = [Conversation(random.Random(seed)) for seed in range(args.conversations)]
         order = random.Random(0)
@@ -108,7 +75,7 @@ def main() -> None:
     parser.add_argument("--roundhouse", default="target/release/roundhouse")
     parser.add_argument("--llama-server", required=True)
     parser.add_argument("--gguf", required=True)
-    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--tokenizer", default=SMOL)
     parser.add_argument("--balance", nargs="+", default=["affinity", "round-robin"])
     for name, default in [("engines", 4), ("conversations", 40), ("turns", 5), ("concurrency", 4)]:
         parser.add_argument(f"--{name}", type=int, default=default)

@@ -5,17 +5,13 @@ The two servers take turns, since a shared machine's speed drifts, and each one'
 """
 
 import argparse
-import json
 import math
 import os
 import platform
 import random
-import socket
 import subprocess
 import sys
 import time
-import urllib.error
-import urllib.request
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -24,9 +20,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).resolve().parent.parent
+from serving import ROOT, Server, arguments, roundhouse, serving
+
 PEERS = Path(os.environ.get("PEERS", Path.home() / ".cache/roundhouse-peers"))
-START_LIMIT_SECONDS = 300
 # Ids that are plain words in the usual vocabularies. One is forced as every output token, because
 # random weights would otherwise write broken UTF-8.
 WORDS = range(1000, 20000)
@@ -35,7 +31,7 @@ FILES = ["smol-q8_0", "1b-q8_0", "1b-q4_0", "1b-q4_k_m"]
 LONG_CONTEXT = 8000
 MEMORY_CONTEXT = 1024
 # Real text for the KL divergence: this many tokens from the start of each.
-TEXTS = ["README.md", "docs/architecture.md", "bench/compare.py"]
+TEXTS = ["LICENSE", "docs/architecture.md", "bench/compare.py"]
 TEXT_TOKENS = 512
 TOP_TOKENS = 20
 
@@ -61,62 +57,31 @@ def fresh(tokens: int) -> list[int]:
     return random.choices(WORDS, k=tokens)
 
 
-@dataclass(frozen=True)
-class Server:
-    process: "subprocess.Popen[bytes]"
-    port: int
-
-    def post(self, route: str, body: dict[str, Any]) -> Any:
-        url = f"http://127.0.0.1:{self.port}{route}"
-        request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
-        with urllib.request.urlopen(request, timeout=600) as response:
-            return json.load(response)
-
-    def complete(self, prompt: list[int], tokens_out: int) -> None:
-        body = {"model": "bench", "prompt": prompt, "max_tokens": tokens_out, "temperature": 0}
-        usage = self.post("/v1/completions", body | {"ignore_eos": True, "logit_bias": {str(FORCED): 100}})["usage"]
-        if (usage["prompt_tokens"], usage["completion_tokens"]) != (len(prompt), tokens_out):
-            sys.exit(f"asked for {len(prompt)} tokens in and {tokens_out} out, but the usage is {usage}")
-
-    def seconds(self, prompts: list[list[int]], tokens_out: int) -> float:
-        start = time.perf_counter()
-        with ThreadPoolExecutor(len(prompts)) as pool:
-            list(pool.map(lambda prompt: self.complete(prompt, tokens_out), prompts))
-        return time.perf_counter() - start
-
-    def tokens_a_second(self, work: Workload) -> float:
-        return work.counted / self.seconds([fresh(work.tokens_in) for _ in range(work.streams)], work.tokens_out)
-
-    def logprobs(self, prompt: list[int], **more: Any) -> Any:
-        body = {"model": "bench", "prompt": prompt, "temperature": 0, "logprobs": TOP_TOKENS}
-        return self.post("/v1/completions", body | more)["choices"][0]["logprobs"]
-
-    def peak_mib(self) -> float:
-        status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return int(status.split("VmHWM:")[1].split()[0]) / 1024
+def complete(server: Server, prompt: list[int], tokens_out: int) -> None:
+    body = {"prompt": prompt, "max_tokens": tokens_out, "temperature": 0, "ignore_eos": True}
+    usage = server.post("/v1/completions", body | {"logit_bias": {str(FORCED): 100}})["usage"]
+    if (usage["prompt_tokens"], usage["completion_tokens"]) != (len(prompt), tokens_out):
+        sys.exit(f"asked for {len(prompt)} tokens in and {tokens_out} out, but the usage is {usage}")
 
 
-@contextmanager
-def serving(command: Sequence[str]) -> Iterator[tuple[Server, float]]:
-    """Runs a server, and gives the seconds from its start to its first token."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+def first_token(server: Server) -> None:
+    complete(server, fresh(2), 1)
+
+
+def seconds(server: Server, prompts: list[list[int]], tokens_out: int) -> float:
     start = time.perf_counter()
-    arguments = [word.replace("{port}", str(port)) for word in command]
-    with subprocess.Popen(arguments, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        try:
-            server = Server(process, port)
-            while True:
-                try:
-                    server.complete(fresh(2), 1)
-                    break
-                except (urllib.error.URLError, ConnectionError):
-                    if process.poll() is not None or time.perf_counter() - start > START_LIMIT_SECONDS:
-                        sys.exit(f"this did not start: {' '.join(arguments)}")
-                    time.sleep(0.01)
-            yield server, time.perf_counter() - start
-        finally:
-            process.kill()
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        list(pool.map(lambda prompt: complete(server, prompt, tokens_out), prompts))
+    return time.perf_counter() - start
+
+
+def tokens_a_second(server: Server, work: Workload) -> float:
+    return work.counted / seconds(server, [fresh(work.tokens_in) for _ in range(work.streams)], work.tokens_out)
+
+
+def logprobs(server: Server, prompt: list[int], **more: Any) -> Any:
+    body = {"prompt": prompt, "temperature": 0, "logprobs": TOP_TOKENS}
+    return server.post("/v1/completions", body | more)["choices"][0]["logprobs"]
 
 
 def divergences(reference: dict[str, float], *others: dict[str, float]) -> list[float]:
@@ -139,9 +104,7 @@ class Comparison:
     options: argparse.Namespace
 
     def roundhouse(self, model: Path, isa: str | None) -> list[str]:
-        command = [str(self.options.roundhouse), "serve", str(model), "--name", "bench", "--device", "cpu"]
-        command += ["--threads", str(self.options.threads), "--listen", "127.0.0.1:{port}"]
-        return command + (["--isa", isa] if isa else [])
+        return roundhouse(self.options, model, *(["--isa", isa] if isa else []))
 
     def commands(self, slots: int, context: int) -> list[list[str]]:
         ours = [*self.roundhouse(self.model, self.options.isa), "--kv-cache-tokens", str(context)]
@@ -151,7 +114,9 @@ class Comparison:
     @contextmanager
     def servers(self, slots: int, context: int) -> Iterator[list[Server]]:
         with ExitStack() as stack:
-            yield [stack.enter_context(serving(command))[0] for command in self.commands(slots, context)]
+            yield [
+                stack.enter_context(serving(command, ready=first_token)) for command in self.commands(slots, context)
+            ]
 
     def row(self, name: str, figures: Sequence[float], digits: int) -> None:
         print(f"| {self.gguf.stem} | {name} | {figures[0]:.{digits}f} | {figures[1]:.{digits}f} ", end="")
@@ -162,45 +127,48 @@ class Comparison:
         self.row(f"{name}, tokens/s", [max(column) for column in zip(*rounds, strict=True)], 1)
 
     def start(self) -> None:
-        def seconds(command: Sequence[str]) -> float:
-            with serving(command) as (_, taken):
-                return taken
+        def taken(command: Sequence[str]) -> float:
+            start = time.perf_counter()
+            with serving(command, ready=first_token):
+                return time.perf_counter() - start
 
-        starts = [[seconds(command) for command in self.commands(16, 20480)] for _ in range(self.options.rounds)]
+        starts = [[taken(command) for command in self.commands(16, 20480)] for _ in range(self.options.rounds)]
         self.row("start to first token, s", [min(column) for column in zip(*starts, strict=True)], 2)
 
     def speeds(self, workloads: list[Workload]) -> None:
         with self.servers(16, 20480) as servers:
             for work in workloads:
                 name = f"{work.streams} streams" if work.streams > 1 else work.name
-                self.best(name, servers, partial(Server.tokens_a_second, work=work))
+                self.best(name, servers, partial(tokens_a_second, work=work))
 
     def long(self) -> None:
         """One prefill each. Decoding then goes on from that prompt, which both have cached."""
         prompt = fresh(LONG_CONTEXT)
         with self.servers(1, LONG_CONTEXT + 192) as servers:
-            rates = [LONG_CONTEXT / server.seconds([prompt], 1) for server in servers]
+            rates = [LONG_CONTEXT / seconds(server, [prompt], 1) for server in servers]
             self.row(f"prefill of {LONG_CONTEXT}, tokens/s", rates, 1)
-            self.best(f"decode at {LONG_CONTEXT}", servers, lambda server: 32 / server.seconds([prompt + fresh(1)], 32))
+            self.best(
+                f"decode at {LONG_CONTEXT}", servers, lambda server: 32 / seconds(server, [prompt + fresh(1)], 32)
+            )
 
     def memory(self) -> None:
         """Both have room for one context, and fill it."""
         with self.servers(1, MEMORY_CONTEXT) as servers:
             for server in servers:
-                server.complete(fresh(MEMORY_CONTEXT - 16), 8)
+                complete(server, fresh(MEMORY_CONTEXT - 16), 8)
             self.row("peak memory, MiB", [server.peak_mib() for server in servers], 0)
 
     def kl(self) -> None:
         # Neither of these instruction sets rounds activations for float weights.
         exact = self.roundhouse(self.options.float_model, "avx2" if platform.machine() == "x86_64" else None)
         found = []
-        with self.servers(1, 2 * TEXT_TOKENS) as (ours, peer), serving(exact) as (reference, _):
+        with self.servers(1, 2 * TEXT_TOKENS) as (ours, peer), serving(exact) as reference:
             for name in TEXTS:
                 ids = peer.post("/tokenize", {"content": (ROOT / name).read_text()})["tokens"][:TEXT_TOKENS]
-                scored = [each.logprobs(ids, echo=True, max_tokens=0)["top_logprobs"] for each in (reference, ours)]
+                scored = [logprobs(each, ids, echo=True, max_tokens=0)["top_logprobs"] for each in (reference, ours)]
                 # llama.cpp scores no prompt, so it is asked for each next token. It gives none for part of a character.
                 for end in range(1, len(ids)):
-                    for entry in (peer.logprobs(ids[:end], max_tokens=1) or {}).get("content", []):
+                    for entry in (logprobs(peer, ids[:end], max_tokens=1) or {}).get("content", []):
                         theirs = {top["token"]: top["logprob"] for top in entry["top_logprobs"]}
                         found.append(divergences(scored[0][end], scored[1][end], theirs))
         means = [sum(column) / len(found) for column in zip(*found, strict=True)]
@@ -218,14 +186,12 @@ class Comparison:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = arguments(__doc__)
     parser.add_argument("files", nargs="*", help=f"GGUF files, by path or by name in $PEERS/models; default: {FILES}")
     parser.add_argument("--pair", nargs=2, action="append", type=Path, metavar=("FOLDER", "GGUF"), help="one model")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=[row for row in ROWS if row not in ("long", "kl")])
     parser.add_argument("--float-model", type=Path, help="the unquantised model, which the row `kl` needs")
-    parser.add_argument("--roundhouse", type=Path, help="the binary; by default a release build is made")
     parser.add_argument("--llama-server", type=Path, default=PEERS / "native/bin/llama-server")
-    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--isa", help="force one of Roundhouse's instruction sets")
     options = parser.parse_args()
@@ -239,12 +205,9 @@ def main() -> None:
     needed = [options.llama_server, *(path for pair in pairs for path in pair)]
     if names is FILES and installer.exists() and not all(path.exists() for path in needed):
         subprocess.run([installer], check=True)
-    needed += [path for path in (options.float_model, options.roundhouse) if path]
+    needed += [path for path in (options.float_model, options.binary) if path]
     if missing := [str(path) for path in dict.fromkeys(needed) if not path.exists()]:
         sys.exit(f"not found: {', '.join(missing)}; see --help")
-    if not options.roundhouse:
-        subprocess.run(["cargo", "build", "--release", "--quiet"], cwd=ROOT, check=True)
-        options.roundhouse = ROOT / "target/release/roundhouse"
 
     print("| file | measure | Roundhouse | llama.cpp | ratio |\n|---|---|---|---|---|")
     for model, gguf in pairs:

@@ -7,7 +7,6 @@ It needs nginx, wrk, rustc and ../shared. Name the measurements to run; the defa
 import argparse
 import asyncio
 import json
-import os
 import random
 import re
 import resource
@@ -16,11 +15,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import AsyncIterator, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+from serving import ROOT, SMOL, Server, serving
+
 PATH, KEY = "/v1/chat/completions", "bench-key"
 WORDS = "the night train leaves a quiet siding after nine and waits for green at every signal".split()
 CONFIG = """listen = "127.0.0.1:{port}"
@@ -33,7 +33,7 @@ tokens_per_minute = 4_000_000_000
 max_concurrent = 20_000
 tokens_per_day = 900_000_000_000
 """
-NGINX = """worker_processes 1; daemon off; master_process off; pid nginx.pid; error_log stderr;
+NGINX = """worker_processes 1; daemon off; master_process off; pid {{config}}.pid; error_log stderr;
 events {{ worker_connections 4096; }}
 http {{
   access_log off; keepalive_requests 100000000; client_max_body_size 0; client_body_buffer_size 8m;
@@ -61,71 +61,29 @@ def length(head: bytes) -> int:
     return int(found[1]) if found else 0
 
 
-class Server:
-    def __init__(self, port: int, pid: int) -> None:
-        self.port, self.pid = port, pid
-
-    def seconds(self) -> float:
-        """Of the processor, user and system."""
-        fields = Path(f"/proc/{self.pid}/stat").read_text().rsplit(")", 1)[1].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-
-    def mib(self, field: str = "VmRSS") -> float:
-        return int(Path(f"/proc/{self.pid}/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
-
-
-def free_port() -> int:
-    with closing(socket.create_server(("127.0.0.1", 0))) as probe:
-        return int(probe.getsockname()[1])
-
-
-@contextmanager
-def started(command: list[str], port: int, files: dict[str, str]) -> Iterator[Server]:
-    with tempfile.TemporaryDirectory() as folder:
-        for name, text in files.items():
-            Path(folder, name).write_text(text)
-        process = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL)
-        try:
-            while True:
-                with suppress(OSError), closing(socket.create_connection(("127.0.0.1", port))) as probe:
-                    probe.sendall(b"GET /health HTTP/1.1\r\nhost: localhost\r\n\r\n")
-                    if b" 200 " in probe.recv(100):
-                        break
-                if process.poll() is not None:
-                    raise SystemExit(f"{command[0]} did not start")
-                time.sleep(0.05)
-            yield Server(port, process.pid)
-        finally:
-            process.kill()
-            process.wait()
-
-
 class Bench(ExitStack):
     def __init__(self, binary: Path, tokenizer: str) -> None:
         super().__init__()
         self.binary, self.tokenizer = binary, tokenizer
 
     def instant_engine(self) -> Server:
-        program, port = ROOT / "target/instant_engine", free_port()
+        program = ROOT / "target/instant_engine"
         if not program.exists():
             source = ROOT / "../shared/bench/instant_engine.rs"
             subprocess.run(["rustc", "-O", "--edition", "2021", source, "-o", program], check=True)
-        return self.enter_context(started([str(program), str(port)], port, {}))
+        return self.enter_context(serving([str(program), "{port}"]))
 
     def slow_engine(self, tokens: int, pause: float, slots: int) -> Server:
-        port = free_port()
-        command = [sys.executable, __file__, "--engine", json.dumps([port, tokens, pause, slots])]
-        return self.enter_context(started(command, port, {}))
+        settings = f"[{{port}}, {tokens}, {pause}, {slots}]"
+        return self.enter_context(serving([sys.executable, __file__, "--engine", settings]))
 
     def nginx(self, locations: str, engine: int = 1) -> Server:
-        port = free_port()
-        files = {"nginx.conf": NGINX.format(port=port, engine=engine, locations=locations)}
-        return self.enter_context(started(["nginx", "-e", "stderr", "-p", ".", "-c", "nginx.conf"], port, files))
+        config = NGINX.format(port="{port}", engine=engine, locations=locations)
+        return self.enter_context(serving(["nginx", "-e", "stderr", "-c", "{config}"], config))
 
     def gateway(self, engine: Server, backend: str = 'driver = "openai"', model: str = "", more: str = "") -> Server:
-        port = free_port()
-        config = CONFIG.format(port=port, engine=engine.port, backend=backend, model=model, key=KEY) + more
-        return self.enter_context(started([str(self.binary), "serve", "--config", "c"], port, {"c": config}))
+        config = CONFIG.format(port="{port}", engine=engine.port, backend=backend, model=model, key=KEY) + more
+        return self.enter_context(serving([str(self.binary), "serve", "--config", "{config}"], config))
 
     def token_gateway(self, more: str = "") -> Server:
         return self.gateway(self.nginx(TOKENS), 'driver = "vllm"', f'tokenizer = "{self.tokenizer}"', more)
@@ -157,11 +115,14 @@ def flood(server: Server, seconds: int) -> tuple[int, float]:
         script.write(f"wrk.body = [==[{chat(960).decode()}]==]")
         script.flush()
         command = ["wrk", "-t1", "-c32", f"-d{seconds}", "-s", script.name, f"http://127.0.0.1:{server.port}{PATH}"]
-        before, said = server.seconds(), subprocess.run(command, check=True, capture_output=True, text=True).stdout
+        before, said = (
+            server.processor_seconds(),
+            subprocess.run(command, check=True, capture_output=True, text=True).stdout,
+        )
     if "Non-2xx" in said:
         raise SystemExit(said)
     count = int(said.split(" requests in")[0].split()[-1])
-    return count, (server.seconds() - before) / count * 1e6
+    return count, (server.processor_seconds() - before) / count * 1e6
 
 
 def paced(server: Server, message: bytes, count: int, every: float) -> list[float]:
@@ -197,14 +158,14 @@ def latency(bench: Bench) -> None:
     for name, server in {**servers, "tokens": bench.token_gateway()}.items():
         paced(server, message, 500, 0.001)
         times = paced(server, message, 8000, 0.001)
-        print(f"{name}: p50 {times[4000]:.3f} ms, p99 {times[7920]:.3f} ms, peak {server.mib('VmHWM'):.0f} MiB")
+        print(f"{name}: p50 {times[4000]:.3f} ms, p99 {times[7920]:.3f} ms, peak {server.peak_mib():.0f} MiB")
 
 
 def memory(bench: Bench) -> None:
     server, total = bench.gateway(bench.instant_engine()), 0
     while total < 1_000_000:
         total += flood(server, 8)[0]
-        print(f"{total} requests: {server.mib():.0f} MiB, peak {server.mib('VmHWM'):.0f}")
+        print(f"{total} requests: {server.mib():.0f} MiB, peak {server.peak_mib():.0f}")
 
 
 async def events(server: Server, **fields: object) -> AsyncIterator[None]:
@@ -245,10 +206,14 @@ def prompts(bench: Bench) -> None:
         for size in [100_000, 1_000_000]:
             work = asyncio.ensure_future(asyncio.to_thread(paced, server, request(chat(size)), 5, 0.2))
             gap = await longest_gap(server, work)
-            print(f"{size} bytes: {work.result()[2]:.1f} ms; a stream of a token each 10 ms waited {gap:.1f} ms at most")
+            print(
+                f"{size} bytes: {work.result()[2]:.1f} ms; a stream of a token each 10 ms waited {gap:.1f} ms at most"
+            )
 
     slow = bench.slow_engine(100_000, 0.01, 9)
-    other = f'[backends.slow]\ndriver = "openai"\nurl = "http://127.0.0.1:{slow.port}"\n[models.slow]\nbackends = ["slow"]'
+    other = (
+        f'[backends.slow]\ndriver = "openai"\nurl = "http://127.0.0.1:{slow.port}"\n[models.slow]\nbackends = ["slow"]'
+    )
     asyncio.run(measure(bench.token_gateway(other)))
 
 
@@ -271,8 +236,10 @@ def overload(bench: Bench) -> None:
         replies = await asyncio.gather(*asked)
         served = sum(is_served and start + 2 < ended <= start + 8 for is_served, _, ended in replies) / 6
         refusals = sorted((ended - began) * 1e3 for is_served, began, ended in replies if not is_served)
-        refused = f"{len(refusals)} refused, p99 {refusals[len(refusals) * 99 // 100]:.1f} ms" if refusals else "none refused"
-        print(f"{rate} a second: {served:.1f} served a second, {refused}, peak {server.mib('VmHWM'):.0f} MiB")
+        refused = (
+            f"{len(refusals)} refused, p99 {refusals[len(refusals) * 99 // 100]:.1f} ms" if refusals else "none refused"
+        )
+        print(f"{rate} a second: {served:.1f} served a second, {refused}, peak {server.peak_mib():.0f} MiB")
 
     server = bench.gateway(bench.slow_engine(1, 0.1, 10), 'driver = "openai", max_concurrent = 10')
     for rate in [100, 1000]:
@@ -284,7 +251,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="|".join(measurements))
     parser.add_argument("--binary", type=Path, default=ROOT / "target/release/roundhouse")
-    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--tokenizer", default=SMOL)
     parser.add_argument("--engine", type=json.loads, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)

@@ -6,9 +6,10 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +23,12 @@ Json = dict[str, Any]
 
 @dataclass(frozen=True)
 class Server:
-    url: str
+    port: int
+    pid: int
+
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self.port}"
 
     def get(self, path: str) -> str:
         with urllib.request.urlopen(self.url + path, timeout=60) as response:
@@ -34,6 +40,17 @@ class Server:
         with urllib.request.urlopen(request, timeout=600) as response:
             return dict(json.load(response))
 
+    def processor_seconds(self) -> float:
+        """User and system."""
+        fields = Path(f"/proc/{self.pid}/stat").read_text().rsplit(")", 1)[1].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+    def mib(self, field: str = "VmRSS") -> float:
+        return int(Path(f"/proc/{self.pid}/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
+
+    def peak_mib(self) -> float:
+        return self.mib("VmHWM")
+
 
 def arguments(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
@@ -42,28 +59,34 @@ def arguments(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def roundhouse(options: argparse.Namespace, model: str, *flags: str) -> list[str]:
-    command = [str(options.binary), "serve", model, "--name", "bench", "--device", "cpu"]
+def roundhouse(options: argparse.Namespace, model: str | Path, *flags: str) -> list[str]:
+    command = [str(options.binary), "serve", str(model), "--name", "bench", "--device", "cpu"]
     return [*command, "--threads", str(options.threads), "--listen", "127.0.0.1:{port}", *flags]
 
 
 @contextmanager
-def serving(command: list[str]) -> Iterator[Server]:
-    """Runs `command`, with a port in place of `{port}`, and waits until it is healthy."""
+def serving(
+    command: Sequence[str], config: str = "", ready: Callable[[Server], object] = lambda server: server.get("/health")
+) -> Iterator[Server]:
+    """Runs `command`, and waits until `ready` succeeds. It and `config` may name `{port}` and `{config}`."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [word.replace("{port}", str(port)) for word in command]
-    server, start = Server(f"http://127.0.0.1:{port}"), time.monotonic()
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        try:
-            while True:
-                try:
-                    server.get("/health")
-                    break
-                except OSError:
-                    if process.poll() is not None or time.monotonic() - start > START_LIMIT_SECONDS:
-                        sys.exit(f"this did not start: {' '.join(command)}")
-                    time.sleep(0.05)
-            yield server
-        finally:
-            process.kill()
+    with tempfile.TemporaryDirectory() as folder:
+        file, start = Path(folder, "config"), time.monotonic()
+        config, *command = (
+            text.replace("{port}", str(port)).replace("{config}", str(file)) for text in [config, *command]
+        )
+        file.write_text(config)
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+            try:
+                while True:
+                    try:
+                        ready(server := Server(port, process.pid))
+                        break
+                    except OSError:
+                        if process.poll() is not None or time.monotonic() - start > START_LIMIT_SECONDS:
+                            sys.exit(f"this did not start: {' '.join(command)}")
+                        time.sleep(0.01)
+                yield server
+            finally:
+                process.kill()

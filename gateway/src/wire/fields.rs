@@ -47,6 +47,11 @@ impl Fields {
         self.peek(name).is_some()
     }
 
+    /// Even as `null`.
+    pub(super) fn spells(&self, name: &str) -> bool {
+        self.map.contains_key(name)
+    }
+
     pub(super) fn require(&mut self, name: &'static str) -> Result<Field, Error> {
         self.take(name).ok_or_else(|| Error::invalid(&format!("{}{name}", self.prefix), "is required"))
     }

@@ -3,7 +3,7 @@
 use roundhouse_api::{Conversation, Error, Prompt, Request, SamplingOverrides, ToolChoice};
 use serde_json::{Value, json};
 
-use super::encode::{Api, Writer};
+use super::encode::{Api, Client, Writer};
 use super::messages::messages;
 use crate::wire::body::MAX_VALUES;
 use crate::wire::fields::{Field, Fields};
@@ -58,7 +58,13 @@ fn finish(api: Api, request: Request, fields: &mut Fields, reading: &mut Reading
         options.flag("include_obfuscation")?;
         options.finish(&mut reading.unknown);
     }
-    let writer = Writer { api, logprobs: request.logprobs.is_some(), is_for_tgi: request.model == "tgi" };
+    let spells_all = ["repetition_penalty", "logit_bias", "top_logprobs", "tool_choice"].map(|name| fields.spells(name));
+    let client = match &*request.model {
+        "tgi" if spells_all == [true; 4] && !fields.spells("stream_options") => Client::TextGeneration,
+        "tgi" => Client::OfTgi,
+        _ => Client::Other,
+    };
+    let writer = Writer { api, logprobs: request.logprobs.is_some(), client };
     Ok((request, if stream { writer.stream(include_usage) } else { writer.whole() }))
 }
 

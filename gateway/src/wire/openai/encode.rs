@@ -17,11 +17,24 @@ pub(super) enum Api {
 pub(super) struct Writer {
     pub(super) api: Api,
     pub(super) logprobs: bool,
-    /// TGI's clients want every field in every delta, and OpenAI's would join the roles.
-    pub(super) is_for_tgi: bool,
+    pub(super) client: Client,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Client {
+    Other,
+    /// It asked for the model `tgi`.
+    OfTgi,
+    /// TGI's own package, which takes `[DONE]` for JSON.
+    TextGeneration,
 }
 
 impl Writer {
+    /// TGI's clients want every field in every delta, and OpenAI's would join the roles.
+    fn repeats_fields(&self, head: &Head) -> bool {
+        self.client == Client::TextGeneration || self.client == Client::OfTgi && head.model != "tgi"
+    }
+
     pub(super) fn whole(self) -> Encoder {
         Encoder::json(move |head, whole| {
             let choice = |(index, said): (usize, &Said)| {
@@ -138,7 +151,7 @@ impl Chunks {
     ) -> String {
         let (key, content) = match self.writer.api {
             Api::Completions => ("text", delta.get_mut("content").map_or(json!(""), Value::take)),
-            Api::Chat if self.writer.is_for_tgi => {
+            Api::Chat if self.writer.repeats_fields(head) => {
                 ("delta", merged(json!({"role": "assistant", "content": "", "tool_calls": null}), delta))
             }
             Api::Chat => ("delta", delta),
@@ -173,12 +186,13 @@ impl Frames for Chunks {
             Event::Arguments { text, .. } => {
                 let mut piece =
                     json!({"index": earlier.len().saturating_sub(1), "function": {"arguments": text}});
-                if self.writer.is_for_tgi {
+                if self.writer.repeats_fields(head) {
                     piece = merged(piece, json!({"id": earlier.last(), "type": "function"}));
                 }
                 (json!({"tool_calls": [piece]}), vec![], None)
             }
             Event::Finished { reason, .. } => (json!({}), vec![], Some(reason)),
+            Event::Done if self.writer.client == Client::TextGeneration => return String::new(),
             Event::Done if self.include_usage => {
                 return self.frame(head, vec![], usage(head.usage)) + "data: [DONE]\n\n";
             }

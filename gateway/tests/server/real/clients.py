@@ -94,7 +94,9 @@ assert refuses(text_generation.errors.ValidationError, client.generate, prompt="
 client = huggingface_hub.InferenceClient(url)
 assert client.text_generation("Once", max_new_tokens=4) == sequel
 assert "".join(client.text_generation("Once", max_new_tokens=4, stream=True)) == sequel
-assert client.text_generation("Once", details=True, grammar={"type": "regex", "value": "[0-9]"}).generated_text.isdigit()
+assert client.text_generation(
+    "Once", details=True, grammar={"type": "regex", "value": "[0-9]"}
+).generated_text.isdigit()
 parts = client.chat_completion(messages, max_tokens=4, temperature=0, stream=True)
 assert "".join(part.choices[0].delta.content or "" for part in parts) == answer
 reply = client.chat_completion(messages, tools=tools, tool_choice={"type": "function", "function": {"name": "signal"}})
