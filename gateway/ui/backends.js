@@ -1,0 +1,54 @@
+// Each backend's health and load.
+
+import { action } from "./actions.js";
+import { $ } from "./dom.js";
+import { count, percent, short } from "./format.js";
+import { table } from "./table.js";
+import { badge, gauge, name, note } from "./widgets.js";
+
+export const backendsOf = ({ backends, fallbacks, canary, shadow }) =>
+  [...new Set([...backends, ...fallbacks, canary?.backend, shadow?.backend])].filter(Boolean);
+
+function health({ drained, engines, answering, in_rotation, error }) {
+  const state = !answering
+    ? badge("Down", "bad")
+    : Math.min(answering, in_rotation) < engines
+      ? badge("Degraded", "warn")
+      : !drained && badge("Healthy", "good");
+  return [state, drained && badge("Drained", "warn"), error && note(error)];
+}
+
+function drain(backend) {
+  const path = `backends/${encodeURIComponent(backend.name)}/drain`;
+  const effect = "It finishes its requests and gets no more. A model that has no other backend will fail.";
+  return backend.drained ? action("Resume", backend.name, "DELETE", path) : action("Drain", backend.name, "POST", path, effect);
+}
+
+const showRows = table($("#backend-list"), {
+  noun: "backends",
+  none: "The config has no backends.",
+  words: (it) => [it.name, ...it.models],
+  columns: {
+    Backend: (it) => [name(it.name), note(it.models.join(", ") || "No model uses it")],
+    Health: health,
+    Engines: (it) => `${count(it.in_rotation)} of ${count(it.engines)}`,
+    "In flight": (it) => gauge(it.in_flight, it.capacity || null, count),
+    Waiting: (it) => count(it.sum("backend_waiting")),
+    "KV cache": (it) => {
+      const capacity = it.sum("backend_kv_capacity_tokens");
+      return capacity ? gauge(it.sum("backend_kv_tokens"), capacity, short) : "–";
+    },
+    "Cache hits": (it) =>
+      percent(it.sum("backend_tokens_total", { kind: "cached" }) / it.sum("backend_tokens_total", { kind: "prompt" })),
+    Action: drain,
+  },
+});
+
+export function drawBackends({ backends, models, metrics }) {
+  const rows = backends.map((backend) => ({
+    ...backend,
+    models: models.filter((model) => backendsOf(model).includes(backend.name)).map((model) => model.name),
+    sum: (series, labels) => metrics.sum(series, { ...labels, backend: backend.name }),
+  }));
+  showRows(rows);
+}

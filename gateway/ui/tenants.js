@@ -1,0 +1,72 @@
+// Each tenant's usage against its budgets.
+
+import { action } from "./actions.js";
+import { list, now } from "./api.js";
+import { $ } from "./dom.js";
+import { count, money, short } from "./format.js";
+import { table } from "./table.js";
+import { badge, gauge, name, note, rates, shareOf } from "./widgets.js";
+
+const NOTHING = { requests: 0, tokens: 0, cost: 0 };
+const UNKNOWN = { requests: NaN, tokens: NaN, cost: NaN };
+
+/** Returns the function that gives a tenant's usage. */
+async function usage(query) {
+  const rows = await list(`usage?by=tenant${query}`);
+  const byTenant = new Map(rows.map((row) => [row.tenant, { ...row, tokens: row.prompt_tokens + row.output_tokens }]));
+  return (tenant) => byTenant.get(tenant) ?? NOTHING;
+}
+
+/** The largest share that it has used of any budget. */
+function pressure(tenant, day, month) {
+  const budgets = [
+    [day.tokens, tenant.tokens_per_day],
+    [month.tokens, tenant.tokens_per_month],
+    [day.cost, tenant.cost_per_day],
+    [month.cost, tenant.cost_per_month],
+  ];
+  return Math.max(0, ...budgets.map(([used, limit]) => (limit === null ? 0 : shareOf(used, limit) || 0)));
+}
+
+function state({ suspended, pressure }) {
+  if (suspended) return badge("Suspended", "bad");
+  if (pressure >= 1) return badge("Budget spent", "bad");
+  return pressure >= 0.8 ? badge("Near budget", "warn") : badge("Active", "good");
+}
+
+function suspend(tenant) {
+  const path = `tenants/${encodeURIComponent(tenant.name)}/suspend`;
+  const effect = "This replica refuses its new requests until you resume it. Those that are open go on.";
+  return tenant.suspended ? action("Resume", tenant.name, "DELETE", path) : action("Suspend", tenant.name, "POST", path, effect);
+}
+
+const showRows = table($("#tenant-list"), {
+  noun: "tenants",
+  none: "The config has no tenants.",
+  words: (it) => [it.name],
+  columns: {
+    Tenant: (it) => [name(it.name), note(`${count(it.month.requests)} ${it.month.requests === 1 ? "request" : "requests"} this month`)],
+    State: state,
+    "Tokens today": (it) => gauge(it.day.tokens, it.tokens_per_day, short),
+    "Tokens this month": (it) => gauge(it.month.tokens, it.tokens_per_month, short),
+    "Cost today": (it) => gauge(it.day.cost, it.cost_per_day, money),
+    "Cost this month": (it) => gauge(it.month.cost, it.cost_per_month, money),
+    Rates: (it) => rates(it, "No limit"),
+    Action: suspend,
+  },
+});
+
+export async function loadTenants() {
+  const today = now().toISOString().slice(0, 10);
+  // Without the store a tenant can still be suspended, so the rows are shown before its error is.
+  let outage;
+  const unknown = (error) => ((outage = error), () => UNKNOWN);
+  const periods = [`&from=${today}&to=${today}`, ""].map((query) => usage(query).catch(unknown));
+  const [tenants, ofDay, ofMonth] = await Promise.all([list("tenants"), ...periods]);
+  const rows = tenants.map((tenant) => {
+    const [day, month] = [ofDay(tenant.name), ofMonth(tenant.name)];
+    return { ...tenant, day, month, pressure: pressure(tenant, day, month) };
+  });
+  showRows(rows.sort((a, b) => b.suspended - a.suspended || b.pressure - a.pressure || b.month.tokens - a.month.tokens));
+  if (outage) throw outage;
+}
