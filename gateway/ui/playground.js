@@ -40,8 +40,8 @@ async function stream({ choice, reasoning, text, problem, figures }, request, si
   try {
     for await (const { choices, usage } of chat(backend, { ...request, model }, signal)) {
       const { content, reasoning_content } = choices[0]?.delta ?? {};
-      if (content || reasoning_content) first ??= performance.now();
       if (content || reasoning_content) last = performance.now();
+      first ??= last;
       if (content) text.append(content);
       if (reasoning_content) reasoning.append(reasoning_content);
       tokens = usage?.completion_tokens ?? tokens;

@@ -63,6 +63,7 @@ export async function loadTenants() {
   const unknown = (error) => ((outage = error), () => UNKNOWN);
   const periods = [`&from=${today}&to=${today}`, ""].map((query) => usage(query).catch(unknown));
   const [tenants, ofDay, ofMonth] = await Promise.all([list("tenants"), ...periods]);
+  $("#no-tenants").hidden = tenants.some((tenant) => tenant.name !== "anonymous");
   const rows = tenants.map((tenant) => {
     const [day, month] = [ofDay(tenant.name), ofMonth(tenant.name)];
     return { ...tenant, day, month, pressure: pressure(tenant, day, month) };

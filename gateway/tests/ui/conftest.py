@@ -1,0 +1,72 @@
+import os
+import shutil
+from contextlib import ExitStack
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from servers import Engine, Gateway
+
+expect.set_options(timeout=20_000)
+
+
+@pytest.fixture(scope="session")
+def browser():
+    chromium = os.environ.get("CHROMIUM") or shutil.which("chromium")
+    assert chromium, "put `chromium` on PATH, or name it in CHROMIUM"
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu", "--disable-quic"])
+
+
+@pytest.fixture
+def cleanup():
+    with ExitStack() as stack:
+        yield stack.callback
+
+
+@pytest.fixture
+def old(cleanup):
+    engine = Engine()
+    cleanup(engine.stop)
+    return engine
+
+
+@pytest.fixture
+def new(cleanup):
+    engine = Engine()
+    cleanup(engine.stop)
+    return engine
+
+
+@pytest.fixture
+def serve(tmp_path, cleanup, old, new):
+    """Starts a gateway. In its config, `OLD` and `NEW` stand for the keys of a backend on that engine."""
+
+    def serve(config):
+        for word, engine in ("OLD", old), ("NEW", new):
+            config = config.replace(word, f'driver = "openai", url = "{engine.url}", probe_seconds = 1')
+        gateway = Gateway(tmp_path, config)
+        cleanup(gateway.stop)
+        return gateway
+
+    return serve
+
+
+@pytest.fixture
+def page(browser, serve):
+    """Fails its test after a script error, a breach of the content security policy, or a request to another origin."""
+    page = browser.new_page(viewport={"width": 1280, "height": 900})
+    faults, urls = [], []
+    page.on("pageerror", lambda error: faults.append(str(error)))
+    page.on("request", lambda request: urls.append(request.url))
+
+    def logged(message):
+        # Chromium logs every refusal by the admin API, which the page handles.
+        is_refusal = message.text.startswith("Failed to load resource") and "/admin/" in message.location["url"]
+        if message.type in ("error", "warning") and not is_refusal:
+            faults.append(message.text)
+
+    page.on("console", logged)
+    yield page
+    page.close()
+    assert faults == []
+    assert len({url.split("/")[2] for url in urls}) == 1

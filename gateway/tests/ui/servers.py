@@ -1,0 +1,105 @@
+"""The gateway under test, and a fake engine to put behind it."""
+
+import json
+import os
+import re
+import subprocess
+import threading
+from contextlib import suppress
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+BINARY = Path(os.environ.get("ROUNDHOUSE", Path(__file__).parents[3] / "target/debug/roundhouse")).resolve()
+PROMPT_TOKENS = 98
+
+
+class Engine(ThreadingHTTPServer):
+    """Speaks OpenAI's chat API. Each of `pieces` is a token; the prompt "hold" waits after the first for `release`."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.pieces = ["Hello", " there"]
+        self.release = threading.Event()
+        self.is_up = self.can_chat = True
+        self.requests = []
+        threading.Thread(target=self.serve_forever, args=[0.01]).start()
+
+    def stop(self):
+        self.release.set()
+        self.shutdown()
+        self.server_close()
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def handle(self):
+        # The gateway hangs up on a reply that is cancelled.
+        with suppress(ConnectionError):
+            super().handle()
+
+    def begin(self, status, kind):
+        self.send_response(status)
+        self.send_header("content-type", kind)
+        self.end_headers()
+
+    def do_GET(self):
+        self.begin(200 if self.server.is_up else 503, "application/json")
+        self.wfile.write(b'{"object": "list", "data": [{"id": "fake"}]}')
+
+    def do_POST(self):
+        engine = self.server
+        request = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        engine.requests.append(request)
+        if not engine.can_chat:
+            self.begin(500, "application/json")
+            self.wfile.write(b'{"error": {"message": "<b>out of memory</b>"}}')
+            return
+        self.begin(200, "text/event-stream")
+        for piece in engine.pieces:
+            self.event(choices=[{"index": 0, "delta": {"content": piece}}])
+            if request["messages"][-1]["content"] == "hold":
+                engine.release.wait()
+        self.event(choices=[{"index": 0, "delta": {}, "finish_reason": "stop"}])
+        self.event(choices=[], usage={"prompt_tokens": PROMPT_TOKENS, "completion_tokens": len(engine.pieces)})
+        self.wfile.write(b"data: [DONE]\n\n")
+
+    def event(self, **chunk):
+        self.wfile.write(f"data: {json.dumps(chunk)}\n\n".encode())
+
+
+class Gateway:
+    def __init__(self, folder, config):
+        self.config = folder / "roundhouse.toml"
+        self.config.write_text(config)
+        self.address = "127.0.0.1:0"
+        self.start()
+
+    def start(self):
+        command = [BINARY, "serve", "--config", self.config, "--listen", self.address]
+        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+        greeting = re.search(r" at http://(\S+)$", self.process.stdout.readline())
+        assert greeting, "the gateway did not start"
+        self.address = greeting[1]
+        self.url = f"http://{self.address}"
+
+    def stop(self):
+        self.process.kill()
+        self.process.communicate()
+
+    def open(self, key, prompt, **fields):
+        """A chat response whose body has not been read."""
+        body = {"model": "chat", "messages": [{"role": "user", "content": prompt}], "temperature": 0, **fields}
+        connection = HTTPConnection(self.address, timeout=30)
+        headers = {"authorization": f"Bearer {key}", "connection": "close"}
+        connection.request("POST", "/v1/chat/completions", json.dumps(body), headers)
+        return connection.getresponse()
+
+    def chat(self, key, **fields):
+        """The status of a whole chat request."""
+        with self.open(key, "Hi", **fields) as response:
+            response.read()
+            return response.status
