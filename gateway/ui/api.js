@@ -27,7 +27,10 @@ export const now = () => new Date(Date.now() + clockSkew);
 
 /** Resolves to a successful response. An error has the gateway's message, and its `status` if it answered. */
 export async function call(method, path, body, signal = AbortSignal.timeout(PATIENCE_MS)) {
-  const headers = { ...(key && { authorization: `Bearer ${key}` }), ...(body && { "content-type": "application/json" }) };
+  const headers = {
+    ...(key && { authorization: `Bearer ${key}` }),
+    ...(body && { "content-type": "application/json" }),
+  };
   const response = await fetch(`/admin/${path}`, { method, headers, body: JSON.stringify(body), signal }).catch(() => {
     throw new Error("The gateway does not answer.");
   });
@@ -45,7 +48,7 @@ export async function* chat(backend, request, signal) {
   const body = { ...request, stream: true, stream_options: { include_usage: true } };
   const response = await call("POST", `backends/${encodeURIComponent(backend)}/chat`, body, signal);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = ""; ; ) {
+  for (let rest = ""; ;) {
     const { value, done } = await reader.read().catch(() => ({ done: true }));
     if (done) throw new Error("The reply broke off.");
     const lines = (rest + value).split("\n");

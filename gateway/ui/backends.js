@@ -21,10 +21,12 @@ function health({ drained, engines, answering, in_rotation, error }) {
 function drain(backend) {
   const path = `backends/${encodeURIComponent(backend.name)}/drain`;
   const effect = "It finishes its requests and gets no more. A model that has no other backend will fail.";
-  return backend.drained ? action("Resume", backend.name, "DELETE", path) : action("Drain", backend.name, "POST", path, effect);
+  return backend.drained
+    ? action("Resume", backend.name, "DELETE", path)
+    : action("Drain", backend.name, "POST", path, effect);
 }
 
-const showRows = table($("#backend-list"), {
+const listing = table($("#backend-list"), {
   noun: "backends",
   none: "The config has no backends.",
   words: (it) => [it.name, ...it.models],
@@ -50,5 +52,5 @@ export function drawBackends({ backends, models, metrics }) {
     models: models.filter((model) => backendsOf(model).includes(backend.name)).map((model) => model.name),
     sum: (series, labels) => metrics.sum(series, { ...labels, backend: backend.name }),
   }));
-  showRows(rows);
+  listing.fill(rows);
 }

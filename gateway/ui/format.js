@@ -8,11 +8,9 @@ function speller(options) {
 export const count = speller({});
 export const short = speller({ notation: "compact", maximumSignificantDigits: 3 });
 export const percent = speller({ style: "percent", maximumFractionDigits: 1 });
-export const money = speller({
-  maximumFractionDigits: 2,
-  maximumSignificantDigits: 2,
-  roundingPriority: "morePrecision",
-});
+
+const cents = speller({ minimumFractionDigits: 2, maximumFractionDigits: 2 });
+export const money = (amount) => (amount > 0 && amount < 0.01 ? short(amount) : cents(amount));
 
 export function duration(seconds) {
   if (!Number.isFinite(seconds)) return "–";

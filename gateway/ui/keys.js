@@ -11,6 +11,8 @@ const MOST_SUGGESTIONS = 20;
 
 const form = $("#new-key");
 let tenants = [];
+/** A disabled button would lose the focus. */
+let isMaking = false;
 
 function state({ revoked, expires }) {
   if (revoked) return [badge("Revoked", "bad"), note(time(revoked))];
@@ -22,7 +24,7 @@ function revoke({ id, name, tenant }) {
   return action("Revoke", id, "DELETE", `keys/${id}`, effect);
 }
 
-const showRows = table($("#key-list"), {
+const listing = table($("#key-list"), {
   noun: "keys",
   none: "No key has been made yet.",
   words: (it) => [it.name, it.id, it.tenant],
@@ -40,15 +42,20 @@ const showRows = table($("#key-list"), {
 function suggest() {
   const typed = form.elements.tenant.value.toLowerCase();
   const found = tenants.filter(({ name }) => name.toLowerCase().includes(typed)).slice(0, MOST_SUGGESTIONS);
-  show($("#tenant-names"), found.map(({ name }) => html("option", { value: name })));
+  show(
+    $("#tenant-names"),
+    found.map(({ name }) => html("option", { value: name })),
+  );
 }
 
 async function make(event) {
   event.preventDefault();
+  if (isMaking) return;
   const given = [...form.querySelectorAll("input")].filter(({ value }) => value);
-  const order = Object.fromEntries(given.map(({ name, type, value }) => [name, type === "number" ? Number(value) : value]));
-  const button = form.querySelector("button");
-  button.disabled = true;
+  const order = Object.fromEntries(
+    given.map(({ name, type, value }) => [name, type === "number" ? Number(value) : value]),
+  );
+  isMaking = true;
   try {
     $("#secret").value = (await (await call("POST", "keys", order)).json()).key;
     $("#copy").textContent = "Copy";
@@ -59,23 +66,18 @@ async function make(event) {
   } catch (error) {
     report(error);
   }
-  button.disabled = false;
+  isMaking = false;
 }
 
-async function copy() {
+function copy() {
   $("#secret").select();
-  // A page that came by plain HTTP from another machine has no `navigator.clipboard`.
-  const isCopied = await (navigator.clipboard?.writeText($("#secret").value).then(() => true, () => false) ??
-    document.execCommand("copy"));
-  $("#copy").textContent = isCopied ? "Copied" : "Copy it by hand";
+  // Unlike `navigator.clipboard`, this is there on a page that came by plain HTTP.
+  $("#copy").textContent = document.execCommand("copy") ? "Copied" : "Copy it by hand";
 }
 
 export async function loadKeys() {
-  const keys = await list("keys").catch((error) => {
-    showRows(null);
-    throw error;
-  });
-  showRows(keys.reverse());
+  const keys = await list("keys").catch(listing.fail);
+  listing.fill(keys.reverse());
   tenants = await list("tenants");
   suggest();
 }

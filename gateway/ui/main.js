@@ -14,12 +14,12 @@ import { badge } from "./widgets.js";
 
 const BEAT_MS = 1000;
 
-/** A page is drawn from each beat's state, or loads its own: when it opens, after an action, and every `ms`. */
+/** A page is drawn from each beat's state, or loads its own: when it opens, after an action, and at its own pace. */
 const PAGES = {
   overview: { draw: (state) => [drawTraffic, drawBackends, drawTrials].forEach((draw) => draw(state)) },
-  tenants: { load: loadTenants, ms: 5000 },
-  keys: { load: loadKeys, ms: 10_000 },
-  requests: { load: loadRequests },
+  tenants: { load: loader("tenants", loadTenants, 5000) },
+  keys: { load: loader("keys", loadKeys, 10_000) },
+  requests: { load: loader("requests", loadRequests) },
   playground: { draw: drawPlayground },
 };
 
@@ -59,18 +59,20 @@ const beat = repeated(async () => {
     else PAGES[current()].draw?.(state);
   } catch (error) {
     if (error.status === 401) return askForKey();
-    connection(badge("Offline", "bad"), `${error.message} Trying again${state ? "; what is shown may be old" : ""}.`);
+    const advice = state ? "Trying again; what is shown may be old." : "Trying again.";
+    connection(badge("Offline", "bad"), `${error.message.replace(/\.$/, "")}. ${advice}`);
   }
   return BEAT_MS;
 });
 
-const load = repeated(async () => {
-  const name = current();
-  if (!state || !PAGES[name].load) return;
-  const problem = await PAGES[name].load().catch((error) => error.message);
-  show($(`#${name} > .problem`), problem);
-  return PAGES[name].ms;
-});
+/** Each page has its own, so that a slow store does not hold up the list of requests. */
+function loader(name, load, ms) {
+  return repeated(async () => {
+    if (!state || name !== current()) return;
+    show($(`#${name} > .problem`), await load().catch((error) => error.message));
+    return ms;
+  });
+}
 
 function connection(status, outage) {
   show($("#connection"), status);
@@ -87,7 +89,7 @@ function open() {
   if (!state) return;
   signIn.hidden = true;
   PAGES[current()].draw?.(state);
-  load();
+  PAGES[current()].load?.();
 }
 
 function askForKey() {
@@ -111,5 +113,5 @@ $("#sign-out").addEventListener("click", () => {
   location.reload();
 });
 addEventListener("hashchange", open);
-addEventListener("stale", () => [beat(), load()]);
+addEventListener("stale", () => (PAGES[current()].load ?? beat)());
 beat();

@@ -34,7 +34,10 @@ async function stream({ choice, reasoning, text, problem, figures }, request, si
       Tokens: count(tokens),
       Finish: finish ?? "…",
     };
-    show(figures, Object.entries(all).map(([label, it]) => html("div", {}, html("dt", {}, label), html("dd", {}, it))));
+    show(
+      figures,
+      Object.entries(all).map(([label, it]) => html("div", {}, html("dt", {}, label), html("dd", {}, it))),
+    );
   }
   measure();
   try {
@@ -92,7 +95,10 @@ export function drawPlayground({ models }) {
   const values = pairs.map((pair) => JSON.stringify(pair));
   sides.forEach(({ choice }, index) => {
     const chosen = values.includes(choice.value) ? choice.value : (values[index] ?? values[0]);
-    show(choice, pairs.map(([model, backend], at) => html("option", { value: values[at] }, `${backend} · ${model}`)));
+    show(
+      choice,
+      pairs.map(([model, backend], at) => html("option", { value: values[at] }, `${backend} · ${model}`)),
+    );
     if (choice.value !== chosen) choice.value = chosen;
   });
   form.hidden = $("#replies").hidden = !pairs.length;
@@ -100,4 +106,7 @@ export function drawPlayground({ models }) {
 }
 
 form.addEventListener("submit", ask);
-prompt.addEventListener("keydown", ({ key, ctrlKey, metaKey }) => key === "Enter" && (ctrlKey || metaKey) && send.click());
+prompt.addEventListener(
+  "keydown",
+  ({ key, ctrlKey, metaKey }) => key === "Enter" && (ctrlKey || metaKey) && send.click(),
+);

@@ -4,10 +4,10 @@ import { html, svg } from "./dom.js";
 
 export const SPAN_SECONDS = 120;
 
-/** A round number at or over `most`, whose half is round too. */
+/** A round number at or over `most`. */
 function ceiling(most) {
   const power = 10 ** Math.floor(Math.log10(most));
-  return power * [1, 2, 3, 4, 6, 8, 10].find((step) => step * power >= most * 0.999);
+  return power * [1, 1.5, 2, 3, 4, 6, 8, 10].find((step) => step * power >= most * 0.999);
 }
 
 /** The stretches of points that have a value. */
@@ -22,7 +22,9 @@ function stretches(points) {
 
 function draw({ points, tone }, top, isFilled) {
   return stretches(points).flatMap((stretch) => {
-    const places = stretch.map(({ age, value }) => `${(SPAN_SECONDS - age).toFixed(2)} ${(100 - (100 * value) / top).toFixed(2)}`);
+    const places = stretch.map(
+      ({ age, value }) => `${(SPAN_SECONDS - age).toFixed(2)} ${(100 - (100 * value) / top).toFixed(2)}`,
+    );
     const path = `M${places.join("L")}`;
     return [
       isFilled && svg("path", { class: `area ${tone}`, d: `${path}V100H${SPAN_SECONDS - stretch[0].age}Z` }),
@@ -44,13 +46,21 @@ export function plot(title, spell, lines) {
     { class: "card plot" },
     html("figcaption", {}, title),
     html("dl", {}, lines.map(latest)),
-    html("div", { class: "scale", "aria-hidden": true }, [top, top / 2, 0].map((it) => html("span", {}, it && spell(it)))),
+    html(
+      "div",
+      { class: "scale", "aria-hidden": true },
+      [top, top / 2, 0].map((it) => html("span", {}, it && spell(it))),
+    ),
     svg(
       "svg",
       { viewBox: `0 0 ${SPAN_SECONDS} 100`, preserveAspectRatio: "none", role: "img", "aria-label": summary },
       svg("path", { class: "grid", d: [0, 50, 100].map((y) => `M0 ${y}H${SPAN_SECONDS}`).join("") }),
       lines.flatMap((line, index) => draw(line, top, index === 0)),
     ),
-    html("div", { class: "times", "aria-hidden": true }, ["2 min ago", "now"].map((it) => html("span", {}, it))),
+    html(
+      "div",
+      { class: "times", "aria-hidden": true },
+      ["2 min ago", "now"].map((it) => html("span", {}, it)),
+    ),
   );
 }

@@ -9,7 +9,7 @@ import { name, note } from "./widgets.js";
 
 const EFFECT = "Its reply ends at once, and its client gets the error “cancelled”.";
 
-const showRows = table($("#request-list"), {
+const listing = table($("#request-list"), {
   noun: "requests",
   none: "No request is open.",
   words: (it) => [it.id, it.tenant, it.key, it.model, it.backend],
@@ -24,6 +24,6 @@ const showRows = table($("#request-list"), {
   },
 });
 
-export const loadRequests = async () => showRows(await list("running"));
+export const loadRequests = async () => listing.fill(await list("running").catch(listing.fail));
 
 $("#look-again").addEventListener("click", refresh);

@@ -9,12 +9,17 @@ const MOST_ROWS = 50;
 const FILTER_FROM = 8;
 
 /**
- * Returns the function that shows a list of items in `parent`. `columns` maps each heading to what draws its cell,
- * the last of which holds the row's action. `words` gives the texts of an item that the filter searches.
+ * Makes a table in `parent`. `columns` maps each heading to what draws an item's cell, the last of which holds
+ * the row's action. `words` gives the texts of an item that the filter searches.
  */
 export function table(parent, { noun, none, columns, words }) {
   let items = [];
-  const filter = html("input", { type: "search", placeholder: `Filter ${noun}`, "aria-label": `Filter ${noun}`, input: draw });
+  const filter = html("input", {
+    type: "search",
+    placeholder: `Filter ${noun}`,
+    "aria-label": `Filter ${noun}`,
+    input: draw,
+  });
   const card = html("div", { class: "card flush" }, empty("Loading…"));
   filter.hidden = true;
   parent.append(filter, card);
@@ -31,18 +36,32 @@ export function table(parent, { noun, none, columns, words }) {
     const found = items.filter((item) => words(item).some((word) => word?.toLowerCase().includes(wanted)));
     filter.hidden = items.length < FILTER_FROM && !wanted && document.activeElement !== filter;
     if (!found.length) return show(card, empty(items.length ? `No ${noun} match the filter.` : none));
-    const head = html("thead", {}, html("tr", {}, Object.keys(columns).map((it) => html("th", { scope: "col" }, it))));
+    const head = html(
+      "thead",
+      {},
+      html(
+        "tr",
+        {},
+        Object.keys(columns).map((it) => html("th", { scope: "col" }, it)),
+      ),
+    );
     show(
       card,
       html("table", { "aria-label": noun }, head, html("tbody", {}, found.slice(0, MOST_ROWS).map(row))),
-      found.length > MOST_ROWS && empty(`The first ${MOST_ROWS} of ${count(found.length)} ${noun}. Filter to find others.`),
+      found.length > MOST_ROWS &&
+        empty(`The first ${MOST_ROWS} of ${count(found.length)} ${noun}. Filter to find others.`),
     );
   }
 
-  /** `null` says that the list could not be read. */
-  return (given) => {
-    items = given ?? [];
-    if (given) draw();
-    else show(card, empty(`The ${noun} cannot be listed now.`));
+  return {
+    fill(given) {
+      items = given;
+      draw();
+    },
+    /** Passes the error on. Rows that were read before stay. */
+    fail(error) {
+      if (!items.length) show(card, empty(`The ${noun} cannot be listed now.`));
+      throw error;
+    },
   };
 }

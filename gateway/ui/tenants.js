@@ -37,15 +37,20 @@ function state({ suspended, pressure }) {
 function suspend(tenant) {
   const path = `tenants/${encodeURIComponent(tenant.name)}/suspend`;
   const effect = "This replica refuses its new requests until you resume it. Those that are open go on.";
-  return tenant.suspended ? action("Resume", tenant.name, "DELETE", path) : action("Suspend", tenant.name, "POST", path, effect);
+  return tenant.suspended
+    ? action("Resume", tenant.name, "DELETE", path)
+    : action("Suspend", tenant.name, "POST", path, effect);
 }
 
-const showRows = table($("#tenant-list"), {
+const listing = table($("#tenant-list"), {
   noun: "tenants",
   none: "The config has no tenants.",
   words: (it) => [it.name],
   columns: {
-    Tenant: (it) => [name(it.name), note(`${count(it.month.requests)} ${it.month.requests === 1 ? "request" : "requests"} this month`)],
+    Tenant: (it) => [
+      name(it.name),
+      note(`${count(it.month.requests)} ${it.month.requests === 1 ? "request" : "requests"} this month`),
+    ],
     State: state,
     "Tokens today": (it) => gauge(it.day.tokens, it.tokens_per_day, short),
     "Tokens this month": (it) => gauge(it.month.tokens, it.tokens_per_month, short),
@@ -62,12 +67,14 @@ export async function loadTenants() {
   let outage;
   const unknown = (error) => ((outage = error), () => UNKNOWN);
   const periods = [`&from=${today}&to=${today}`, ""].map((query) => usage(query).catch(unknown));
-  const [tenants, ofDay, ofMonth] = await Promise.all([list("tenants"), ...periods]);
+  const [tenants, ofDay, ofMonth] = await Promise.all([list("tenants").catch(listing.fail), ...periods]);
   $("#no-tenants").hidden = tenants.some((tenant) => tenant.name !== "anonymous");
   const rows = tenants.map((tenant) => {
     const [day, month] = [ofDay(tenant.name), ofMonth(tenant.name)];
     return { ...tenant, day, month, pressure: pressure(tenant, day, month) };
   });
-  showRows(rows.sort((a, b) => b.suspended - a.suspended || b.pressure - a.pressure || b.month.tokens - a.month.tokens));
+  listing.fill(
+    rows.sort((a, b) => b.suspended - a.suspended || b.pressure - a.pressure || b.month.tokens - a.month.tokens),
+  );
   if (outage) throw outage;
 }

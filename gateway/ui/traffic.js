@@ -45,11 +45,17 @@ function line(label, tone, measure) {
 }
 
 function drawPlots() {
-  const spread = (histogram) => [line("median", "", within(0.5, histogram)), line("p95", "other", within(0.95, histogram))];
+  const spread = (histogram) => [
+    line("median", "", within(0.5, histogram)),
+    line("p95", "other", within(0.95, histogram)),
+  ];
   show(
     $("#plots"),
     plot("Tokens a second", short, [line("output", "", rate("output")), line("prompt", "other", rate("prompt"))]),
-    plot("Requests a second", short, [line("ended", "", rate("ended")), line("failed attempts", "bad", rate("failed"))]),
+    plot("Requests a second", short, [
+      line("ended", "", rate("ended")),
+      line("failed attempts", "bad", rate("failed")),
+    ]),
     plot("Time to first token", duration, spread("first")),
     plot("Time between tokens", duration, spread("next")),
   );

@@ -26,7 +26,12 @@ function shadow(model, metrics) {
   }).filter(({ times }) => times);
   const all = tally.reduce((sum, { times }) => sum + times, 0);
   const entry = ({ label, tone, times }) =>
-    html("div", {}, html("dt", { class: `key ${tone}` }, label), html("dd", {}, count(times), note(percent(times / all))));
+    html(
+      "div",
+      {},
+      html("dt", { class: `key ${tone}` }, label),
+      html("dd", {}, count(times), note(percent(times / all))),
+    );
   const body = all
     ? [bar(...tally.map(({ times, tone }) => [times / all, tone])), html("dl", {}, tally.map(entry))]
     : empty("No request has been mirrored yet.");
@@ -41,9 +46,16 @@ function canary(model, metrics) {
     const median = (histogram) => duration(quantile(0.5, metrics.buckets(`backend_time_${histogram}_seconds`, labels)));
     const cells = [count(done), percent(failed / (done + failed)), median("to_first_token"), median("between_tokens")];
     const heading = html("th", { scope: "row" }, name(backend), index === 0 && note("canary"));
-    return html("tr", {}, heading, cells.map((it) => html("td", {}, it)));
+    return html(
+      "tr",
+      {},
+      heading,
+      cells.map((it) => html("td", {}, it)),
+    );
   }
-  const headings = ["Backend", "Done", "Failed", "Median first token", "Median next"].map((it) => html("th", { scope: "col" }, it));
+  const headings = ["Backend", "Done", "Failed", "Median first token", "Median next token"].map((it) =>
+    html("th", { scope: "col" }, it),
+  );
   const rows = [backend, ...model.backends].map(row);
   const body = html("table", {}, html("thead", {}, html("tr", {}, headings)), html("tbody", {}, rows));
   const state = withdrawn ? badge("Withdrawn", "bad") : badge("Serving", "good");
@@ -51,7 +63,9 @@ function canary(model, metrics) {
 }
 
 export function drawTrials({ models, metrics }) {
-  const cards = models.flatMap((it) => [it.shadow && shadow(it, metrics), it.canary && canary(it, metrics)]).filter(Boolean);
+  const cards = models
+    .flatMap((it) => [it.shadow && shadow(it, metrics), it.canary && canary(it, metrics)])
+    .filter(Boolean);
   const none = "No model has a shadow or a canary. Give one either in the config to try a new backend on live traffic.";
   show($("#trials"), cards.length ? cards : html("div", { class: "card flush" }, empty(none)));
 }

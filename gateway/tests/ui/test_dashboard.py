@@ -17,7 +17,7 @@ models.chat = {{ backends = ["old"], fallbacks = ["new"], price = {{ input = 10_
 tenants.search = {{ keys = ["search"], tokens_per_day = 1000, cost_per_month = 50, requests_per_minute = 600 }}
 tenants.batch = {{ keys = ["batch"], tokens_per_month = 100, on_budget_end = "warn" }}
 """
-HOSTILE = "<img src=x onerror=alert(1)><b>&amp;'/?#%" + "W" * 80
+HOSTILE = "<img src=x onerror=alert(1)><b>&amp;'\"\\n/?#%" + "W" * 80
 
 
 def sign_in(page, key):
@@ -36,7 +36,8 @@ def go(page, name):
 
 
 def row(page, name):
-    return page.locator(".flush tbody tr:visible").filter(has=page.locator("th").get_by_text(name, exact=True))
+    heading = page.locator("th > :not(small)").and_(page.get_by_text(name, exact=True))
+    return page.locator(".flush tbody tr:visible").filter(has=heading)
 
 
 def cell(row, heading):
@@ -117,6 +118,7 @@ def test_the_plots_follow_the_traffic_of_the_chosen_backend(page, serve):
     expect(latency.locator(".line")).to_have_count(2)
     page.get_by_label("Backend to plot").select_option("new")
     expect(tokens.locator("dd")).to_have_text(["0", "0"])
+    expect(latency.locator(".line")).to_have_count(0)
 
     quantiles = """async () => {
         const { quantile } = await import("/ui/metrics.js");
@@ -154,7 +156,7 @@ def test_tenants_show_usage_against_budgets_and_can_be_suspended(page, serve):
     visit(page, gateway, "tenants")
     search = row(page, "search")
     expect(search.locator("td")).to_have_text(
-        ["Active", "200 of 1K", "200", "2", "2 of 50", "600 requests a minute", "Suspend"]
+        ["Active", "200 of 1K", "200", "2.00", "2.00 of 50.00", "600 requests a minute", "Suspend"]
     )
     expect(cell(search, "Tokens today").locator(".bar span")).to_have_attribute("style", "width: 20%;")
     expect(cell(row(page, "batch"), "State")).to_have_text("Budget spent")
