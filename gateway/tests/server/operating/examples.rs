@@ -1,4 +1,4 @@
-//! The configs that the docs show, and the schema and completions that the binary prints.
+//! The configs that the docs and `deploy` show, and the schema and completions that the binary prints.
 
 use std::path::Path;
 
@@ -51,6 +51,16 @@ fn every_example_is_a_valid_config_and_fits_the_schema() {
         }
     }
     assert!(checked > 10 && !validator.is_valid(&json!({"backends": {}, "models": {"a": {"backend": []}}})));
+}
+
+#[test]
+fn the_deployments_configs_are_valid_as_they_stand() {
+    let (_, in_manifest) =
+        include_str!("../../../../deploy/kubernetes.yaml").split_once("roundhouse.toml: |\n").unwrap();
+    let in_manifest = in_manifest.split("\n---").next().unwrap();
+    for config in [include_str!("../../../../deploy/roundhouse.toml"), in_manifest] {
+        assert_eq!(faults(&tempfile::tempdir().unwrap(), config), "", "{config}");
+    }
 }
 
 #[test]
