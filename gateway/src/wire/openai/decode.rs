@@ -58,7 +58,8 @@ fn finish(api: Api, request: Request, fields: &mut Fields, reading: &mut Reading
         options.flag("include_obfuscation")?;
         options.finish(&mut reading.unknown);
     }
-    let spells_all = ["repetition_penalty", "logit_bias", "top_logprobs", "tool_choice"].map(|name| fields.spells(name));
+    let spells_all =
+        ["repetition_penalty", "logit_bias", "top_logprobs", "tool_choice"].map(|name| fields.spells(name));
     let client = match &*request.model {
         "tgi" if spells_all == [true; 4] && !fields.spells("stream_options") => Client::TextGeneration,
         "tgi" => Client::OfTgi,

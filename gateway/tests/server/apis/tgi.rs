@@ -168,8 +168,10 @@ fn only_the_text_generation_package_gets_no_done() {
     let fleet = Fleet::new();
     let engine = fleet.engine(Kind::Vllm);
     let server = fleet.serve(&[&backend("a", Kind::Vllm, &engine, ""), "models.m.backends = ['a']"]);
-    let spelled = json!({"repetition_penalty": null, "logit_bias": null, "top_logprobs": null, "tool_choice": null});
-    for (model, more, is_done) in [("tgi", &spelled, false), ("tgi", &json!({}), true), ("m", &spelled, true)] {
+    let spelled =
+        json!({"repetition_penalty": null, "logit_bias": null, "top_logprobs": null, "tool_choice": null});
+    for (model, more, is_done) in [("tgi", &spelled, false), ("tgi", &json!({}), true), ("m", &spelled, true)]
+    {
         let text = server.chat(merged(json!({"model": model, "stream": true}), more.clone())).ok().text;
         assert_eq!(text.ends_with("data: [DONE]\n\n"), is_done, "{text}");
         assert_eq!(text.matches("\"role\"").count() > 1, model == "tgi", "{text}");
