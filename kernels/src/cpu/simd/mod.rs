@@ -107,6 +107,7 @@ pub(super) trait Simd: Copy {
     /// Two to each lane, which is not above zero, within three parts in ten million; exactly zero at
     /// -127 and below.
     #[inline(always)]
+    #[expect(clippy::approx_constant, reason = "the coefficients are fitted")]
     fn exp2(self) -> Self {
         self.exp2_by([1.326_472_7e-3, 9.671_513e-3, 5.550_733_7e-2, 0.240_222_42, 0.693_147, 1.0])
     }
