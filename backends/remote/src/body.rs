@@ -3,7 +3,7 @@
 use roundhouse_api::{Conversation, Error, Generation, Input, Level, Message, Role, Sampling, ToolChoice};
 use serde_json::{Map, Value, json};
 
-use crate::dialect::Form;
+use crate::dialect::Names;
 
 /// The settings whose fields an operator may rename, or declare missing.
 pub const RENAMABLE: [&str; 14] = [
@@ -24,9 +24,7 @@ pub const RENAMABLE: [&str; 14] = [
 ];
 
 pub(crate) struct Writer<'a> {
-    pub(crate) form: &'static Form,
-    /// The operator's names, which come before the form's. `None` is a field that the engine lacks.
-    pub(crate) renamed: &'a [(String, Option<String>)],
+    pub(crate) names: &'a Names,
     pub(crate) job: &'a Generation,
 }
 
@@ -37,42 +35,28 @@ struct Setting {
     needed_for: Option<&'static str>,
 }
 
-impl Form {
-    /// The engine's name for a setting, and whether that is nested.
-    pub(crate) fn field<'a>(
-        &self,
-        renamed: &'a [(String, Option<String>)],
-        name: &str,
-    ) -> Option<(&'a str, bool)> {
-        let find = |list: &'static str| {
-            let mut pairs = list.split_whitespace().map(|pair| pair.split_once('=').unwrap_or((pair, pair)));
-            pairs.find(|(ours, _)| *ours == name).map(|(_, theirs)| theirs)
-        };
-        let top = self.fields.iter().find_map(|list| find(list));
-        match renamed.iter().find(|(ours, _)| ours == name) {
-            Some((_, theirs)) => Some((theirs.as_deref()?, top.is_none() && !self.nest.is_empty())),
-            None => top.map(|theirs| (theirs, false)).or_else(|| Some((find(self.nested)?, true))),
-        }
-    }
-}
-
 impl Writer<'_> {
     fn has(&self, name: &str) -> bool {
-        self.form.field(self.renamed, name).is_some()
+        self.names.get(name).is_some()
     }
 
-    /// The body, but for the prompt.
-    pub(crate) fn settings(&self) -> Result<Value, Error> {
-        let mut body = json!({});
-        for Setting { name, mut value, needed_for } in self.wanted()? {
+    /// Whether [`Writer::body`] would succeed.
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        self.settings().and(self.grammar()).map(drop)
+    }
+
+    fn settings(&self) -> Result<Vec<Setting>, Error> {
+        let mut settings = self.wanted()?;
+        for Setting { name, value, needed_for } in &mut settings {
             let limit = self
+                .names
                 .form
                 .limits
                 .iter()
-                .find(|(limited, _)| *limited == name)
+                .find(|(limited, _)| limited == name)
                 .map_or(f64::MAX, |limit| limit.1);
             let size = value.as_array().map(|list| list.len() as f64).or(value.as_f64());
-            match (self.has(name), needed_for) {
+            match (self.has(name), *needed_for) {
                 (false, Some(param)) => {
                     return Err(Error::unhonoured(param));
                 }
@@ -84,17 +68,21 @@ impl Writer<'_> {
                 }
                 _ => value.as_array_mut().into_iter().for_each(|list| list.truncate(limit as usize)),
             }
-            self.set(&mut body, name, value);
         }
-        if let Some(constraint) = &self.job.constraint {
-            let unable = || Error::unsupported(constraint.param, "this model's engine cannot enforce it");
-            add(&mut body, (self.form.grammar)(constraint).ok_or_else(unable)?);
-        }
-        Ok(body)
+        Ok(settings)
+    }
+
+    fn grammar(&self) -> Result<Value, Error> {
+        let Some(constraint) = &self.job.constraint else { return Ok(Value::Null) };
+        let unable = || Error::unsupported(constraint.param, "this model's engine cannot enforce it");
+        (self.names.form.grammar)(constraint).ok_or_else(unable)
     }
 
     pub(crate) fn body(&self) -> Result<Value, Error> {
-        let mut body = self.settings()?;
+        let (form, settings) = (self.names.form, self.settings()?);
+        let mut body = Value::Object(Map::with_capacity(settings.len()));
+        settings.into_iter().for_each(|Setting { name, value, .. }| self.set(&mut body, name, value));
+        add(&mut body, self.grammar()?);
         match &self.job.input {
             Input::Tokens(ids) => self.set(&mut body, "prompt", json!(ids)),
             Input::Text(text) => self.set(&mut body, "prompt", json!(text)),
@@ -102,26 +90,25 @@ impl Writer<'_> {
         }
         // A forwarded field cannot replace one of ours.
         for (name, value) in self.job.forwarded.iter() {
-            let place =
-                if self.form.nest.is_empty() { &mut body[name] } else { &mut body[self.form.nest][name] };
+            let place = if form.nest.is_empty() { &mut body[name] } else { &mut body[form.nest][name] };
             if place.is_null() {
                 *place = value.clone();
             }
         }
-        (self.form.finish)(self.job, &mut body);
+        (form.finish)(self.job, &mut body);
         Ok(body)
     }
 
     fn set(&self, body: &mut Value, name: &str, value: Value) {
-        match self.form.field(self.renamed, name) {
+        match self.names.get(name) {
             Some(("", _)) | None => {}
-            Some((theirs, true)) => body[self.form.nest][theirs] = value,
+            Some((theirs, true)) => body[self.names.form.nest][theirs] = value,
             Some((theirs, false)) => body[theirs] = value,
         }
     }
 
     fn wanted(&self) -> Result<Vec<Setting>, Error> {
-        let (job, mut all) = (self.job, Vec::new());
+        let (job, mut all) = (self.job, Vec::with_capacity(16));
         let mut want = |name, value: Value, needed_for| {
             all.extend((!value.is_null()).then_some(Setting { name, value, needed_for }));
         };
@@ -153,7 +140,7 @@ impl Writer<'_> {
         }
 
         // The caller can find its own stop tokens among ids, but cannot keep them from being drawn.
-        let engine_stops = !job.stop_tokens.is_empty() && (job.min_tokens > 0 || !self.form.ids);
+        let engine_stops = !job.stop_tokens.is_empty() && (job.min_tokens > 0 || !self.names.form.ids);
         let (mut min_tokens, mut stop_tokens) =
             (job.min_tokens, [&job.end_tokens[..], &job.stop_tokens].concat());
         if job.ignore_eos {
@@ -182,13 +169,14 @@ impl Writer<'_> {
         if let Some(alternatives) = job.logprobs {
             want("logprobs", json!(true), Some("logprobs"));
             // With none, some engines leave out the chosen token's too.
-            let param = if self.form.level == Level::Chat { "top_logprobs" } else { "logprobs" };
+            let param = if self.names.form.level == Level::Chat { "top_logprobs" } else { "logprobs" };
             want("top_logprobs", json!(alternatives.max(1)), Some(param));
         }
         want("skip_special_tokens", json!(job.spells_special.then_some(false)), None);
         want("echo", json!(job.prompt_logprobs.then_some(true)), Some("echo"));
         // A digest is within every engine's rules for a salt, and keeps tenants' names from it.
-        let salt = (!job.cache_salt.is_empty()).then(|| blake3::hash(job.cache_salt.as_bytes()).to_string());
+        let salt = (!job.cache_salt.is_empty() && self.has("cache_salt"))
+            .then(|| blake3::hash(job.cache_salt.as_bytes()).to_string());
         want("cache_salt", json!(salt), None);
 
         if let Input::Chat(chat) = &job.input {

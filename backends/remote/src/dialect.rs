@@ -80,3 +80,36 @@ pub(crate) struct Form {
     pub(crate) finish: fn(&Generation, &mut Value),
     pub(crate) read: fn(&[u8], &Generation, &mut Tally) -> Result<Chunk, Error>,
 }
+
+/// A form's fields under the operator's names, worked out once.
+pub(crate) struct Names {
+    pub(crate) form: &'static Form,
+    /// Our name, the engine's, and whether that is nested. The first entry for a name counts.
+    table: Vec<(String, String, bool)>,
+}
+
+impl Names {
+    /// The operator's names come before the form's. `None` is a field that the engine lacks.
+    pub(crate) fn new(form: &'static Form, renamed: &[(String, Option<String>)]) -> Self {
+        let pairs = |list: &'static str| {
+            list.split_whitespace().map(|pair| pair.split_once('=').unwrap_or((pair, pair)))
+        };
+        let top = || form.fields.iter().flat_map(|list| pairs(list));
+        let own = top().map(|pair| (pair, false)).chain(pairs(form.nested).map(|pair| (pair, true)));
+        let own = own.filter(|((ours, _), _)| renamed.iter().all(|(name, _)| name != ours));
+        let given = renamed.iter().filter_map(|(ours, theirs)| {
+            let is_nested = !form.nest.is_empty() && top().all(|(name, _)| name != ours);
+            Some((ours.clone(), theirs.clone()?, is_nested))
+        });
+        let own = own.map(|((ours, theirs), is_nested)| (ours.into(), theirs.into(), is_nested));
+        Self { form, table: given.chain(own).collect() }
+    }
+
+    /// The engine's name for a setting, and whether that is nested.
+    pub(crate) fn get(&self, name: &str) -> Option<(&str, bool)> {
+        self.table
+            .iter()
+            .find(|(ours, ..)| ours == name)
+            .map(|(_, theirs, is_nested)| (&**theirs, *is_nested))
+    }
+}

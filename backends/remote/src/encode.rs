@@ -70,10 +70,15 @@ async fn batch(client: &Client, job: &Encoding, passages: &[Passage]) -> Result<
         ),
         _ => return Err(unable()),
     };
-    body["model"] = job.offer.model.as_str().into();
+    body["model"] = job.adapter.as_ref().unwrap_or(&job.offer.model).as_str().into();
     let reranker = dialect.reranker.filter(|_| job.query.is_some());
     if reranker == Some(Reranker::AskedForLogits) {
         body["use_activation"] = false.into();
+    }
+    for (name, value) in &job.forwarded {
+        if body[name].is_null() {
+            body[name] = value.clone();
+        }
     }
 
     let (status, reply) = client.work(path, &body, job.trace.as_deref()).await?;

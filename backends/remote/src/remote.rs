@@ -6,12 +6,13 @@ use std::sync::{Arc, Mutex, PoisonError};
 use async_trait::async_trait;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use roundhouse_api::{
-    Backend, Encoding, Error, ErrorKind, Generation, Habits, Offer, Outputs, Status, Vectors,
+    Backend, Encoding, Error, ErrorKind, Generation, Habits, Level, Offer, Outputs, Status, Vectors,
 };
 use serde_json::json;
 
 use crate::body::Writer;
 use crate::client::Client;
+use crate::dialect::Names;
 use crate::probe::{self, Card};
 use crate::{Dialect, Endpoint, encode, stream};
 
@@ -29,6 +30,8 @@ pub struct Settings {
 pub struct Remote {
     client: Client,
     settings: Settings,
+    /// For each form.
+    names: Vec<Names>,
     /// Saves describing a model again that the engine says is unchanged.
     described: Mutex<Option<(Card, Arc<Offer>)>>,
 }
@@ -41,7 +44,8 @@ impl Remote {
         address: Option<SocketAddr>,
         settings: Settings,
     ) -> Self {
-        Self { client: Client::new(endpoint, dialect, address), settings, described: Mutex::default() }
+        let names = dialect.forms.iter().map(|form| Names::new(form, &settings.fields)).collect();
+        Self { client: Client::new(endpoint, dialect, address), settings, names, described: Mutex::default() }
     }
 
     async fn offer(&self) -> Result<Arc<Offer>, Error> {
@@ -63,6 +67,9 @@ impl Remote {
 
         let base = cards.iter().find(|base| Some(&base.name) == card.base.as_ref()).unwrap_or(card);
         let adapters = cards.iter().filter(|other| other.base.is_some()).map(|adapter| adapter.name.clone());
+        let chat_lacks = |name| {
+            self.names.iter().any(|names| names.form.level == Level::Chat && names.get(name).is_none())
+        };
         let mut offer = Offer {
             model: card.name.clone(),
             adapters: adapters.chain(settings.adapters.clone()).collect(),
@@ -71,7 +78,9 @@ impl Remote {
             vocabulary: base.vocabulary,
             cache_salt: dialect.forms[0].fields.iter().any(|fields| fields.contains("cache_salt")),
             every_id: dialect.every_id,
-            lacks_top_k: dialect.forms.iter().any(|form| form.field(&settings.fields, "top_k").is_none()),
+            lacks_top_k: self.names.iter().any(|names| names.get("top_k").is_none()),
+            lacks_effort: chat_lacks("reasoning_effort"),
+            lacks_variables: chat_lacks("chat_template_kwargs"),
             ..Offer::default()
         };
         (dialect.describe)(client, &mut offer).await?;
@@ -81,9 +90,9 @@ impl Remote {
     }
 
     fn writer<'a>(&'a self, job: &'a Generation) -> Result<Writer<'a>, Error> {
-        let form = self.client.dialect.forms.iter().find(|form| form.level == job.input.level());
-        let form = form.ok_or_else(|| Error::new(ErrorKind::Internal, "the engine has no such level"))?;
-        Ok(Writer { form, renamed: &self.settings.fields, job })
+        let names = self.names.iter().find(|names| names.form.level == job.input.level());
+        let names = names.ok_or_else(|| Error::new(ErrorKind::Internal, "the engine has no such level"))?;
+        Ok(Writer { names, job })
     }
 }
 
@@ -107,12 +116,12 @@ impl Backend for Remote {
     }
 
     fn accepts(&self, job: &Generation) -> Result<(), Error> {
-        self.writer(job)?.settings().map(drop)
+        self.writer(job)?.check()
     }
 
     async fn generate(&self, job: Generation) -> Result<Outputs, Error> {
         let writer = self.writer(&job)?;
-        let form = writer.form;
+        let form = writer.names.form;
         let lines = self
             .client
             .lines(&with_model(form.path, &job.offer.model), writer.body()?, job.trace.as_deref())
@@ -132,5 +141,8 @@ impl Backend for Remote {
 
 pub(crate) fn with_model(path: &str, model: &str) -> String {
     const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
-    path.replace("{model}", &utf8_percent_encode(model, RESERVED).to_string())
+    match path.split_once("{model}") {
+        Some((before, after)) => format!("{before}{}{after}", utf8_percent_encode(model, RESERVED)),
+        None => path.into(),
+    }
 }

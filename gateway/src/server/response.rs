@@ -22,7 +22,8 @@ pub enum Body {
 
 impl Response {
     pub fn new(content_type: &'static str, body: Body) -> Self {
-        let headers = HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static(content_type))]);
+        let mut headers = HeaderMap::with_capacity(16);
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
         Self { status: StatusCode::OK, headers, body }
     }
 
@@ -36,11 +37,9 @@ impl Response {
 
     /// Adds a header. Text from outside goes through [`header_text`] first.
     pub fn with(mut self, name: &'static str, value: impl AsRef<str>) -> Self {
-        self.headers.extend(
-            HeaderValue::from_str(value.as_ref())
-                .ok()
-                .map(|value| (http::HeaderName::from_static(name), value)),
-        );
+        if let Ok(value) = HeaderValue::from_str(value.as_ref()) {
+            self.headers.insert(name, value);
+        }
         self
     }
 
@@ -61,10 +60,9 @@ impl Response {
             ),
         ] {
             let Some(headroom) = headroom else { continue };
-            self = self
-                .with(limit, headroom.limit.to_string())
-                .with(remaining, headroom.remaining.to_string())
-                .with(reset, span(headroom.reset));
+            self.headers.insert(limit, headroom.limit.into());
+            self.headers.insert(remaining, headroom.remaining.into());
+            self = self.with(reset, span(headroom.reset));
         }
         match standing.spent_budget {
             Some(setting) => self.with("x-roundhouse-budget-spent", setting),

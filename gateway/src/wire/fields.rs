@@ -6,6 +6,9 @@ use std::ops::RangeInclusive;
 use roundhouse_api::Error;
 use serde_json::{Map, Value};
 
+/// Among so few fields, comparing names is quicker than hashing one.
+const FEW: usize = 16;
+
 /// A value, and its path in the request.
 pub(super) struct Field {
     pub(super) path: String,
@@ -29,14 +32,18 @@ pub(super) struct Unknown {
 
 impl Fields {
     pub(super) fn root(map: Map<String, Value>) -> Self {
-        Self { prefix: String::new(), map, known: Vec::new() }
+        Self { prefix: String::new(), map, known: Vec::with_capacity(64) }
     }
 
     pub(super) fn take(&mut self, name: &'static str) -> Option<Field> {
         self.known.push(name);
         // The entry stays, emptied, so that the rest keep their order.
-        let value = self.map.get_mut(name).map(Value::take).filter(|value| !value.is_null())?;
-        Some(Field { path: format!("{}{name}", self.prefix), value })
+        let found = match self.map.len() {
+            ..=FEW => self.map.iter_mut().find(|(key, _)| *key == name).map(|(_, value)| value),
+            _ => self.map.get_mut(name),
+        };
+        let value = found.map(Value::take).filter(|value| !value.is_null())?;
+        Some(Field { path: [&self.prefix, name].concat(), value })
     }
 
     pub(super) fn peek(&self, name: &str) -> Option<&Value> {
@@ -172,6 +179,6 @@ impl Field {
     }
 
     pub(super) fn object(self) -> Result<Fields, Error> {
-        Ok(Fields { prefix: format!("{}.", self.path), map: self.map()?, known: Vec::new() })
+        Ok(Fields { prefix: [&self.path, "."].concat(), map: self.map()?, known: Vec::new() })
     }
 }

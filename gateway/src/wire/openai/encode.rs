@@ -1,9 +1,11 @@
 //! Events into OpenAI's replies.
 
 use roundhouse_api::{Error, Event, FinishReason, TokenLogprobs, Usage};
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::logprobs::{columns, token_entries};
+use crate::server::Response;
 use crate::wire::Family;
 use crate::wire::reply::{Encoder, Frames, Head, Kind, Said, merged};
 
@@ -29,6 +31,52 @@ pub(super) enum Client {
     TextGeneration,
 }
 
+/// These are written for every token, so they are no `Value`s.
+#[derive(Serialize)]
+struct Envelope<'a> {
+    id: String,
+    object: &'static str,
+    created: u64,
+    model: &'a str,
+    system_fingerprint: &'static str,
+    choices: &'a [Choice],
+    #[serde(skip_serializing_if = "Option::is_none")]
+    usage: Option<Option<Counts>>,
+}
+
+#[derive(Serialize)]
+struct Choice {
+    index: usize,
+    #[serde(flatten)]
+    content: Content,
+    logprobs: Value,
+    finish_reason: Option<&'static str>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Content {
+    Message(Value),
+    Delta(Value),
+    Text(Value),
+}
+
+#[derive(Serialize)]
+struct Counts {
+    prompt_tokens: usize,
+    completion_tokens: usize,
+    total_tokens: usize,
+    prompt_tokens_details: Detail,
+    completion_tokens_details: Detail,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Detail {
+    CachedTokens(usize),
+    ReasoningTokens(usize),
+}
+
 impl Writer {
     /// TGI's clients want every field in every delta, and OpenAI's would join the roles.
     fn repeats_fields(&self, head: &Head) -> bool {
@@ -36,22 +84,16 @@ impl Writer {
     }
 
     pub(super) fn whole(self) -> Encoder {
-        Encoder::json(move |head, whole| {
+        Encoder::whole(move |head, whole| {
             let choice = |(index, said): (usize, &Said)| {
-                let logprobs = self.logprobs.then_some(&said.logprobs[..]);
-                match self.api {
-                    Api::Chat => self.choice(index, "message", message(said), logprobs, said.reason),
-                    Api::Completions => {
-                        self.choice(index, "text", said.all(&Kind::Text).into(), logprobs, said.reason)
-                    }
-                }
+                let content = match self.api {
+                    Api::Chat => Content::Message(message(said)),
+                    Api::Completions => Content::Text(said.all(&Kind::Text).into()),
+                };
+                self.choice(index, content, self.logprobs.then_some(&said.logprobs[..]), said.reason)
             };
-            self.envelope(
-                head,
-                "chat.completion",
-                whole.choices.iter().enumerate().map(choice).collect(),
-                Some(usage(head.usage)),
-            )
+            let choices = Vec::from_iter(whole.choices.iter().enumerate().map(choice));
+            Ok(Response::json(&self.envelope(head, "chat.completion", &choices, Some(Some(head.usage)))))
         })
     }
 
@@ -59,42 +101,44 @@ impl Writer {
         Encoder::Stream(Box::new(Chunks { writer: self, include_usage, calls: Vec::new() }))
     }
 
-    fn envelope(&self, head: &Head, chat_object: &str, choices: Vec<Value>, usage: Option<Value>) -> Value {
+    fn envelope<'a>(
+        &self,
+        head: &'a Head,
+        chat_object: &'static str,
+        choices: &'a [Choice],
+        usage: Option<Option<Usage>>,
+    ) -> Envelope<'a> {
         let (prefix, object) =
-            if self.api == Api::Chat { ("chatcmpl", chat_object) } else { ("cmpl", "text_completion") };
-        let mut envelope = json!({
-            "id": format!("{prefix}-{}", head.id), "object": object, "created": head.created, "model": head.model,
-            "system_fingerprint": concat!("roundhouse-", env!("CARGO_PKG_VERSION")),
-        });
-        envelope["choices"] = choices.into();
-        usage.into_iter().for_each(|usage| envelope["usage"] = usage);
-        envelope
+            if self.api == Api::Chat { ("chatcmpl-", chat_object) } else { ("cmpl-", "text_completion") };
+        Envelope {
+            id: [prefix, &head.id].concat(),
+            object,
+            created: head.created,
+            model: &head.model,
+            system_fingerprint: concat!("roundhouse-", env!("CARGO_PKG_VERSION")),
+            choices,
+            usage: usage.map(|usage| usage.map(counts)),
+        }
     }
 
     fn choice(
         &self,
         index: usize,
-        key: &str,
-        content: Value,
+        content: Content,
         logprobs: Option<&[TokenLogprobs]>,
         reason: Option<FinishReason>,
-    ) -> Value {
+    ) -> Choice {
         let logprobs = logprobs.map_or(Value::Null, |tokens| match self.api {
             Api::Chat => Value::from_iter([("content", token_entries(tokens)), ("refusal", Value::Null)]),
             Api::Completions => columns(tokens),
         });
-        let reason = reason.map(|reason| match reason {
+        let finish_reason = reason.map(|reason| match reason {
             FinishReason::Stop | FinishReason::StopString(_) => "stop",
             FinishReason::ToolCalls => "tool_calls",
             FinishReason::Length => "length",
             FinishReason::ContentFilter => "content_filter",
         });
-        Value::from_iter([
-            ("index", index.into()),
-            (key, content),
-            ("logprobs", logprobs),
-            ("finish_reason", reason.into()),
-        ])
+        Choice { index, content, logprobs, finish_reason }
     }
 }
 
@@ -116,14 +160,14 @@ fn call(id: &str, name: &str, arguments: &str) -> Value {
     json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}})
 }
 
-fn usage(usage: Usage) -> Value {
-    json!({
-        "prompt_tokens": usage.prompt_tokens,
-        "completion_tokens": usage.output_tokens,
-        "total_tokens": usage.prompt_tokens + usage.output_tokens,
-        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
-    })
+fn counts(usage: Usage) -> Counts {
+    Counts {
+        prompt_tokens: usage.prompt_tokens,
+        completion_tokens: usage.output_tokens,
+        total_tokens: usage.prompt_tokens + usage.output_tokens,
+        prompt_tokens_details: Detail::CachedTokens(usage.cached_tokens),
+        completion_tokens_details: Detail::ReasoningTokens(usage.reasoning_tokens),
+    }
 }
 
 struct Chunks {
@@ -134,11 +178,10 @@ struct Chunks {
 }
 
 impl Chunks {
-    fn frame(&self, head: &Head, choices: Vec<Value>, usage: Value) -> String {
-        format!(
-            "data: {}\n\n",
-            self.writer.envelope(head, "chat.completion.chunk", choices, self.include_usage.then_some(usage))
-        )
+    fn frame(&self, head: &Head, choices: &[Choice], usage: Option<Usage>) -> String {
+        let chunk =
+            self.writer.envelope(head, "chat.completion.chunk", choices, self.include_usage.then_some(usage));
+        ["data: ", &serde_json::to_string(&chunk).unwrap_or_default(), "\n\n"].concat()
     }
 
     fn piece(
@@ -149,21 +192,15 @@ impl Chunks {
         logprobs: &[TokenLogprobs],
         reason: Option<FinishReason>,
     ) -> String {
-        let (key, content) = match self.writer.api {
-            Api::Completions => ("text", delta.get_mut("content").map_or(json!(""), Value::take)),
+        let content = match self.writer.api {
+            Api::Completions => Content::Text(delta.get_mut("content").map_or(json!(""), Value::take)),
             Api::Chat if self.writer.repeats_fields(head) => {
-                ("delta", merged(json!({"role": "assistant", "content": "", "tool_calls": null}), delta))
+                Content::Delta(merged(json!({"role": "assistant", "content": "", "tool_calls": null}), delta))
             }
-            Api::Chat => ("delta", delta),
+            Api::Chat => Content::Delta(delta),
         };
-        let choice = self.writer.choice(
-            index,
-            key,
-            content,
-            Some(logprobs).filter(|tokens| !tokens.is_empty()),
-            reason,
-        );
-        self.frame(head, vec![choice], Value::Null)
+        let logprobs = Some(logprobs).filter(|tokens| !tokens.is_empty());
+        self.frame(head, &[self.writer.choice(index, content, logprobs, reason)], None)
     }
 }
 
@@ -194,7 +231,7 @@ impl Frames for Chunks {
             Event::Finished { reason, .. } => (json!({}), vec![], Some(reason)),
             Event::Done if self.writer.client == Client::TextGeneration => return String::new(),
             Event::Done if self.include_usage => {
-                return self.frame(head, vec![], usage(head.usage)) + "data: [DONE]\n\n";
+                return self.frame(head, &[], Some(head.usage)) + "data: [DONE]\n\n";
             }
             Event::Done => return "data: [DONE]\n\n".into(),
             _ => return String::new(),
