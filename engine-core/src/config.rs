@@ -123,6 +123,7 @@ impl Config {
         };
         ensure!(heads % kv.kv_heads == 0, "`num_attention_heads` is not a multiple of `num_key_value_heads`");
         ensure!(kv.head_dim.is_multiple_of(2), "`head_dim` is {}, but must be even", kv.head_dim);
+        ensure!(fields.rms_norm_eps.is_none_or(|epsilon| epsilon >= 0.0), "`rms_norm_eps` is negative");
         let (frequencies, local_frequencies) = fields.frequencies(family, kv.head_dim)?;
         let experts = family.experts.then(|| fields.experts()).transpose()?;
         Ok(Self {

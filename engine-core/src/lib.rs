@@ -30,7 +30,7 @@ pub use engine::{Engine, Limits, Load, Refusal};
 pub use gguf::gguf_files;
 pub use guide::{Guide, Standing};
 pub use job::{Ending, Job, Output, Outputs};
-pub use load::{KvCacheType, Options, Quantize};
+pub use load::{KvCacheType, MAX_STEP_TOKENS, Options, Quantize};
 pub use lora::{ADAPTER_FILES, check_adapter};
 pub use placement::Placement;
 pub use roundhouse_kernels::{Drawn, Isa, Sampler};

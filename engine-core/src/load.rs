@@ -22,7 +22,7 @@ const RESERVE: u64 = 150 * MIB;
 const GPU_RESERVE: u64 = 768 * MIB;
 const MAX_KV_TOKENS: u64 = 1 << 24;
 const MAX_THREADS: usize = 1024;
-const MAX_STEP_TOKENS: usize = 16_384;
+pub const MAX_STEP_TOKENS: usize = 16_384;
 
 /// A format to round weights to as they are loaded.
 #[derive(Clone, Copy, Debug, PartialEq)]

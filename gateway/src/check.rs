@@ -30,6 +30,13 @@ pub async fn check(path: &Path, is_offline: bool) -> Result<()> {
         served.extend(load(&config, name, entry.get_ref()).with_context(|| format!("model `{name}`"))?);
     }
     crate::server::Certificate::read(&config)?;
+    config.traces.iter().try_for_each(|traces| traces.header_map().map(drop))?;
+    let captures =
+        config.tenants.values().filter_map(|tenant| Some(&tenant.get_ref().capture.as_ref()?.file));
+    for file in config.audit_log.iter().chain(captures) {
+        let path = std::path::absolute(config.folder.join(&file.0))?;
+        ensure!(path.parent().is_some_and(Path::is_dir), "the folder of {} does not exist", path.display());
+    }
     println!("{} is valid", path.display());
     if config.tenants.is_empty() && !config.listen.0.ip().is_loopback() {
         println!("warning: there are no tenants, so {} is served only with --no-auth", config.listen.0);

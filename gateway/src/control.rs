@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
@@ -13,7 +13,7 @@ use futures::{StreamExt, stream};
 use roundhouse_api::{Caller, Error, ErrorKind, Reply, Request, Usage};
 use serde_json::{Value, json};
 
-use crate::routing::{Router, lock};
+use crate::routing::{Router, Whereabouts, lock};
 
 #[derive(Default)]
 pub struct Control {
@@ -28,7 +28,7 @@ pub struct Flight {
     pub caller: Caller,
     pub model: String,
     began: Instant,
-    backend: OnceLock<Arc<str>>,
+    backend: Whereabouts,
     output_tokens: AtomicUsize,
     is_cancelled: AtomicBool,
     waker: AtomicWaker,
@@ -87,13 +87,12 @@ impl Control {
         lock(&self.running).insert(arrival, flight.clone());
         let listing = Listing(self, arrival, flight);
 
-        let mut served = pin!(router.serve(request));
+        let mut served = pin!(router.serve(request, listing.flight().backend.clone()));
         let Reply { backend, mut events, delays } = poll_fn(|context| {
             listing.flight().go_on(context)?;
             served.as_mut().poll(context)
         })
         .await?;
-        listing.flight().backend.get_or_init(|| backend.clone());
         let mut usage = Usage::default();
         let events = stream::poll_fn(move |context| {
             listing.flight().go_on(context)?;
@@ -126,9 +125,9 @@ impl Flight {
         }
     }
 
-    /// The one that began the reply.
-    pub fn backend(&self) -> Option<&str> {
-        self.backend.get().map(|name| &**name)
+    /// That of its latest attempt.
+    pub fn backend(&self) -> Option<Arc<str>> {
+        lock(&self.backend).clone()
     }
 
     pub fn describe(&self) -> Value {

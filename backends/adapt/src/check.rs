@@ -1,5 +1,7 @@
 //! Whether a finished text has the form that was asked for. No engine is trusted with that.
 
+use std::collections::HashMap;
+
 use jsonschema::{PatternOptions, Validator};
 use regex::{Regex, RegexBuilder};
 use roundhouse_api::{Constraint, Error, ErrorKind, Grammar};
@@ -45,11 +47,14 @@ impl Check {
                 // By itself too, since its own brackets could close ours.
                 let build = |source: &str| RegexBuilder::new(source).size_limit(MAX_COMPILED_REGEX).build();
                 let whole = build(source).and_then(|_| build(&format!(r"\A(?:{source})\z")));
-                Test::Regex(whole.map_err(|error| bad("a regex that is not valid", error.to_string()))?)
+                Test::Regex(whole.map_err(|error| match error {
+                    regex::Error::CompiledTooBig(_) => bad("a regex that is too large", error.to_string()),
+                    _ => bad("a regex that is not valid", error.to_string()),
+                })?)
             }
             Grammar::Schema(schema) => {
                 within(schema.to_string().len())?;
-                expand(schema, schema, 0, &mut Vec::new(), &mut { MAX_EXPANDED }).ok_or_else(|| {
+                expand(schema, schema, 0, &mut HashMap::new()).ok_or_else(|| {
                     let limits = format!("over {MAX_EXPANDED} values, or over {MAX_DEPTH} levels");
                     bad(
                         "a schema that is too large",
@@ -94,28 +99,45 @@ pub(crate) fn unmet(param: &str, how: impl std::fmt::Display) -> Error {
         .about(param)
 }
 
-/// Takes one from `left` for each value, going through each reference that is not `open` already.
+#[derive(Clone, Copy)]
+struct Extent {
+    values: usize,
+    levels: usize,
+    /// It leads back to a reference that it is within. Such a target counts once, however often it is named.
+    recurs: bool,
+}
+
+/// Of `value` with its references filled in, or `None` past the limits.
 fn expand<'a>(
     value: &'a Value,
     root: &'a Value,
     depth: usize,
-    open: &mut Vec<&'a str>,
-    left: &mut usize,
-) -> Option<()> {
-    *left = left.checked_sub(1).filter(|_| depth < MAX_DEPTH)?;
-    match value {
-        Value::Array(items) => items.iter().try_for_each(|item| expand(item, root, depth + 1, open, left)),
-        Value::Object(map) => map.iter().try_for_each(|(key, item)| match (key.as_str(), item.as_str()) {
-            ("$defs" | "definitions", _) => Some(()),
-            ("$ref", Some(reference)) if !open.contains(&reference) => {
+    known: &mut HashMap<&'a str, Extent>,
+) -> Option<Extent> {
+    let mut whole = Some(Extent { values: 1, levels: 1, recurs: false }).filter(|_| depth < MAX_DEPTH)?;
+    let items = value.as_array().into_iter().flatten().map(|item| ("", item));
+    for (key, item) in
+        items.chain(value.as_object().into_iter().flatten().map(|(key, item)| (key.as_str(), item)))
+    {
+        let part = match (key, item.as_str()) {
+            ("$defs" | "definitions", _) => continue,
+            ("$ref", Some(reference)) if let Some(part) = known.get(reference) => *part,
+            ("$ref", Some(reference)) => {
+                known.insert(reference, Extent { values: 1, levels: 1, recurs: true });
                 let target = reference.strip_prefix('#').and_then(|pointer| root.pointer(pointer));
-                open.push(reference);
-                expand(target.unwrap_or(item), root, depth + 1, open, left).and(open.pop().map(drop))
+                let part = expand(target.unwrap_or(item), root, depth + 1, known)?;
+                known.insert(reference, Extent { values: if part.recurs { 1 } else { part.values }, ..part });
+                part
             }
-            _ => expand(item, root, depth + 1, open, left),
-        }),
-        _ => Some(()),
+            _ => expand(item, root, depth + 1, known)?,
+        };
+        whole = Extent {
+            values: Some(whole.values + part.values).filter(|values| *values <= MAX_EXPANDED)?,
+            levels: Some(whole.levels.max(1 + part.levels)).filter(|levels| *levels <= MAX_DEPTH)?,
+            recurs: whole.recurs || part.recurs,
+        };
     }
+    Some(whole)
 }
 
 #[cfg(test)]
@@ -145,6 +167,19 @@ mod tests {
         }
     }
 
+    #[test]
+    fn a_schema_whose_parts_all_name_each_other_is_small() {
+        let any = json!({"anyOf": Value::from_iter((0..20).map(|kind| json!({"$ref": format!("#/$defs/{kind}")})))});
+        let node =
+            |kind: usize| json!({"type": "object", "properties": {"kind": {"const": kind}, "of": any}});
+        let kinds = Value::from_iter((0..20).map(|kind| (kind.to_string(), node(kind))));
+        let check = check(Grammar::Schema(json!({"$ref": "#/$defs/0", "$defs": kinds}))).unwrap();
+        assert!(
+            check.verify(r#"{"of": {"kind": 19}}"#).is_ok()
+                && check.verify(r#"{"of": {"kind": 20}}"#).is_err()
+        );
+    }
+
     /// C17
     #[test]
     fn a_grammar_that_is_wrong_or_without_bounds_is_refused() {
@@ -157,6 +192,7 @@ mod tests {
             (Grammar::Schema(json!({"$ref": "schemas/other.json"})), "not valid"),
             (Grammar::Schema(json!({"type": "text"})), "not valid"),
             (Grammar::Regex("a)|(b".into()), "not valid"),
+            (Grammar::Regex(r"\w{9999}".into()), "too large"),
             (Grammar::Choice(vec!["a".repeat(MAX_BYTES + 1)]), "bytes"),
         ] {
             let error = check(grammar).err().unwrap();

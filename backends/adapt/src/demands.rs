@@ -98,9 +98,9 @@ impl Demands {
         self.forms().next().map(|form| &form.constraint)
     }
 
-    /// The format, and a tool's.
+    /// The format, and the tools'.
     pub(crate) fn forms(&self) -> impl Iterator<Item = &Form> {
-        self.format.iter().chain(self.tools.iter().find_map(|tool| tool.form.as_ref()))
+        self.format.iter().chain(self.tools.iter().filter_map(|tool| tool.form.as_ref()))
     }
 }
 

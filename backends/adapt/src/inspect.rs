@@ -27,9 +27,9 @@ pub struct Facts {
 }
 
 impl Model {
-    pub fn facts(&self, offer: &Offer) -> Facts {
+    pub fn facts(&self, offer: &Offer, prompt: &Prompt) -> Facts {
         let template = self.files.as_ref().and_then(|files| files.template.as_ref());
-        let is_relayed = self.level(&Prompt::Chat(Default::default()), offer) == Ok(Level::Chat);
+        let is_relayed = self.level(prompt, offer) == Ok(Level::Chat);
         Facts {
             task: offer.task,
             context: self.context(offer),
@@ -38,8 +38,10 @@ impl Model {
             images: offer.images,
             is_adapter: self.settings.adapter.is_some(),
             thinks: template.map(|_| self.thought().is_some()),
-            has_switch: template.is_some_and(|template| template.knows_switch),
-            has_effort: template.map_or(is_relayed, |template| template.knows_effort),
+            has_switch: template.is_some_and(|template| template.knows_switch)
+                && !(is_relayed && offer.lacks_variables),
+            has_effort: template.map_or(is_relayed, |template| template.knows_effort)
+                && !(is_relayed && offer.lacks_effort),
         }
     }
 

@@ -20,6 +20,10 @@ impl Passages {
         let most = request.truncate.map(|most| contexts.clone().fold(most, usize::min));
         let (context, query) = (contexts.max().unwrap_or(0), query(request));
         let passage = |prompt: &Prompt| match (prompt, &model.files) {
+            (_, None) if request.truncate.is_some_and(|most| most < usize::MAX) => Err(Error::unsupported(
+                "truncate_prompt_tokens",
+                "a number of tokens needs the model to have a `tokenizer`",
+            )),
             (Prompt::Text(text), None) => Ok(Passage { text: text.clone(), ..Passage::default() }),
             (Prompt::Text(text), Some(files)) => {
                 query.iter().try_for_each(|query| check_size(files, "query", query, context))?;
@@ -76,6 +80,8 @@ impl Passages {
             offer: offer.clone(),
             query,
             passages,
+            adapter: model.settings.adapter.clone(),
+            forwarded: request.forwarded.clone(),
             may_truncate: request.truncate.is_some(),
             trace: request.trace.clone(),
         };

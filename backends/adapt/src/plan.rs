@@ -76,8 +76,11 @@ impl Draft {
     /// Asks about every leg that the reply may come to have.
     fn ask(&self, backend: &dyn Backend, job: &Generation) -> Result<(), Error> {
         let is_relayed = job.input.level() == Level::Chat;
-        let forms =
-            self.demands.forms().take(if is_relayed { self.demands.format.iter().count() } else { 2 });
+        let forms = self.demands.forms().take(if is_relayed {
+            self.demands.format.iter().count()
+        } else {
+            usize::MAX
+        });
         let constraints = forms.map(|form| Some(self.constraint(&form.constraint)));
         constraints
             .chain([None])

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, LazyLock};
 
-use roundhouse_api::{Conversation, Error, ErrorKind, Level, Offer, Prompt, Request};
+use roundhouse_api::{Ask, Conversation, Error, ErrorKind, Level, Offer, Prompt, Request};
 use tokio::sync::Semaphore;
 
 use crate::files::Files;
@@ -56,7 +56,8 @@ pub(crate) async fn off_thread<T: Send + 'static>(
     is_quick: bool,
     read: impl FnOnce() -> Result<T, Error> + Send + 'static,
 ) -> Result<T, Error> {
-    let is_heavy = request.prompts.iter().map(Prompt::weight).sum::<usize>() > HEAVY;
+    let query = if let Ask::Rerank(query) = &request.ask { query.len() } else { 0 };
+    let is_heavy = request.prompts.iter().map(|prompt| query + prompt.weight()).sum::<usize>() > HEAVY;
     if is_quick && !is_heavy {
         return read();
     }
@@ -85,7 +86,20 @@ impl Model {
                 }
             }
         };
-        request.prompts.iter().map(forms).collect()
+        // One prompt that no engine can take refuses the request, so those after it stay unread.
+        let is_hopeless = |forms: &Forms| {
+            let is_unfit =
+                |read: &Result<Tokenized, _>| !read.as_ref().is_ok_and(|read| read.ids.len() <= context);
+            forms.chat.is_none() && forms.tokens.as_ref().is_some_and(is_unfit)
+        };
+        let mut all = Vec::with_capacity(request.prompts.len());
+        for prompt in &request.prompts {
+            if all.last().is_none_or(|last| !is_hopeless(last)) {
+                all.push(forms(prompt));
+            }
+        }
+        all.resize_with(request.prompts.len(), Forms::default);
+        all
     }
 
     /// The last tokens of a text that has more than `most`.

@@ -92,6 +92,9 @@ pub struct Offer {
     /// Its `repetition_penalty` counts the output alone.
     pub repetition_skips_prompt: bool,
     pub lacks_top_k: bool,
+    /// At chat level it takes no `reasoning_effort`; no variables for its template.
+    pub lacks_effort: bool,
+    pub lacks_variables: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default)]

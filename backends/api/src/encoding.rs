@@ -20,6 +20,9 @@ pub struct Encoding {
     pub passages: Arc<[Passage]>,
     /// An engine that tokenizes may cut a passage that is too long.
     pub may_truncate: bool,
+    pub adapter: Option<String>,
+    /// Fields unknown to the gateway, which the operator has it pass on.
+    pub forwarded: serde_json::Map<String, serde_json::Value>,
     pub trace: Option<Arc<crate::Trace>>,
 }
 

@@ -60,11 +60,13 @@ pub struct Error {
     pub retry_after: Option<Duration>,
     /// For a prompt that is too long, where they are known: at least its tokens, and the most that fit.
     pub excess: Option<(usize, usize)>,
+    /// After its first colon, the message has an engine's own words, which may repeat the prompt.
+    pub quotes: bool,
 }
 
 impl Error {
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), param: None, retry_after: None, excess: None }
+        Self { kind, message: message.into(), param: None, retry_after: None, excess: None, quotes: false }
     }
 
     /// `problem` goes on from the parameter's name: "must be ...".
@@ -87,6 +89,11 @@ impl Error {
 
     pub fn closed_early() -> Self {
         Self::new(ErrorKind::BadBackend, "the engine closed its stream before it had finished")
+    }
+
+    /// What may be logged of it.
+    pub fn unquoted(&self) -> &str {
+        self.message.split_once(':').filter(|_| self.quotes).map_or(&self.message, |(own, _)| own)
     }
 
     pub fn about(self, param: &str) -> Self {

@@ -58,7 +58,7 @@ pub(crate) fn refusal(client: &Client, status: Option<u16>, body: &[u8]) -> Erro
         408 | 504 => ErrorKind::Timeout,
         _ => ErrorKind::BadBackend,
     };
-    Error::new(kind, message)
+    Error { quotes: true, ..Error::new(kind, message) }
 }
 
 /// TGI refuses inside a 200, and on its chat route gives every cause the same code.

@@ -82,7 +82,9 @@ impl Header {
             kind => {
                 let mut bytes = Vec::new();
                 input.append(width(kind)?, &mut bytes)?;
-                number(kind, &bytes)
+                Some(number(kind, &bytes))
+                    .filter(|value| !value.is_null())
+                    .context("it is not a finite number")?
             }
         };
         self.values.insert(key.to_owned(), value);

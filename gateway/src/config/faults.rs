@@ -56,11 +56,15 @@ pub(super) fn read_or_list<T>(text: &str, read: impl Fn(&Spanned<DeTable>) -> Re
     let (mut faults, mut gone) = (Vec::from_iter(errors.into_iter().map(Fault::from)), Vec::<String>::new());
     // What could not be parsed would only seem to have more faults.
     for _ in 0..if faults.is_empty() { 3 * MAX_FAULTS } else { 0 } {
-        let fault = match read(&document) {
+        let mut fault = match read(&document) {
             Ok(config) if faults.is_empty() => return Ok(config),
             Ok(_) => break,
             Err(fault) => fault,
         };
+        // That list would lack what has been taken out.
+        if let Some(list) = fault.1.find("; the config has: ").filter(|_| !gone.is_empty()) {
+            fault.1.truncate(list);
+        }
         let follows = !faults.is_empty() && misses_only(&fault, &gone);
         let key = fault.0.as_ref().and_then(|place| take_out(document.get_mut(), place));
         gone.extend(

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::str::FromStr;
 
+use anyhow::{Context, Result};
+use http::{HeaderMap, HeaderName, HeaderValue};
 use serde::Deserialize;
 
 use super::Text;
@@ -22,7 +24,17 @@ pub struct TracesEntry {
     pub share: Option<Fraction>,
     pub service_name: Option<Text>,
     #[serde(default)]
-    pub headers: BTreeMap<String, Text>,
+    headers: BTreeMap<String, Text>,
+}
+
+impl TracesEntry {
+    pub fn header_map(&self) -> Result<HeaderMap> {
+        let header = |(name, value): (&String, &Text)| {
+            let header = HeaderName::try_from(name).ok().zip(HeaderValue::try_from(&value.0).ok());
+            header.with_context(|| format!("`traces`: the header `{name}` is not valid"))
+        };
+        self.headers.iter().map(header).collect()
+    }
 }
 
 /// The URL that takes spans, given as that or as its collector's root.

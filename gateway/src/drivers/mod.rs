@@ -13,6 +13,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use roundhouse_adapt::{Deadlines, Model, Settings};
 use roundhouse_api::{Backend, Level};
+pub use roundhouse_native::MAX_STEP_TOKENS;
 use roundhouse_plugin::Plugin;
 use roundhouse_remote::{DIALECTS, Dialect};
 use serde::Deserialize;
@@ -22,7 +23,7 @@ use toml::de::ValueDeserializer;
 pub use self::native::NativeSettings;
 use self::remote::RemoteSettings;
 pub use self::unknown::{UnknownEngine, UrlFlags};
-use crate::config::{Fault, Text};
+use crate::config::{Fault, Text, suggestion};
 use crate::hub::Source;
 use crate::routing::{Opener, PoolSettings};
 
@@ -87,12 +88,11 @@ impl Driver {
             "plugin" => Self::Plugin(PluginSettings::deserialize(settings)?),
             other => {
                 let unknown = || {
+                    let known = DIALECTS.iter().map(|dialect| dialect.name).chain(["native", "plugin"]);
+                    let all = format!("; use one of native, {}, plugin", dialect_names());
                     Fault::at(
                         name,
-                        format!(
-                            "there is no driver `{name}`; use one of native, {}, plugin",
-                            dialect_names()
-                        ),
+                        format!("there is no driver `{name}`{}", suggestion(other, known).unwrap_or(all)),
                     )
                 };
                 Self::Remote(dialect(other).ok_or_else(unknown)?, Deserialize::deserialize(settings)?)

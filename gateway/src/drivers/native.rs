@@ -109,6 +109,18 @@ impl NativeSettings {
         Ok(found)
     }
 
+    /// Whether a flag that TGI's launcher can stand for is set.
+    pub fn has(&self, flag: &str) -> bool {
+        match flag {
+            "quantize" => self.quantize.is_some(),
+            "speculate" => self.speculate.is_some(),
+            "step-tokens" => self.step_tokens.is_some(),
+            "kv-cache-tokens" => self.kv_cache_tokens.is_some(),
+            "max-running" => self.max_running.is_some(),
+            _ => false,
+        }
+    }
+
     pub fn options(&self) -> Options {
         Options {
             device: self.device,

@@ -52,11 +52,6 @@ fn mentions(name: &str, tag: &str) -> bool {
     name.match_indices(&tag).any(|(at, _)| is_whole(at))
 }
 
-/// Whether a plainer file may answer to `tag` too: repositories have `UD-Q4_K_M` beside `Q4_K_M`.
-pub(super) fn is_variant(file: &str, tag: &str) -> bool {
-    mentions(file, "UD") && !mentions(tag, "UD")
-}
-
 /// All parts of the model that `tag` names: by its type, or by its file's name.
 pub(super) fn choose(files: &[String], tag: Option<&str>) -> Result<Vec<String>> {
     let models = models(files);
@@ -71,7 +66,11 @@ pub(super) fn choose(files: &[String], tag: Option<&str>) -> Result<Vec<String>>
     };
 
     let named = |tag: &str| {
-        let tag = name_of_file(tag);
+        if let Some((name, _)) = stem(tag) {
+            let is_it =
+                |stem: &&&str| [**stem, base_name(stem)].iter().any(|own| own.eq_ignore_ascii_case(name));
+            return Vec::from_iter(models.keys().filter(is_it));
+        }
         let exact = Vec::from_iter(models.keys().filter(|stem| label(stem).eq_ignore_ascii_case(tag)));
         if exact.is_empty() {
             Vec::from_iter(models.keys().filter(|stem| mentions(stem, tag)))
@@ -166,11 +165,7 @@ mod tests {
         ] {
             assert_eq!(chosen(&files, tag), expected);
         }
-        assert!(
-            is_variant(&files[6], "Q4_K_M")
-                && !is_variant(&files[6], "ud-q4_k_m")
-                && !is_variant(&files[7], "Q4_K_M")
-        );
+        assert!(chosen(&files, Some("1.5B-F16.gguf")).contains("has no GGUF file for"));
         assert_eq!(chosen(&files[..3], None), "m-1.5B-BF16.gguf");
         assert_eq!(chosen(&files[..4], None), "it has several GGUF files; choose among BF16, F16");
         assert_eq!(chosen(&files[..2], Some("F16")), "it has no GGUF file");

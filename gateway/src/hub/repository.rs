@@ -76,19 +76,15 @@ impl Repository {
         if self.is_folder(&here, usual) {
             return Ok(None);
         }
-        let wanted = tag.unwrap_or(gguf::PREFERRED[0]);
-        if let Some(parts) =
-            gguf::choose(&here, Some(wanted)).ok().filter(|parts| !gguf::is_variant(&parts[0], wanted))
-        {
-            return Ok(Some(parts));
-        }
-        // Without a tag, what was cached under one need not be the repository's best.
+        // The cache may hold only a variant, such as `UD-Q4_K_M`, of a file that fits the tag better.
         let cached = gguf::choose(&here, tag).ok();
         match self.list(if cached.is_some() { PATIENCE_WHEN_CACHED } else { PATIENCE }).await {
             Ok(all) if self.is_folder(&all, usual) || (tag.is_none() && !gguf::has_model(&all)) => Ok(None),
             Ok(all) => gguf::choose(&all, tag).map(Some),
             Err(error) if tag.is_some() && cached.is_none() => Err(error),
-            Err(_) => Ok(cached),
+            Err(_) => Ok(cached.inspect(|parts| {
+                tracing::info!("the hub was not reached; using {} from its cache", parts[0])
+            })),
         }
     }
 

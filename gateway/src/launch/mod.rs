@@ -52,7 +52,11 @@ impl Serve {
                 let model =
                     model.context("name a MODEL, or pass --config, or set TGI's --model-id or MODEL_ID")?;
                 let mut config = self.one_model(model, &tgi)?;
-                tgi.apply(&mut config).map(|()| config)?
+                tgi.apply(&mut config)?;
+                if let (Some(metrics), Some(listen)) = (&mut config.metrics_listen, self.listen) {
+                    metrics.0.set_ip(listen.0.ip());
+                }
+                config
             }
         };
         config.listen = self.listen.unwrap_or(config.listen);

@@ -10,7 +10,7 @@ use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 use toml::Spanned;
 
 use crate::config::{Address, Config, ModelEntry, Text};
-use crate::drivers::NativeSettings;
+use crate::drivers::{MAX_STEP_TOKENS, NativeSettings};
 
 enum Effect {
     /// Read by name, before there is a config.
@@ -143,9 +143,19 @@ impl TgiFlags {
             .filter_map(|(name, effect)| self.0.get(name).map(|(value, how)| (effect, &**value, &**how)))
     }
 
+    /// The engine's own flags come first.
     pub fn tune(&self, settings: &mut NativeSettings) -> Result<()> {
+        let own = settings.clone();
         for (effect, value, how) in self.given() {
             let Engine(flag) = effect else { continue };
+            if own.has(flag) {
+                continue;
+            }
+            // TGI needs it to hold the longest prompt. Here a prompt takes as many steps as it needs.
+            let value = match value.parse::<usize>() {
+                Ok(MAX_STEP_TOKENS..) if *flag == "step-tokens" => &MAX_STEP_TOKENS.to_string(),
+                _ => value,
+            };
             let command =
                 NativeSettings::augment_args_for_update(Command::new("engine").no_binary_name(true));
             let matches = command.try_get_matches_from([format!("--{flag}={value}")]);
@@ -174,6 +184,9 @@ impl TgiFlags {
                     bail!("{how} is refused, since it cannot be honoured or ignored: {advice}")
                 }
             }
+        }
+        if self.get("api-key").is_some() && config.metrics_listen.is_none() {
+            tracing::warn!("metrics are not served; for those, pass --prometheus-port");
         }
         config.validate_callers()
     }

@@ -21,7 +21,7 @@ pub struct Member {
     line: Arc<AtomicUsize>,
     max_concurrent: Option<usize>,
     /// Sequences on it, and in the queue for it. They change only under the queue's lock.
-    pub(super) seated: AtomicUsize,
+    pub(super) seated: Arc<AtomicUsize>,
     pub(super) queued: AtomicUsize,
     pub(super) prefixes: Mutex<Index>,
     state: Mutex<State>,
@@ -49,7 +49,7 @@ impl Member {
         changed: Arc<Notify>,
     ) -> Self {
         static IDS: AtomicU64 = AtomicU64::new(0);
-        let (id, seated, queued) = (IDS.fetch_add(1, Relaxed), 0.into(), 0.into());
+        let (id, seated, queued) = (IDS.fetch_add(1, Relaxed), Arc::default(), 0.into());
         let (prefixes, state) = Default::default();
         Self { id, name, address, backend, line, max_concurrent, seated, queued, prefixes, state, changed }
     }

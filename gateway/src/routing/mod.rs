@@ -37,6 +37,9 @@ pub use self::route::{Route, model_folders};
 use self::seats::Seats;
 use crate::config::Config;
 
+/// The backend of a request's latest attempt.
+pub type Whereabouts = Arc<Mutex<Option<Arc<str>>>>;
+
 pub struct Router {
     pub pools: BTreeMap<String, Arc<Pool>>,
     pub routes: BTreeMap<String, Arc<Route>>,
@@ -111,7 +114,11 @@ impl Router {
         join_all(new.iter().map(Pool::start)).await;
         pools.extend(new.into_iter().map(|pool| (pool.name.to_string(), pool)));
         for (name, models) in models {
-            routes.insert(name.clone(), Route::new(config.models[name].get_ref(), &pools, models).into());
+            let mut route = Route::new(config.models[name].get_ref(), &pools, models);
+            if let Some(old) = unchanged("models", name) {
+                route.keep_trial(&old.routes[name]);
+            }
+            routes.insert(name.clone(), route.into());
         }
         Ok(Self {
             pools,
@@ -142,13 +149,14 @@ impl Router {
     }
 
     /// Returns once an engine has accepted the request.
-    pub async fn serve(self: Arc<Self>, request: Request) -> Result<Reply, Error> {
+    pub async fn serve(self: Arc<Self>, request: Request, whereabouts: Whereabouts) -> Result<Reply, Error> {
         let unrouted = || Error::new(ErrorKind::Internal, "the model has no backend");
         let route = self.routes.get(&request.model).ok_or_else(unrouted)?.clone();
         if let Ask::Tokenize { .. } = request.ask {
             return route.tokenize(request).await;
         }
         let mut journey = Journey::new(self.clone(), route.clone(), Arc::new(request), false);
+        journey.whereabouts = Some(whereabouts);
         let placed = journey.place(None).await?;
         let mirror = shadow::Mirror::start(&self, &route, &journey);
         let reply = journey.reply(placed);

@@ -37,10 +37,13 @@ pub struct Pool {
     /// An error only until the name first resolves.
     members: Mutex<Result<Arc<[Arc<Member>]>, Error>>,
     changed: Arc<Notify>,
+    /// The address, the id and the seats of each of its predecessor's members.
+    inherited: Vec<(Option<SocketAddr>, u64, Arc<AtomicUsize>)>,
 }
 
 impl Pool {
-    /// `predecessor` is the one of this name that a reload replaces. What is drained stays so.
+    /// `predecessor` is the one of this name that a reload replaces. What is drained stays so, and its open
+    /// requests keep their seats.
     pub fn new(
         name: &str,
         settings: PoolSettings,
@@ -52,7 +55,9 @@ impl Pool {
             predecessor.map(|old| (old.line.clone(), old.is_drained.clone())).unwrap_or_default();
         let members =
             Mutex::new(Err(Error::new(ErrorKind::Unreachable, "the engine's host name has no address")));
-        Arc::new(Self { name: name.into(), line, is_drained, settings, open, members, changed })
+        let earlier = predecessor.and_then(|old| old.members().ok()).unwrap_or_default();
+        let inherited = earlier.iter().map(|old| (old.address, old.id, old.seated.clone())).collect();
+        Arc::new(Self { name: name.into(), line, is_drained, settings, open, members, changed, inherited })
     }
 
     /// While it is drained, it finishes its requests and gets no more.
@@ -97,14 +102,18 @@ impl Pool {
         let member = |address| {
             old.iter().find(|member| member.address == address).cloned().unwrap_or_else(|| {
                 let (backend, seats) = ((self.open)(address), self.settings.max_concurrent);
-                let member = Arc::new(Member::new(
+                let mut member = Member::new(
                     self.name.clone(),
                     address,
                     backend,
                     self.line.clone(),
                     seats,
                     self.changed.clone(),
-                ));
+                );
+                if let Some((_, id, seated)) = self.inherited.iter().find(|old| old.0 == address) {
+                    (member.id, member.seated) = (*id, seated.clone());
+                }
+                let member = Arc::new(member);
                 new.push(member.clone());
                 member
             })

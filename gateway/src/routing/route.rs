@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::Result;
 use futures::{StreamExt, stream};
 use roundhouse_adapt::{Facts, Model};
-use roundhouse_api::{Delays, Error, Event, Reply, Request, Task};
+use roundhouse_api::{Delays, Error, Event, Prompt, Reply, Request, Task};
 use serde_json::{Value, json};
 use tokio::task::spawn_blocking;
 
@@ -22,7 +22,7 @@ pub struct Route {
     /// Those that share the load.
     pub(super) backends: Vec<Target>,
     pub(super) fallbacks: Vec<Target>,
-    pub(super) canary: Option<(Target, Canary)>,
+    pub(super) canary: Option<(Target, Arc<Canary>)>,
     /// With the share of requests that it sees.
     pub(super) shadow: Option<(Target, f64)>,
     pub(super) balancer: Arc<Mutex<Balancer>>,
@@ -111,10 +111,9 @@ impl Route {
         Self {
             backends: sharing.map(|(_, name)| target(name)).collect(),
             fallbacks: entry.fallbacks.iter().map(target).collect(),
-            canary: entry
-                .canary
-                .as_ref()
-                .map(|canary| (Target { is_canary: true, ..target(&canary.backend) }, Canary::new(canary))),
+            canary: entry.canary.as_ref().map(|canary| {
+                (Target { is_canary: true, ..target(&canary.backend) }, Canary::new(canary).into())
+            }),
             shadow: entry.shadow.as_ref().map(|shadow| (target(&shadow.backend), shadow.share.0)),
             balancer: Arc::new(Balancer::new(balance).into()),
             follows_prefixes: balance == Balance::Affinity,
@@ -123,6 +122,13 @@ impl Route {
             failures: entry.retries.unwrap_or(2),
             continuations: entry.continuations.unwrap_or(1),
             forward_fields: entry.forward_fields.clone(),
+        }
+    }
+
+    /// After a reload that left the model's entry as it was. A canary that has been withdrawn stays so.
+    pub(super) fn keep_trial(&mut self, old: &Self) {
+        if let (Some((_, canary)), Some((_, earlier))) = (&mut self.canary, &old.canary) {
+            *canary = earlier.clone();
         }
     }
 
@@ -139,7 +145,7 @@ impl Route {
     /// For the admin API.
     pub fn describe(&self, name: &str) -> Value {
         let names = |targets: &[Target]| Value::from_iter(targets.iter().map(|target| &*target.pool.name));
-        let canary = |(target, canary): &(Target, Canary)| json!({"backend": target.pool.name, "weight": canary.weight, "withdrawn": canary.is_withdrawn()});
+        let canary = |(target, canary): &(Target, Arc<Canary>)| json!({"backend": target.pool.name, "weight": canary.weight, "withdrawn": canary.is_withdrawn()});
         json!({
             "name": name, "backends": names(&self.backends), "fallbacks": names(&self.fallbacks),
             "can_chat": self.can_chat() && self.facts().task.is_none_or(|task| task == Task::Generate),
@@ -154,11 +160,16 @@ impl Route {
 
     /// As the first of its backends that has ever answered has them.
     pub fn facts(&self) -> Facts {
+        self.facts_for(&Prompt::Chat(Default::default()))
+    }
+
+    /// A prompt with images may go at another level than one without.
+    pub fn facts_for(&self, prompt: &Prompt) -> Facts {
         let mut offers = self.backends.iter().filter_map(|target| {
             Some((target, target.pool.members().ok()?.iter().find_map(|member| member.offer().ok())?))
         });
         let (target, offer) = offers.next().unwrap_or_else(|| (&self.backends[0], Arc::default()));
-        target.model.facts(&offer)
+        target.model.facts(&offer, prompt)
     }
 
     pub fn template(&self) -> Option<&str> {

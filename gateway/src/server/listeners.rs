@@ -18,7 +18,7 @@ use pingora_core::server::{Fds, ShutdownWatch};
 use pingora_core::services::Service as _;
 use pingora_core::services::listening::Service;
 use tokio::sync::{SetOnce, watch};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::session::{Connection, KEEP_ALIVE};
 use super::{App, Scope};
@@ -27,6 +27,8 @@ use super::{App, Scope};
 const BUFFER_BYTES: usize = 2048;
 /// A stop waits so long for the first request of a connection that has just been accepted.
 const NEWCOMER: Duration = Duration::from_secs(1);
+/// In HTTP/2 the last frames may be unsent when the last request ends, and a stop waits so long for them.
+const LAST_FRAMES: Duration = Duration::from_secs(2);
 
 pub struct Listeners {
     app: Arc<App>,
@@ -106,15 +108,24 @@ struct Door {
 impl ServerApp for Door {
     async fn process_new(self: &Arc<Self>, stream: Stream, stopping: &ShutdownWatch) -> Option<Stream> {
         let (app, scope, options) = (self.app.clone(), self.scope, self.options.clone());
-        let connection = Arc::new(Connection { app, scope, options, is_h2: SetOnce::new() });
+        let connection = Arc::new(Connection {
+            app,
+            scope,
+            options,
+            is_h2: SetOnce::new(),
+            requests: watch::Sender::new(()),
+        });
         let (is_h2, newcomer) = (&connection.is_h2, self.app.open_requests.subscribe());
         // Pingora would wait for HTTP/2's preface without end.
         let supervise = async {
             drop((timeout(NEWCOMER, is_h2.wait()).await, newcomer));
             match timeout(KEEP_ALIVE, is_h2.wait()).await {
-                // Its last frames may be unsent when its last request ends, so a stop waits for all of it.
                 Ok(true) if scope == Scope::Everything => {
-                    drop(self.app.open_requests.subscribe().wait_for(|is_cut| *is_cut).await)
+                    let mut open = self.app.open_requests.subscribe();
+                    tokio::select! {
+                        _ = open.wait_for(|is_cut| *is_cut) => {}
+                        () = rests(&connection, stopping.clone()) => {}
+                    }
                 }
                 Ok(_) => pending().await,
                 Err(_) => {}
@@ -124,6 +135,18 @@ impl ServerApp for Door {
             biased;
             _ = connection.process_new(stream, stopping) => None,
             () = supervise => None,
+        }
+    }
+}
+
+/// Returns when the server is stopping, and the connection has no more to say. Its client may never close it.
+async fn rests(connection: &Connection, mut stopping: ShutdownWatch) {
+    drop(stopping.wait_for(|is_stopping| *is_stopping).await);
+    loop {
+        connection.requests.closed().await;
+        sleep(LAST_FRAMES).await;
+        if connection.requests.is_closed() {
+            return;
         }
     }
 }

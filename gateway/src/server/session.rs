@@ -14,7 +14,7 @@ use pingora_core::protocols::http::ServerSession;
 use pingora_core::server::ShutdownWatch;
 use pingora_http::ResponseHeader;
 use roundhouse_api::{Error, ErrorKind};
-use tokio::sync::SetOnce;
+use tokio::sync::{SetOnce, watch};
 use tokio::time::{sleep, timeout};
 
 use super::admin::Call;
@@ -37,6 +37,8 @@ pub(super) struct Connection {
     pub(super) options: HttpServerOptions,
     /// Known from its first request.
     pub(super) is_h2: SetOnce<bool>,
+    /// Each of its open requests holds a receiver.
+    pub(super) requests: watch::Sender<()>,
 }
 
 #[async_trait]
@@ -58,7 +60,7 @@ impl HttpServerApp for Connection {
             }
             Ok(false) | Err(_) => return None,
         }
-        let mut open = self.app.open_requests.subscribe();
+        let (mut open, _own) = (self.app.open_requests.subscribe(), self.requests.subscribe());
         let _ = self.is_h2.set(session.is_http2());
         tokio::select! {
             biased;
@@ -88,7 +90,9 @@ impl Connection {
             response = browser::share(response, &origin);
         }
         drop(edition);
-        self.app.shared.served.count_response(response.status.as_u16());
+        if self.scope == Scope::Everything {
+            self.app.shared.served.count_response(response.status.as_u16());
+        }
         let request = session.req_header();
         tracing::debug!(id, method = %request.method, path = ?request.uri.path(), status = response.status.as_u16());
         write(&mut session, response.with("x-request-id", id)).await?;
@@ -163,10 +167,11 @@ async fn read_body(session: &mut ServerSession, limit: usize) -> Result<Vec<u8>,
 
 /// `None` if the client has left or has stopped reading.
 async fn write(session: &mut ServerSession, Response { status, headers, body }: Response) -> Option<()> {
-    let mut head = ResponseHeader::build(status, Some(headers.len() + 4)).ok()?;
-    for (name, value) in &headers {
-        head.append_header(name, value).ok()?;
-    }
+    // Lines of JSON have no comments.
+    let has_comments = headers.get(CONTENT_TYPE).is_some_and(|kind| kind == "text/event-stream");
+    let (mut parts, ()) = http::Response::new(()).into_parts();
+    (parts.status, parts.headers) = (status, headers);
+    let mut head = ResponseHeader::from(parts);
     let mut events = match body {
         Body::Whole(bytes) => {
             head.insert_header(CONTENT_LENGTH, bytes.len()).ok()?;
@@ -186,8 +191,6 @@ async fn write(session: &mut ServerSession, Response { status, headers, body }: 
     head.insert_header(CACHE_CONTROL, "no-cache").ok()?;
     head.insert_header("x-accel-buffering", "no").ok()?;
     session.write_response_header(Box::new(head)).await.ok()?;
-    // Lines of JSON have no comments.
-    let has_comments = headers.get(CONTENT_TYPE).is_some_and(|kind| kind == "text/event-stream");
     loop {
         let text = tokio::select! {
             ready = events.next() => ready.map(|events| events.concat()),

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
+use http::HeaderValue;
 use http::header::CONTENT_TYPE;
-use http::{HeaderMap, HeaderName, HeaderValue};
 use serde_json::{Value, json};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{sleep, timeout};
@@ -32,12 +32,8 @@ pub(super) struct Exporter(mpsc::Sender<Message>);
 
 impl Exporter {
     pub(super) fn start(entry: &TracesEntry) -> Result<Self> {
-        let mut headers =
-            HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static("application/json"))]);
-        for (name, value) in &entry.headers {
-            let header = HeaderName::try_from(name).ok().zip(HeaderValue::try_from(&value.0).ok());
-            headers.extend([header.with_context(|| format!("`traces`: the header `{name}` is not valid"))?]);
-        }
+        let mut headers = entry.header_map()?;
+        headers.entry(CONTENT_TYPE).or_insert(HeaderValue::from_static("application/json"));
         let client = reqwest::Client::builder().default_headers(headers).timeout(PATIENCE).build()?;
         let name = entry.service_name.as_ref().map_or("roundhouse", |name| &name.0);
         let resource = json!({"attributes": attributes(json!({"service.name": name, "service.version": env!("CARGO_PKG_VERSION")}))});

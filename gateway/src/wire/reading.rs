@@ -89,10 +89,8 @@ impl<'a> Reading<'a> {
             ));
         }
 
-        let ([Prompt::Chat(chat)], false) = (&mut request.prompts[..], self.wishes.is_empty()) else {
-            return Ok(());
-        };
-        let facts = route.facts();
+        let ([prompt], false) = (&mut request.prompts[..], self.wishes.is_empty()) else { return Ok(()) };
+        let (facts, Prompt::Chat(chat)) = (route.facts_for(prompt), prompt) else { return Ok(()) };
         for (path, wish) in std::mem::take(&mut self.wishes) {
             let thinks = !matches!(wish, Wish::Effort("none") | Wish::Thinking(false));
             if facts.has_switch {

@@ -66,6 +66,8 @@ pub(crate) struct Course {
     /// The text that is to be checked.
     bound: String,
     call: Option<Call>,
+    /// Content that came amid a call's arguments, and waits for their end.
+    aside: String,
     ids: Vec<String>,
 }
 
@@ -89,8 +91,8 @@ impl Course {
 
     /// For a reply whose text is all content.
     pub(crate) fn plain(demands: Arc<Demands>) -> Self {
-        let (bound, ids) = Default::default();
-        Self { demands, syntax: None, parser: None, leg: Leg::Free, bound, call: None, ids }
+        let (bound, aside, ids) = Default::default();
+        Self { demands, syntax: None, parser: None, leg: Leg::Free, bound, call: None, aside, ids }
     }
 
     /// For this leg.
@@ -149,6 +151,10 @@ impl Course {
 
     /// The engine has ended this leg.
     pub(crate) fn end(&mut self, reason: FinishReason, said: &mut Vec<Said>) -> Result<Turn, Error> {
+        let reason = match (reason, &self.call) {
+            (FinishReason::StopString(_), Some(Call { is_whole: false, .. })) => FinishReason::Length,
+            _ => reason,
+        };
         let is_whole =
             matches!(reason, FinishReason::Stop | FinishReason::StopString(_) | FinishReason::ToolCalls);
         let owes = self.may_turn() && self.demands.bind_the_answer();
@@ -167,6 +173,7 @@ impl Course {
             _ => {}
         }
         if !is_whole {
+            self.say_aside(said);
             return Ok(Turn::End(reason));
         }
         self.close_call(said)?;
@@ -295,7 +302,14 @@ impl Course {
         if self.demands.format.is_some() {
             self.bound += &text;
         }
-        said.push(Said::Content(text));
+        match &self.call {
+            Some(Call { is_whole: false, .. }) if self.syntax.is_none() => self.aside += &text,
+            _ => said.push(Said::Content(text)),
+        }
+    }
+
+    fn say_aside(&mut self, said: &mut Vec<Said>) {
+        said.extend((!self.aside.is_empty()).then(|| Said::Content(std::mem::take(&mut self.aside))));
     }
 
     fn open_call(&mut self, name: String, label: relayed::Label, said: &mut Vec<Said>) -> Result<(), Error> {
@@ -325,14 +339,18 @@ impl Course {
         call.is_whole = call.is_whole || call.nesting.read(&text).is_some();
         call.arguments += &text;
         said.extend((!text.is_empty()).then_some(Said::Arguments(text)));
+        if call.is_whole {
+            self.say_aside(said);
+        }
     }
 
     fn close_call(&mut self, said: &mut Vec<Said>) -> Result<(), Error> {
         if self.call.as_ref().is_some_and(|call| call.arguments.is_empty()) {
             self.arguments("{}".into(), said);
         }
+        self.say_aside(said);
         let Some(Call { tool: Some(tool), arguments, .. }) = self.call.take() else { return Ok(()) };
-        let is_bound = self.demands.tools[tool].is_strict || self.leg == Leg::Arguments(tool);
+        let is_bound = self.demands.tools[tool].is_strict || self.demands.must_call;
         self.form(tool).filter(|_| is_bound).map_or(Ok(()), |form| form.check.verify(&arguments))
     }
 }

@@ -19,8 +19,12 @@ impl Manners {
         }
         for function in chat.tools.iter_mut().filter_map(|tool| tool.get_mut("function")?.as_object_mut()) {
             if self.needs_descriptions {
+                function.retain(|_, value| !value.is_null());
                 function.entry("description").or_insert(json!(""));
                 function.entry("parameters").or_insert(json!({"type": "object", "properties": {}}));
+            }
+            if format == CallFormat::Harmony {
+                function.get_mut("parameters").into_iter().for_each(spell_defaults);
             }
         }
         let mut messages = std::mem::take(&mut chat.messages);
@@ -28,6 +32,9 @@ impl Manners {
             messages = flatten(messages, format, self.shows_results && !conversation.may_call());
         } else if self.takes_one_call {
             messages = one_call_each(messages);
+        }
+        if !flattens && self.drops_words_beside_calls && !self.alternates {
+            messages = messages.into_iter().flat_map(words_first).collect();
         }
         for message in &mut messages {
             let ids = message.tool_calls.iter_mut().map(|call| &mut call.id).chain(&mut message.tool_call_id);
@@ -77,6 +84,24 @@ impl Manners {
 
 fn join(text: &mut String, more: &str) {
     text.extend([if text.is_empty() || more.is_empty() { "" } else { "\n\n" }, more]);
+}
+
+/// gpt-oss's template takes the default of a parameter with alternatives for a string.
+fn spell_defaults(parameters: &mut Value) {
+    let properties = parameters.get_mut("properties").and_then(Value::as_object_mut);
+    for property in properties.into_iter().flat_map(|properties| properties.values_mut()) {
+        let has_alternatives = property.get("enum").or(property.get("oneOf")).is_some();
+        if let Some(default) = property.get_mut("default").filter(|it| has_alternatives && !it.is_string()) {
+            *default = default.to_string().into();
+        }
+    }
+}
+
+/// What is said beside calls becomes a turn of its own.
+fn words_first(mut message: Message) -> impl Iterator<Item = Message> {
+    let has_both = !message.tool_calls.is_empty() && !message.content.is_empty();
+    let words = has_both.then(|| Message::new(Role::Assistant, std::mem::take(&mut message.content)));
+    words.into_iter().chain([message])
 }
 
 fn arguments(call: &ToolCall) -> Value {

@@ -18,6 +18,7 @@ pub(crate) struct Manners {
     pub(super) needs_descriptions: bool,
     pub(super) needs_short_ids: bool,
     pub(super) takes_one_call: bool,
+    pub(super) drops_words_beside_calls: bool,
     pub(super) drops_system: bool,
     pub(super) drops_late_system: bool,
     /// The user and the assistant must take turns.
@@ -71,6 +72,8 @@ impl Manners {
             json!({"name": "zqt", "description": "d", "parameters": {"type": "object", "properties": {}}});
         let alone = std::slice::from_ref(&user);
         let shows_tools = render(alone, Some(tool)).is_some_and(|text| text.contains("zqt"));
+        let mut talking = calling(&["111111111"]);
+        talking[1].content = "zqw".into();
         Ok(Self {
             format,
             thought: Thought::TAGGED
@@ -82,6 +85,7 @@ impl Manners {
             needs_descriptions: shows_tools && render(alone, Some(json!({"name": "zqt"}))).is_none(),
             needs_short_ids: shows_calls && !shows(&calling(&["call_1"]), "zqcall_1"),
             takes_one_call: shows_calls && !shows(&calling(&["111111111", "222222222"]), "zq222222222"),
+            drops_words_beside_calls: render(&talking, None).is_some_and(|text| !text.contains("zqw")),
             drops_system: render(alone, None).is_some()
                 && render(&[system.clone(), user.clone()], None).is_none(),
             // One that moves it to the top would spoil the cached prefix.

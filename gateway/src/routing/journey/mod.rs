@@ -16,7 +16,7 @@ use super::balance::Candidate;
 use super::route::Target;
 use super::seats::{Answer, Seat, Want};
 use super::shortlist::{Listed, Round, Shortlist};
-use super::{Route, Router, lock};
+use super::{Route, Router, Whereabouts, lock};
 
 /// What a waiting request holds beside its prompts.
 const REQUEST_BYTES: usize = 16 << 10;
@@ -39,6 +39,7 @@ pub(super) struct Journey {
     continuations: u32,
     is_shadow: bool,
     pub(super) has_waited: bool,
+    pub(super) whereabouts: Option<Whereabouts>,
     delays: Delays,
 }
 
@@ -86,6 +87,7 @@ impl Journey {
             failures: route.failures,
             continuations: route.continuations,
             has_waited: false,
+            whereabouts: None,
             delays: Delays::default(),
             is_shadow,
             router,
@@ -130,6 +132,7 @@ impl Journey {
             };
             self.shortlist.has_tried_ejected |= round == Round::Ejected;
             self.prefixes.iter().for_each(|prefixes| lock(&listed.member.prefixes).add(prefixes));
+            self.whereabouts.iter().for_each(|backend| *lock(backend) = Some(listed.member.name.clone()));
             let draft = &mut self.shortlist.drafts[listed.draft].1;
             let error = match draft.start(&listed.plan, listed.member.backend.clone(), seat.count).await {
                 Ok(work) => return Ok(Placed { listed, work, seat }),
@@ -239,7 +242,7 @@ impl Journey {
             Some(error) if error.kind == ErrorKind::Overloaded => "overloaded",
             Some(error) if error.kind.is_callers_fault() => "refused",
             Some(error) => {
-                tracing::warn!(id = self.request.id, backend, "{error}");
+                tracing::warn!(id = self.request.id, backend, "{}", error.unquoted());
                 listed.member.failed(error);
                 "failed"
             }

@@ -36,10 +36,11 @@ struct Selection {
 
 impl Selection {
     fn has(&self, flight: &Flight) -> bool {
+        let backend = flight.backend();
         let pairs = [
             (&self.tenant, Some(&*flight.caller.tenant)),
             (&self.model, Some(&*flight.model)),
-            (&self.backend, flight.backend()),
+            (&self.backend, backend.as_deref()),
         ];
         pairs.into_iter().all(|(wanted, own)| wanted.is_none() || wanted.as_deref() == own)
     }

@@ -1,27 +1,21 @@
-//! The admin API, and the audit log of what is done through it.
+//! The admin API.
 
 mod accounts;
+mod audit;
 mod incidents;
 
-use std::fs::File;
-use std::io::Write;
 use std::net::SocketAddr;
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
 
-use anyhow::Context;
 use http::Method;
 use percent_encoding::percent_decode_str;
 use roundhouse_api::{Caller, Error};
-use serde_json::{Value, json};
-use tokio::task::block_in_place;
 
 use self::accounts::Accounts;
+use self::audit::Deed;
+pub(super) use self::audit::open_audit_log;
 use self::incidents::Incident;
 use super::app::Edition;
-use super::{App, Body, Response};
-use crate::logs::AUDIT;
-use crate::wire::error_code;
+use super::{App, Response};
 
 /// What a route may need of its request, beside the head.
 pub(super) struct Call<'a> {
@@ -98,38 +92,12 @@ impl Admin {
     }
 
     pub(super) async fn respond(self, app: &App, call: Call<'_>) -> Result<Response, Error> {
-        let (deed, Call { edition, id, peer, .. }) = (self.deed(), &call);
-        let (file, id, peer) = (edition.audit_log.clone(), *id, peer.map(|peer| peer.ip().to_string()));
+        let deed = self.deed().map(|(action, subject)| Deed::begin(&call, action, subject));
         let outcome = match self {
             Self::Accounts(route) => route.respond(&app.teams, &call.body).await,
             Self::Incident(route) => route.respond(app, call).await,
         };
-        if let Some((action, mut subject)) = deed {
-            if let (Ok(Response { body: Body::Whole(made), .. }), "create_key") = (&outcome, action) {
-                let made = serde_json::from_slice::<Value>(made).unwrap_or_default();
-                subject = made["id"].as_str().unwrap_or_default().into();
-            }
-            let result = match &outcome {
-                Ok(response) if response.status.is_success() => "done",
-                Ok(_) => "refused",
-                Err(error) => error_code(error.kind),
-            };
-            tracing::info!(target: AUDIT, id, peer, action, subject, result, "audit");
-            let time = jiff::Timestamp::now().to_string();
-            let line = json!({"time": time, "id": id, "peer": peer, "action": action, "subject": subject, "result": result});
-            let append =
-                |file: &Path| anyhow::Ok(open_audit_log(file)?.write_all(format!("{line}\n").as_bytes())?);
-            // A full disk is no reason to keep an operator from an incident.
-            if let Some(Err(error)) = file.map(|file| block_in_place(|| append(&file))) {
-                tracing::error!(id, "{error:#}");
-            }
-        }
+        deed.into_iter().for_each(|deed| deed.end(&outcome));
         Ok(outcome?.with("cache-control", "no-store").with("x-content-type-options", "nosniff"))
     }
-}
-
-/// For each line anew, so that the file can be rotated by moving it.
-pub(super) fn open_audit_log(file: &Path) -> anyhow::Result<File> {
-    let opened = File::options().append(true).create(true).mode(0o600).open(file);
-    opened.with_context(|| format!("cannot write the `audit_log` {}", file.display()))
 }

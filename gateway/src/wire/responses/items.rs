@@ -37,7 +37,7 @@ pub(super) fn input(field: Field, reading: &mut Reading) -> Result<Vec<Message>,
             None => messages.push(item),
         }
     }
-    Ok(messages)
+    if messages.is_empty() { Err(Error::invalid("input", "must have a message")) } else { Ok(messages) }
 }
 
 fn item(field: Field, reading: &mut Reading) -> Result<Option<Message>, Error> {
@@ -81,6 +81,9 @@ fn item(field: Field, reading: &mut Reading) -> Result<Option<Message>, Error> {
             ..content::message(Role::Tool, content::parts(fields.require("output")?, reading, part)?)
         },
         "item_reference" | "compaction" => return Err(Error::unsupported(&path, STATELESS)),
+        _ if fields.has("role") => {
+            return Err(Error::invalid(&format!("{path}.type"), "must be `message`, since it has a `role`"));
+        }
         // The trace of a tool that only OpenAI runs.
         hosted => {
             reading.ignore(format!("{path}.{hosted}"));

@@ -18,13 +18,15 @@ fn launcher(flags: &str, variables: &[(&str, &str)]) -> (Command, TempDir) {
 #[test]
 fn each_setting_is_honoured_or_reported_and_a_flag_wins_over_its_variable() {
     let (command, folder) = launcher(
-        "--max-input-length 20 --max-best-of 3 --num-shard 2 --api-key secret --max-batch-size 2",
+        "--max-input-length 20 --max-best-of 3 --num-shard 2 --api-key secret --max-batch-size 2 \
+         --max-batch-prefill-tokens 32768 --speculate 2",
         &[
             ("MODEL_ID", "tiny"),
             ("MAX_BEST_OF", "9"),
             ("MAX_TOTAL_TOKENS", "30"),
             ("ATTENTION", "paged"),
             ("NGROK", "false"),
+            ("SPECULATE", "99"),
         ],
     );
     let mut server = Server::spawn(command, folder);

@@ -56,6 +56,62 @@ fn calls_that_an_engine_numbers_and_names_badly_are_put_right() {
     relay(&engine, &[json!({"content": "No."})]);
     let refused = server.chat(asking(json!({"tool_choice": "required"})));
     assert_eq!(refused.error(502, "made no call")["code"], "invalid_output");
+    relay(&engine, &[piece(json!({"function": {"name": "lamp", "arguments": "{\"track\": 6}"}}))]);
+    server.chat(asking(json!({"tool_choice": "required"}))).error(502, "does not fit the schema");
+}
+
+#[test]
+fn text_amid_a_calls_arguments_comes_after_them() {
+    let piece = |function| json!({"tool_calls": [{"index": 0, "function": function}]});
+    let (start, end) = (json!({"name": "lamp", "arguments": "{\"track\":"}), json!({"arguments": "4}"}));
+    let (server, _engine) = relaying("", &[piece(start), json!({"content": "So."}), piece(end)]);
+    let tools = json!([{"name": "lamp", "input_schema": schema()}]);
+    let body = json!({"model": "m", "max_tokens": 9, "messages": says("Hi"), "tools": tools, "stream": true});
+    let events = server.post("/v1/messages", body).objects();
+    assert_eq!(
+        ["/delta/partial_json", "/delta/text"].map(|at| joined(&events, at)),
+        ["{\"track\":4}", "So."]
+    );
+}
+
+#[test]
+fn a_call_that_a_stop_string_cuts_short_is_not_given_as_finished() {
+    assert_eq!(Scripted::new(&[CALL]).server.chat(asking(json!({"stop": "ack"}))).choice(0).1, "length");
+}
+
+/// A13
+#[test]
+fn a_schema_that_cannot_be_enforced_is_refused_whichever_tool_has_it() {
+    let mut tools = tools();
+    tools[1]["function"]["parameters"]["properties"]["all"] = json!({"type": "array", "uniqueItems": true});
+    let fields = json!({"tools": tools, "tool_choice": "required", "stream": true});
+    Server::of(&Model::random()).chat(asking(fields)).error(400, "uniqueItems");
+}
+
+#[test]
+fn words_beside_a_call_reach_a_template_that_would_drop_them() {
+    let template = TEMPLATE.replace("{{ m.content }}", "{{ '' if m.tool_calls else m.content }}");
+    let model = Scripted::with(&["ok"], &template, "");
+    let call = json!({"id": "a", "type": "function", "function": {"name": "signal", "arguments": "{}"}});
+    let turn = json!({"role": "assistant", "content": "At once.", "tool_calls": [call]});
+    let result = json!({"role": "tool", "tool_call_id": "a", "content": "Set"});
+    model.server.chat(asking(json!({"messages": [says("Hi")[0], turn, result]}))).ok();
+    assert!(model.prompt().contains("At once.{end}\n{start}assistant\n<tool_call>"), "{}", model.prompt());
+}
+
+#[test]
+fn a_wish_to_think_is_only_named_where_the_engine_has_no_field_for_it() {
+    let (fleet, file) = (Fleet::new(), tempfile::NamedTempFile::new().unwrap());
+    std::fs::write(&file, TEMPLATE).unwrap();
+    let engine = fleet.engine(Kind::OpenAi);
+    relay(&engine, &[json!({"content": "ok"})]);
+    let model =
+        format!("models.m = {{ backends = ['a'], tokenizer = 'tiny', chat_template = {:?} }}", file.path());
+    let server = fleet.serve(&[&backend("a", Kind::OpenAi, &engine, ""), &model]);
+    server.post("/v1/messages", json!({"model": "m", "max_tokens": 9, "messages": says("Hi")})).ok();
+    let reply =
+        server.post("/v1/responses", json!({"model": "m", "input": "Hi", "reasoning": {"effort": "low"}}));
+    assert_eq!(reply.ok().header("x-roundhouse-ignored"), Some("reasoning.effort"));
 }
 
 /// A07, A14, C07

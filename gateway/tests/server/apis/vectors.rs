@@ -46,6 +46,7 @@ fn vectors_come_in_order_as_numbers_or_base64_and_can_be_shortened() {
     );
     assert_eq!(embed(json!({"dimensions": 2})).json()["data"][0]["embedding"], json!([0.6, 0.8]));
     embed(json!({"dimensions": 4})).error(400, "at most 3");
+    embed(json!({"truncate_prompt_tokens": 2})).error(400, "`tokenizer`");
     let unit = server.post("/api/embed", json!({"model": "m", "input": ["abc"]})).json();
     assert!((unit["embeddings"][0][2].as_f64().unwrap() - 12.0 / 13.0).abs() < 1e-6, "{unit}");
 }

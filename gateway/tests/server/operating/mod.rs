@@ -2,6 +2,7 @@
 
 mod changes;
 mod examples;
+mod incidents;
 mod limits;
 mod telemetry;
 mod tls;

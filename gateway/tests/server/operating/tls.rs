@@ -88,3 +88,17 @@ async fn in_plain_http2_a_foreign_host_is_refused_and_a_reset_cancels() {
     eventually("it is cancelled", || fake.open_jobs() == 0);
     server.get("/health").ok();
 }
+
+#[test]
+fn an_idle_http2_connection_does_not_hold_up_a_stop() {
+    use std::io::{Read, Write};
+    let fake = Fake::agreeable();
+    let mut server = Server::over(&fake, "h2c = true\ndrain_seconds = 60", "");
+    let mut socket = server.send("PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n");
+    // Empty settings, and `GET /`. This client then answers nothing, not even the ping that goes with a goodbye.
+    socket.write_all(b"\0\0\0\x04\0\0\0\0\0\0\0\x0e\x01\x05\0\0\0\x01\x82\x86\x84\x01\x09localhost").unwrap();
+    socket.read_exact(&mut [0; 9]).unwrap();
+    eventually("it is answered", || server.metric("http_responses_total", "") > 0.0);
+    server.signal("-TERM");
+    assert!(server.process.wait().unwrap().success() && !server.log().contains("cutting"));
+}

@@ -79,4 +79,10 @@ fn a_canary_keeps_its_conversations_and_is_withdrawn_when_it_fails() {
     new.fail(None);
     assert_eq!((side(tried[0], 1), server.metric("canary_withdrawn", "")), ("old".into(), 1.0));
     assert!(server.log().contains("the canary is withdrawn"));
+
+    let file = server.folder.path().join("roundhouse.toml");
+    let config = std::fs::read_to_string(&file).unwrap();
+    std::fs::write(&file, config.replace("max_concurrent = 2", "max_concurrent = 3")).unwrap();
+    eventually("it is reloaded", || server.log().contains("reloaded the config"));
+    assert_eq!(side(tried[0], 1), "old");
 }
