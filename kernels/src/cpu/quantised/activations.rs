@@ -6,7 +6,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::blocks::Encoding;
 use crate::cpu::Rows;
-use crate::cpu::simd::{LANES, ROUNDER, with_integers};
+use crate::cpu::simd::{Ints, LANES, ROUNDER, with_integers};
 
 pub(super) const RUN: usize = 32;
 
@@ -41,42 +41,67 @@ impl Encoding {
 with_integers! {
     /// Fills `out` with each of the `runs` in turn, for all the `rows`.
     pub(super) fn round<S>(encoding: Encoding, x: &Rows, rows: Range<usize>, runs: Range<usize>, out: &mut [Run]) {
-        const FRACTION: u32 = (1 << 23) - 1;
-        let height = rows.len();
+        /// Runs whose scales are found first. One run's steps wait for each other, and these overlap.
+        const TOGETHER: usize = 16;
+        let (height, is_coarse) = (rows.len(), encoding.is_coarse());
         for (index, row) in rows.enumerate() {
-            for (run, values) in x.row(row).as_chunks::<RUN>().0[runs.clone()].iter().enumerate() {
-                // Sizes are ordered like their bits, with NaN above all.
-                let mut largest = 1e-25f32.to_bits();
-                for value in values {
-                    largest = largest.max(value.abs().to_bits());
+            for (turn, runs) in x.row(row).as_chunks::<RUN>().0[runs.clone()].chunks(TOGETHER).enumerate() {
+                let mut scales = [0u32; TOGETHER];
+                for (largest, values) in scales.iter_mut().zip(runs) {
+                    // Sizes are ordered like their bits, with NaN above all.
+                    *largest = values.iter().fold(0, |largest, value| value.abs().to_bits().max(largest));
                 }
-                let mut scale = f32::from_bits(largest) * (1.0 / 127.0);
-                if encoding.is_coarse() && scale.is_finite() {
-                    scale = f32::from_bits((scale.to_bits() + FRACTION) & !FRACTION);
+                for scale in &mut scales {
+                    *scale = scale_for(*scale, is_coarse).to_bits();
                 }
-                let (mut codes, mut sums) = ([[0i8; LANES]; 2], [0i32; 2]);
-                for half in 0..2 {
-                    let shorts = S::read(&values[half * LANES..], 0.0).mul(S::splat(scale.recip())).round_to_shorts();
-                    let mut sum = 0i16;
-                    for (code, short) in codes[half].iter_mut().zip(shorts) {
-                        (*code, sum) = (short as i8, sum.wrapping_add(short));
-                    }
-                    sums[half] = sum.into();
+                let scales: [f32; TOGETHER] = bytemuck::cast(scales);
+                let inverses = S::splat(1.0).div(S::read(&scales, 0.0)).array();
+                for (run, values) in runs.iter().enumerate().take(TOGETHER) {
+                    out[(turn * TOGETHER + run) * height + index] = Run::of::<S>(encoding, values, scales[run], inverses[run]);
                 }
-                if encoding.group_values() == RUN {
-                    sums[0] += sums[1];
-                }
-                let (stored, mut terms) = (if encoding.is_coarse() { scale * ROUNDER } else { scale }, [0; 2]);
-                let start = if encoding.is_coarse() { stored.to_bits() } else { 0 };
-                for (term, sum) in terms.iter_mut().zip(sums) {
-                    *term = if encoding.has_offset() {
-                        (sum as f32 * scale).to_bits()
-                    } else {
-                        start.wrapping_add_signed(-sum * i32::from(encoding.zero))
-                    };
-                }
-                out[run * height + index] = Run { codes: bytemuck::cast(codes), scale: stored, terms };
             }
         }
+    }
+}
+
+/// `largest` is the bits of a run's largest size.
+#[inline(always)]
+fn scale_for(largest: u32, is_coarse: bool) -> f32 {
+    const FRACTION: u32 = (1 << 23) - 1;
+    let scale = f32::from_bits(largest.max(1e-25f32.to_bits())) * (1.0 / 127.0);
+    if is_coarse && scale.is_finite() {
+        f32::from_bits((scale.to_bits() + FRACTION) & !FRACTION)
+    } else {
+        scale
+    }
+}
+
+impl Run {
+    #[inline(always)]
+    fn of<S: Ints>(encoding: Encoding, values: &[f32; RUN], scale: f32, inverse: f32) -> Self {
+        let (mut codes, mut whole) = ([[0i8; LANES]; 2], [S::splat(0.0); 2]);
+        for half in 0..2 {
+            let scaled = S::read(&values[half * LANES..], 0.0).mul(S::splat(inverse));
+            whole[half] = scaled.add(S::splat(ROUNDER)).sub(S::splat(ROUNDER));
+            for (code, short) in codes[half].iter_mut().zip(whole[half].round_to_shorts()) {
+                *code = short as i8;
+            }
+        }
+        let sums = match encoding.group_values() {
+            RUN => [whole[0].add(whole[1]).total(), 0.0],
+            _ => [whole[0].total(), whole[1].total()],
+        };
+        let (stored, mut terms) = (if encoding.is_coarse() { scale * ROUNDER } else { scale }, [0; 2]);
+        let start = if encoding.is_coarse() { stored.to_bits() } else { 0 };
+        for (term, sum) in terms.iter_mut().zip(sums) {
+            *term = if encoding.has_offset() {
+                (sum * scale).to_bits()
+            } else {
+                start
+                    .wrapping_add((ROUNDER - sum * f32::from(encoding.zero)).to_bits())
+                    .wrapping_sub(ROUNDER.to_bits())
+            };
+        }
+        Self { codes: bytemuck::cast(codes), scale: stored, terms }
     }
 }

@@ -7,22 +7,21 @@
 
 use super::activations::{RUN, Run};
 use super::encoding_of;
+use super::fetcher::Fetcher;
 use super::strips::{QUADS, STRIP, locate_field};
 use crate::blocks::{Encoding, LEVELS};
-use crate::cpu::simd::{Ints, LANES, prefetch, with_integers};
+use crate::cpu::simd::{Ints, LANES, with_integers};
 
-/// How far ahead of their use the weights are fetched, in words.
-const AHEAD: usize = 768;
 /// Rows whose dot products run side by side, which hides the latency of each.
 const BAND: usize = 4;
 
 with_integers! {
     /// `x` has, for each run of inputs, every row's run.
-    pub(super) fn multiply_strip<S, const F: usize>(weights: &[u32], x: &[Run], sums: &mut [[f32; STRIP]]) {
+    pub(super) fn multiply_strip<S, const F: usize>(weights: &[u32], x: &[Run], sums: &mut [[f32; STRIP]], fetcher: Fetcher) {
         if const { S::REGISTERS >= 32 } {
-            multiply_by::<S, F, 2>(weights, x, sums)
+            multiply_by::<S, F, 2>(weights, x, sums, fetcher)
         } else {
-            multiply_by::<S, F, 1>(weights, x, sums)
+            multiply_by::<S, F, 1>(weights, x, sums, fetcher)
         }
     }
 }
@@ -33,24 +32,22 @@ fn multiply_by<S: Ints, const F: usize, const P: usize>(
     weights: &[u32],
     mut x: &[Run],
     sums: &mut [[f32; STRIP]],
+    mut fetcher: Fetcher,
 ) {
     let encoding = const { encoding_of(F) };
     let (runs, groups) = (encoding.values / RUN, RUN / encoding.group_values());
     sums.fill([0.0; STRIP]);
     for block in weights.chunks_exact(encoding.block_words()) {
         for run in 0..runs {
-            let (share, here) =
-                (encoding.block_words() / runs, x.split_off(..sums.len()).expect("x has every run"));
-            let next = block.as_ptr().wrapping_add(AHEAD + run * share);
-            for line in 0..share.div_ceil(LANES) {
-                prefetch(next.wrapping_add(line * LANES));
-            }
+            let here = x.split_off(..sums.len()).expect("x has every run");
+            fetcher.allow(size_of_val(block) / runs);
             for lane in (0..STRIP).step_by(P * LANES) {
-                Group::<S, F, P>::unpack(block, run, 0, lane).pass(here, sums);
+                Group::<S, F, P>::unpack(block, run, 0, lane).pass(here, sums, &mut fetcher);
                 if groups == 2 {
-                    Group::<S, F, P>::unpack(block, run, 1, lane).pass(here, sums);
+                    Group::<S, F, P>::unpack(block, run, 1, lane).pass(here, sums, &mut fetcher);
                 }
             }
+            while fetcher.step() {}
         }
     }
 }
@@ -123,9 +120,10 @@ impl<S: Ints, const F: usize, const P: usize> Group<S, F, P> {
 
     /// Adds the group's products to the sums of every row.
     #[inline(always)]
-    fn pass(&self, x: &[Run], sums: &mut [[f32; STRIP]]) {
+    fn pass(&self, x: &[Run], sums: &mut [[f32; STRIP]], fetcher: &mut Fetcher) {
         let ((bands, rest), (band_sums, rest_sums)) = (x.as_chunks::<BAND>(), sums.as_chunks_mut::<BAND>());
         for (x, sums) in bands.iter().zip(band_sums) {
+            fetcher.step();
             self.add(x, sums);
         }
         for (x, sums) in rest.iter().zip(rest_sums) {

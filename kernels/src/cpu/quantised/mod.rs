@@ -17,10 +17,12 @@ macro_rules! with_format {
 }
 
 mod activations;
+mod fetcher;
 mod kernel;
 pub(super) mod strips;
 
 use self::activations::{RUN, Run};
+use self::fetcher::Fetcher;
 use self::kernel::multiply_strip;
 use self::strips::{STRIP, STRIP_PANELS};
 use super::matmul::{Target, Tiles};
@@ -77,7 +79,8 @@ pub(super) fn multiply(cpu: &mut Cpu, x: &Rows, part: &Part, out: &Target) {
                     prefetch(at.wrapping_add(STRIP - 1));
                 }
                 let (x, sums) = (&rounded[rows.start * runs..rows.end * runs], &mut sums[..rows.len()]);
-                with_format!(shape.dtype, multiply_strip(isa, weights, x, sums));
+                let fetcher = Fetcher::new(weights, packed.map_or(0, size_of_val));
+                with_format!(shape.dtype, multiply_strip(isa, weights, x, sums, fetcher));
                 for (out, sums) in rows.map(outputs).zip(sums) {
                     match out.first_chunk_mut() {
                         Some(whole) => *whole = *sums,

@@ -1,0 +1,51 @@
+//! Asks for weights ahead of their use, a little at a time: a burst of prefetches would stall the arithmetic.
+
+use crate::cpu::simd::prefetch;
+
+const LINE: usize = 64;
+const PIECE: usize = 4 * LINE;
+const PAGE: usize = 4096;
+/// A processor follows one stream in each page, and reads memory faster when it has several.
+const PAGES: usize = 4;
+const WINDOW: usize = PAGES * PAGE;
+/// For a matrix so small that a window past a thread's share would be a waste.
+const NEAR: usize = 3072;
+const SMALL_BYTES: usize = 2 << 20;
+
+pub(super) struct Fetcher {
+    /// Addresses of the weights in use. What is fetched for each lies ahead of it.
+    next: usize,
+    end: usize,
+    is_small: bool,
+}
+
+impl Fetcher {
+    pub(super) fn new(weights: &[u32], matrix_bytes: usize) -> Self {
+        static SMALL: std::sync::LazyLock<usize> =
+            std::sync::LazyLock::new(|| std::env::var("SMALL").map_or(SMALL_BYTES, |x| x.parse().unwrap()));
+        let start = weights.as_ptr().addr();
+        Self { next: start.next_multiple_of(PIECE), end: start, is_small: matrix_bytes < *SMALL }
+    }
+
+    /// So many more bytes are about to be used.
+    #[inline(always)]
+    pub(super) fn allow(&mut self, bytes: usize) {
+        self.end += bytes;
+    }
+
+    /// Returns whether a piece was due.
+    #[inline(always)]
+    pub(super) fn step(&mut self) -> bool {
+        let (at, piece) = (self.next, self.next % WINDOW / PIECE);
+        if at >= self.end {
+            return false;
+        }
+        let interleaved = (at / WINDOW + 1) * WINDOW + piece % PAGES * PAGE + piece / PAGES * PIECE;
+        let ahead = if self.is_small { at + NEAR } else { interleaved };
+        for line in 0..PIECE / LINE {
+            prefetch(std::ptr::without_provenance::<u8>(ahead + line * LINE));
+        }
+        self.next += PIECE;
+        true
+    }
+}
