@@ -20,7 +20,7 @@ pub struct Encoding {
     pub passages: Arc<[Passage]>,
     /// An engine that tokenizes may cut a passage that is too long.
     pub may_truncate: bool,
-    pub adapter: Option<String>,
+    pub adapter: Option<Arc<str>>,
     /// Fields unknown to the gateway, which the operator has it pass on.
     pub forwarded: serde_json::Map<String, serde_json::Value>,
     pub trace: Option<Arc<crate::Trace>>,

@@ -70,7 +70,7 @@ async fn batch(client: &Client, job: &Encoding, passages: &[Passage]) -> Result<
         ),
         _ => return Err(unable()),
     };
-    body["model"] = job.adapter.as_ref().unwrap_or(&job.offer.model).as_str().into();
+    body["model"] = job.adapter.as_deref().unwrap_or(&job.offer.model).into();
     let reranker = dialect.reranker.filter(|_| job.query.is_some());
     if reranker == Some(Reranker::AskedForLogits) {
         body["use_activation"] = false.into();

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use crate::DIALECTS;
 use crate::body::Writer;
 use crate::dialect::Form;
+use crate::dialect::Names;
 use crate::stream::Tally;
 
 fn forms() -> impl Iterator<Item = (&'static str, &'static Form)> {
@@ -67,7 +68,7 @@ fn a_setting_changes_the_request_or_is_refused_whatever_else_is_set() {
     ];
     let mut rng = fastrand::Rng::with_seed(1);
     for (name, form) in forms() {
-        let body = |job: &Generation| Writer { form, renamed: &[], job }.body().ok();
+        let body = |job: &Generation| Writer { names: &Names::new(form, &[]), job }.body().ok();
         for (number, change) in changes.iter().enumerate().cycle().take(200) {
             let mut job = job(form.level);
             changes

@@ -123,7 +123,8 @@ impl TgiFlags {
         for (name, _) in SETTINGS.iter().filter(|(name, _)| *name != "env") {
             let variable = name.to_uppercase().replace('-', "_");
             let value = std::env::var(&variable).unwrap_or_default().trim().to_owned();
-            if !value.is_empty() && !(lists(SWITCHES, name) && value.eq_ignore_ascii_case("false")) {
+            let is_off = lists(SWITCHES, name) && value.eq_ignore_ascii_case("false");
+            if !value.is_empty() && !is_off {
                 self.0.entry(name).or_insert((value, variable));
             }
         }

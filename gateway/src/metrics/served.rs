@@ -23,12 +23,14 @@ pub struct Served {
     families: Arc<Families>,
 }
 
+type ModelAndBackend = (String, Arc<str>);
+
 struct Families {
     times: [Family<Labels<2>, Histogram>; 4],
     tokens: Family<Labels<3>, Counter>,
     errors: Family<Labels<3>, Counter>,
-    /// By model and backend. It saves spelling the labels for each request.
-    known: Mutex<HashMap<(String, Arc<str>), Arc<Series>>>,
+    /// It saves spelling the labels for each request.
+    known: Mutex<HashMap<ModelAndBackend, Arc<Series>>>,
 }
 
 struct Series {
