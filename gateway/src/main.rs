@@ -29,7 +29,7 @@ use clap::{CommandFactory, Parser};
 
 use crate::cli::{Cli, Command};
 
-/// A request makes hundreds of small allocations, and the system's allocator would take a fifth of its time.
+/// A request makes hundreds of small allocations, which this allocator serves from lists of its thread's own.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 

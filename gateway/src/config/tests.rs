@@ -34,7 +34,8 @@ fn a_fault_is_named_with_its_line_and_without_any_key() {
     for (from, to, line, cause) in [
         ("listen", "lisen", 1, "unknown field `lisen`"),
         ("127.0.0.1:9000", "9000", 1, "not an address"),
-        ("\"native\"", "\"nativ\"", 3, "native, dynamo, llamacpp"),
+        ("\"native\"", "\"nativ\"", 3, "did you mean `native`?"),
+        ("\"native\"", "\"steam\"", 3, "native, dynamo, llamacpp"),
         ("isa = \"scalar\"", "threads = 5000", 3, "`threads` must be at most 1024"),
         ("isa = ", "url = ", 5, "unknown field `url`"),
         ("scalar", "avx3", 5, "scalar, avx2"),

@@ -156,7 +156,7 @@ fn a_tag_picks_one_gguf_model_and_only_that_is_downloaded() {
             &["Q8_0/tiny-Q8_0-00001-of-00002.gguf", "Q8_0/tiny-Q8_0-00002-of-00002.gguf", LISTING][..],
         ),
         ("owner/tiny", "0", "an", &[LISTING, "tiny-Q4_K_M.gguf"]),
-        ("owner/tiny:Q4_K_M", "0", "an", &[]),
+        ("owner/tiny:Q4_K_M", "0", "an", &[LISTING]),
         ("owner/tiny:Q8_0", "1", " old", &[]),
     ] {
         let mut command = hub.serve_as(model, "hf_secret");

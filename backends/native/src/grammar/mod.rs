@@ -108,7 +108,12 @@ impl Grammars {
         let turn = self.turns.clone().acquire_owned().await.map_err(|_| failure())?;
         let (sender, receiver) = oneshot::channel();
         let thread = std::thread::Builder::new().name("grammar".into()).stack_size(STACK_BYTES);
-        thread.spawn(move || drop((sender.send(work()), turn))).map_err(|_| failure())?;
+        let run = move || {
+            let outcome = work();
+            drop(turn);
+            drop(sender.send(outcome));
+        };
+        thread.spawn(run).map_err(|_| failure())?;
         receiver.await.map_err(|_| failure())
     }
 }

@@ -101,12 +101,12 @@ fn words_beside_a_call_reach_a_template_that_would_drop_them() {
 
 #[test]
 fn a_wish_to_think_is_only_named_where_the_engine_has_no_field_for_it() {
-    let (fleet, file) = (Fleet::new(), tempfile::NamedTempFile::new().unwrap());
-    std::fs::write(&file, TEMPLATE).unwrap();
+    let (fleet, files) = (Fleet::new(), tempfile::tempdir().unwrap());
+    fleet.model.write(files.path());
+    std::fs::write(files.path().join("chat_template.jinja"), TEMPLATE).unwrap();
     let engine = fleet.engine(Kind::OpenAi);
     relay(&engine, &[json!({"content": "ok"})]);
-    let model =
-        format!("models.m = {{ backends = ['a'], tokenizer = 'tiny', chat_template = {:?} }}", file.path());
+    let model = format!("models.m = {{ backends = ['a'], tokenizer = {:?} }}", files.path());
     let server = fleet.serve(&[&backend("a", Kind::OpenAi, &engine, ""), &model]);
     server.post("/v1/messages", json!({"model": "m", "max_tokens": 9, "messages": says("Hi")})).ok();
     let reply =
