@@ -62,8 +62,10 @@ def page(browser, serve):
     def logged(message):
         # Chromium logs every refusal by the admin API, which the page handles.
         is_refusal = message.text.startswith("Failed to load resource") and "/admin/" in message.location["url"]
-        if message.type in ("error", "warning") and not is_refusal:
-            faults.append(message.text)
+        # It also asks for the tab's icon again after each change of page, when the gateway may be down.
+        is_icon = "ERR_CONNECTION_" in message.text and message.location["url"].endswith("/icon.svg")
+        if message.type in ("error", "warning") and not is_refusal and not is_icon:
+            faults.append(f"{message.text} ({message.location['url']})")
 
     page.on("console", logged)
     yield page

@@ -91,11 +91,13 @@ parts = client.chat(messages, max_tokens=4, temperature=0, stream=True)
 assert "".join(part.choices[0].delta.content for part in parts) == answer
 assert refuses(text_generation.errors.ValidationError, client.generate, prompt="Once", stop_sequences=list("abcde"))
 
-client = huggingface_hub.InferenceClient(url)
-assert client.text_generation("Once", max_new_tokens=4) == sequel
+client = huggingface_hub.InferenceClient(url, provider="hf-inference")
+# It posts to `/`, where TGI repeats the prompt unless told not to.
+assert client.text_generation("Once", max_new_tokens=4) == "Once" + sequel
+assert client.text_generation("Once", max_new_tokens=4, return_full_text=False) == sequel
 assert "".join(client.text_generation("Once", max_new_tokens=4, stream=True)) == sequel
 assert client.text_generation(
-    "Once", details=True, grammar={"type": "regex", "value": "[0-9]"}
+    "Once", details=True, return_full_text=False, grammar={"type": "regex", "value": "[0-9]"}
 ).generated_text.isdigit()
 parts = client.chat_completion(messages, max_tokens=4, temperature=0, stream=True)
 assert "".join(part.choices[0].delta.content or "" for part in parts) == answer
