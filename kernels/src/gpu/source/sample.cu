@@ -190,7 +190,7 @@ DEVICE int choose(Logits logits, int width, const Draw& draw, Ranked first) {
 KERNEL(sample, SAMPLE_THREADS)(float* logits, int width, const Draw* draws, Edit* edits, Result* results) {
     begin();
     logits += (u64)blockIdx.x * width;
-    const Draw draw = draws[blockIdx.x];
+    const Draw& draw = draws[blockIdx.x];
     Result& result = results[blockIdx.x];
     Logits all = {logits, nullptr}, masked = {logits, draw.mask < 0 ? nullptr : (const u32*)(edits + draw.mask)};
     Ranked first = best(all, width);
