@@ -56,7 +56,8 @@ impl Draft {
         let generates = request.ask == Ask::Generate;
         let choice =
             |index| Choice::new(model.clone(), stops.clone(), index, index % request.n == 0, request.itemise);
-        let choices = (0..request.prompts.len() * request.n).filter(|_| generates).map(choice).collect();
+        let choices =
+            (0..if generates { request.prompts.len() * request.n } else { 0 }).map(choice).collect();
         let is_quick = model.files.is_none() && !Demands::are_heavy(&request);
         let (reader, asked, offers) = (model.clone(), request.clone(), offers.to_vec());
         let read = move || match generates {

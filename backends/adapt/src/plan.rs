@@ -47,6 +47,7 @@ impl Draft {
         }
         self.check(offer)?;
         let (mut plan, mut accepted) = (Plan::default(), None);
+        plan.jobs.reserve_exact(self.choices.len());
         for (prompt, choices) in self.choices.chunks(self.request.n).enumerate() {
             let whole = self.job(prompt, offer)?;
             let level = Some(whole.generation.input.level());

@@ -3,13 +3,15 @@
 use anyhow::{Result, anyhow, bail};
 use roundhouse_api::{Error, ErrorKind, Passage, Tokenized, Vocabulary};
 use serde_json::Value;
-use tokenizers::{DecoderWrapper, Model, OffsetType, PreTokenizer};
+use tokenizers::{DecoderWrapper, Model, OffsetReferential, OffsetType, PreTokenizer};
 
 use crate::shield::{self, Shield};
 
 /// Text longer than this is first counted in pieces of this size, since tokenizing takes over a
 /// hundred times the text's size in memory.
 const PIECE_BYTES: usize = 256 << 10;
+/// Unless it is no longer than ordinary text that fills the context, which has up to so many bytes to a token.
+const TOKEN_BYTES: usize = 5;
 
 pub(crate) struct Tokenizer {
     inner: tokenizers::Tokenizer,
@@ -105,9 +107,10 @@ impl Tokenizer {
                 pre_tokenizer.pre_tokenize(&mut splits)?;
             }
             splits.tokenize(|split| self.inner.get_model().tokenize(split.get()))?;
-            splits.into_encoding(None, 0, OffsetType::None)
+            let splits = splits.get_splits(OffsetReferential::Normalized, OffsetType::None);
+            Ok(splits.into_iter().flat_map(|(.., tokens)| tokens).flatten().map(|token| token.id).collect())
         };
-        Ok(encode().map_err(failure)?.get_ids().to_vec())
+        encode().map_err(failure)
     }
 
     /// The likeliest ids of a piece of output that an engine gave only as text.
@@ -135,8 +138,8 @@ impl Tokenizer {
 
     /// If `text` is long and far beyond `limit` tokens, a number of tokens that it exceeds.
     pub(crate) fn far_beyond(&self, mut text: &str, limit: usize) -> Result<Option<usize>, Error> {
-        let mut count = 0;
-        while text.len() > PIECE_BYTES {
+        let (mut count, is_suspect) = (0, text.len() / TOKEN_BYTES > limit);
+        while is_suspect && text.len() > PIECE_BYTES {
             let (piece, rest) = text.split_at(text.floor_char_boundary(PIECE_BYTES));
             // A cut can add a token or two.
             count += self.encode_rendered(piece)?.len().saturating_sub(8);

@@ -4,19 +4,11 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures::future::BoxFuture;
 use futures::{Stream, StreamExt, TryStreamExt};
 use http::{Method, Request, StatusCode};
-use http_body_util::{BodyExt, Full, Limited};
-use hyper::body::Incoming;
-use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
-use hyper_util::client::legacy;
-use hyper_util::client::legacy::connect::{HttpConnector, dns::Name};
-use hyper_util::rt::{TokioExecutor, TokioTimer};
 use roundhouse_api::{Error, ErrorKind, Trace};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -24,18 +16,17 @@ use tokio::time::timeout;
 use tokio_util::codec::{FramedRead, LinesCodec, LinesCodecError};
 use tokio_util::io::StreamReader;
 
+use crate::connections::{Body, Connections};
 use crate::refusal::{bad_backend, refusal, unexpected};
 use crate::{Dialect, Endpoint};
 
 const QUERY_TIMEOUT: Duration = Duration::from_secs(5);
-/// Under the five seconds after which uvicorn closes an idle connection.
-const IDLE_CONNECTION: Duration = Duration::from_secs(3);
 /// For one event or one whole reply. An event may repeat the prompt.
 const MAX_MESSAGE_BYTES: usize = 32 << 20;
 
 #[derive(Clone)]
 pub(crate) struct Client {
-    http: legacy::Client<HttpsConnector<HttpConnector<Resolver>>, Full<Bytes>>,
+    connections: Arc<Connections>,
     pub(crate) endpoint: Arc<Endpoint>,
     pub(crate) dialect: &'static Dialect,
 }
@@ -47,17 +38,8 @@ impl Client {
         dialect: &'static Dialect,
         address: Option<SocketAddr>,
     ) -> Self {
-        let mut tcp = HttpConnector::new_with_resolver(Resolver(address));
-        tcp.enforce_http(false);
-        tcp.set_nodelay(true);
-        tcp.set_connect_timeout(Some(endpoint.connect_timeout));
-        let tls = HttpsConnectorBuilder::new().with_tls_config(endpoint.tls.clone());
-        let http = legacy::Client::builder(TokioExecutor::new())
-            .pool_timer(TokioTimer::new())
-            .pool_max_idle_per_host(if dialect.keeps_connections { usize::MAX } else { 0 })
-            .pool_idle_timeout(IDLE_CONNECTION)
-            .build(tls.https_or_http().enable_http1().wrap_connector(tcp));
-        Self { http, endpoint, dialect }
+        let connections = Connections::new(&endpoint, address, dialect.keeps_connections).into();
+        Self { connections, endpoint, dialect }
     }
 
     pub(crate) async fn get(&self, path: &str) -> Result<Value, Error> {
@@ -109,13 +91,17 @@ impl Client {
         if !status.is_success() {
             return Err(refusal(self, Some(status.as_u16()), &collect(reply).await?));
         }
-        let reader = StreamReader::new(reply.into_data_stream().map_err(std::io::Error::other));
-        Ok(FramedRead::new(reader, LinesCodec::new_with_max_length(MAX_MESSAGE_BYTES)).map(|line| {
-            line.map_err(|error| match error {
-                LinesCodecError::MaxLineLengthExceeded => bad_backend("the engine sent an endless line"),
-                LinesCodecError::Io(error) => bad_backend(format!("the engine's stream broke off: {error}")),
-            })
-        }))
+        let reader = StreamReader::new(reply.map_err(std::io::Error::other));
+        Ok(FramedRead::with_capacity(reader, LinesCodec::new_with_max_length(MAX_MESSAGE_BYTES), 512).map(
+            |line| {
+                line.map_err(|error| match error {
+                    LinesCodecError::MaxLineLengthExceeded => bad_backend("the engine sent an endless line"),
+                    LinesCodecError::Io(error) => {
+                        bad_backend(format!("the engine's stream broke off: {error}"))
+                    }
+                })
+            },
+        ))
     }
 
     async fn send(
@@ -123,11 +109,11 @@ impl Client {
         path: &str,
         body: Option<&Value>,
         trace: Option<&Trace>,
-    ) -> Result<(StatusCode, Incoming), Error> {
+    ) -> Result<(StatusCode, Body), Error> {
         let mut request = Request::builder()
             .method(if body.is_some() { Method::POST } else { Method::GET })
             .uri(self.endpoint.locate(path))
-            .body(Full::new(body.and_then(|body| serde_json::to_vec(body).ok()).unwrap_or_default().into()))
+            .body(())
             .map_err(|_| bad_backend("the model's name cannot be part of a URL"))?;
         *request.headers_mut() = self.endpoint.headers.clone();
         let traced = trace.into_iter().flat_map(|trace| {
@@ -136,42 +122,28 @@ impl Client {
         for (name, value) in traced.filter_map(|(name, value)| Some((name, value?.try_into().ok()?))) {
             request.headers_mut().insert(name, value);
         }
-        let response = self.http.request(request).await.map_err(|error| {
-            let kind = if error.is_connect() { ErrorKind::Unreachable } else { ErrorKind::BadBackend };
-            let cause = anyhow::Error::new(error).root_cause().to_string();
-            Error::new(kind, format!("the engine does not answer: {}", self.endpoint.censor(&cause)))
-        })?;
-        Ok((response.status(), response.into_body()))
+        let failed = |kind, error: anyhow::Error| {
+            let cause = self.endpoint.censor(&error.root_cause().to_string());
+            Error::new(kind, format!("the engine does not answer: {cause}"))
+        };
+        let opened = self.connections.open(request.uri()).await;
+        let connection = opened.map_err(|error| failed(ErrorKind::Unreachable, error))?;
+        let body = body.and_then(|body| serde_json::to_vec(body).ok()).unwrap_or_default();
+        let reply = self.connections.exchange(connection, request, &body).await;
+        reply.map_err(|error| failed(ErrorKind::BadBackend, error))
     }
 }
 
-#[derive(Clone)]
-struct Resolver(Option<SocketAddr>);
-
-impl tower::Service<Name> for Resolver {
-    type Response = std::vec::IntoIter<SocketAddr>;
-    type Error = std::io::Error;
-    type Future = BoxFuture<'static, std::io::Result<Self::Response>>;
-
-    fn poll_ready(&mut self, _: &mut Context) -> Poll<std::io::Result<()>> {
-        Poll::Ready(Ok(()))
+async fn collect(mut body: Body) -> Result<Bytes, Error> {
+    let (mut whole, unread) =
+        (Vec::new(), |cause: String| bad_backend(format!("cannot read the engine's reply: {cause}")));
+    while let Some(part) = body.try_next().await.map_err(|error| unread(error.to_string()))? {
+        whole.extend_from_slice(&part);
+        if whole.len() > MAX_MESSAGE_BYTES {
+            return Err(unread(format!("it is over the limit of {MAX_MESSAGE_BYTES} bytes")));
+        }
     }
-
-    fn call(&mut self, name: Name) -> Self::Future {
-        let pinned = self.0;
-        Box::pin(async move {
-            let found = match pinned {
-                Some(address) => vec![address],
-                None => tokio::net::lookup_host((name.as_str(), 0)).await?.collect(),
-            };
-            Ok(found.into_iter())
-        })
-    }
-}
-
-async fn collect(body: Incoming) -> Result<Bytes, Error> {
-    let collected = Limited::new(body, MAX_MESSAGE_BYTES).collect().await;
-    Ok(collected.map_err(|error| bad_backend(format!("cannot read the engine's reply: {error}")))?.to_bytes())
+    Ok(whole.into())
 }
 
 pub(crate) fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T, Error> {

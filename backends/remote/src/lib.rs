@@ -3,6 +3,7 @@
 
 mod body;
 mod client;
+mod connections;
 mod dialect;
 mod encode;
 mod endpoint;

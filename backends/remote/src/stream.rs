@@ -13,6 +13,8 @@ use crate::refusal::{bad_backend, broken_text, is_refusal, refusal, unexpected};
 
 /// How long the counts may take that some engines send after the finish reason.
 const TRAILER: Duration = Duration::from_secs(2);
+/// How long the end of the HTTP body may follow the last event, if the connection is to be kept.
+const CLOSING: Duration = Duration::from_millis(5);
 /// Of one choice: millions of tokens.
 const MAX_TEXT_BYTES: usize = 64 << 20;
 
@@ -118,13 +120,16 @@ pub(crate) async fn outputs(
         let last = loop {
             let before = counts;
             counts = newer(chunk.counts, counts);
-            // The caller stops reading at an end token, so the counts go before it. Reading to the end
-            // also keeps the connection.
+            // The caller stops reading at an end token, so the counts go before it.
             if chunk.finish.is_some() {
                 let deadline = Instant::now() + TRAILER;
                 while let Ok(Ok(Some(trailer))) = timeout_at(deadline, reader.next()).await {
                     counts = newer(trailer.counts, counts);
                 }
+                let deadline = Instant::now() + CLOSING;
+                while let Ok(Some(Ok(line))) = timeout_at(deadline, reader.lines.next()).await
+                    && line.is_empty()
+                {}
             }
             if counts != before {
                 yield Output::Counted(counts);

@@ -147,6 +147,8 @@ impl Shortlist {
         let members = targets.flat_map(|target| target.pool.members().unwrap_or_default().to_vec());
         let mut offers = Vec::from_iter(members.filter_map(|member| member.offer().ok()));
         offers.dedup();
+        // A draft is large, and an open stream seldom needs a second.
+        self.drafts.reserve_exact(1);
         self.drafts.push((model.clone(), Draft::new(model.clone(), self.request.clone(), &offers).await?));
         Ok(self.drafts.len() - 1)
     }

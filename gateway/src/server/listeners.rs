@@ -23,7 +23,7 @@ use tokio::time::{sleep, timeout};
 use super::session::{Connection, KEEP_ALIVE};
 use super::{App, Scope};
 
-/// Pingora's own 64 KiB would be most of what an open stream costs. Larger reads and writes bypass them.
+/// For writes; larger ones bypass it. Reads have none, since pingora's 64 KiB would double what a stream costs.
 const BUFFER_BYTES: usize = 2048;
 /// A stop waits so long for the first request of a connection that has just been accepted.
 const NEWCOMER: Duration = Duration::from_secs(1);
@@ -65,8 +65,8 @@ impl Listeners {
         self.sockets.add(format!("{role}{address}"), socket);
         self.claimed.insert(format!("{role}{address}"));
 
-        let mut endpoint = ListenerConfig::tcp(address.to_string())
-            .l4_buffer(L4BufferSettings::new(BUFFER_BYTES, BUFFER_BYTES));
+        let mut endpoint =
+            ListenerConfig::tcp(address.to_string()).l4_buffer(L4BufferSettings::new(0, BUFFER_BYTES));
         if scope == Scope::Everything && self.app.certificate.get().is_some() {
             let mut tls = TlsSettings::intermediate("", "")?;
             tls.set_cert_resolver(self.app.certificate.clone());

@@ -64,18 +64,17 @@ impl HttpServerApp for Connection {
         let _ = self.is_h2.set(session.is_http2());
         tokio::select! {
             biased;
-            _ = open.wait_for(|is_cut| *is_cut) => None,
-            reused = self.exchange(session, stopping) => reused,
+            _ = open.wait_for(|is_cut| *is_cut) => return None,
+            answered = self.exchange(&mut session, stopping) => answered?,
         }
+        let settings = HttpPersistentSettings::for_session(&session);
+        // On the heap, since it holds several copies of the session, which every open stream would have room for.
+        Some(ReusedHttpStream::from_reusable_stream(Box::pin(session.finish()).await.ok()??, settings))
     }
 }
 
 impl Connection {
-    async fn exchange(
-        &self,
-        mut session: ServerSession,
-        stopping: &ShutdownWatch,
-    ) -> Option<ReusedHttpStream> {
+    async fn exchange(&self, session: &mut ServerSession, stopping: &ShutdownWatch) -> Option<()> {
         let edition = self.app.edition();
         let keep_alive = session.get_keepalive().filter(|_| !*stopping.borrow());
         session.set_keepalive(keep_alive.map(|_| KEEP_ALIVE.as_secs()));
@@ -83,7 +82,7 @@ impl Connection {
         session.set_total_drain_timeout(Some(DRAIN_TIMEOUT));
 
         let id = format!("{:032x}", fastrand::u128(..));
-        let answer = self.answer(&edition, &mut session, &id).await?;
+        let answer = self.answer(&edition, session, &id).await?;
         let mut response =
             answer.unwrap_or_else(|error| Family::of(session.req_header().uri.path()).refusal(&error));
         if let Some(origin) = edition.cors.allowed_origin(&session.req_header().headers) {
@@ -95,11 +94,8 @@ impl Connection {
         }
         let request = session.req_header();
         tracing::debug!(id, method = %request.method, path = ?request.uri.path(), status = response.status.as_u16());
-        write(&mut session, response.with("x-request-id", id)).await?;
-
-        session.drain_request_body().await.ok()?;
-        let settings = HttpPersistentSettings::for_session(&session);
-        Some(ReusedHttpStream::from_reusable_stream(session.finish().await.ok()??, settings))
+        write(session, response.with("x-request-id", id)).await?;
+        session.drain_request_body().await.ok()
     }
 
     /// `None` if the client has left, which cancels the work.
