@@ -5,7 +5,7 @@ use crate::cpu::simd::prefetch;
 const LINE: usize = 64;
 const PIECE: usize = 4 * LINE;
 const PAGE: usize = 4096;
-/// A processor follows one stream in each page, and reads memory faster when it has several.
+/// Intel's processors follow one stream in each page, and read memory faster when they have several.
 const PAGES: usize = 4;
 const WINDOW: usize = PAGES * PAGE;
 /// For a matrix so small that a window past a thread's share would be a waste.
@@ -21,10 +21,8 @@ pub(super) struct Fetcher {
 
 impl Fetcher {
     pub(super) fn new(weights: &[u32], matrix_bytes: usize) -> Self {
-        static SMALL: std::sync::LazyLock<usize> =
-            std::sync::LazyLock::new(|| std::env::var("SMALL").map_or(SMALL_BYTES, |x| x.parse().unwrap()));
         let start = weights.as_ptr().addr();
-        Self { next: start.next_multiple_of(PIECE), end: start, is_small: matrix_bytes < *SMALL }
+        Self { next: start.next_multiple_of(PIECE), end: start, is_small: matrix_bytes < SMALL_BYTES }
     }
 
     /// So many more bytes are about to be used.
