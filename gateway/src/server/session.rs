@@ -82,7 +82,8 @@ impl Connection {
         session.set_total_drain_timeout(Some(DRAIN_TIMEOUT));
 
         let id = format!("{:032x}", fastrand::u128(..));
-        let answer = self.answer(&edition, session, &id).await?;
+        // On the heap, so that a stream does not keep all that it took to begin it.
+        let answer = Box::pin(self.answer(&edition, session, &id)).await?;
         let mut response =
             answer.unwrap_or_else(|error| Family::of(session.req_header().uri.path()).refusal(&error));
         if let Some(origin) = edition.cors.allowed_origin(&session.req_header().headers) {
@@ -127,11 +128,9 @@ impl Connection {
             Ok(body) => body,
             Err(error) => return Some(Err(error)),
         };
-        // On the heap, so that a stream does not keep all that it took to begin it.
-        let response = Box::pin(self.app.respond(route, call));
         tokio::select! {
             biased;
-            response = response => Some(response),
+            response = self.app.respond(route, call) => Some(response),
             _ = session.read_body_or_idle(true) => None,
         }
     }

@@ -141,7 +141,7 @@ impl<S: Ints, const F: usize, const P: usize> Group<S, F, P> {
                 dots[r] = [S::word(x[r].terms[self.index]); P];
             }
         }
-        if S::DOT_BYTES {
+        if S::DOT_BYTES || Self::CENTRED {
             for quad in 0..Self::QUADS {
                 for r in 0..R {
                     let codes = S::word(x[r].codes[self.index * Self::QUADS + quad]);

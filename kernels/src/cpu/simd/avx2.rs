@@ -91,6 +91,7 @@ macro_rules! words {
 
 impl<const VNNI: bool> Ints for Avx2<VNNI> {
     const DOT_BYTES: bool = VNNI;
+    const SIGNED_BYTES: bool = !VNNI;
 
     binary!(and _mm256_and_ps, xor _mm256_xor_ps);
 
@@ -137,8 +138,12 @@ impl<const VNNI: bool> Ints for Avx2<VNNI> {
     }
     #[inline(always)]
     fn dot_bytes(self, a: Self, b: Self) -> Self {
-        assert!(VNNI);
-        words!(sum = self, a = a, b = b => _mm256_dpbusd_avx_epi32(sum, a, b))
+        if VNNI {
+            return words!(sum = self, a = a, b = b => _mm256_dpbusd_avx_epi32(sum, a, b));
+        }
+        // With the signs moved over to `b`, which is never -128, no pair saturates.
+        let pairs = words!(a = a, b = b => _mm256_maddubs_epi16(_mm256_abs_epi8(a), _mm256_sign_epi8(b, a)));
+        self.dot_shorts(pairs, Self::word(0x0001_0001))
     }
     #[inline(always)]
     fn add_byte_pairs(self, a: Self, b: Self) -> Self {

@@ -4,9 +4,9 @@ use super::{LANES, Simd};
 
 /// Values of such a type are only made inside [`with_integers!`].
 pub(in crate::cpu) trait Ints: Simd {
-    /// Whether [`Ints::dot_bytes`] exists. Otherwise [`Ints::add_byte_pairs`] does.
+    /// Whether [`Ints::dot_bytes`] is one instruction. Otherwise [`Ints::add_byte_pairs`] exists.
     const DOT_BYTES: bool;
-    /// Whether [`Ints::dot_bytes`] takes its first bytes as signed too.
+    /// Whether [`Ints::dot_bytes`] exists, and takes its first bytes as signed too.
     const SIGNED_BYTES: bool = false;
 
     fn and(self, other: Self) -> Self;
