@@ -69,7 +69,7 @@ impl Isa {
     }
 }
 
-fn is_amd() -> bool {
+pub(super) fn is_amd() -> bool {
     #[cfg(target_arch = "x86_64")]
     return std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth";
     #[cfg(not(target_arch = "x86_64"))]

@@ -48,8 +48,9 @@ impl Sqlite {
             );
             std::thread::sleep(Duration::from_millis(10));
         }
-        // Batches rewrite the same pages of totals, so a longer log is less to copy back.
-        writer.execute_batch("PRAGMA cache_size = -32768; PRAGMA wal_autocheckpoint = 8000; PRAGMA journal_size_limit = 67108864")?;
+        // Batches rewrite the same pages of totals, so a longer log is less to copy back. Records fill the
+        // cache, of 8 MiB, whatever its size.
+        writer.execute_batch("PRAGMA cache_size = -8192; PRAGMA wal_autocheckpoint = 8000; PRAGMA journal_size_limit = 67108864")?;
         Ok(Self([worker(connect()?)?, worker(writer)?, worker(connect()?)?]))
     }
 

@@ -1,5 +1,8 @@
 //! Asks for weights ahead of their use, a little at a time: a burst of prefetches would stall the arithmetic.
 
+use std::sync::LazyLock;
+
+use crate::cpu::isa::is_amd;
 use crate::cpu::simd::prefetch;
 
 const LINE: usize = 64;
@@ -8,7 +11,8 @@ const PAGE: usize = 4096;
 /// Intel's processors follow one stream in each page, and read memory faster when they have several.
 const PAGES: usize = 4;
 const WINDOW: usize = PAGES * PAGE;
-/// For a matrix so small that a window past a thread's share would be a waste.
+/// Weights are fetched in order, so far ahead, on AMD's, which are a tenth faster that way; and for a matrix so
+/// small that a window past a thread's share would be a waste.
 const NEAR: usize = 3072;
 const SMALL_BYTES: usize = 2 << 20;
 
@@ -16,13 +20,18 @@ pub(super) struct Fetcher {
     /// Addresses of the weights in use. What is fetched for each lies ahead of it.
     next: usize,
     end: usize,
-    is_small: bool,
+    in_order: bool,
 }
 
 impl Fetcher {
     pub(super) fn new(weights: &[u32], matrix_bytes: usize) -> Self {
+        static IS_AMD: LazyLock<bool> = LazyLock::new(is_amd);
         let start = weights.as_ptr().addr();
-        Self { next: start.next_multiple_of(PIECE), end: start, is_small: matrix_bytes < SMALL_BYTES }
+        Self {
+            next: start.next_multiple_of(PIECE),
+            end: start,
+            in_order: *IS_AMD || matrix_bytes < SMALL_BYTES,
+        }
     }
 
     /// So many more bytes are about to be used.
@@ -39,7 +48,7 @@ impl Fetcher {
             return false;
         }
         let interleaved = (at / WINDOW + 1) * WINDOW + piece % PAGES * PAGE + piece / PAGES * PIECE;
-        let ahead = if self.is_small { at + NEAR } else { interleaved };
+        let ahead = if self.in_order { at + NEAR } else { interleaved };
         for line in 0..PIECE / LINE {
             prefetch(std::ptr::without_provenance::<u8>(ahead + line * LINE));
         }
