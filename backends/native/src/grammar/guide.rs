@@ -9,7 +9,7 @@ use roundhouse_api::Grammar;
 use roundhouse_engine::{Guide, Standing};
 use serde_json::{Value, json};
 
-use super::digits::Digits;
+use super::reins::Position;
 use super::schema;
 use super::tokens::Tokens;
 
@@ -38,7 +38,7 @@ impl Compiler {
 
     pub(super) fn compile(&self, grammar: &Grammar) -> Result<Place, String> {
         let regex = |source: &str| TopLevelGrammar::from_regex(&format!("(?:{source})"));
-        let digits = matches!(grammar, Grammar::Object | Grammar::Schema(_)).then(Digits::default);
+        let position = matches!(grammar, Grammar::Object | Grammar::Schema(_)).then(Position::default);
         let grammar = match grammar {
             Grammar::Object => json_of(json!({"type": "object"})),
             Grammar::Schema(given) => json_of(schema::survey(given).map(|()| schema::tidied(given))?),
@@ -54,7 +54,7 @@ impl Compiler {
             let begun = first.and_then(|first| matcher.clone().consume_token(first as u32));
             begun.map_err(|error| format!("no text can begin it ({})", cause(error)))?;
         }
-        Ok(Place { matcher, digits, tokens: self.tokens.clone() })
+        Ok(Place { matcher, position, tokens: self.tokens.clone() })
     }
 }
 
@@ -82,14 +82,14 @@ fn cause(error: anyhow::Error) -> String {
 pub(super) struct Place {
     matcher: Matcher,
     /// If the text is JSON.
-    digits: Option<Digits>,
+    position: Option<Position>,
     tokens: Arc<Tokens>,
 }
 
 impl Place {
     /// A copy that shares no automaton, so that one job can neither fill nor lock another's.
     pub(super) fn apart(&self) -> Self {
-        Self { matcher: self.matcher.deep_clone(), digits: self.digits, tokens: self.tokens.clone() }
+        Self { matcher: self.matcher.deep_clone(), position: self.position, tokens: self.tokens.clone() }
     }
 
     fn standing(&mut self) -> Standing {
@@ -111,9 +111,9 @@ impl Guide for Place {
         if let Ok(allowed) = self.matcher.compute_mask() {
             let allowed = &allowed.as_slice()[..mask.len()];
             mask.copy_from_slice(allowed);
-            self.digits.inspect(|digits| digits.restrict(&self.tokens.numerals, mask));
-            // The schema may need more digits.
-            if standing == Standing::Open && mask.iter().all(|word| *word == 0) {
+            let has_way = self.position.is_none_or(|position| self.tokens.reins.restrict(position, mask));
+            // The schema may need more digits or levels.
+            if standing == Standing::Open && !has_way {
                 mask.copy_from_slice(allowed);
             }
             return standing;
@@ -128,7 +128,7 @@ impl Guide for Place {
 
     fn advance(&mut self, token: u32) -> Standing {
         let bytes = self.tokens.tok_trie().token(token).iter().copied();
-        self.digits = self.digits.map(|digits| bytes.fold(digits, Digits::after));
+        self.position = self.position.map(|position| bytes.fold(position, Position::after));
         self.matcher.consume_token(token).map_or(Standing::Stuck, |()| self.standing())
     }
 

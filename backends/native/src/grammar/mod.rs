@@ -1,7 +1,7 @@
 //! From a request's grammar to a guide for the engine: compiled once, and on threads of its own.
 
-mod digits;
 mod guide;
+mod reins;
 mod schema;
 #[cfg(test)]
 mod tests;

@@ -154,6 +154,28 @@ fn a_model_that_wants_only_digits_still_ends_its_value() {
     }
 }
 
+/// C18
+#[test]
+fn a_value_nests_32_deep_and_deeper_only_where_its_schema_needs_it() {
+    let bench = Bench::new();
+    let nested =
+        |open: &str, inner: &str, close: &str, depth| open.repeat(depth) + inner + &close.repeat(depth);
+    let link = json!({"properties": {"a": {"anyOf": [{"$ref": "#"}, {"type": "null"}]}}, "type": "object"});
+    let takes_links =
+        |depth| bench.takes(&Grammar::Schema(link.clone()), &nested("{\"a\": ", "null", "}", depth));
+    assert_eq!([32, 33].map(takes_links), [true, false]);
+
+    let any = Grammar::Schema(json!({}));
+    assert!(bench.takes(&any, &nested("[", "\"\\\"[{\"", "]", 32)));
+    assert!(bench.takes(&any, &nested("[", "[], [], 1", "]", 31)));
+    assert!(!bench.takes(&any, &nested("[", "\"]]\", []", "]", 32)));
+
+    let deep = (0..40).fold(json!({}), |inner, _| json!({"type": "array", "items": inner, "minItems": 1}));
+    let takes_lists = |depth| bench.takes(&Grammar::Schema(deep.clone()), &nested("[", "1", "]", depth));
+    assert_eq!([40, 41].map(takes_lists), [true, false]);
+    assert!(bench.takes(&Grammar::Regex(r"\[*".into()), &"[".repeat(40)));
+}
+
 /// A13, C17
 #[test]
 fn what_cannot_be_enforced_is_refused_with_its_cause() {

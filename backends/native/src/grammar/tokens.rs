@@ -5,6 +5,8 @@ use std::sync::{Arc, Weak};
 use llguidance::toktrie::{INVALID_TOKEN, TokRxInfo, TokTrie, TokenizerEnv};
 use roundhouse_api::Vocabulary;
 
+use super::reins::Reins;
+
 /// The trie has no room for longer tokens.
 const LONGEST_TOKEN: usize = 1000;
 /// Text that a grammar dictates is tokenized again at each step, so more than this is done the quick way.
@@ -13,8 +15,7 @@ const LONGEST_DICTATION: usize = 1024;
 pub(super) struct Tokens {
     trie: TokTrie,
     vocabulary: Weak<dyn Vocabulary>,
-    /// Each token that starts with digits, and how many.
-    pub(super) numerals: Vec<(u32, usize)>,
+    pub(super) reins: Reins,
 }
 
 impl Tokens {
@@ -25,12 +26,11 @@ impl Tokens {
         let spellings = vocabulary.spellings().into_iter();
         let mut words = Vec::from_iter(spellings.map(|bytes| bytes.filter(is_usable).unwrap_or_default()));
         words.resize(rows, Vec::new());
-        let digits = words.iter().map(|word| word.iter().take_while(|byte| byte.is_ascii_digit()).count());
         Self {
             // The end tokens differ from job to job, so the engine adds them to each mask.
             trie: TokTrie::from(&TokRxInfo::new(rows as u32, INVALID_TOKEN), &words),
             vocabulary: Arc::downgrade(vocabulary),
-            numerals: (0..).zip(digits).filter(|(_, digits)| *digits > 0).collect(),
+            reins: Reins::new(&words),
         }
     }
 }
