@@ -12,6 +12,7 @@ mod hardware;
 mod hub;
 mod launch;
 mod logs;
+mod memory;
 mod metrics;
 mod report;
 mod routing;
@@ -28,10 +29,6 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser};
 
 use crate::cli::{Cli, Command};
-
-/// A request makes hundreds of small allocations, which this allocator serves from lists of its thread's own.
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
     match run(Cli::parse()) {

@@ -36,6 +36,7 @@ pub use self::pool::{Opener, Pool, PoolSettings};
 pub use self::route::{Route, model_folders};
 use self::seats::Seats;
 use crate::config::Config;
+use crate::memory::leanly;
 
 /// The backend of a request's latest attempt.
 pub type Whereabouts = Arc<Mutex<Option<Arc<str>>>>;
@@ -81,17 +82,6 @@ impl Router {
             };
             folders.extend(folder.map(|folder| (name.clone(), folder)));
         }
-        let base = config.folder.clone();
-        // One after the other, so that each sees the memory that the others have left.
-        let opened = spawn_blocking(move || {
-            let open = drivers.into_iter().map(|(name, driver, folder)| {
-                Ok((
-                    driver.open(&base, folder.as_deref()).with_context(|| format!("backend `{name}`"))?,
-                    name,
-                ))
-            });
-            open.collect::<Result<Vec<_>>>()
-        });
         let (mut routes, mut models) = (BTreeMap::new(), BTreeMap::new());
         for (name, entry) in config.models.iter().map(|(name, entry)| (name, entry.get_ref())) {
             let is_intact = entry.all_backends().all(|backend| pools.contains_key(backend.get_ref()));
@@ -102,6 +92,15 @@ impl Router {
             let loaded = route::load_models(config, entry, &folders).await;
             models.insert(name, loaded.with_context(|| format!("model `{name}`"))?);
         }
+        let base = config.folder.clone();
+        // After the tokenizers and one after the other, so that each sees the memory that the others have left.
+        let opened = spawn_blocking(move || {
+            let open = drivers.into_iter().map(|(name, driver, folder)| {
+                let opened = leanly(|| driver.open(&base, folder.as_deref()));
+                Ok((opened.with_context(|| format!("backend `{name}`"))?, name))
+            });
+            open.collect::<Result<Vec<_>>>()
+        });
 
         let lasting = old.map(|old| (old.counters.clone(), old.seats.clone(), old.changed.clone()));
         let (counters, seats, changed) =

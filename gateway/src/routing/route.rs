@@ -17,6 +17,7 @@ use super::canary::Canary;
 use crate::config::{Config, ModelEntry};
 use crate::drivers::load_model;
 use crate::hub::Source;
+use crate::memory::leanly;
 
 pub struct Route {
     /// Those that share the load.
@@ -75,7 +76,7 @@ pub(super) async fn load_models(
         let identity = folder.map(|folder| folder.canonicalize()).transpose()?;
         if !loaded.contains_key(&identity) {
             let (folder, settings) = (folder.cloned(), entry.settings(&config.folder));
-            let model = spawn_blocking(move || load_model(folder.as_deref(), settings)).await??;
+            let model = spawn_blocking(move || leanly(|| load_model(folder.as_deref(), settings))).await??;
             loaded.insert(identity.clone(), Arc::new(model));
         }
         models.insert(name.clone(), loaded[&identity].clone());
