@@ -88,13 +88,7 @@ impl Writer<'_> {
             Input::Text(text) => self.set(&mut body, "prompt", json!(text)),
             Input::Chat(chat) => self.set(&mut body, "messages", chat.messages.iter().map(message).collect()),
         }
-        // A forwarded field cannot replace one of ours.
-        for (name, value) in self.job.forwarded.iter() {
-            let place = if form.nest.is_empty() { &mut body[name] } else { &mut body[form.nest][name] };
-            if place.is_null() {
-                *place = value.clone();
-            }
-        }
+        forward(&self.job.forwarded, &mut body, form.nest);
         (form.finish)(self.job, &mut body);
         Ok(body)
     }
@@ -209,6 +203,16 @@ impl Writer<'_> {
             want("chat_template_kwargs", json!(variables), Some("chat_template_kwargs"));
         }
         Ok(all)
+    }
+}
+
+/// Into `nest`, if it names a field. A forwarded field cannot replace one of ours.
+pub(crate) fn forward(fields: &Map<String, Value>, body: &mut Value, nest: &str) {
+    for (name, value) in fields {
+        let place = if nest.is_empty() { &mut body[name] } else { &mut body[nest][name] };
+        if place.is_null() {
+            *place = value.clone();
+        }
     }
 }
 

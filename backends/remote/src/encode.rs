@@ -4,6 +4,7 @@ use roundhouse_api::{Encoding, Error, Passage, Vectors};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::body::forward;
 use crate::client::{Client, parse};
 use crate::refusal::{refusal, unexpected};
 
@@ -75,11 +76,7 @@ async fn batch(client: &Client, job: &Encoding, passages: &[Passage]) -> Result<
     if reranker == Some(Reranker::AskedForLogits) {
         body["use_activation"] = false.into();
     }
-    for (name, value) in &job.forwarded {
-        if body[name].is_null() {
-            body[name] = value.clone();
-        }
-    }
+    forward(&job.forwarded, &mut body, "");
 
     let (status, reply) = client.work(path, &body, job.trace.as_deref()).await?;
     let reply = match status.as_u16() {

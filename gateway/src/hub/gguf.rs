@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 
 /// Without a tag, the first of these that there is.
-pub(super) const PREFERRED: [&str; 3] = ["Q4_K_M", "Q4_0", "Q8_0"];
+const PREFERRED: [&str; 3] = ["Q4_K_M", "Q4_0", "Q8_0"];
 const SEPARATORS: [char; 3] = ['-', '.', '_'];
 
 /// A file's name without its extension or the number of its part, and how many parts there are.
