@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use crate::cpu::isa::is_amd;
+use crate::cpu::isa::{Isa, is_amd};
 use crate::cpu::simd::prefetch;
 
 const LINE: usize = 64;
@@ -14,23 +14,27 @@ const WINDOW: usize = PAGES * PAGE;
 /// Weights are fetched in order, so far ahead, on AMD's, which are a tenth faster that way; and for a matrix so
 /// small that a window past a thread's share would be a waste.
 const NEAR: usize = 3072;
+/// Zen 5's cores read twice as fast as Zen 3's, so more has to be on its way.
+const FAR: usize = 8192;
 const SMALL_BYTES: usize = 2 << 20;
 
 pub(super) struct Fetcher {
     /// Addresses of the weights in use. What is fetched for each lies ahead of it.
     next: usize,
     end: usize,
-    in_order: bool,
+    /// How far ahead, if they are fetched in order.
+    distance: Option<usize>,
 }
 
 impl Fetcher {
     pub(super) fn new(weights: &[u32], matrix_bytes: usize) -> Self {
-        static IS_AMD: LazyLock<bool> = LazyLock::new(is_amd);
+        static ON_AMD: LazyLock<Option<usize>> =
+            LazyLock::new(|| is_amd().then(|| if Isa::Avx512.is_available() { FAR } else { NEAR }));
         let start = weights.as_ptr().addr();
         Self {
             next: start.next_multiple_of(PIECE),
             end: start,
-            in_order: *IS_AMD || matrix_bytes < SMALL_BYTES,
+            distance: ON_AMD.or((matrix_bytes < SMALL_BYTES).then_some(NEAR)),
         }
     }
 
@@ -48,7 +52,7 @@ impl Fetcher {
             return false;
         }
         let interleaved = (at / WINDOW + 1) * WINDOW + piece % PAGES * PAGE + piece / PAGES * PIECE;
-        let ahead = if self.in_order { at + NEAR } else { interleaved };
+        let ahead = self.distance.map_or(interleaved, |distance| at + distance);
         for line in 0..PIECE / LINE {
             prefetch(std::ptr::without_provenance::<u8>(ahead + line * LINE));
         }
