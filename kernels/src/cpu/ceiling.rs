@@ -17,7 +17,7 @@ impl Cpu {
         });
     }
 
-    /// Does `operations` multiplications and additions in registers, on all threads.
+    /// Does `operations` multiplications and additions in registers, on all threads, as for bfloat16 weights.
     pub fn only_multiply(&mut self, operations: usize) {
         let (isa, share) = (self.isa, operations / self.pool.threads());
         self.pool.run(self.pool.threads(), |range, _| multiply(isa, share * range.len()));
@@ -49,9 +49,9 @@ vectorised! {
 vectorised! {
     fn multiply<S>(operations: usize) {
         let (mut sums, factor) = (black_box([S::splat(1.0); 12]), black_box(S::splat(1e-9)));
-        for _ in 0..operations / (2 * LANES * tile_rows::<S>()) {
+        for _ in 0..operations / (2 * LANES * tile_rows::<S>() * (1 + usize::from(S::DOT_BF16))) {
             for sum in &mut sums[..tile_rows::<S>()] {
-                *sum = sum.fma(factor, factor);
+                *sum = if S::DOT_BF16 { sum.dot_bf16(factor, factor) } else { sum.fma(factor, factor) };
             }
         }
         black_box(sums);
