@@ -3,9 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use futures::future::BoxFuture;
-use futures::stream::{self, FuturesUnordered};
-use futures::{FutureExt, StreamExt};
+use futures::{FutureExt, StreamExt, stream};
 use roundhouse_api::{
     Ask, Backend, Error, ErrorKind, Event, FinishReason, Offer, Output, Outputs, Request, Usage,
 };
@@ -16,6 +14,7 @@ use crate::demands::Demands;
 use crate::passages::Passages;
 use crate::plan::Job;
 use crate::reading::{Forms, off_thread};
+use crate::running::Running;
 use crate::{Model, Plan};
 
 pub struct Draft {
@@ -41,7 +40,7 @@ pub struct Draft {
 pub struct Work {
     backend: Arc<dyn Backend>,
     waiting: VecDeque<Job>,
-    running: FuturesUnordered<BoxFuture<'static, (Box<Run>, Step)>>,
+    running: Running<(Box<Run>, Step)>,
 }
 
 enum Step {
@@ -102,7 +101,7 @@ impl Draft {
             let events = crate::passages::encode(&*backend, encoding, plan.prompt_tokens).await?;
             self.ready.extend(events);
         }
-        let mut work = Work { backend, waiting: plan.jobs.clone().into(), running: FuturesUnordered::new() };
+        let mut work = Work { backend, waiting: plan.jobs.clone().into(), running: Running::new() };
         (0..lanes).for_each(|_| self.open_next(&mut work));
         // An engine with few slots accepts later choices only as earlier ones end. So this waits for
         // the first, and takes the answers that are in by then.

@@ -23,6 +23,7 @@ mod passages;
 mod plan;
 mod reading;
 mod resume;
+mod running;
 mod shield;
 mod stops;
 mod syntax;
