@@ -7,7 +7,7 @@ use async_stream::stream;
 use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt};
 use roundhouse_api::{Error, ErrorKind, Event, Events, FinishReason, Reply, Request};
-use tower::{Layer, Service};
+use tower::{Layer, Service, ServiceExt};
 
 pub trait Policy: Send + Sync + 'static {
     type Permit: Permit;
@@ -48,42 +48,39 @@ impl<P, S> Layer<S> for PolicyLayer<P> {
     type Service = Enforce<P, S>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        Enforce { policy: self.0.clone(), inner }
+        Enforce(Arc::new((self.0.clone(), inner)))
     }
 }
 
-pub struct Enforce<P, S> {
-    policy: Arc<P>,
-    inner: S,
-}
+/// Each request clones it, which would otherwise clone all the layers below.
+pub struct Enforce<P, S>(Arc<(Arc<P>, S)>);
 
-impl<P, S: Clone> Clone for Enforce<P, S> {
+impl<P, S> Clone for Enforce<P, S> {
     fn clone(&self) -> Self {
-        Self { policy: self.policy.clone(), inner: self.inner.clone() }
+        Self(self.0.clone())
     }
 }
 
 impl<P: Policy, S> Service<Request> for Enforce<P, S>
 where
-    S: Service<Request, Response = Reply, Error = Error, Future: Send> + Clone + Send + 'static,
+    S: Service<Request, Response = Reply, Error = Error, Future: Send> + Clone + Send + Sync + 'static,
 {
     type Response = Reply;
     type Error = Error;
     type Future = BoxFuture<'static, Result<Reply, Error>>;
 
-    fn poll_ready(&mut self, context: &mut Context) -> Poll<Result<(), Error>> {
-        self.inner.poll_ready(context)
+    /// The inner service is waited for once a request is admitted.
+    fn poll_ready(&mut self, _: &mut Context) -> Poll<Result<(), Error>> {
+        Poll::Ready(Ok(()))
     }
 
     fn call(&mut self, mut request: Request) -> Self::Future {
-        // The service that was found ready is the one to call.
-        let spare = self.clone();
-        let Self { policy, mut inner } = std::mem::replace(self, spare);
+        let shared = self.0.clone();
         async move {
-            let Some(mut permit) = policy.admit(&mut request).await? else {
-                return inner.call(request).await;
-            };
-            let choices = request.prompts.len() * request.n;
+            let (policy, mut inner) = (&shared.0, shared.1.clone());
+            let permit = policy.admit(&mut request).await?;
+            let (inner, choices) = (inner.ready().await?, request.prompts.len() * request.n);
+            let Some(mut permit) = permit else { return inner.call(request).await };
             match inner.call(request).await {
                 Ok(reply) => {
                     permit.accepted(&reply);

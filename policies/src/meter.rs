@@ -1,6 +1,8 @@
 //! Counts requests and tokens, however a reply ends. It sits behind [`crate::Access`], so that its
 //! labels are names from the config.
 
+use std::borrow::Cow;
+use std::sync::Arc;
 use std::time::Instant;
 
 use prometheus_client::metrics::counter::Counter;
@@ -12,10 +14,11 @@ use roundhouse_api::{Error, ErrorKind, Event, Request, Usage};
 
 use crate::{Flow, Permit, Policy};
 
-type Labels<const N: usize> = [(&'static str, String); N];
+type Labels<const N: usize> = [(&'static str, Cow<'static, str>); N];
 
-#[derive(Clone)]
-pub struct Meter {
+pub struct Meter(Arc<Families>);
+
+struct Families {
     requests: Family<Labels<3>, Counter>,
     tokens: Family<Labels<3>, Counter>,
     in_flight: Family<Labels<2>, Gauge>,
@@ -24,7 +27,7 @@ pub struct Meter {
 
 impl Meter {
     pub fn new(registry: &mut Registry) -> Self {
-        let meter = Self {
+        let meter = Families {
             requests: Family::default(),
             tokens: Family::default(),
             in_flight: Family::default(),
@@ -42,7 +45,7 @@ impl Meter {
             "From admission to the first token",
             meter.first_token.clone(),
         );
-        meter
+        Self(meter.into())
     }
 }
 
@@ -50,10 +53,11 @@ impl Policy for Meter {
     type Permit = Reading;
 
     async fn admit(&self, request: &mut Request) -> Result<Option<Reading>, Error> {
-        let labels = [("tenant", request.caller.tenant.to_string()), ("model", request.model.clone())];
-        self.in_flight.get_or_create(&labels).inc();
+        let labels =
+            [("tenant", request.caller.tenant.to_string().into()), ("model", request.model.clone().into())];
+        self.0.in_flight.get_or_create(&labels).inc();
         Ok(Some(Reading {
-            meter: self.clone(),
+            meter: self.0.clone(),
             labels,
             admitted: Some(Instant::now()),
             usage: Usage::default(),
@@ -63,7 +67,7 @@ impl Policy for Meter {
 }
 
 pub struct Reading {
-    meter: Meter,
+    meter: Arc<Families>,
     labels: Labels<2>,
     /// Until the first token.
     admitted: Option<Instant>,
@@ -101,15 +105,17 @@ pub(crate) fn outcome(error: Option<&Error>) -> &'static str {
 impl Drop for Reading {
     fn drop(&mut self) {
         let Self { meter, labels, usage, .. } = &*self;
-        let with = |name, value: &str| [labels[0].clone(), labels[1].clone(), (name, value.to_owned())];
+        let mut three = [labels[0].clone(), labels[1].clone(), Default::default()];
         for (kind, count) in [
             ("prompt", usage.prompt_tokens),
             ("cached", usage.cached_tokens),
             ("output", usage.output_tokens),
         ] {
-            meter.tokens.get_or_create(&with("kind", kind)).inc_by(count as u64);
+            three[2] = ("kind", kind.into());
+            meter.tokens.get_or_create(&three).inc_by(count as u64);
         }
-        meter.requests.get_or_create(&with("outcome", self.outcome)).inc();
+        three[2] = ("outcome", self.outcome.into());
+        meter.requests.get_or_create(&three).inc();
         meter.in_flight.get_or_create(labels).dec();
     }
 }

@@ -26,7 +26,7 @@ pub struct Rate {
 }
 
 /// One limit: its name in the store, its size, and whose it is, as a message says it.
-struct Limit(String, i64, &'static str);
+struct Limit(Arc<str>, i64, &'static str);
 
 struct Admission {
     lease: Arc<Lease>,
@@ -55,7 +55,7 @@ impl Policy for Rate {
                 let size = size(*rates)?.get().into();
                 // The length keeps two tenants' names apart, whatever they contain.
                 Some(Limit(
-                    format!("{what}:{scope}:{}:{}:{name}", tenant.name.len(), tenant.name),
+                    format!("{what}:{scope}:{}:{}:{name}", tenant.name.len(), tenant.name).into(),
                     size,
                     whose,
                 ))

@@ -1,8 +1,8 @@
 //! What this process has spent for each tenant, and what the ledger says that others have.
 
-use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 
+use foldhash::{HashMap, HashSet};
 use roundhouse_api::Error;
 
 use crate::limits::claim::{Claim, Counter, Own};
@@ -30,7 +30,7 @@ impl Period {
 pub(super) struct Line {
     pub(super) setting: &'static str,
     pub(super) period: Period,
-    pub(super) name: String,
+    pub(super) name: Arc<str>,
     pub(super) limit: i64,
     is_money: bool,
 }
@@ -46,7 +46,7 @@ impl Line {
             ("cost_per_day", day, budget.cost_per_day.map(|limit| limit.0), true),
         ];
         Vec::from_iter(lines.into_iter().filter_map(|(setting, period, limit, is_money)| {
-            let name = |_| format!("{setting}:{}:{tenant}", period.days().0);
+            let name = |_| format!("{setting}:{}:{tenant}", period.days().0).into();
             Some(Self { setting, period, name: limit.map(name)?, limit: limit?, is_money })
         }))
     }
@@ -74,7 +74,7 @@ struct Books {
     /// The latest day that a request began on.
     today: Option<Day>,
     /// Budgets that have been logged as spent today.
-    reported: HashSet<String>,
+    reported: HashSet<Arc<str>>,
 }
 
 /// A period's figures are kept for this many days after it, for the replies that outlast it.

@@ -2,7 +2,7 @@
 
 mod writer;
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
@@ -32,7 +32,7 @@ pub struct Ledger {
 
 #[derive(Default)]
 struct Pending {
-    open: HashMap<u64, Arc<Mutex<Line>>>,
+    open: foldhash::HashMap<u64, Arc<Mutex<Line>>>,
     opened: u64,
     ended: VecDeque<Record>,
     totals: BTreeMap<TotalsKey, Totals>,

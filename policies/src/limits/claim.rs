@@ -3,6 +3,7 @@
 //! A claim states what a lease holds and what a process has spent as totals, never as increments, so
 //! one that is sent twice or overtaken counts once.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use roundhouse_api::Headroom;
@@ -30,7 +31,7 @@ pub(crate) struct Claim {
 #[derive(Clone, Default, Serialize)]
 pub(crate) struct Counter {
     #[serde(skip)]
-    pub(crate) name: String,
+    pub(crate) name: Arc<str>,
     pub(crate) limit: i64,
     /// The lease is to hold this much, and `each` more for each unit that it is granted.
     pub(crate) fixed: i64,
@@ -55,7 +56,7 @@ pub(crate) struct Own {
 #[derive(Clone, Serialize)]
 pub(crate) struct Bucket {
     #[serde(skip)]
-    pub(crate) name: String,
+    pub(crate) name: Arc<str>,
     pub(crate) limit: i64,
     /// The room that there must be.
     pub(crate) need: i64,

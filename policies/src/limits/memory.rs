@@ -1,7 +1,8 @@
 //! Limits in this process. `claim.lua` does the same in Redis.
 
-use std::collections::HashMap;
+use std::sync::Arc;
 
+use foldhash::HashMap;
 use tokio::time::Instant;
 
 use super::claim::{Answer, Claim, Counter, Level, Own, PARTS, SHARE, Verdict};
@@ -11,8 +12,8 @@ const SEED_LIFE_MS: i64 = 60_000;
 
 pub(crate) struct Memory {
     started: Instant,
-    counters: HashMap<String, Tally>,
-    buckets: HashMap<String, Fill>,
+    counters: HashMap<Arc<str>, Tally>,
+    buckets: HashMap<Arc<str>, Fill>,
 }
 
 #[derive(Default)]
@@ -34,7 +35,7 @@ struct Fill {
 
 impl Default for Memory {
     fn default() -> Self {
-        Self { started: Instant::now(), counters: HashMap::new(), buckets: HashMap::new() }
+        Self { started: Instant::now(), counters: HashMap::default(), buckets: HashMap::default() }
     }
 }
 

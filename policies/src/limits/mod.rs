@@ -5,7 +5,6 @@ mod lease;
 pub(crate) mod memory;
 pub(crate) mod redis;
 
-use std::collections::HashMap;
 use std::path::Path;
 use std::str::FromStr;
 use std::sync::atomic::AtomicU64;
@@ -13,6 +12,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use foldhash::HashMap;
 use futures::{StreamExt, stream};
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
@@ -62,7 +62,7 @@ pub struct Limits {
     /// With a shared store, this counts only while that is down.
     local: Mutex<Memory>,
     /// The spending that the shared store has missed, by counter.
-    unsent: Mutex<HashMap<String, Counter>>,
+    unsent: Mutex<HashMap<Arc<str>, Counter>>,
     leases: Mutex<HashMap<u64, Arc<Lease>>>,
     last_lease: AtomicU64,
     open_leases: Gauge,

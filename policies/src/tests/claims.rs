@@ -20,7 +20,7 @@ mod on_store_servers {
         let (mut memory, mut rng, mut verdicts) = (Memory::default(), fastrand::Rng::with_seed(1), [0; 3]);
         for step in 0..3000 {
             let counters = [1, 1_000_000_000_000].map(|scale| Counter {
-                name: format!("{scale}:{}", step / 300),
+                name: format!("{scale}:{}", step / 300).into(),
                 limit: 1000 * scale,
                 fixed: rng.i64(0..100) * scale,
                 each: rng.i64(0..4) * scale,
