@@ -1,7 +1,6 @@
 //! Reloads, upgrades and stops, under open streams.
 
 use std::io::BufReader;
-use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Barrier};
 
@@ -17,7 +16,7 @@ struct Heir(String);
 
 impl Heir {
     fn signal(&self, name: &str) {
-        Command::new("kill").args([name, &self.0]).output().unwrap();
+        kill(name, &self.0);
     }
 }
 

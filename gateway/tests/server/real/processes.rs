@@ -71,7 +71,7 @@ impl Process {
 /// This is `kill -9`, for Ollama's runner too.
 impl Drop for Process {
     fn drop(&mut self) {
-        let _ = Command::new("sh").args(["-c", &format!("kill -9 -{}", self.child.id())]).status();
+        crate::support::kill("-9", format!("-{}", self.child.id()));
         let _ = self.child.wait();
     }
 }

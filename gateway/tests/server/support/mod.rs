@@ -25,6 +25,12 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     }
 }
 
+/// Returns whether the signal was sent. It uses the shell's `kill`, since small systems have no other.
+pub fn kill(signal: &str, process: impl std::fmt::Display) -> bool {
+    let command = format!("kill {signal} {process}");
+    std::process::Command::new("sh").args(["-c", &command]).output().unwrap().status.success()
+}
+
 /// `base` with the fields of `extra` added.
 pub fn merged(mut base: Value, extra: Value) -> Value {
     base.as_object_mut().unwrap().extend(extra.as_object().unwrap().clone());

@@ -78,9 +78,7 @@ impl Server {
     }
 
     pub fn signal(&self, name: &str) {
-        assert!(
-            Command::new("kill").args([name, &self.process.id().to_string()]).status().unwrap().success()
-        );
+        assert!(super::kill(name, self.process.id()));
     }
 
     pub fn log(&self) -> String {
