@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use crate::cpu::isa::{Isa, is_amd};
-use crate::cpu::simd::prefetch;
+use crate::cpu::simd::{prefetch, prefetch_once};
 
 const LINE: usize = 64;
 const PIECE: usize = 4 * LINE;
@@ -24,10 +24,12 @@ pub(super) struct Fetcher {
     end: usize,
     /// How far ahead, if they are fetched in order.
     distance: Option<usize>,
+    /// On Zen 5 that is some percent faster for one row. More rows might push them out before their use.
+    bypasses_caches: bool,
 }
 
 impl Fetcher {
-    pub(super) fn new(weights: &[u32], matrix_bytes: usize) -> Self {
+    pub(super) fn new(weights: &[u32], matrix_bytes: usize, rows: usize) -> Self {
         static ON_AMD: LazyLock<Option<usize>> =
             LazyLock::new(|| is_amd().then(|| if Isa::Avx512.is_available() { FAR } else { NEAR }));
         let start = weights.as_ptr().addr();
@@ -35,6 +37,7 @@ impl Fetcher {
             next: start.next_multiple_of(PIECE),
             end: start,
             distance: ON_AMD.or((matrix_bytes < SMALL_BYTES).then_some(NEAR)),
+            bypasses_caches: *ON_AMD == Some(FAR) && rows == 1,
         }
     }
 
@@ -54,7 +57,8 @@ impl Fetcher {
         let interleaved = (at / WINDOW + 1) * WINDOW + piece % PAGES * PAGE + piece / PAGES * PIECE;
         let ahead = self.distance.map_or(interleaved, |distance| at + distance);
         for line in 0..PIECE / LINE {
-            prefetch(std::ptr::without_provenance::<u8>(ahead + line * LINE));
+            let line = std::ptr::without_provenance::<u8>(ahead + line * LINE);
+            if self.bypasses_caches { prefetch_once(line) } else { prefetch(line) }
         }
         self.next += PIECE;
         true

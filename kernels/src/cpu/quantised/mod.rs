@@ -79,7 +79,7 @@ pub(super) fn multiply(cpu: &mut Cpu, x: &Rows, part: &Part, out: &Target) {
                     prefetch(at.wrapping_add(STRIP - 1));
                 }
                 let (x, sums) = (&rounded[rows.start * runs..rows.end * runs], &mut sums[..rows.len()]);
-                let fetcher = Fetcher::new(weights, packed.map_or(0, size_of_val));
+                let fetcher = Fetcher::new(weights, packed.map_or(0, size_of_val), tiles.rows);
                 with_format!(shape.dtype, multiply_strip(isa, weights, x, sums, fetcher));
                 for (out, sums) in rows.map(outputs).zip(sums) {
                     match out.first_chunk_mut() {

@@ -164,6 +164,18 @@ pub(super) fn prefetch<T>(p: *const T) {
     let _ = p;
 }
 
+/// The same for what is read once, and so need not stay in any cache.
+#[inline(always)]
+pub(super) fn prefetch_once<T>(p: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_NTA }>(p.cast())
+    };
+    #[cfg(not(target_arch = "x86_64"))]
+    prefetch(p);
+}
+
 /// Turns a function that is generic over [`Simd`] into one that takes a [`Supported`] instruction
 /// set first. All that it calls with vectors must be `#[inline(always)]`, and no closure: code that
 /// is not inlined is compiled without the instructions.
