@@ -79,7 +79,15 @@ fn gpu(report: &mut Report, config: &Config, options: Options, api: Api, index: 
         report.section(&format!("{dtype:?}, {variant:?}"), || {
             let mut findings = match variant {
                 Variant::NoEarlyStart | Variant::NoGraphs => Vec::new(),
-                _ => check::operations(&mut open()?, &Scope { weights: dtype, head_dims })?,
+                _ => {
+                    let mut gpu = open()?;
+                    let findings = check::operations(&mut gpu, &Scope { weights: dtype, head_dims })?;
+                    // A server would go on without graphs, but this is where it has to show.
+                    if let Some(failure) = gpu.capture_failure() {
+                        bail!("{failure}");
+                    }
+                    findings
+                }
             };
             let fp8 = has_fp8 && (dtype, variant) == (Dtype::Bf16, Variant::Default);
             for options in [options]

@@ -82,6 +82,10 @@ pub struct Options {
     pub max_queued: Option<usize>,
     /// The most tokens that are drafted for a sequence in one step.
     pub speculate: usize,
+    /// On a GPU, launches every kernel on its own.
+    pub no_graphs: bool,
+    /// On a GPU, starts no kernel before the previous one has ended.
+    pub no_early_start: bool,
 }
 
 impl Options {
@@ -113,6 +117,9 @@ impl Options {
         let threads = self.threads.map_or_else(std::thread::available_parallelism, Ok)?;
         let isa = self.isa.unwrap_or_else(Isa::best);
         tracing::info!(%isa, threads, "using the CPU");
+        if self.no_graphs || self.no_early_start {
+            tracing::warn!("`graphs` and `early_start` are for a GPU, and have no effect on the CPU");
+        }
         Cpu::new(isa, threads)
     }
 

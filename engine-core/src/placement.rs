@@ -57,6 +57,13 @@ impl Options {
         let placement = self.device.unwrap_or_default();
         let mut on_gpu = |api: Api| {
             let mut gpu = Gpu::open(api, 0, weights)?;
+            // Before the self-test, which the technique that is switched off may well fail.
+            if self.no_graphs {
+                gpu.disable_graphs();
+            }
+            if self.no_early_start {
+                gpu.disable_early_start();
+            }
             if placement == Placement::Auto {
                 self_test(&mut gpu, weights, config).context("its self-test failed")?;
                 tracing::info!("device auto: {api} has passed its self-test");

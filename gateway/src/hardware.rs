@@ -28,6 +28,7 @@ pub struct Bench {
 fn only_for_a_step(flag: Arg) -> Arg {
     match flag.get_id().as_str() {
         "shape" | "detail" | "device" | "quantize" | "threads" | "isa" | "kv_cache_type" => flag,
+        "no_graphs" | "no_early_start" => flag,
         _ => flag.hide(true).conflicts_with("shape"),
     }
 }

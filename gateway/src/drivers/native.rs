@@ -54,6 +54,14 @@ pub struct NativeSettings {
     /// Draft up to this many tokens from the prompt and the output, and verify them in one step [default: 0]
     #[arg(long, value_name = "N")]
     speculate: Option<usize>,
+    /// On a GPU, launch every kernel on its own, and never replay a step as a graph
+    #[arg(long)]
+    #[serde(default, rename = "graphs", deserialize_with = "negated")]
+    no_graphs: bool,
+    /// On a GPU, start no kernel before the previous one has ended
+    #[arg(long)]
+    #[serde(default, rename = "early_start", deserialize_with = "negated")]
+    no_early_start: bool,
     /// A LoRA adapter to serve under that name: a folder that PEFT saved, or a Hugging Face id. May be repeated
     #[arg(long = "lora", value_name = "NAME=FOLDER")]
     #[serde(default, deserialize_with = "by_name")]
@@ -76,6 +84,10 @@ impl FromStr for Adapter {
         let [name, source] = parts.filter(|parts| !parts.contains(&"")).ok_or("it must be NAME=FOLDER")?;
         Ok(Self { name: name.to_owned(), source: source.to_owned() })
     }
+}
+
+fn negated<'de, D: Deserializer<'de>>(input: D) -> Result<bool, D::Error> {
+    bool::deserialize(input).map(|is_on| !is_on)
 }
 
 fn by_name<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<Adapter>, D::Error> {
@@ -133,6 +145,8 @@ impl NativeSettings {
             max_running: self.max_running,
             max_queued: self.max_queued,
             speculate: self.speculate.unwrap_or(0),
+            no_graphs: self.no_graphs,
+            no_early_start: self.no_early_start,
         }
     }
 }

@@ -117,10 +117,14 @@ mod tests {
         assert!(engine.get_arguments().count() >= 10);
         for flag in engine.get_arguments().filter_map(|flag| flag.get_long()) {
             let flag = format!("--{flag}");
-            let parse = |before, value| Cli::try_parse_from(["roundhouse", "serve", before, &flag, value]);
+            let parse = |before, value: Option<&str>| {
+                Cli::try_parse_from(["roundhouse", "serve", before, &flag].into_iter().chain(value))
+            };
             let value = ["1", "cpu", "Q8_0", "scalar", "Q8", "name=folder"]
+                .map(Some)
                 .into_iter()
-                .find(|value| parse("model", value).is_ok())
+                .chain([None])
+                .find(|value| parse("model", *value).is_ok())
                 .expect(&flag);
             assert_eq!(parse("--config=file", value).err().unwrap().kind(), ErrorKind::ArgumentConflict);
         }

@@ -6,6 +6,7 @@ mod checkpoint;
 mod choosing;
 mod commands;
 mod families;
+mod graphs;
 mod serving;
 mod shim;
 #[path = "../server/support/mod.rs"]

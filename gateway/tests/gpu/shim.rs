@@ -70,6 +70,12 @@ impl Machine {
         Server::spawn(self.command, self.folder)
     }
 
+    pub fn serve_config(mut self, config: &str) -> Server {
+        std::fs::write(self.folder.path().join("roundhouse.toml"), config).unwrap();
+        self.command.args(["serve", "--config", "roundhouse.toml", "--no-watch"]);
+        Server::spawn(self.command, self.folder)
+    }
+
     /// Whether it succeeded, and all that it wrote.
     pub fn run(mut self, arguments: &[&str]) -> (bool, String) {
         let output = self.command.args(arguments).output().unwrap();
@@ -84,4 +90,19 @@ impl Machine {
             "{said}"
         );
     }
+}
+
+/// Stops the server, and returns its log, to which the shim has added its counts by then.
+#[track_caller]
+pub fn stop(mut server: Server) -> String {
+    server.signal("-TERM");
+    assert!(server.process.wait().unwrap().success(), "{}", server.log());
+    server.log()
+}
+
+/// One of the counts that the shim prints when the process ends.
+#[track_caller]
+pub fn count(log: &str, name: &str) -> usize {
+    let (_, rest) = log.rsplit_once(&format!("{name}: ")).expect(log);
+    rest.split([',', '\n']).next().unwrap().parse().expect(log)
 }

@@ -132,7 +132,7 @@ pub(super) trait Driver: Send + Sync {
     /// Host memory that the device can copy to and from on its own.
     fn pin(&self, bytes: usize) -> Result<Handle>;
     fn event(&self) -> Result<Handle>;
-    /// Makes a graph of what `submit` submits, without running it.
+    /// Makes a graph of what `submit` submits, without running it. After an error the device is as it was.
     fn capture(&self, submit: &dyn Fn() -> Result<()>) -> Result<Handle>;
     /// # Safety
     /// Nothing may use the resource any more.

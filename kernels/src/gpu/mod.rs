@@ -140,14 +140,30 @@ impl Gpu {
             (Variant::Default, true),
             (Variant::Portable, info.tensor_cores),
             (Variant::LibraryProducts, info.library != driver::Library::Missing),
-            (Variant::NoEarlyStart, info.early_start),
-            (Variant::NoGraphs, true),
+            (Variant::NoEarlyStart, info.early_start && self.queue.allows_early_start),
+            (Variant::NoGraphs, self.queue.allows_graphs),
         ];
         all.into_iter().filter_map(|(variant, differs)| differs.then_some(variant)).collect()
     }
 
     pub fn set_variant(&mut self, variant: Variant) {
         self.queue.set_variant(variant);
+    }
+
+    /// Launches every kernel on its own, whatever the variant.
+    pub fn disable_graphs(&mut self) {
+        self.queue.allows_graphs = false;
+    }
+
+    /// Starts no kernel before the previous one has ended, whatever the variant. Call it before the first
+    /// step, since a graph keeps the launches that it was made of.
+    pub fn disable_early_start(&mut self) {
+        self.queue.allows_early_start = false;
+    }
+
+    /// Why this device has given up graphs, if it has.
+    pub fn capture_failure(&self) -> Option<&str> {
+        self.queue.capture_failure.as_deref()
     }
 
     /// Runs each kernel of the last step again on its own, and returns its name, its number of launches

@@ -84,6 +84,11 @@ pub(super) struct Queue {
     graphs: HashMap<Vec<Command>, Option<Owned>>,
     /// The first failure. Nothing is submitted after it.
     fault: Option<String>,
+    /// Why a graph could not be made. No other is tried after it.
+    pub(super) capture_failure: Option<String>,
+    /// These two hold in every variant.
+    pub(super) allows_graphs: bool,
+    pub(super) allows_early_start: bool,
     /// Whether steps like this one are likely to come again.
     pub(super) recurring: bool,
     pub(super) variant: Variant,
@@ -97,6 +102,9 @@ impl Queue {
             last_step: Vec::new(),
             graphs: HashMap::new(),
             fault: None,
+            capture_failure: None,
+            allows_graphs: true,
+            allows_early_start: true,
             recurring: false,
             variant: Variant::Default,
         }
@@ -177,7 +185,14 @@ impl Queue {
         }
         let graph = match self.graphs.get(&self.commands) {
             Some(Some(graph)) => return self.driver().replay(graph.handle),
-            Some(None) => Some(self.capture(&self.commands)?),
+            Some(None) => match self.capture(&self.commands) {
+                Ok(graph) => Some(graph),
+                Err(error) => {
+                    self.give_up_graphs(&error);
+                    // A capture runs nothing, so the whole list is still to do.
+                    return self.submit(&self.commands);
+                }
+            },
             None => None,
         };
         match &graph {
@@ -195,7 +210,8 @@ impl Queue {
 
     fn can_capture(&self, commands: &[Command]) -> bool {
         let launches_only = || commands.iter().all(|command| matches!(command, Command::Launch(_)));
-        self.variant != Variant::NoGraphs
+        self.allows_graphs
+            && self.variant != Variant::NoGraphs
             && (self.driver().info().library == Library::Anywhere || launches_only())
     }
 
@@ -204,10 +220,18 @@ impl Queue {
         Ok(self.own(Resource::Graph, graph))
     }
 
+    fn give_up_graphs(&mut self, error: &anyhow::Error) {
+        tracing::warn!("{error:#}; from now on each kernel is launched on its own, which is slower");
+        self.capture_failure = Some(format!("{error:#}"));
+        self.allows_graphs = false;
+        self.graphs.clear();
+        self.shared.release_dropped();
+    }
+
     fn submit(&self, commands: &[Command]) -> Result<()> {
         commands.iter().enumerate().try_for_each(|(index, command)| {
             // The first waits for whatever came before, which may be a copy.
-            let early = index > 0 && self.variant != Variant::NoEarlyStart;
+            let early = index > 0 && self.allows_early_start && self.variant != Variant::NoEarlyStart;
             match command {
                 Command::Launch(launch) => self.driver().launch(launch, early),
                 Command::Multiply(product) => self.driver().multiply(product),
@@ -233,7 +257,11 @@ impl Queue {
             }
         }
         let time = |(label, commands): (String, Vec<Command>)| {
-            let graph = self.can_capture(&commands).then(|| self.capture(&commands)).transpose()?;
+            let captured = self.can_capture(&commands).then(|| self.capture(&commands)).transpose();
+            let graph = captured.unwrap_or_else(|error| {
+                self.give_up_graphs(&error);
+                None
+            });
             let run = || match &graph {
                 Some(graph) => self.driver().replay(graph.handle),
                 None => self.submit(&commands),

@@ -2,12 +2,14 @@
 //
 // Work runs only once the host waits for it, and new memory holds NaN and ends at an unmapped page, so
 // that a missing wait and a stray access both show. SHIM_MEMORY_MIB sets the memory's size, and
-// SHIM_FAULT_AFTER the number of kernels after which the device fails.
+// SHIM_FAULT_AFTER the number of kernels after which the device fails. SHIM_CAPTURE_FAILS names the part of
+// making a graph that fails: begin, launch, invalidate (a launch that spoils the capture) or instantiate.
 
 #include <dlfcn.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cmath>
 #include <cstring>
 #include <deque>
@@ -16,19 +18,30 @@
 #include <map>
 #include <mutex>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "numbers.h"
 
 using u64 = unsigned long long;
 using Work = std::function<void()>;
-using Graph = std::vector<Work>;
+
+// For tests, which have no other way to tell how kernels were launched.
+static std::atomic<int> captures, graphs_alive, replays, early_launches;
+
+struct Graph : std::vector<Work> {
+    Graph() { graphs_alive++; }
+    Graph(const Graph& other) : std::vector<Work>(other) { graphs_alive++; }
+    ~Graph() { graphs_alive--; }
+};
 
 // CUDA and HIP number these alike.
-enum Status { OK = 0, INVALID = 1, NO_MEMORY = 2, NOT_FOUND = 500, FAULT = 700, IN_CAPTURE = 900 };
+enum Status { OK = 0, INVALID = 1, NO_MEMORY = 2, NOT_FOUND = 500, FAULT = 700, IN_CAPTURE = 900, INVALIDATED = 901 };
 enum Format { F32 = 0, F16 = 2, BF16 = 14, FP8 = 28 };
 
 static std::string setting(const char* name, const char* otherwise) { return getenv(name) ? getenv(name) : otherwise; }
+
+static bool capture_fails(const char* part) { return setting("SHIM_CAPTURE_FAILS", "") == part; }
 
 static std::recursive_mutex mutex;
 static std::map<char*, size_t> allocations[2];
@@ -39,9 +52,27 @@ struct Stream {
     std::deque<Work> waiting;
     u64 done = 0;
     Graph* capture = nullptr;
+    bool is_invalidated = false;
+
+    Status begin_capture() {
+        captures++;
+        if (capture || is_invalidated || capture_fails("begin")) return INVALID;
+        return capture = new Graph, OK;
+    }
+
+    Status end_capture(Graph** out) {
+        *out = std::exchange(capture, nullptr);
+        if (is_invalidated) delete std::exchange(*out, nullptr);
+        return is_invalidated ? INVALIDATED : OK;
+    }
 
     Status submit(Work work) {
         std::lock_guard lock(mutex);
+        if (capture && capture->size() == 3) {
+            if (capture_fails("launch")) return INVALID;
+            is_invalidated = capture_fails("invalidate");
+        }
+        if (is_invalidated) return INVALIDATED;
         if (capture) capture->push_back(work);
         else waiting.push_back(work);
         return OK;

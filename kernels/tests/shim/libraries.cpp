@@ -20,6 +20,8 @@ constexpr int MULTIPROCESSORS = 6;
 struct LaunchConfig {
     unsigned grid[3], block[3], shared_bytes;
     Stream* stream;
+    void* attributes;
+    unsigned attribute_count;
 };
 
 struct Operation {
@@ -56,23 +58,21 @@ BOTH(cuModuleGetFunction, hipModuleGetFunction, (Function** out, void* module, c
     return find(out, module, name);
 })
 BOTH(cuModuleUnload, hipModuleUnload, (void* module) { return dlclose(module); })
-BOTH(cuStreamBeginCapture_v2, hipStreamBeginCapture, (Stream* stream, int) { return stream->capture = new Graph, OK; })
-BOTH(cuStreamEndCapture, hipStreamEndCapture, (Stream* stream, Graph** out) {
-    return *out = stream->capture, stream->capture = nullptr, OK;
-})
+BOTH(cuStreamBeginCapture_v2, hipStreamBeginCapture, (Stream* stream, int) { return stream->begin_capture(); })
 BOTH(cuGraphInstantiateWithFlags, hipGraphInstantiate, (Graph** out, Graph* graph) {
-    return *out = new Graph(*graph), OK;
+    return capture_fails("instantiate") ? NO_MEMORY : (*out = new Graph(*graph), OK);
 })
 BOTH(cuGraphDestroy, hipGraphDestroy, (Graph* graph) { return delete graph, OK; })
 BOTH(cuGraphExecDestroy, hipGraphExecDestroy, (Graph* graph) { return delete graph, OK; })
 
-static int replays;
 BOTH(cuGraphLaunch, hipGraphLaunch, (Graph* graph, Stream* stream) {
     replays++;
     return stream->submit([graph] { for (Work& work : *graph) work(); });
 })
-// For tests, which have no other way to tell that a graph ran.
-__attribute__((destructor)) static void report() { fprintf(stderr, "shim: graphs replayed: %d\n", replays); }
+__attribute__((destructor)) static void report() {
+    fprintf(stderr, "shim: graphs replayed: %d, captures: %d, graphs left: %d, early launches: %d\n", replays.load(),
+            captures.load(), graphs_alive.load(), early_launches.load());
+}
 
 BOTH(nvrtcVersion, hiprtcVersion, (int* major, int* minor) { return *major = 13, *minor = 0, OK; })
 BOTH(nvrtcCreateProgram, hiprtcCreateProgram, (Program** out, const char* source) {
@@ -96,6 +96,11 @@ int cuDevicePrimaryCtxRelease_v2(int) { return OK; }
 int cuCtxSetCurrent(void* context) { return bound = context == &mutex, OK; }
 int cuMemcpyAsync(char* to, const char* from, size_t bytes, Stream* stream) { return copy(to, from, bytes, stream); }
 
+int cuStreamEndCapture(Stream* stream, Graph** out) {
+    Status status = stream->end_capture(out);
+    return stream->is_invalidated = false, status;
+}
+
 int cuDeviceGetAttribute(int* value, int attribute, int) {
     int architecture = std::stoi(setting("SHIM_ARCHITECTURE", "90"));
     std::map<int, int> values = {{16, MULTIPROCESSORS}, {18, std::stoi(setting("SHIM_INTEGRATED", "0"))},
@@ -110,6 +115,7 @@ int cuFuncSetAttribute(Function* function, int attribute, int value) {
 
 int cuLaunchKernelEx(const LaunchConfig* config, Function* function, u64** arguments, void**) {
     Grid grid = {config->grid[0], config->grid[1]};
+    early_launches += config->attribute_count;
     return bound ? launch(function, grid, config->block[0], config->shared_bytes, config->stream, arguments) : INVALID;
 }
 
@@ -144,6 +150,8 @@ int cublasLtMatmul(void*, Operation* operation, const float* alpha, const void* 
 const char* hipGetErrorString(int status) { return message(status); }
 int hipRuntimeGetVersion(int* version) { return *version = 60300000, OK; }
 int hipSetDevice(int) { return bound = true, OK; }
+// A stream whose capture was invalidated stays so.
+int hipStreamEndCapture(Stream* stream, Graph** out) { return stream->end_capture(out); }
 int hipMemcpyAsync(char* to, const char* from, size_t bytes, int, Stream* stream) {
     return copy(to, from, bytes, stream);
 }

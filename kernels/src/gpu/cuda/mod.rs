@@ -196,11 +196,16 @@ impl Driver for Cuda {
         let (stream, mode) = (self.stream as _, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED);
         self.call(|| unsafe { sys::cuStreamBeginCapture_v2(stream, mode) })?;
         let submitted = submit();
+        // Also after a failure: only this returns the stream to running work.
         let graph = written(|graph| self.call(|| unsafe { sys::cuStreamEndCapture(stream, graph) }));
-        let graph = submitted.and(graph)?;
-        let ready =
-            written(|ready| self.call(|| unsafe { sys::cuGraphInstantiateWithFlags(ready, graph, 0) }));
-        self.call(|| unsafe { sys::cuGraphDestroy(graph) })?;
+        let graph = match graph {
+            Ok(graph) => graph,
+            Err(error) => return submitted.and(Err(error)),
+        };
+        let ready = submitted.and_then(|()| {
+            written(|ready| self.call(|| unsafe { sys::cuGraphInstantiateWithFlags(ready, graph, 0) }))
+        });
+        let _ = self.call(|| unsafe { sys::cuGraphDestroy(graph) });
         Ok(ready? as Handle)
     }
 

@@ -10,6 +10,7 @@ pub(super) mod hiprtc;
 
 use std::ffi::{CStr, c_int};
 use std::ptr::null_mut;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -54,6 +55,9 @@ pub(super) struct Hip {
     info: Info,
     device: c_int,
     stream: Handle,
+    /// Graphs are recorded on a stream of their own, since ROCm may leave one unusable after a failed capture.
+    capture_stream: Handle,
+    is_capturing: AtomicBool,
     blas: Option<(&'static Blas, Handle)>,
 }
 
@@ -100,11 +104,21 @@ fn describe(hip: &Runtime, device: c_int) -> Result<Info> {
 impl Hip {
     pub(super) fn open(index: usize) -> Result<Self> {
         let (hip, device) = (Runtime::get()?, index as c_int);
-        let mut this = Self { hip, info: describe(hip, device)?, device, stream: 0, blas: None };
+        let mut this = Self {
+            hip,
+            info: describe(hip, device)?,
+            device,
+            stream: 0,
+            capture_stream: 0,
+            is_capturing: false.into(),
+            blas: None,
+        };
         // SAFETY: see above.
         unsafe {
             let flags = hipStreamNonBlocking as _;
             this.stream =
+                written(|stream| this.call(|| (hip.hipStreamCreateWithFlags)(stream, flags)))? as Handle;
+            this.capture_stream =
                 written(|stream| this.call(|| (hip.hipStreamCreateWithFlags)(stream, flags)))? as Handle;
             if this.info.library != Library::Missing {
                 let blas = Blas::get()?;
@@ -135,8 +149,8 @@ impl Drop for Hip {
             if let Some((blas, handle)) = self.blas {
                 (blas.hipblasDestroy)(handle as _);
             }
-            if self.stream != 0 {
-                let _ = self.call(|| (self.hip.hipStreamDestroy)(self.stream as _));
+            for stream in [self.capture_stream, self.stream].into_iter().filter(|stream| *stream != 0) {
+                let _ = self.call(|| (self.hip.hipStreamDestroy)(stream as _));
             }
         }
     }
@@ -182,15 +196,21 @@ impl Driver for Hip {
     }
 
     fn capture(&self, submit: &dyn Fn() -> Result<()>) -> Result<Handle> {
-        let (hip, stream) = (self.hip, self.stream as _);
+        let (hip, stream) = (self.hip, self.capture_stream as _);
         self.call(|| unsafe { (hip.hipStreamBeginCapture)(stream, hipStreamCaptureModeRelaxed) })?;
+        self.is_capturing.store(true, Relaxed);
         let submitted = submit();
-        let graph = submitted
-            .and(written(|graph| self.call(|| unsafe { (hip.hipStreamEndCapture)(stream, graph) })))?;
-        let ready = written(|ready| {
-            self.call(|| unsafe { (hip.hipGraphInstantiate)(ready, graph, null_mut(), null_mut(), 0) })
+        self.is_capturing.store(false, Relaxed);
+        let graph = match written(|graph| self.call(|| unsafe { (hip.hipStreamEndCapture)(stream, graph) })) {
+            Ok(graph) => graph,
+            Err(error) => return submitted.and(Err(error)),
+        };
+        let ready = submitted.and_then(|()| {
+            written(|ready| {
+                self.call(|| unsafe { (hip.hipGraphInstantiate)(ready, graph, null_mut(), null_mut(), 0) })
+            })
         });
-        self.call(|| unsafe { (hip.hipGraphDestroy)(graph) })?;
+        let _ = self.call(|| unsafe { (hip.hipGraphDestroy)(graph) });
         Ok(ready? as Handle)
     }
 
@@ -214,8 +234,8 @@ impl Driver for Hip {
 
     fn launch(&self, launch: &Launch, _: bool) -> Result<()> {
         let (kernel, [x, y], mut arguments) = (launch.kernel, launch.grid, launch.pointers());
-        let (function, threads, shared, stream) =
-            (kernel.function as _, kernel.threads, kernel.shared_bytes, self.stream as _);
+        let (function, threads, shared) = (kernel.function as _, kernel.threads, kernel.shared_bytes);
+        let stream = if self.is_capturing.load(Relaxed) { self.capture_stream } else { self.stream };
         self.call(|| unsafe {
             (self.hip.hipModuleLaunchKernel)(
                 function,
@@ -226,7 +246,7 @@ impl Driver for Hip {
                 1,
                 1,
                 shared,
-                stream,
+                stream as _,
                 arguments.as_mut_ptr(),
                 null_mut(),
             )
