@@ -1,34 +1,54 @@
 //! Which device a model runs on.
 
+use std::fmt;
 use std::str::FromStr;
 
 use anyhow::{Context, Result, bail};
 use roundhouse_kernels::check::{self, Scope};
-use roundhouse_kernels::{Api, Dtype, Gpu, NoGpu};
+use roundhouse_kernels::{Api, Dtype, Gpu, GpuId, NoGpu};
 
 use crate::Options;
 use crate::config::Config;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Placement {
-    /// The first GPU that passes a self-test and takes the model, or else the CPU.
+    /// A vendor's first GPU, if it passes a self-test and takes the model, or else the CPU.
     #[default]
     Auto,
     Cpu,
-    Cuda,
-    Hip,
+    Gpu(GpuId),
 }
 
 impl FromStr for Placement {
-    type Err = &'static str;
+    type Err = String;
 
-    fn from_str(name: &str) -> Result<Self, Self::Err> {
-        match name.to_ascii_lowercase().as_str() {
-            "auto" => Ok(Self::Auto),
-            "cpu" => Ok(Self::Cpu),
-            "cuda" => Ok(Self::Cuda),
-            "hip" => Ok(Self::Hip),
-            _ => Err("`device` must be auto, cpu, cuda or hip"),
+    fn from_str(text: &str) -> Result<Self, String> {
+        let unknown = || {
+            format!(
+                "`device` must be auto, cpu, cuda or hip, or one GPU of several, such as cuda:1; not `{text}`"
+            )
+        };
+        let (kind, index) = match text.split_once(':') {
+            Some((kind, index)) => (kind, Some(index.parse().map_err(|_| unknown())?)),
+            None => (text, None),
+        };
+        let gpu = |api| Self::Gpu(GpuId { api, index: index.unwrap_or(0) });
+        match (kind.to_ascii_lowercase().as_str(), index) {
+            ("auto", None) => Ok(Self::Auto),
+            ("cpu", None) => Ok(Self::Cpu),
+            ("cuda", _) => Ok(gpu(Api::Cuda)),
+            ("hip", _) => Ok(gpu(Api::Hip)),
+            _ => Err(unknown()),
+        }
+    }
+}
+
+impl fmt::Display for Placement {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Auto => f.write_str("auto"),
+            Self::Cpu => f.write_str("cpu"),
+            Self::Gpu(id) => id.fmt(f),
         }
     }
 }
@@ -38,8 +58,7 @@ impl Placement {
     pub(crate) fn check(self) -> Result<()> {
         match self {
             Self::Auto | Self::Cpu => Ok(()),
-            Self::Cuda => Api::Cuda.devices().map(drop),
-            Self::Hip => Api::Hip.devices().map(drop),
+            Self::Gpu(id) => id.ensure_present(),
         }
     }
 }
@@ -55,8 +74,8 @@ impl Options {
         // Float8 needs the range of bfloat16 around it.
         let weights = if self.quantize.is_some() { Dtype::Bf16 } else { weights };
         let placement = self.device.unwrap_or_default();
-        let mut on_gpu = |api: Api| {
-            let mut gpu = Gpu::open(api, 0, weights)?;
+        let mut on_gpu = |id: GpuId| {
+            let mut gpu = Gpu::open(id.api, id.index, weights)?;
             // Before the self-test, which the technique that is switched off may well fail.
             if self.no_graphs {
                 gpu.disable_graphs();
@@ -66,9 +85,9 @@ impl Options {
             }
             if placement == Placement::Auto {
                 self_test(&mut gpu, weights, config).context("its self-test failed")?;
-                tracing::info!("device auto: {api} has passed its self-test");
+                tracing::info!("device auto: {id} has passed its self-test");
             }
-            tracing::info!("using {api}: {gpu}");
+            tracing::info!("using {id}, {gpu}");
             if self.threads.is_some() || self.isa.is_some() {
                 tracing::warn!("`threads` and `isa` are for the CPU, and have no effect on a GPU");
             }
@@ -77,12 +96,11 @@ impl Options {
         let mut reasons = Vec::new();
         match placement {
             Placement::Cpu => return run(None),
-            Placement::Cuda => return on_gpu(Api::Cuda).context("cannot use the device cuda"),
-            Placement::Hip => return on_gpu(Api::Hip).context("cannot use the device hip"),
+            Placement::Gpu(id) => return on_gpu(id).with_context(|| format!("cannot use the device {id}")),
             Placement::Auto => {}
         }
         for api in Api::ALL {
-            match api.devices().and_then(|_| on_gpu(api)) {
+            match on_gpu(GpuId { api, index: 0 }) {
                 Ok(done) => return Ok(done),
                 Err(absent) if absent.is::<NoGpu>() => reasons.push(format!("{api}: {absent:#}")),
                 Err(unfit) => {
@@ -102,5 +120,23 @@ fn self_test(gpu: &mut Gpu, weights: Dtype, config: &Config) -> Result<()> {
     match findings.iter().find(|finding| !finding.passed()) {
         Some(finding) => bail!("{finding}"),
         None => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_device_is_a_kind_and_for_a_gpu_an_optional_index() {
+        for (text, meant) in [("Auto", "auto"), ("cpu", "cpu"), ("cuda", "cuda:0"), ("HIP:12", "hip:12")] {
+            assert_eq!(text.parse::<Placement>().unwrap().to_string(), meant);
+        }
+        for text in
+            ["gpu", "cuda:", "cuda:-1", "cuda:one", "cuda:0,1", "cuda:0:1", "cuda1", "cpu:0", "auto:1"]
+        {
+            let error = text.parse::<Placement>().unwrap_err();
+            assert!(error.contains("such as cuda:1") && error.contains(&format!("`{text}`")), "{error}");
+        }
     }
 }

@@ -15,5 +15,5 @@ pub use batch::{BLOCK_TOKENS, Batch, Focus, KvShape, Span};
 pub use cpu::{Cpu, Isa};
 pub use device::{Device, Pick};
 pub use draw::{Draw, Drawn, MAX_TOP_LOGPROBS, Sampler};
-pub use gpu::{Api, Gpu, NoGpu, Variant};
+pub use gpu::{Api, Gpu, GpuId, NoGpu, Variant};
 pub use tensor::{Dtype, Tensor, widen_fp8};

@@ -104,7 +104,7 @@ impl Encoder {
 }
 
 fn open(folder: &Path, options: Options) -> Result<(Config, Weights)> {
-    let wants_a_gpu = matches!(options.device, Some(Placement::Cuda | Placement::Hip));
+    let wants_a_gpu = matches!(options.device, Some(Placement::Gpu(_)));
     ensure!(!wants_a_gpu, "an encoder runs only on the CPU; set `device` to cpu or auto");
     ensure!(
         options.quantize != Some(Quantize::Fp8),

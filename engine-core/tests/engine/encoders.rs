@@ -124,6 +124,7 @@ fn what_would_give_other_numbers_is_refused_by_name() {
         refusal(&model, &modules(&["Pooling"], json!({"pooling_mode": "median"})), usual).contains("median")
     );
     assert!(
-        refusal(&model, &[], Options { device: Some(Placement::Cuda), ..usual }).contains("only on the CPU")
+        refusal(&model, &[], Options { device: Some("cuda".parse::<Placement>().unwrap()), ..usual })
+            .contains("only on the CPU")
     );
 }

@@ -20,7 +20,7 @@ use crate::hub::Source;
 pub struct NativeSettings {
     #[arg(skip)]
     pub model: Text,
-    /// Where the model runs: auto, cpu, cuda or hip [default: auto]
+    /// Where the model runs: auto, cpu, cuda or hip, or one GPU of several, such as cuda:1 [default: auto]
     #[arg(long)]
     #[serde(default, deserialize_with = "parsed")]
     device: Option<Placement>,

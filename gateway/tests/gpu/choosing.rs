@@ -24,8 +24,8 @@ fn without_a_gpu_auto_says_why_it_chose_the_cpu_and_a_named_gpu_is_an_error() {
 #[test]
 #[ignore = "needs a C++ compiler"]
 fn auto_takes_a_gpu_that_passes_its_self_test() {
-    assert_auto_says(Machine::with(CUDA), &["cuda has passed its self-test", "using cuda: Shim (sm_90"]);
-    assert_auto_says(Machine::with(&HIP[..2]), &["hip has passed its self-test", "no hipBLAS"]);
+    assert_auto_says(Machine::with(CUDA), &["cuda:0 has passed its self-test", "using cuda:0, Shim (sm_90"]);
+    assert_auto_says(Machine::with(&HIP[..2]), &["hip:0 has passed its self-test", "no hipBLAS"]);
 }
 
 #[test]

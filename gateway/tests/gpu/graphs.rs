@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use crate::checkpoint::reported;
-use crate::shim::{CUDA, HIP, Machine, count, stop};
+use crate::shim::{CUDA, HIP, Machine, config, count, stop};
 use crate::support::Server;
 
 /// The logprobs of enough decode steps for a graph to be replayed, and the server's whole log.
@@ -33,10 +33,8 @@ fn graphs_and_early_start_are_switched_off_alone_or_together_and_the_results_sta
         assert_eq!((&logprobs, techniques(&log)), (&expected, used), "{flags:?}");
     }
     for [graphs, early_start] in [[false, true], [true, false]] {
-        let config = format!(
-            "[backends.a]\ndriver = 'native'\nmodel = 'm'\ndevice = 'cuda'\ngraphs = {graphs}\n\
-             early_start = {early_start}\n[models.m]\nbackends = ['a']"
-        );
+        let config =
+            config(&[("a", &format!("device = 'cuda'\ngraphs = {graphs}\nearly_start = {early_start}"))]);
         assert_eq!(techniques(&decode(Machine::with(CUDA).serve_config(&config)).1), [graphs, early_start]);
     }
 }

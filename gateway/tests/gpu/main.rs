@@ -7,6 +7,7 @@ mod choosing;
 mod commands;
 mod families;
 mod graphs;
+mod replicas;
 mod serving;
 mod shim;
 #[path = "../server/support/mod.rs"]

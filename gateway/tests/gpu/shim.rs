@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 use tempfile::TempDir;
 
 use crate::checkpoint;
-use crate::support::{Server, roundhouse};
+use crate::support::{Server, eventually, roundhouse};
 
 /// The first names that are looked for, so that they hide any real ones.
 pub const CUDA: &[&str] = &["libcuda.so", "libnvrtc.so", "libcublasLt.so"];
@@ -105,4 +105,28 @@ pub fn stop(mut server: Server) -> String {
 pub fn count(log: &str, name: &str) -> usize {
     let (_, rest) = log.rsplit_once(&format!("{name}: ")).expect(log);
     rest.split([',', '\n']).next().unwrap().parse().expect(log)
+}
+
+/// A config in which the model "m" has these native backends, each a name and its further keys.
+pub fn config(backends: &[(&str, &str)]) -> String {
+    let entry =
+        |(name, keys): &(&str, &str)| format!("[backends.{name}]\ndriver = 'native'\nmodel = 'm'\n{keys}\n");
+    let names = Vec::from_iter(backends.iter().map(|(name, _)| name));
+    format!("{}[models.m]\nbackends = {names:?}\n", String::from_iter(backends.iter().map(entry)))
+}
+
+/// Has the server read `config`, and returns what it logs until it has taken or refused it.
+pub fn reload(server: &Server, config: &str) -> String {
+    std::fs::write(server.folder.path().join("roundhouse.toml"), config).unwrap();
+    log_after(server, "-HUP", ["reloaded the config", "nothing was reloaded"])
+}
+
+/// Sends a signal, and returns what is logged from then until one of `endings` is.
+pub fn log_after(server: &Server, signal: &str, endings: [&str; 2]) -> String {
+    let start = server.log().len();
+    server.signal(signal);
+    eventually("the signal is answered", || {
+        endings.iter().any(|ending| server.log()[start..].contains(ending))
+    });
+    server.log()[start..].to_owned()
 }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::{cuda, hip};
 
@@ -23,6 +23,29 @@ impl Api {
             Self::Cuda => cuda::devices(),
             Self::Hip => hip::devices(),
         }
+    }
+}
+
+/// One GPU of this machine, written as `cuda:1`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct GpuId {
+    pub api: Api,
+    /// Among the devices that the vendor's driver shows this process.
+    pub index: usize,
+}
+
+impl GpuId {
+    pub fn ensure_present(self) -> Result<()> {
+        let (api, count) = (self.api, self.api.devices()?);
+        let present = || Vec::from_iter((0..count).map(|index| Self { api, index }.to_string())).join(", ");
+        ensure!(self.index < count, "there is no device {self}; this machine has {}", present());
+        Ok(())
+    }
+}
+
+impl fmt::Display for GpuId {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}:{}", self.api, self.index)
     }
 }
 

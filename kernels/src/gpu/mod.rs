@@ -26,9 +26,9 @@ mod transfer;
 use std::fmt;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
-pub use self::api::{Api, NoGpu};
+pub use self::api::{Api, GpuId, NoGpu};
 use self::attention::Attention;
 use self::driver::{Driver, Handle, Info};
 use self::matmul::Products;
@@ -107,8 +107,7 @@ impl Gpu {
     /// Opens a device for weights of the type `weights`. Matrices are kept as float16 if that is
     /// float16, and otherwise as bfloat16.
     pub fn open(api: Api, index: usize, weights: Dtype) -> Result<Self> {
-        let devices = api.devices()?;
-        ensure!(index < devices, "there is no {api} device {index}; there are {devices}");
+        GpuId { api, index }.ensure_present()?;
         let driver: Box<dyn Driver> = match api {
             Api::Cuda => Box::new(cuda::Cuda::open(index)?),
             Api::Hip => Box::new(hip::Hip::open(index)?),

@@ -1,9 +1,12 @@
-// A GPU made of the CPU, behind the vendors' interfaces in libraries.cpp.
+// GPUs made of the CPU, behind the vendors' interfaces in libraries.cpp.
 //
 // Work runs only once the host waits for it, and new memory holds NaN and ends at an unmapped page, so
-// that a missing wait and a stray access both show. SHIM_MEMORY_MIB sets the memory's size, and
-// SHIM_FAULT_AFTER the number of kernels after which the device fails. SHIM_CAPTURE_FAILS names the part of
-// making a graph that fails: begin, launch, invalidate (a launch that spoils the capture) or instantiate.
+// that a missing wait and a stray access both show. The process aborts if what belongs to one device is
+// used with another, or if a device is closed with memory still allocated.
+//
+// SHIM_MEMORY_MIB      the size of each device's memory, with commas between
+// SHIM_FAULT_AFTER     the number of kernels after which the devices fail
+// SHIM_CAPTURE_FAILS   the part of making a graph that fails: begin, launch, invalidate or instantiate
 
 #include <dlfcn.h>
 #include <sys/mman.h>
@@ -17,6 +20,7 @@
 #include <functional>
 #include <map>
 #include <mutex>
+#include <sstream>
 #include <string>
 #include <utility>
 #include <vector>
@@ -25,15 +29,6 @@
 
 using u64 = unsigned long long;
 using Work = std::function<void()>;
-
-// For tests, which have no other way to tell how kernels were launched.
-static std::atomic<int> captures, graphs_alive, replays, early_launches;
-
-struct Graph : std::vector<Work> {
-    Graph() { graphs_alive++; }
-    Graph(const Graph& other) : std::vector<Work>(other) { graphs_alive++; }
-    ~Graph() { graphs_alive--; }
-};
 
 // CUDA and HIP number these alike.
 enum Status { OK = 0, INVALID = 1, NO_MEMORY = 2, NOT_FOUND = 500, FAULT = 700, IN_CAPTURE = 900, INVALIDATED = 901 };
@@ -44,17 +39,80 @@ static std::string setting(const char* name, const char* otherwise) { return get
 static bool capture_fails(const char* part) { return setting("SHIM_CAPTURE_FAILS", "") == part; }
 
 static std::recursive_mutex mutex;
-static std::map<char*, size_t> allocations[2];
-static size_t free_bytes = std::stoull(setting("SHIM_MEMORY_MIB", "4096")) << 20;
 static long kernels_left = std::stol(setting("SHIM_FAULT_AFTER", "-1"));
 
-struct Stream {
+static void require(bool condition, const char* rule) {
+    if (!condition) fprintf(stderr, "shim: %s\n", rule), abort();
+}
+
+// Its address is its context too.
+struct Device {
+    size_t free_bytes;
+    // On the device, and pinned on the host.
+    std::map<char*, size_t> allocations[2];
+    int streams = 0;
+
+    bool holds(const char* address, size_t bytes, bool pinned) const {
+        std::lock_guard lock(mutex);
+        auto after = allocations[pinned].upper_bound((char*)address);
+        return after != allocations[pinned].begin() && (--after, address + bytes <= after->first + after->second);
+    }
+};
+
+static std::vector<Device>& devices = *[] {
+    auto all = new std::vector<Device>;
+    std::istringstream sizes(setting("SHIM_MEMORY_MIB", "4096"));
+    for (std::string size; std::getline(sizes, size, ',');) all->push_back({std::stoull(size) << 20});
+    return all;
+}();
+
+// As with the real libraries, each thread chooses its device.
+static thread_local Device* bound;
+
+static Device& current() {
+    require(bound, "the thread has chosen no device");
+    return *bound;
+}
+
+// What is made on one device, and valid only there.
+struct Resource {
+    Device* device = &current();
+
+    void check() const { require(device == bound, "a resource is used while another device is current"); }
+};
+
+template <typename T> static T* checked(T* resource) { return resource->check(), resource; }
+
+// For tests, which have no other way to tell how kernels were launched.
+static std::atomic<int> captures, graphs_alive, replays, early_launches;
+
+struct Graph : Resource, std::vector<Work> {
+    Graph() { graphs_alive++; }
+    Graph(const Graph& other) : Resource(other), std::vector<Work>(other) { graphs_alive++; }
+    ~Graph() { graphs_alive--; }
+};
+
+struct Stream : Resource {
     std::deque<Work> waiting;
     u64 done = 0;
     Graph* capture = nullptr;
     bool is_invalidated = false;
 
+    Stream() {
+        std::lock_guard lock(mutex);
+        device->streams++;
+    }
+
+    // A device's streams are the first thing that is made on it, and the last to go.
+    ~Stream() {
+        std::lock_guard lock(mutex);
+        if (--device->streams > 0) return;
+        require(device->allocations[0].empty() && device->allocations[1].empty(), "memory has leaked");
+        fprintf(stderr, "shim: closed device %d\n", int(device - devices.data()));
+    }
+
     Status begin_capture() {
+        check();
         captures++;
         if (capture || is_invalidated || capture_fails("begin")) return INVALID;
         return capture = new Graph, OK;
@@ -68,6 +126,7 @@ struct Stream {
 
     Status submit(Work work) {
         std::lock_guard lock(mutex);
+        check();
         if (capture && capture->size() == 3) {
             if (capture_fails("launch")) return INVALID;
             is_invalidated = capture_fails("invalidate");
@@ -80,13 +139,14 @@ struct Stream {
 
     Status run_until(u64 count) {
         std::lock_guard lock(mutex);
+        check();
         if (capture) return IN_CAPTURE;
         for (; done < count && !waiting.empty(); done++) waiting.front()(), waiting.pop_front();
         return kernels_left == 0 ? FAULT : OK;
     }
 };
 
-struct Event {
+struct Event : Resource {
     Stream* stream = nullptr;
     u64 count = 0;
 };
@@ -96,35 +156,36 @@ static size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / 
 static Status allocate(char** out, size_t bytes, bool pinned) {
     std::lock_guard lock(mutex);
     if (bytes == 0) return INVALID;
-    if (!pinned && bytes > free_bytes) return NO_MEMORY;
+    if (!pinned && bytes > current().free_bytes) return NO_MEMORY;
     size_t whole = round_up(bytes, 4096);
     char* start = (char*)mmap(nullptr, whole + 4096, PROT_READ | PROT_WRITE,
                               MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     mprotect(start + whole, 4096, PROT_NONE);
     *out = start + whole - round_up(bytes, 16);
     memset(*out, 0xff, std::min<size_t>(bytes, 16 << 20));
-    allocations[pinned][*out] = bytes;
-    if (!pinned) free_bytes -= bytes;
+    current().allocations[pinned][*out] = bytes;
+    if (!pinned) current().free_bytes -= bytes;
     return OK;
 }
 
 static Status release(char* address, bool pinned) {
     std::lock_guard lock(mutex);
-    size_t bytes = allocations[pinned].at(address);
-    allocations[pinned].erase(address);
-    if (!pinned) free_bytes += bytes;
+    auto& allocations = current().allocations[pinned];
+    require(allocations.count(address), "memory is freed that the current device does not have");
+    size_t bytes = allocations.extract(address).mapped();
+    if (!pinned) current().free_bytes += bytes;
     munmap(address - (u64)address % 4096, round_up(bytes, 4096) + 4096);
     return OK;
 }
 
-static bool is_inside(const char* address, size_t bytes, bool pinned) {
-    auto after = allocations[pinned].upper_bound((char*)address);
-    return after != allocations[pinned].begin() && (--after, address + bytes <= after->first + after->second);
+static void check_address(const void* address) {
+    for (const Device& device : devices)
+        require(&device == bound || !device.holds((const char*)address, 1, false), "an address is another device's");
 }
 
 static Status copy(char* to, const char* from, size_t bytes, Stream* stream) {
     std::lock_guard lock(mutex);
-    auto goes = [&](bool up) { return is_inside(from, bytes, up) && is_inside(to, bytes, !up); };
+    auto goes = [&](bool up) { return current().holds(from, bytes, up) && current().holds(to, bytes, !up); };
     return goes(true) || goes(false) ? stream->submit([=] { memcpy(to, from, bytes); }) : INVALID;
 }
 
@@ -132,7 +193,11 @@ struct Grid {
     unsigned x, y;
 };
 
-struct Function {
+struct Module : Resource {
+    void* library;
+};
+
+struct Function : Resource {
     void (*run)(Grid, unsigned threads, unsigned shared_bytes, const u64* arguments, size_t count);
     unsigned shared_limit = 48 << 10;
 };
@@ -142,6 +207,8 @@ static Status launch(Function* function, Grid grid, unsigned threads, unsigned s
     if (grid.x == 0 || grid.y == 0 || shared_bytes > function->shared_limit) return INVALID;
     std::vector<u64> arguments;
     while (*pointers) arguments.push_back(**pointers++);
+    function->check();
+    for (u64 argument : arguments) check_address((const void*)argument);
     return stream->submit([=] {
         if (kernels_left == 0) return;
         kernels_left--;
@@ -169,6 +236,7 @@ struct Layout {
 
 // The transpose of A, times B: the only form that float8 has.
 static Status multiply(const void* a, Layout la, const void* b, Layout lb, void* c, Layout lc, Stream* stream) {
+    for (const void* address : {a, b, (const void*)c}) check_address(address);
     bool fits = la.rows == lb.rows && la.columns == lc.rows && lb.columns == lc.columns;
     bool typed = la.format == lb.format && (lc.format == F32 || lc.format == la.format || la.format == FP8);
     if (!fits || !typed || (la.format == FP8 && (la.stride % 16 || lb.stride % 16 || lc.stride % 8))) return INVALID;
@@ -220,16 +288,16 @@ struct Program {
     }
 };
 
-static Status load(void** module, const char* image) {
+static Status load(Module** module, const char* image) {
     u64 length;
     memcpy(&length, image, sizeof length);
     std::string path = temporary({image + sizeof length, length});
-    *module = dlopen(path.c_str(), RTLD_NOW);
+    void* library = dlopen(path.c_str(), RTLD_NOW);
     unlink(path.c_str());
-    return *module ? OK : INVALID;
+    return library ? (*module = new Module{{}, library}, OK) : INVALID;
 }
 
-static Status find(Function** out, void* module, const char* name) {
-    auto run = (decltype(Function::run)*)dlsym(module, ("launch_" + std::string(name)).c_str());
-    return run ? (*out = new Function{*run}, OK) : NOT_FOUND;
+static Status find(Function** out, Module* module, const char* name) {
+    auto run = (decltype(Function::run)*)dlsym(checked(module)->library, ("launch_" + std::string(name)).c_str());
+    return run ? (*out = new Function{{}, *run}, OK) : NOT_FOUND;
 }

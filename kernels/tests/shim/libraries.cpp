@@ -8,8 +8,6 @@
     int cuda __VA_ARGS__     \
     int hip __VA_ARGS__
 
-// Like the real ones, these work only on a thread that has chosen its device.
-static thread_local bool bound;
 static int shared_limit() { return setting("SHIM_ARCHITECTURE", "90") == "90" ? 227 << 10 : 99 << 10; }
 static const char* message(int status) {
     return status == NO_MEMORY ? "out of memory"
@@ -28,6 +26,10 @@ struct Operation {
     int transposed = 0;
 };
 
+struct Blas : Resource {
+    Stream* stream;
+};
+
 struct Heuristic {
     u64 algorithm[8], workspace;
     int state;
@@ -36,36 +38,39 @@ struct Heuristic {
 extern "C" {
 
 BOTH(cuInit, hipInit, (unsigned) { return std::stoi(setting("SHIM_INIT_STATUS", "0")); })
-BOTH(cuDeviceGetCount, hipGetDeviceCount, (int* count) { return *count = 1, OK; })
-BOTH(cuMemGetInfo_v2, hipMemGetInfo, (size_t* free, size_t*) { return *free = free_bytes, OK; })
-BOTH(cuMemAlloc_v2, hipMalloc, (char** out, size_t bytes) { return bound ? allocate(out, bytes, false) : INVALID; })
+BOTH(cuDeviceGetCount, hipGetDeviceCount, (int* count) { return *count = devices.size(), OK; })
+BOTH(cuMemGetInfo_v2, hipMemGetInfo, (size_t* free, size_t*) { return *free = current().free_bytes, OK; })
+BOTH(cuMemAlloc_v2, hipMalloc, (char** out, size_t bytes) { return allocate(out, bytes, false); })
 BOTH(cuMemHostAlloc, hipHostMalloc, (char** out, size_t bytes, unsigned) { return allocate(out, bytes, true); })
 BOTH(cuMemFree_v2, hipFree, (char* address) { return release(address, false); })
 BOTH(cuMemFreeHost, hipHostFree, (char* address) { return release(address, true); })
 BOTH(cuStreamCreate, hipStreamCreateWithFlags, (Stream** out, unsigned) { return *out = new Stream, OK; })
 BOTH(cuStreamSynchronize, hipStreamSynchronize, (Stream* stream) { return stream->run_until(-1); })
-BOTH(cuStreamDestroy_v2, hipStreamDestroy, (Stream* stream) { return delete stream, OK; })
+BOTH(cuStreamDestroy_v2, hipStreamDestroy, (Stream* stream) { return delete checked(stream), OK; })
 BOTH(cuEventCreate, hipEventCreateWithFlags, (Event** out, unsigned) { return *out = new Event, OK; })
 BOTH(cuEventRecord, hipEventRecord, (Event* event, Stream* on) {
-    return *event = {on, on->done + on->waiting.size()}, OK;
+    return checked(event)->stream = checked(on), event->count = on->done + on->waiting.size(), OK;
 })
 BOTH(cuEventSynchronize, hipEventSynchronize, (Event* event) {
-    return event->stream ? event->stream->run_until(event->count) : OK;
+    return checked(event)->stream ? event->stream->run_until(event->count) : OK;
 })
-BOTH(cuEventDestroy_v2, hipEventDestroy, (Event* event) { return delete event, OK; })
-BOTH(cuModuleLoadData, hipModuleLoadData, (void** module, const char* image) { return load(module, image); })
-BOTH(cuModuleGetFunction, hipModuleGetFunction, (Function** out, void* module, const char* name) {
+BOTH(cuEventDestroy_v2, hipEventDestroy, (Event* event) { return delete checked(event), OK; })
+BOTH(cuModuleLoadData, hipModuleLoadData, (Module** module, const char* image) { return load(module, image); })
+BOTH(cuModuleGetFunction, hipModuleGetFunction, (Function** out, Module* module, const char* name) {
     return find(out, module, name);
 })
-BOTH(cuModuleUnload, hipModuleUnload, (void* module) { return dlclose(module); })
+BOTH(cuModuleUnload, hipModuleUnload, (Module* module) {
+    return dlclose(checked(module)->library), delete module, OK;
+})
 BOTH(cuStreamBeginCapture_v2, hipStreamBeginCapture, (Stream* stream, int) { return stream->begin_capture(); })
 BOTH(cuGraphInstantiateWithFlags, hipGraphInstantiate, (Graph** out, Graph* graph) {
     return capture_fails("instantiate") ? NO_MEMORY : (*out = new Graph(*graph), OK);
 })
 BOTH(cuGraphDestroy, hipGraphDestroy, (Graph* graph) { return delete graph, OK; })
-BOTH(cuGraphExecDestroy, hipGraphExecDestroy, (Graph* graph) { return delete graph, OK; })
+BOTH(cuGraphExecDestroy, hipGraphExecDestroy, (Graph* graph) { return delete checked(graph), OK; })
 
 BOTH(cuGraphLaunch, hipGraphLaunch, (Graph* graph, Stream* stream) {
+    graph->check();
     replays++;
     return stream->submit([graph] { for (Work& work : *graph) work(); });
 })
@@ -91,9 +96,9 @@ int cuGetErrorString(int status, const char** out) { return *out = message(statu
 int cuDriverGetVersion(int* version) { return *version = std::stoi(setting("SHIM_DRIVER", "13000")), OK; }
 int cuDeviceGet(int* device, int index) { return *device = index, OK; }
 int cuDeviceGetName(char* name, int, int) { return strcpy(name, "Shim"), OK; }
-int cuDevicePrimaryCtxRetain(void** context, int) { return *context = &mutex, OK; }
+int cuDevicePrimaryCtxRetain(Device** context, int index) { return *context = &devices.at(index), OK; }
 int cuDevicePrimaryCtxRelease_v2(int) { return OK; }
-int cuCtxSetCurrent(void* context) { return bound = context == &mutex, OK; }
+int cuCtxSetCurrent(Device* context) { return bound = context, OK; }
 int cuMemcpyAsync(char* to, const char* from, size_t bytes, Stream* stream) { return copy(to, from, bytes, stream); }
 
 int cuStreamEndCapture(Stream* stream, Graph** out) {
@@ -116,12 +121,12 @@ int cuFuncSetAttribute(Function* function, int attribute, int value) {
 int cuLaunchKernelEx(const LaunchConfig* config, Function* function, u64** arguments, void**) {
     Grid grid = {config->grid[0], config->grid[1]};
     early_launches += config->attribute_count;
-    return bound ? launch(function, grid, config->block[0], config->shared_bytes, config->stream, arguments) : INVALID;
+    return launch(function, grid, config->block[0], config->shared_bytes, config->stream, arguments);
 }
 
 size_t cublasLtGetVersion() { return std::stoi(setting("SHIM_CUBLASLT", "130000")); }
-int cublasLtCreate(void** handle) { return *handle = &mutex, OK; }
-int cublasLtDestroy(void*) { return OK; }
+int cublasLtCreate(Resource** handle) { return *handle = new Resource, OK; }
+int cublasLtDestroy(Resource* handle) { return delete checked(handle), OK; }
 int cublasLtMatmulPreferenceCreate(void** preference) { return *preference = &mutex, OK; }
 int cublasLtMatmulPreferenceSetAttribute(void*, int attribute, const void*, size_t size) {
     return size == std::map<int, size_t>{{1, 8}, {3, 4}}.at(attribute) ? OK : 7;
@@ -136,20 +141,23 @@ int cublasLtMatmulDescDestroy(Operation* operation) { return delete operation, O
 int cublasLtMatmulDescSetAttribute(Operation* operation, int attribute, const int* value, size_t size) {
     return attribute == 3 && size == 4 ? (operation->transposed = *value, OK) : 7;
 }
-int cublasLtMatmulAlgoGetHeuristic(void*, Operation*, Layout*, Layout*, Layout*, Layout*, void*, int,
+int cublasLtMatmulAlgoGetHeuristic(Resource* handle, Operation*, Layout*, Layout*, Layout*, Layout*, void*, int,
                                    Heuristic* out, int* count) {
-    return *out = {}, *count = 1, OK;
+    return handle->check(), *out = {}, *count = 1, OK;
 }
-int cublasLtMatmul(void*, Operation* operation, const float* alpha, const void* a, Layout* la,
+int cublasLtMatmul(Resource* handle, Operation* operation, const float* alpha, const void* a, Layout* la,
                    const void* b, Layout* lb,
-                   const float* beta, const void*, Layout*, void* d, Layout* ld, void*, void*, size_t, Stream* stream) {
-    bool plain = bound && operation->transposed == 1 && *alpha == 1 && *beta == 0;
+                   const float* beta, const void*, Layout*, void* d, Layout* ld, void*, void* workspace, size_t,
+                   Stream* stream) {
+    handle->check();
+    check_address(workspace);
+    bool plain = operation->transposed == 1 && *alpha == 1 && *beta == 0;
     return plain && multiply(a, *la, b, *lb, d, *ld, stream) == OK ? 0 : 7;
 }
 
 const char* hipGetErrorString(int status) { return message(status); }
 int hipRuntimeGetVersion(int* version) { return *version = 60300000, OK; }
-int hipSetDevice(int) { return bound = true, OK; }
+int hipSetDevice(int index) { return bound = &devices.at(index), OK; }
 // A stream whose capture was invalidated stays so.
 int hipStreamEndCapture(Stream* stream, Graph** out) { return stream->end_capture(out); }
 int hipMemcpyAsync(char* to, const char* from, size_t bytes, int, Stream* stream) {
@@ -168,18 +176,18 @@ int hipDeviceGetAttribute(int* value, int attribute, int) {
 
 int hipModuleLaunchKernel(Function* function, unsigned x, unsigned y, unsigned, unsigned threads, unsigned, unsigned,
                           unsigned shared_bytes, Stream* stream, u64** arguments, void**) {
-    return bound ? launch(function, {x, y}, threads, shared_bytes, stream, arguments) : INVALID;
+    return launch(function, {x, y}, threads, shared_bytes, stream, arguments);
 }
 
-int hipblasCreate(Stream*** handle) { return *handle = new Stream*, OK; }
-int hipblasDestroy(Stream** handle) { return delete handle, OK; }
-int hipblasSetStream(Stream** handle, Stream* stream) { return *handle = stream, OK; }
-int hipblasGemmEx(Stream** handle, int op_a, int op_b, int m, int n, int k, const float* alpha,
+int hipblasCreate(Blas** handle) { return *handle = new Blas, OK; }
+int hipblasDestroy(Blas* handle) { return delete checked(handle), OK; }
+int hipblasSetStream(Blas* handle, Stream* stream) { return checked(handle)->stream = checked(stream), OK; }
+int hipblasGemmEx(Blas* handle, int op_a, int op_b, int m, int n, int k, const float* alpha,
                   const void* a, Format fa, int lda,
                   const void* b, Format fb, int ldb, const float* beta, void* c, Format fc, int ldc, int, int) {
-    if (op_a != 112 || op_b != 111 || *alpha != 1 || *beta != 0 || (*handle)->capture) return INVALID;
+    if (op_a != 112 || op_b != 111 || *alpha != 1 || *beta != 0 || checked(handle)->stream->capture) return INVALID;
     // SHIM_WRONG_PRODUCTS leaves a term out of each sum.
     k -= getenv("SHIM_WRONG_PRODUCTS") != nullptr;
-    return multiply(a, {fa, k, m, lda}, b, {fb, k, n, ldb}, c, {fc, m, n, ldc}, *handle);
+    return multiply(a, {fa, k, m, lda}, b, {fb, k, n, ldb}, c, {fc, m, n, ldc}, handle->stream);
 }
 }

@@ -134,6 +134,8 @@ impl Cuda {
 
 impl Drop for Cuda {
     fn drop(&mut self) {
+        // cuBLASLt acts on the thread's current context, which may be another device's.
+        let _ = self.bind();
         // SAFETY: the queue has waited for all work, and nothing else holds these.
         unsafe {
             if let Some((_, workspace)) = self.blas.take() {

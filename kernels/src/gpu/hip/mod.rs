@@ -144,6 +144,8 @@ impl Hip {
 
 impl Drop for Hip {
     fn drop(&mut self) {
+        // hipBLAS acts on the thread's current device, which may be another.
+        let _ = self.bind();
         // SAFETY: the queue has waited for all work, and nothing else holds these.
         unsafe {
             if let Some((blas, handle)) = self.blas {
