@@ -7,6 +7,7 @@ mod choosing;
 mod commands;
 mod families;
 mod graphs;
+mod memory;
 mod replicas;
 mod serving;
 mod shim;

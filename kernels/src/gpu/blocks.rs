@@ -103,9 +103,10 @@ impl Gpu {
         inputs: usize,
     ) -> Result<Matrix> {
         self.prepare_blocks(if outputs <= MAX_WIDENED_OUTPUTS { 2 * outputs * inputs } else { 0 })?;
-        let data = self
-            .queue
-            .allocate(tensors.iter().map(|part| part.shape().0 * row_bytes(part.dtype(), inputs)).sum())?;
+        let data = self.arena.allocate(
+            &mut self.queue,
+            tensors.iter().map(|part| part.shape().0 * row_bytes(part.dtype(), inputs)).sum(),
+        )?;
         let (mut parts, mut first_output, mut start) = (Vec::<Part>::new(), 0, 0);
         for tensor in tensors {
             let (dtype, rows) = (tensor.dtype(), tensor.shape().0);

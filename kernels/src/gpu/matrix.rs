@@ -2,9 +2,9 @@
 
 use anyhow::{Result, ensure};
 
+use super::arena::Allocation;
 use super::blocks::{FORMATS, Part};
 use super::driver::Handle;
-use super::queue::Owned;
 use super::{Gpu, MAX_WIDTH};
 use crate::tensor::stacked_shape;
 use crate::{Dtype, Tensor};
@@ -16,9 +16,9 @@ const BYTES_PER_THREAD: usize = 8 << 20;
 pub struct Matrix {
     pub(super) outputs: usize,
     pub(super) inputs: usize,
-    pub(super) data: Owned,
+    pub(super) data: Allocation,
     /// One for each output, if the matrix is float8.
-    pub(super) scales: Option<Owned>,
+    pub(super) scales: Option<Allocation>,
     /// Empty unless the matrix stays in block formats.
     pub(super) blocks: Vec<Part>,
 }
@@ -38,8 +38,9 @@ impl Gpu {
             return self.load_blocks(parts, outputs, inputs);
         }
         let row_bytes = if fp8 { inputs } else { 2 * inputs };
-        let data = self.queue.allocate(outputs * row_bytes)?;
-        let scales = fp8.then(|| self.queue.allocate(outputs * size_of::<f32>())).transpose()?;
+        let data = self.arena.allocate(&mut self.queue, outputs * row_bytes)?;
+        let scales =
+            fp8.then(|| self.arena.allocate(&mut self.queue, outputs * size_of::<f32>())).transpose()?;
 
         let (chunk, mut done) = (CHUNK_BYTES / (2 * inputs), 0);
         for part in parts {

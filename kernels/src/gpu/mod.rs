@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 mod api;
+mod arena;
 mod attention;
 mod blocks;
 #[cfg(test)]
@@ -29,6 +30,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 pub use self::api::{Api, GpuId, NoGpu};
+use self::arena::Arena;
 use self::attention::Attention;
 use self::driver::{Driver, Handle, Info};
 use self::matmul::Products;
@@ -74,6 +76,8 @@ pub struct Gpu {
     narrow: Dtype,
     _program: Program,
     kernels: RowKernels,
+    /// Holds the matrices.
+    arena: Arena,
     staging: Staging,
     batch: Feed,
     step: Step,
@@ -124,6 +128,7 @@ impl Gpu {
             narrow,
             _program: program,
             kernels,
+            arena: Arena::new(),
             staging,
             batch: Feed::default(),
             step: Step::default(),

@@ -153,10 +153,13 @@ struct Event : Resource {
 
 static size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
 
+// What an allocation takes of a device's memory: small ones share a page, and others get whole pages.
+static size_t footprint(size_t bytes) { return round_up(bytes, bytes > 1 << 20 ? 2 << 20 : 512); }
+
 static Status allocate(char** out, size_t bytes, bool pinned) {
     std::lock_guard lock(mutex);
     if (bytes == 0) return INVALID;
-    if (!pinned && bytes > current().free_bytes) return NO_MEMORY;
+    if (!pinned && footprint(bytes) > current().free_bytes) return NO_MEMORY;
     size_t whole = round_up(bytes, 4096);
     char* start = (char*)mmap(nullptr, whole + 4096, PROT_READ | PROT_WRITE,
                               MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -164,7 +167,7 @@ static Status allocate(char** out, size_t bytes, bool pinned) {
     *out = start + whole - round_up(bytes, 16);
     memset(*out, 0xff, std::min<size_t>(bytes, 16 << 20));
     current().allocations[pinned][*out] = bytes;
-    if (!pinned) current().free_bytes -= bytes;
+    if (!pinned) current().free_bytes -= footprint(bytes);
     return OK;
 }
 
@@ -173,7 +176,7 @@ static Status release(char* address, bool pinned) {
     auto& allocations = current().allocations[pinned];
     require(allocations.count(address), "memory is freed that the current device does not have");
     size_t bytes = allocations.extract(address).mapped();
-    if (!pinned) current().free_bytes += bytes;
+    if (!pinned) current().free_bytes += footprint(bytes);
     munmap(address - (u64)address % 4096, round_up(bytes, 4096) + 4096);
     return OK;
 }
