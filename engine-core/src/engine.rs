@@ -11,10 +11,11 @@ use crate::models::Model;
 use crate::scheduler::{Capacity, Scheduler};
 use crate::sequence::{CHANNEL, Sequence};
 use crate::worker::Worker;
-use crate::{Guide, Job, Outputs};
+use crate::{Guide, Job, Outputs, Placement};
 
 pub struct Engine {
     limits: Limits,
+    pub(crate) device: Placement,
     pub(crate) adapters: Vec<String>,
     /// Bounded by `places`.
     arrivals: mpsc::Sender<Sequence>,
@@ -94,7 +95,7 @@ impl Engine {
         })?;
         let places = Arc::new(Semaphore::new(limits.sequences.min(Semaphore::MAX_PERMITS)));
         let worker = WakeOnDrop { thread: worker.thread().clone(), handle: Some(worker), join: false };
-        Ok(Self { limits, adapters: Vec::new(), arrivals, places, load, worker })
+        Ok(Self { limits, device: Placement::Cpu, adapters: Vec::new(), arrivals, places, load, worker })
     }
 
     /// Makes dropping the engine wait for its thread. A GPU's libraries take themselves apart when the
@@ -106,6 +107,11 @@ impl Engine {
 
     pub fn limits(&self) -> Limits {
         self.limits
+    }
+
+    /// Where the model runs; never [`Placement::Auto`].
+    pub fn device(&self) -> Placement {
+        self.device
     }
 
     pub fn adapters(&self) -> &[String] {

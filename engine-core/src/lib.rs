@@ -32,5 +32,5 @@ pub use guide::{Guide, Standing};
 pub use job::{Ending, Job, Output, Outputs};
 pub use load::{KvCacheType, MAX_STEP_TOKENS, Options, Quantize};
 pub use lora::{ADAPTER_FILES, check_adapter};
-pub use placement::Placement;
+pub use placement::{Placement, PreviousDevice};
 pub use roundhouse_kernels::{Drawn, Isa, Sampler};

@@ -13,7 +13,7 @@ use crate::lora::{Lora, MAX_ADAPTERS};
 use crate::models::{Layout, Llama};
 use crate::scheduler::Capacity;
 use crate::weights::Weights;
-use crate::{Encoder, Engine, Limits, Placement};
+use crate::{Encoder, Engine, Limits, Placement, PreviousDevice};
 
 const MIB: u64 = 1 << 20;
 /// Memory kept back for activations, the tokenizer and the server.
@@ -68,6 +68,7 @@ impl FromStr for KvCacheType {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Options {
     pub device: Option<Placement>,
+    pub previous_device: Option<PreviousDevice>,
     pub quantize: Option<Quantize>,
     pub threads: Option<NonZeroUsize>,
     pub isa: Option<Isa>,
@@ -201,12 +202,20 @@ impl Engine {
             tracing::warn!("a GPU rounds this model's float32 weights to bfloat16");
         }
         let layout = options.layout(&device, 2048, 256)?;
-        Self::on(device, config, weights, options, layout, |device| {
+        let id = device.id();
+        let mut engine = Self::on(device, config, weights, options, layout, |device| {
             let free = free_on_gpu(device)?;
             let bytes = if device.shares_host_memory() { modest_pool(config, free) } else { free / 20 * 19 };
             kv_tokens(config, options, bytes, free)
-        })
-        .map(Self::joined_on_drop)
+        })?;
+        engine.device = Placement::Gpu(id);
+        if options.previous_device == Some(PreviousDevice::Gpu(id)) && options.kv_cache_tokens.is_none() {
+            tracing::warn!(
+                "the KV pool has only the memory that the old engine left, and does not grow once that is gone; \
+                 restart, or set `kv_cache_tokens`"
+            );
+        }
+        Ok(engine.joined_on_drop())
     }
 
     fn on<D: Device>(

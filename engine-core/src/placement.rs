@@ -19,6 +19,16 @@ pub enum Placement {
     Gpu(GpuId),
 }
 
+/// Where a model runs that is being loaded again. [`Placement::Auto`] keeps it there: the old engine still
+/// holds its GPU's memory, so a fresh choice would often be the CPU.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum PreviousDevice {
+    Cpu,
+    Gpu(GpuId),
+    /// It runs in a process that does not say where.
+    Unknown,
+}
+
 impl FromStr for Placement {
     type Err = String;
 
@@ -93,16 +103,37 @@ impl Options {
             }
             run(Some(gpu))
         };
-        let mut reasons = Vec::new();
         match placement {
             Placement::Cpu => return run(None),
             Placement::Gpu(id) => return on_gpu(id).with_context(|| format!("cannot use the device {id}")),
             Placement::Auto => {}
         }
+        match self.previous_device {
+            Some(PreviousDevice::Cpu) => {
+                tracing::info!("device auto: the model stays on the CPU, where it runs now");
+                return run(None);
+            }
+            Some(PreviousDevice::Gpu(id)) => {
+                return on_gpu(id).with_context(|| {
+                    format!(
+                        "the model has to stay on {id}, and does not load there beside the old engine \
+                         (restart, leave room for both with `kv_cache_tokens`, or name another `device`)"
+                    )
+                });
+            }
+            Some(PreviousDevice::Unknown) | None => {}
+        }
+        let mut reasons = Vec::new();
         for api in Api::ALL {
             match on_gpu(GpuId { api, index: 0 }) {
                 Ok(done) => return Ok(done),
                 Err(absent) if absent.is::<NoGpu>() => reasons.push(format!("{api}: {absent:#}")),
+                Err(unfit) if self.previous_device == Some(PreviousDevice::Unknown) => {
+                    return Err(unfit.context(format!(
+                        "the old process does not say whether this model runs on {api}:0, and it does not load \
+                         there now (restart, or name its `device`)"
+                    )));
+                }
                 Err(unfit) => {
                     tracing::warn!("device auto: a {api} GPU is here, but cannot be used: {unfit:#}");
                     reasons.push(format!("{api}: it cannot be used"));

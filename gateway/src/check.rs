@@ -80,7 +80,7 @@ async fn describe(config: &Config, name: &str, driver: &Driver, served: &[&Serve
         println!("backend `{name}`: will load {what}");
         return Ok(());
     }
-    let (settings, opener) = driver.clone().open(&config.folder, None)?;
+    let (settings, opener) = driver.clone().open(name, &config.folder, None, None)?;
     let pool = Pool::new(name, settings, opener, Arc::default(), None);
     pool.start().await;
     let members = pool.members()?;

@@ -15,8 +15,8 @@ use roundhouse_api::{
 };
 use roundhouse_engine::{self as engine, Drawn, Encoder, Ending, Engine, Job, Refusal, Sampler};
 pub use roundhouse_engine::{
-    ADAPTER_FILES, Isa, KvCacheType, MAX_STEP_TOKENS, Options, Placement, Quantize, bench, check_adapter,
-    check_config, doctor, gguf_files,
+    ADAPTER_FILES, Isa, KvCacheType, MAX_STEP_TOKENS, Options, Placement, PreviousDevice, Quantize, bench,
+    check_adapter, check_config, doctor, gguf_files,
 };
 
 use crate::encoder::NativeEncoder;
@@ -25,20 +25,26 @@ use crate::grammar::Grammars;
 const STUCK: &str =
     "could not be followed any further: it is too intricate, or the model has no token for it";
 
-/// Loads the model in a folder or a GGUF file. Each adapter is a name, and a folder that PEFT has saved. This
-/// blocks.
+/// Whether the model at `path` is an encoder, which runs only on the CPU.
+pub fn is_encoder(path: &Path) -> bool {
+    Encoder::is_at(path)
+}
+
+/// Loads the model in a folder or a GGUF file. Each adapter is a name, and a folder that PEFT has saved. Also
+/// returns the device that it runs on. This blocks.
 pub fn load(
     path: &Path,
     options: Options,
     adapters: &[(String, PathBuf)],
-) -> anyhow::Result<Arc<dyn Backend>> {
-    if Encoder::is_at(path) {
+) -> anyhow::Result<(Arc<dyn Backend>, Placement)> {
+    if is_encoder(path) {
         anyhow::ensure!(adapters.is_empty(), "an encoder takes no `adapters`");
-        return Ok(Arc::new(NativeEncoder(Encoder::load(path, options)?)));
+        return Ok((Arc::new(NativeEncoder(Encoder::load(path, options)?)), Placement::Cpu));
     }
     let engine = Engine::load_with_adapters(path, options, adapters)?;
     let grammars = Grammars::new(engine.limits().vocabulary);
-    Ok(Arc::new(Native(engine, grammars)))
+    let device = engine.device();
+    Ok((Arc::new(Native(engine, grammars)), device))
 }
 
 struct Native(Engine, Grammars);

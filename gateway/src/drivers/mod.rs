@@ -1,5 +1,6 @@
 //! The one place that names drivers: their settings, and how each becomes a backend.
 
+mod devices;
 mod native;
 mod remote;
 mod unknown;
@@ -14,12 +15,15 @@ use anyhow::{Context, Result};
 use roundhouse_adapt::{Deadlines, Model, Settings};
 use roundhouse_api::{Backend, Level};
 pub use roundhouse_native::MAX_STEP_TOKENS;
+use roundhouse_native::{Options, PreviousDevice};
 use roundhouse_plugin::Plugin;
 use roundhouse_remote::{DIALECTS, Dialect};
 use serde::Deserialize;
 use toml::Spanned;
 use toml::de::ValueDeserializer;
 
+use self::devices::Claim;
+pub use self::devices::{DeviceUse, DevicesInUse};
 pub use self::native::NativeSettings;
 use self::remote::RemoteSettings;
 pub use self::unknown::{UnknownEngine, UrlFlags};
@@ -163,15 +167,32 @@ impl Driver {
         source.model(roundhouse_native::check_config).await.map(Some)
     }
 
-    /// `folder` is what [`Driver::fetch`] returned. This blocks while a model loads.
-    pub fn open(self, base: &Path, folder: Option<&Path>) -> Result<(PoolSettings, Opener)> {
+    /// What a native backend of this name, with its model in `folder`, asks of the devices.
+    pub fn claim<'a>(&self, name: &'a str, folder: &'a Path) -> Option<Claim<'a>> {
+        let Self::Native(settings) = self else { return None };
+        Some(Claim { backend: name, model: folder, device: settings.options().device.unwrap_or_default() })
+    }
+
+    /// `folder` is what [`Driver::fetch`] returned, and `previous_device` what [`DevicesInUse::hand_down`] did.
+    /// This blocks while a model loads.
+    pub fn open(
+        self,
+        name: &str,
+        base: &Path,
+        folder: Option<&Path>,
+        previous_device: Option<PreviousDevice>,
+    ) -> Result<(PoolSettings, Opener)> {
         let is_local = self.is_local();
+        let claim = folder.and_then(|folder| self.claim(name, folder));
+        let mut device = None;
         let (backend, max_concurrent): (Arc<dyn Backend>, _) = match self {
             Self::Remote(dialect, settings) => return settings.open(dialect, base),
             Self::Native(settings) => {
                 let folder = folder.context("the model has not been fetched")?;
-                let native =
-                    roundhouse_native::load(folder, settings.options(), &settings.local_adapters(base)?)?;
+                let options = Options { previous_device, ..settings.options() };
+                let (native, chosen) =
+                    roundhouse_native::load(folder, options, &settings.local_adapters(base)?)?;
+                device = claim.and_then(|claim| DeviceUse::new(&claim, chosen));
                 (native, settings.max_concurrent)
             }
             Self::Plugin(settings) => {
@@ -183,7 +204,13 @@ impl Driver {
             }
         };
         let max_concurrent = max_concurrent.map(NonZeroUsize::get);
-        let pool = PoolSettings { name: None, max_concurrent, probe_every: Duration::from_secs(2), is_local };
+        let pool = PoolSettings {
+            name: None,
+            max_concurrent,
+            probe_every: Duration::from_secs(2),
+            is_local,
+            device,
+        };
         Ok((pool, Box::new(move |_| backend.clone())))
     }
 }

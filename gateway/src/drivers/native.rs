@@ -136,6 +136,7 @@ impl NativeSettings {
     pub fn options(&self) -> Options {
         Options {
             device: self.device,
+            previous_device: None,
             quantize: self.quantize,
             threads: self.threads,
             isa: self.isa,

@@ -101,6 +101,7 @@ impl RemoteSettings {
             max_concurrent: self.max_concurrent.map(NonZeroUsize::get),
             probe_every: seconds(self.probe_seconds, if is_service { 30 } else { 2 }),
             is_local: false,
+            device: None,
         };
         let endpoint = self.endpoint(base)?;
         let waits = [self.first_token_timeout_seconds, self.next_token_timeout_seconds]

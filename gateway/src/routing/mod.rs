@@ -19,7 +19,7 @@ mod shortlist;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use anyhow::{Context, Result};
 use futures::future::join_all;
@@ -36,6 +36,7 @@ pub use self::pool::{Opener, Pool, PoolSettings};
 pub use self::route::{Route, model_folders};
 use self::seats::Seats;
 use crate::config::Config;
+use crate::drivers::{DeviceUse, DevicesInUse};
 use crate::memory::leanly;
 
 /// The backend of a request's latest attempt.
@@ -52,12 +53,14 @@ pub struct Router {
     lines: BTreeMap<String, usize>,
     folders: BTreeMap<String, PathBuf>,
     written: toml::Table,
+    /// Backends that reloads have replaced or removed. Each holds its device until its last request ends.
+    retired: Vec<Weak<Pool>>,
 }
 
 impl Router {
     /// Downloads and loads all that the config names, and probes each engine once. What `old` has under the same
     /// settings is kept, with its requests, its health and its caches. Until [`Self::take_over`], `old` notices nothing.
-    pub async fn load(config: &Config, old: Option<&Self>) -> Result<Self> {
+    pub async fn load(config: &Config, old: Option<&Self>, in_use: DevicesInUse) -> Result<Self> {
         let found = match &config.engine {
             Some(engine) => Some(engine.discover().await?),
             None => None,
@@ -92,11 +95,14 @@ impl Router {
             let loaded = route::load_models(config, entry, &folders).await;
             models.insert(name, loaded.with_context(|| format!("model `{name}`"))?);
         }
+        let claims = folders.iter().filter_map(|(name, folder)| config.backends[name].claim(name, folder));
+        let previous_devices = in_use.hand_down(claims);
         let base = config.folder.clone();
         // After the tokenizers and one after the other, so that each sees the memory that the others have left.
         let opened = spawn_blocking(move || {
             let open = drivers.into_iter().map(|(name, driver, folder)| {
-                let opened = leanly(|| driver.open(&base, folder.as_deref()));
+                let previous_device = previous_devices.get(&name).copied();
+                let opened = leanly(|| driver.open(&name, &base, folder.as_deref(), previous_device));
                 Ok((opened.with_context(|| format!("backend `{name}`"))?, name))
             });
             open.collect::<Result<Vec<_>>>()
@@ -119,6 +125,9 @@ impl Router {
             }
             routes.insert(name.clone(), route.into());
         }
+        let is_kept = |pool: &Arc<Pool>| pools.values().any(|kept| Arc::ptr_eq(kept, pool));
+        let retired = old.into_iter().flat_map(Self::living_pools).filter(|pool| !is_kept(pool));
+        let retired = retired.map(|pool| Arc::downgrade(&pool)).collect();
         Ok(Self {
             pools,
             routes,
@@ -128,7 +137,17 @@ impl Router {
             lines: lines(config),
             folders,
             written: config.written.clone(),
+            retired,
         })
+    }
+
+    /// The config's backends, then those that still finish requests from before a reload.
+    fn living_pools(&self) -> impl Iterator<Item = Arc<Pool>> {
+        self.pools.values().cloned().chain(self.retired.iter().filter_map(Weak::upgrade))
+    }
+
+    pub fn devices(&self) -> Vec<DeviceUse> {
+        self.living_pools().filter_map(|pool| pool.settings.device.clone()).collect()
     }
 
     /// Gives the queue these tenants' weights and this config's lines. Waiting requests then find their new ones.

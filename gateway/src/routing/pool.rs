@@ -12,6 +12,7 @@ use tokio::sync::{Notify, oneshot};
 use tokio::time::sleep;
 
 use super::{Member, lock};
+use crate::drivers::DeviceUse;
 
 const MAX_MEMBERS: usize = 1024;
 
@@ -25,6 +26,8 @@ pub struct PoolSettings {
     pub probe_every: Duration,
     /// It runs in this process, brings its own tokenizer, and is part of `/health`.
     pub is_local: bool,
+    /// The device that its successor has to keep to.
+    pub device: Option<DeviceUse>,
 }
 
 pub struct Pool {
@@ -200,6 +203,7 @@ pub(super) mod tests {
                 max_concurrent: None,
                 probe_every: Duration::from_secs(1),
                 is_local,
+                device: None,
             };
             let pool = Pool::new("a", settings, Box::new(|_| Arc::new(Dead)), Arc::default(), None);
             pool.start().await;

@@ -17,6 +17,7 @@ use tokio::time::sleep;
 use self::reload::Reloads;
 use self::upgrade::Heir;
 use crate::config::Config;
+use crate::drivers::DevicesInUse;
 use crate::routing::Router;
 use crate::server::{App, Listeners, Scope};
 use crate::teams::Teams;
@@ -50,7 +51,10 @@ pub async fn serve(config: Config, Manner { no_auth, no_watch }: Manner) -> Resu
     // An heir loads while the old process serves. Any other listens first: a port in use then fails at
     // once, and `/health` can say "loading".
     let heir = Heir::of_this_process();
-    let loaded = if heir.is_some() { Some(Router::load(&config, None).await?) } else { None };
+    let loaded = match &heir {
+        Some(heir) => Some(Router::load(&config, None, heir.devices_in_use()).await?),
+        None => None,
+    };
     let app = Arc::new(App::new(&config, Teams::open(&config).await?, open && !no_auth)?);
     loaded.into_iter().try_for_each(|router| app.serve(router, &config))?;
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
@@ -67,7 +71,7 @@ pub async fn serve(config: Config, Manner { no_auth, no_watch }: Manner) -> Resu
 
     let run = async {
         if heir.is_none() {
-            app.serve(Router::load(&config, None).await?, &config)?;
+            app.serve(Router::load(&config, None, DevicesInUse::Known(Vec::new())).await?, &config)?;
         }
         let _ = sd_notify::notify(&[NotifyState::MainPid(std::process::id()), NotifyState::Ready]);
         heir.iter().try_for_each(Heir::confirm)?;
@@ -81,7 +85,7 @@ pub async fn serve(config: Config, Manner { no_auth, no_watch }: Manner) -> Resu
         failure = run => return failure,
         _ = interrupt.recv() => Duration::ZERO,
         _ = terminate.recv() => app.resign(),
-        () = upgrade::hand_over_on(upgrades, &listeners) => {
+        () = upgrade::hand_over_on(upgrades, &listeners, &app) => {
             listeners.stop(Scope::Metrics);
             UPGRADE_DRAIN
         }

@@ -10,6 +10,7 @@ use tokio::task::block_in_place;
 use tokio::time::sleep;
 
 use crate::config::Config;
+use crate::drivers::DevicesInUse;
 use crate::routing::Router;
 use crate::server::App;
 
@@ -95,7 +96,9 @@ async fn reload(path: &Path, first: &Config, app: &App) -> Result<Config> {
     );
     ensure!(config.tls.is_some() == first.tls.is_some(), "adding or removing `tls` takes a restart");
     app.teams.check_reload(&config)?;
-    let router = Router::load(&config, Some(&app.gateway()?.router)).await?;
+    let old = app.gateway()?.router.clone();
+    let router = Router::load(&config, Some(&old), DevicesInUse::Known(old.devices())).await?;
+    drop(old);
     block_in_place(|| app.serve(router, &config))?;
     for key in TAKE_A_RESTART.into_iter().filter(|key| first.written.get(*key) != config.written.get(*key)) {
         tracing::warn!("the change to `{key}` takes a restart");

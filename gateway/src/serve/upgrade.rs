@@ -11,13 +11,17 @@ use tokio::signal::unix::Signal;
 use tokio::task::block_in_place;
 use tokio::time::sleep;
 
-use crate::server::Listeners;
+use crate::drivers::DevicesInUse;
+use crate::server::{App, Listeners};
 
 /// Names a private folder. The heir makes the first of these files in it when it can take the sockets, and
 /// the second when it serves on them. Every later version has to keep to this.
 const FOLDER: &str = "ROUNDHOUSE_UPGRADE_FOLDER";
 const SOCKET: &str = "socket";
 const SERVING: &str = "serving";
+/// The old process lists its native backends' devices in this file, unless it is of a version that does not, or
+/// is still loading them.
+const DEVICES: &str = "devices.json";
 
 /// This process, if it was started to replace another.
 pub(super) struct Heir(PathBuf);
@@ -25,6 +29,11 @@ pub(super) struct Heir(PathBuf);
 impl Heir {
     pub(super) fn of_this_process() -> Option<Self> {
         std::env::var_os(FOLDER).map(|folder| Self(folder.into()))
+    }
+
+    pub(super) fn devices_in_use(&self) -> DevicesInUse {
+        let listed = std::fs::read(self.0.join(DEVICES)).unwrap_or_default();
+        serde_json::from_slice(&listed).map_or(DevicesInUse::Unknown, DevicesInUse::Known)
     }
 
     pub(super) fn inherit(&self) -> Result<Fds> {
@@ -42,19 +51,23 @@ impl Heir {
 }
 
 /// Returns once another process serves in our place.
-pub(super) async fn hand_over_on(mut signals: Signal, listeners: &Listeners) {
+pub(super) async fn hand_over_on(mut signals: Signal, listeners: &Listeners, app: &App) {
     loop {
         signals.recv().await;
-        match hand_over(listeners.sockets()).await {
+        match hand_over(listeners.sockets(), app).await {
             Ok(pid) => return tracing::info!(pid, "the new process has taken over"),
             Err(error) => tracing::error!("nothing was upgraded: {error:#}"),
         }
     }
 }
 
-async fn hand_over(sockets: &Fds) -> Result<u32> {
+async fn hand_over(sockets: &Fds, app: &App) -> Result<u32> {
     // Pingora lets anybody connect to its socket.
     let folder = tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o700)).tempdir()?;
+    if let Ok(gateway) = app.gateway() {
+        let devices = serde_json::to_vec(&gateway.router.devices())?;
+        std::fs::write(folder.path().join(DEVICES), devices).context("cannot list the devices in use")?;
+    }
     let mut words = std::env::args_os();
     let mut command = Command::new(words.next().context("this process has no name")?);
     let child =

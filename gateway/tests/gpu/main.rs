@@ -8,6 +8,7 @@ mod commands;
 mod families;
 mod graphs;
 mod memory;
+mod reloading;
 mod replicas;
 mod serving;
 mod shim;

@@ -71,6 +71,7 @@ struct Step {
 }
 
 pub struct Gpu {
+    id: GpuId,
     queue: Queue,
     /// The 16-bit type of weights and narrow rows.
     narrow: Dtype,
@@ -104,6 +105,10 @@ fn source(info: &Info, narrow: Dtype) -> String {
 }
 
 impl Gpu {
+    pub fn id(&self) -> GpuId {
+        self.id
+    }
+
     pub fn shares_host_memory(&self) -> bool {
         self.queue.driver().info().integrated
     }
@@ -111,7 +116,8 @@ impl Gpu {
     /// Opens a device for weights of the type `weights`. Matrices are kept as float16 if that is
     /// float16, and otherwise as bfloat16.
     pub fn open(api: Api, index: usize, weights: Dtype) -> Result<Self> {
-        GpuId { api, index }.ensure_present()?;
+        let id = GpuId { api, index };
+        id.ensure_present()?;
         let driver: Box<dyn Driver> = match api {
             Api::Cuda => Box::new(cuda::Cuda::open(index)?),
             Api::Hip => Box::new(hip::Hip::open(index)?),
@@ -124,6 +130,7 @@ impl Gpu {
         Ok(Self {
             products: Products::new(&mut queue, &mut staging, &program)?,
             sampling: Sampling::new(&mut queue, sample)?,
+            id,
             queue,
             narrow,
             _program: program,

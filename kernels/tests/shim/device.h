@@ -5,10 +5,12 @@
 // used with another, or if a device is closed with memory still allocated.
 //
 // SHIM_MEMORY_MIB      the size of each device's memory, with commas between
+// SHIM_SHARED_BY       a file, through which the processes that name it share those memories
 // SHIM_FAULT_AFTER     the number of kernels after which the devices fail
 // SHIM_CAPTURE_FAILS   the part of making a graph that fails: begin, launch, invalidate or instantiate
 
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -47,10 +49,13 @@ static void require(bool condition, const char* rule) {
 
 // Its address is its context too.
 struct Device {
-    size_t free_bytes;
+    size_t capacity;
+    std::atomic<size_t>* taken;
     // On the device, and pinned on the host.
     std::map<char*, size_t> allocations[2];
     int streams = 0;
+
+    size_t free_bytes() const { return capacity - *taken; }
 
     bool holds(const char* address, size_t bytes, bool pinned) const {
         std::lock_guard lock(mutex);
@@ -59,10 +64,20 @@ struct Device {
     }
 };
 
+// The bytes that are taken of each device's memory.
+static std::atomic<size_t>* open_ledger() {
+    const char* path = getenv("SHIM_SHARED_BY");
+    int file = path ? open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600) : -1;
+    require(!path || ftruncate(file, 4096) == 0, "SHIM_SHARED_BY cannot be written");
+    int flags = path ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS;
+    return (std::atomic<size_t>*)mmap(nullptr, 4096, PROT_READ | PROT_WRITE, flags, file, 0);
+}
+
 static std::vector<Device>& devices = *[] {
     auto all = new std::vector<Device>;
+    auto taken = open_ledger();
     std::istringstream sizes(setting("SHIM_MEMORY_MIB", "4096"));
-    for (std::string size; std::getline(sizes, size, ',');) all->push_back({std::stoull(size) << 20});
+    for (std::string size; std::getline(sizes, size, ',');) all->push_back({std::stoull(size) << 20, taken++});
     return all;
 }();
 
@@ -159,7 +174,7 @@ static size_t footprint(size_t bytes) { return round_up(bytes, bytes > 1 << 20 ?
 static Status allocate(char** out, size_t bytes, bool pinned) {
     std::lock_guard lock(mutex);
     if (bytes == 0) return INVALID;
-    if (!pinned && footprint(bytes) > current().free_bytes) return NO_MEMORY;
+    if (!pinned && footprint(bytes) > current().free_bytes()) return NO_MEMORY;
     size_t whole = round_up(bytes, 4096);
     char* start = (char*)mmap(nullptr, whole + 4096, PROT_READ | PROT_WRITE,
                               MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -167,7 +182,7 @@ static Status allocate(char** out, size_t bytes, bool pinned) {
     *out = start + whole - round_up(bytes, 16);
     memset(*out, 0xff, std::min<size_t>(bytes, 16 << 20));
     current().allocations[pinned][*out] = bytes;
-    if (!pinned) current().free_bytes -= footprint(bytes);
+    if (!pinned) *current().taken += footprint(bytes);
     return OK;
 }
 
@@ -176,7 +191,7 @@ static Status release(char* address, bool pinned) {
     auto& allocations = current().allocations[pinned];
     require(allocations.count(address), "memory is freed that the current device does not have");
     size_t bytes = allocations.extract(address).mapped();
-    if (!pinned) current().free_bytes += footprint(bytes);
+    if (!pinned) *current().taken -= footprint(bytes);
     munmap(address - (u64)address % 4096, round_up(bytes, 4096) + 4096);
     return OK;
 }

@@ -39,7 +39,7 @@ extern "C" {
 
 BOTH(cuInit, hipInit, (unsigned) { return std::stoi(setting("SHIM_INIT_STATUS", "0")); })
 BOTH(cuDeviceGetCount, hipGetDeviceCount, (int* count) { return *count = devices.size(), OK; })
-BOTH(cuMemGetInfo_v2, hipMemGetInfo, (size_t* free, size_t*) { return *free = current().free_bytes, OK; })
+BOTH(cuMemGetInfo_v2, hipMemGetInfo, (size_t* free, size_t*) { return *free = current().free_bytes(), OK; })
 BOTH(cuMemAlloc_v2, hipMalloc, (char** out, size_t bytes) { return allocate(out, bytes, false); })
 BOTH(cuMemHostAlloc, hipHostMalloc, (char** out, size_t bytes, unsigned) { return allocate(out, bytes, true); })
 BOTH(cuMemFree_v2, hipFree, (char* address) { return release(address, false); })
