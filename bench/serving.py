@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 ROOT = Path(__file__).resolve().parent.parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -66,7 +66,10 @@ def roundhouse(options: argparse.Namespace, model: str | Path, *flags: str) -> l
 
 @contextmanager
 def serving(
-    command: Sequence[str], config: str = "", ready: Callable[[Server], object] = lambda server: server.get("/health")
+    command: Sequence[str],
+    config: str = "",
+    ready: Callable[[Server], object] = lambda server: server.get("/health"),
+    output: IO[str] | int = subprocess.DEVNULL,
 ) -> Iterator[Server]:
     """Runs `command`, and waits until `ready` succeeds. It and `config` may name `{port}` and `{config}`."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -77,7 +80,7 @@ def serving(
             text.replace("{port}", str(port)).replace("{config}", str(file)) for text in [config, *command]
         )
         file.write_text(config)
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        with subprocess.Popen(command, stdout=output, stderr=output) as process:
             try:
                 while True:
                     try:
