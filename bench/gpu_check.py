@@ -39,7 +39,7 @@ SPEED_SECONDS = 280
 CPU_SECONDS = 70
 PREPARATION_SECONDS = 120
 # What the models of a full run take, with some to spare.
-MODELS_BYTES = 40 << 30
+MODELS_BYTES = 35 << 30
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def arguments() -> argparse.ArgumentParser:
     add("--shim", action="store_true", help="build the stand-in for CUDA, and run on that")
     add("--small", action="store_true", help="tiny models and workloads, for a rehearsal")
     add("--time-scale", type=float, default=1.0, metavar="FACTOR", help="multiplies every time limit")
-    add("--models", type=Path, metavar="FOLDER", help="where to write 35 GB for a while [/dev/shm, if it has room]")
+    add("--models", type=Path, metavar="FOLDER", help="where to write 33 GB for a while [/dev/shm, if it has room]")
     return parser
 
 
@@ -104,7 +104,8 @@ def preparations(machine: Machine, options: argparse.Namespace, checks: list[str
     """What the measurements would otherwise have to wait for."""
     work = {}
     models = [model for start, model in throughput.MODELS.items() if any(name.startswith(start) for name in checks)]
-    if models:
+    # If they might fill the disk, the oracle's models come first.
+    if models and shutil.disk_usage(machine.models).free > MODELS_BYTES:
         work["prepare.models"] = partial(throughput.write_models, machine, list(dict.fromkeys(models)))
     if "speed.baseline" in checks:
         work["prepare.baseline"] = partial(steps.compile_baseline, machine, options.baseline.resolve())
@@ -122,6 +123,7 @@ def models_parent() -> Path | None:
 def heading(machine: Machine) -> list[str]:
     processor = Path("/proc/cpuinfo").read_text().partition("model name")[2].partition("\n")[0].strip("\t: ")
     lines = [f"{machine.binary} on {machine.device}; {len(os.sched_getaffinity(0))} cores of {processor}"]
+    lines.append(f"models in {machine.models.parent}, with {shutil.disk_usage(machine.models).free >> 30} GiB free")
     if machine.has_real_gpu and shutil.which("nvidia-smi"):
         query = ["nvidia-smi", "--query-gpu=name,memory.total,driver_version", "--format=csv,noheader"]
         lines += subprocess.run(query, capture_output=True, text=True, check=False).stdout.splitlines()[:1]

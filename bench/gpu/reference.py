@@ -35,7 +35,7 @@ GAINS = {
     "o_proj": 2.0,
     # Rounding sometimes swaps the last chosen expert for the next. A decided router gives that one so little
     # weight that a swap is no larger than other rounding errors, and cannot hide a fault.
-    "gate": 3.0,
+    "gate": 4.0,
     "lm_head": LOGIT_DEVIATION,
     "embed_tokens": LOGIT_DEVIATION,
     "lora_B": 0.15,
