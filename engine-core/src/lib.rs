@@ -24,7 +24,7 @@ mod worker;
 
 pub use bench::bench;
 pub use config::check_config;
-pub use doctor::doctor;
+pub use doctor::{Depth, doctor};
 pub use encoder::{Encoder, EncoderLimits, Text};
 pub use engine::{Engine, Limits, Load, Refusal};
 pub use gguf::gguf_files;

@@ -6,7 +6,7 @@ use clap::{Parser, Subcommand};
 use tracing::Level;
 
 use crate::accounts::{Keys, Usage};
-use crate::hardware::Bench;
+use crate::hardware::{Bench, Doctor};
 use crate::launch::Serve;
 use crate::logs::LogFormat;
 
@@ -61,7 +61,7 @@ pub enum Command {
     /// Print the config file's JSON Schema, for editors
     Schema,
     /// List the devices here, and check each one's kernels against the CPU's plainest
-    Doctor,
+    Doctor(Doctor),
     /// Time the steps of a model with random weights, beside the least that the hardware allows
     Bench(Bench),
 }

@@ -2,14 +2,37 @@
 
 use anyhow::{Result, ensure};
 use clap::{Arg, Args};
+use roundhouse_native::{Depth, Placement};
 
 use crate::drivers::NativeSettings;
 
-pub fn doctor() -> Result<()> {
-    // It loads dozens of small models, whose log lines would bury the report.
-    let _quiet = tracing::subscriber::set_default(tracing::subscriber::NoSubscriber::new());
-    ensure!(roundhouse_native::doctor(&mut std::io::stdout())?, "a device failed its checks");
-    Ok(())
+#[derive(Args)]
+pub struct Doctor {
+    /// Check only this device: cpu, cuda or hip, or one GPU of several, such as cuda:1 [default: all]
+    #[arg(long)]
+    device: Option<Placement>,
+    /// Skip a GPU's checks at the sizes of real models
+    #[arg(long)]
+    quick: bool,
+    /// Run only those checks of a GPU, at small sizes: it tests them on a simulated one
+    #[arg(long, hide = true, conflicts_with = "quick")]
+    rehearse: bool,
+}
+
+impl Doctor {
+    pub fn run(self) -> Result<()> {
+        // It loads dozens of small models, whose log lines would bury the report.
+        let _quiet = tracing::subscriber::set_default(tracing::subscriber::NoSubscriber::new());
+        let depth = match (self.quick, self.rehearse) {
+            (true, _) => Depth::Quick,
+            (_, true) => Depth::Rehearsal,
+            _ => Depth::Full,
+        };
+        let healthy =
+            roundhouse_native::doctor(self.device.unwrap_or_default(), depth, &mut std::io::stdout())?;
+        ensure!(healthy, "a device failed its checks");
+        Ok(())
+    }
 }
 
 #[derive(Args)]

@@ -60,7 +60,7 @@ fn run(cli: Cli) -> Result<()> {
                 Ok(std::io::stdout().write_all(&script)?)
             }
             Command::Schema => Ok(std::io::stdout().write_all(config::SCHEMA.as_bytes())?),
-            Command::Doctor => tokio::task::spawn_blocking(hardware::doctor).await?,
+            Command::Doctor(arguments) => tokio::task::spawn_blocking(|| arguments.run()).await?,
             Command::Bench(arguments) => tokio::task::spawn_blocking(|| arguments.run()).await?,
         }
     });

@@ -15,8 +15,8 @@ use roundhouse_api::{
 };
 use roundhouse_engine::{self as engine, Drawn, Encoder, Ending, Engine, Job, Refusal, Sampler};
 pub use roundhouse_engine::{
-    ADAPTER_FILES, Isa, KvCacheType, MAX_STEP_TOKENS, Options, Placement, PreviousDevice, Quantize, bench,
-    check_adapter, check_config, doctor, gguf_files,
+    ADAPTER_FILES, Depth, Isa, KvCacheType, MAX_STEP_TOKENS, Options, Placement, PreviousDevice, Quantize,
+    bench, check_adapter, check_config, doctor, gguf_files,
 };
 
 use crate::encoder::NativeEncoder;

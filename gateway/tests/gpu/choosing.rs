@@ -32,7 +32,7 @@ fn auto_takes_a_gpu_that_passes_its_self_test() {
 #[ignore = "needs a C++ compiler"]
 fn auto_leaves_a_gpu_that_computes_wrongly_or_cannot_take_the_model() {
     assert_auto_says(
-        Machine::with(HIP).set("SHIM_WRONG_PRODUCTS", "1"),
+        Machine::with(HIP).set("SHIM_WRONG", "products"),
         &["self-test failed: matmul", "chose the CPU"],
     );
     let machine = Machine::with(CUDA);
@@ -75,7 +75,7 @@ fn a_device_that_is_too_old_or_too_small_is_named() {
 #[ignore = "needs a C++ compiler"]
 fn hipblas_is_left_alone_on_an_architecture_that_it_may_lack() {
     let server =
-        Machine::with(HIP).set("SHIM_ARCHITECTURE", "gfx1036").set("SHIM_WRONG_PRODUCTS", "1").serve(&[]);
+        Machine::with(HIP).set("SHIM_ARCHITECTURE", "gfx1036").set("SHIM_WRONG", "products").serve(&[]);
     assert!(
         ["passed its self-test", "no hipBLAS"].iter().all(|part| server.log().contains(part)),
         "{}",

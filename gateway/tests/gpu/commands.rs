@@ -23,13 +23,14 @@ fn without_a_gpu_doctor_checks_the_cpu() {
 #[ignore = "needs a C++ compiler"]
 fn doctor_passes_at_warp_width_32_with_tensor_cores_and_without() {
     let parts = ["cuda 0: Shim", "Bf16, Portable", "F16, Default", "ok     whole model, made FP8"];
-    assert_prints(Machine::with(CUDA), &["doctor"], true, &parts);
+    let said = assert_prints(Machine::with(CUDA), &["doctor", "--quick"], true, &parts);
+    assert_eq!(said.matches("    skipped ").count(), 3, "{said}");
 }
 
 #[test]
 #[ignore = "needs a C++ compiler"]
 fn doctor_passes_at_warp_width_64() {
-    assert_prints(Machine::with(HIP), &["doctor"], true, &["hip 0: Shim (gfx942", "F16, Default"]);
+    assert_prints(Machine::with(HIP), &["doctor", "--quick"], true, &["hip 0: Shim (gfx942", "F16, Default"]);
 }
 
 #[test]
@@ -37,7 +38,7 @@ fn doctor_passes_at_warp_width_64() {
 fn doctor_fails_for_a_device_that_faults_or_cannot_be_opened() {
     assert_prints(
         Machine::with(HIP).set("SHIM_FAULT_AFTER", "3"),
-        &["doctor"],
+        &["doctor", "--quick"],
         false,
         &["FAILED", "illegal memory access"],
     );
@@ -47,6 +48,15 @@ fn doctor_fails_for_a_device_that_faults_or_cannot_be_opened() {
         false,
         &["FAILED Shim is too old"],
     );
+}
+
+#[test]
+fn doctor_checks_only_the_device_that_is_named_and_fails_if_it_is_absent() {
+    let said =
+        assert_prints(Machine::with(&[]), &["doctor", "--device", "cpu"], true, &["ok     whole model"]);
+    assert!(!said.contains("cuda"), "{said}");
+    let said = assert_prints(Machine::with(&[]), &["doctor", "--device", "cuda"], false, &["NVIDIA driver"]);
+    assert!(!said.contains("cpu"), "{said}");
 }
 
 #[test]

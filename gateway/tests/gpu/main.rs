@@ -8,6 +8,7 @@ mod commands;
 mod families;
 mod graphs;
 mod memory;
+mod real_sizes;
 mod reloading;
 mod replicas;
 mod serving;

@@ -1,6 +1,7 @@
 //! Each operation of a device against the CPU's scalar version, over awkward shapes.
 
 mod cases;
+pub mod large;
 mod values;
 
 use std::fmt;

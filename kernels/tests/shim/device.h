@@ -8,6 +8,9 @@
 // SHIM_SHARED_BY       a file, through which the processes that name it share those memories
 // SHIM_FAULT_AFTER     the number of kernels after which the devices fail
 // SHIM_CAPTURE_FAILS   the part of making a graph that fails: begin, launch, invalidate or instantiate
+// SHIM_WRONG           what goes wrong without an error: products (the library's leave out a term of each sum),
+//                      offsets (they wrap at 4 GiB), graphs (a replay runs two kernels out of order) or
+//                      early (so do two kernels, now and then, of which the second may start early)
 
 #include <dlfcn.h>
 #include <fcntl.h>
@@ -39,6 +42,8 @@ enum Format { F32 = 0, F16 = 2, BF16 = 14, FP8 = 28 };
 static std::string setting(const char* name, const char* otherwise) { return getenv(name) ? getenv(name) : otherwise; }
 
 static bool capture_fails(const char* part) { return setting("SHIM_CAPTURE_FAILS", "") == part; }
+
+static bool is_wrong(const char* what) { return setting("SHIM_WRONG", "") == what; }
 
 static std::recursive_mutex mutex;
 static long kernels_left = std::stol(setting("SHIM_FAULT_AFTER", "-1"));
@@ -152,6 +157,13 @@ struct Stream : Resource {
         return OK;
     }
 
+    // Lets the latest work overtake what was submitted before it.
+    void overtake() {
+        std::lock_guard lock(mutex);
+        if (capture && capture->size() > 1) std::swap(capture->end()[-1], capture->end()[-2]);
+        if (!capture && waiting.size() > 1) std::swap(waiting.end()[-1], waiting.end()[-2]);
+    }
+
     Status run_until(u64 count) {
         std::lock_guard lock(mutex);
         check();
@@ -171,6 +183,17 @@ static size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / 
 // What an allocation takes of a device's memory: small ones share a page, and others get whole pages.
 static size_t footprint(size_t bytes) { return round_up(bytes, bytes > 1 << 20 ? 2 << 20 : 512); }
 
+constexpr size_t FOUR_GIB = 1ull << 32;
+
+// Makes addresses that are 4 GiB apart the same memory.
+static void wrap(char* start, size_t bytes) {
+    int file = memfd_create("wrapped", MFD_CLOEXEC);
+    require(ftruncate(file, FOUR_GIB) == 0, "memory cannot be wrapped");
+    for (size_t at = 0; at < bytes; at += FOUR_GIB)
+        mmap(start + at, std::min(FOUR_GIB, bytes - at), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file, 0);
+    close(file);
+}
+
 static Status allocate(char** out, size_t bytes, bool pinned) {
     std::lock_guard lock(mutex);
     if (bytes == 0) return INVALID;
@@ -178,6 +201,7 @@ static Status allocate(char** out, size_t bytes, bool pinned) {
     size_t whole = round_up(bytes, 4096);
     char* start = (char*)mmap(nullptr, whole + 4096, PROT_READ | PROT_WRITE,
                               MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (whole > FOUR_GIB && is_wrong("offsets")) wrap(start, whole);
     mprotect(start + whole, 4096, PROT_NONE);
     *out = start + whole - round_up(bytes, 16);
     memset(*out, 0xff, std::min<size_t>(bytes, 16 << 20));
@@ -258,6 +282,7 @@ static Status multiply(const void* a, Layout la, const void* b, Layout lb, void*
     bool fits = la.rows == lb.rows && la.columns == lc.rows && lb.columns == lc.columns;
     bool typed = la.format == lb.format && (lc.format == F32 || lc.format == la.format || la.format == FP8);
     if (!fits || !typed || (la.format == FP8 && (la.stride % 16 || lb.stride % 16 || lc.stride % 8))) return INVALID;
+    long terms = la.rows - is_wrong("products");
     return stream->submit([=] {
         std::vector<float> weights(la.rows), x(lb.rows * lb.columns);
         for (size_t i = 0; i < x.size(); i++) x[i] = lb.get(b, i % lb.rows, i / lb.rows);
@@ -265,7 +290,7 @@ static Status multiply(const void* a, Layout la, const void* b, Layout lb, void*
             for (long k = 0; k < la.rows; k++) weights[k] = la.get(a, k, row);
             for (long column = 0; column < lc.columns; column++) {
                 float sum = 0;
-                for (long k = 0; k < la.rows; k++) sum += weights[k] * x[column * lb.rows + k];
+                for (long k = 0; k < terms; k++) sum += weights[k] * x[column * lb.rows + k];
                 lc.set(c, row, column, sum);
             }
         }

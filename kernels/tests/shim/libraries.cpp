@@ -64,7 +64,9 @@ BOTH(cuModuleUnload, hipModuleUnload, (Module* module) {
 })
 BOTH(cuStreamBeginCapture_v2, hipStreamBeginCapture, (Stream* stream, int) { return stream->begin_capture(); })
 BOTH(cuGraphInstantiateWithFlags, hipGraphInstantiate, (Graph** out, Graph* graph) {
-    return capture_fails("instantiate") ? NO_MEMORY : (*out = new Graph(*graph), OK);
+    if (capture_fails("instantiate")) return NO_MEMORY;
+    if (is_wrong("graphs")) std::swap(graph->end()[-1], graph->end()[-2]);
+    return *out = new Graph(*graph), OK;
 })
 BOTH(cuGraphDestroy, hipGraphDestroy, (Graph* graph) { return delete graph, OK; })
 BOTH(cuGraphExecDestroy, hipGraphExecDestroy, (Graph* graph) { return delete checked(graph), OK; })
@@ -119,9 +121,13 @@ int cuFuncSetAttribute(Function* function, int attribute, int value) {
 }
 
 int cuLaunchKernelEx(const LaunchConfig* config, Function* function, u64** arguments, void**) {
+    static std::atomic<int> unlucky;
     Grid grid = {config->grid[0], config->grid[1]};
-    early_launches += config->attribute_count;
-    return launch(function, grid, config->block[0], config->shared_bytes, config->stream, arguments);
+    Status status = launch(function, grid, config->block[0], config->shared_bytes, config->stream, arguments);
+    bool is_early = config->attribute_count > 0;
+    early_launches += is_early;
+    if (is_early && is_wrong("early") && ++unlucky % 47 == 0) config->stream->overtake();
+    return status;
 }
 
 size_t cublasLtGetVersion() { return std::stoi(setting("SHIM_CUBLASLT", "130000")); }
@@ -186,8 +192,6 @@ int hipblasGemmEx(Blas* handle, int op_a, int op_b, int m, int n, int k, const f
                   const void* a, Format fa, int lda,
                   const void* b, Format fb, int ldb, const float* beta, void* c, Format fc, int ldc, int, int) {
     if (op_a != 112 || op_b != 111 || *alpha != 1 || *beta != 0 || checked(handle)->stream->capture) return INVALID;
-    // SHIM_WRONG_PRODUCTS leaves a term out of each sum.
-    k -= getenv("SHIM_WRONG_PRODUCTS") != nullptr;
     return multiply(a, {fa, k, m, lda}, b, {fb, k, n, ldb}, c, {fc, m, n, ldc}, handle->stream);
 }
 }

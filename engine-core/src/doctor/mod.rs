@@ -1,25 +1,43 @@
-//! Checks every device here against the CPU's scalar kernels: each operation, then a whole model.
+//! Checks every device here against the CPU's scalar kernels: each operation, then a whole model. A GPU is
+//! also checked at a real model's sizes.
 
+mod races;
+
+use std::fmt::Display;
 use std::io::Write;
 use std::num::NonZeroUsize;
 
 use anyhow::{Result, bail, ensure};
+use roundhouse_kernels::check::large::{self, FarOffset, LacksMemory, WeightFormat};
 use roundhouse_kernels::check::{self, Finding, Scope};
-use roundhouse_kernels::{Api, Cpu, Device, Drawn, Dtype, Gpu, Isa, NoGpu, Sampler, Variant};
+use roundhouse_kernels::{Api, Cpu, Device, Drawn, Dtype, Gpu, GpuId, Isa, NoGpu, Sampler, Variant};
 
+use self::races::Workload;
 use crate::config::Config;
 use crate::weights::Weights;
-use crate::{Ending, Engine, Job, Options, Output, Outputs, Quantize, shapes};
+use crate::{Ending, Engine, Job, KvCacheType, Options, Output, Outputs, Placement, Quantize, shapes};
 
 /// The commonest two, one that is no power of two, and the largest.
 const HEAD_DIMS: [usize; 4] = [128, 64, 80, 256];
 const PROMPTS: [usize; 5] = [70, 1, 17, 45, 30];
 const GENERATED: usize = 6;
 
-/// Writes what it finds to `out`. True if every device that is present agrees with the oracle.
+/// How much of a GPU is checked.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Depth {
+    Full,
+    /// Without the checks at real sizes.
+    Quick,
+    /// Only those, made small enough for a simulated GPU. It tests the checks, and not the device.
+    Rehearsal,
+}
+
+/// Writes what it finds to `out`. True if no check of `device` has failed; [`Placement::Auto`] stands for every
+/// device that is present.
 ///
 /// This blocks, and must not be called from async code.
-pub fn doctor(out: &mut dyn Write) -> Result<bool> {
+pub fn doctor(device: Placement, depth: Depth, out: &mut dyn Write) -> Result<bool> {
+    device.check()?;
     let (config, mut report) = (&shapes::config(shapes::TINY)?, Report { out, healthy: true });
     // Small enough that prompts are cut into chunks, and share their steps.
     let options = Options {
@@ -28,6 +46,26 @@ pub fn doctor(out: &mut dyn Write) -> Result<bool> {
         ..Options::default()
     };
 
+    match device {
+        Placement::Cpu => cpu(&mut report, config, options)?,
+        Placement::Gpu(id) => gpu(&mut report, config, options, id, depth)?,
+        Placement::Auto => {
+            cpu(&mut report, config, options)?;
+            for api in Api::ALL {
+                match api.devices() {
+                    Ok(count) => (0..count).try_for_each(|index| {
+                        gpu(&mut report, config, options, GpuId { api, index }, depth)
+                    })?,
+                    Err(absent) if absent.is::<NoGpu>() => writeln!(report.out, "{api}: none: {absent:#}")?,
+                    Err(broken) => report.section(&api.to_string(), || Err(broken))?,
+                }
+            }
+        }
+    }
+    Ok(report.healthy)
+}
+
+fn cpu(report: &mut Report, config: &Config, options: Options) -> Result<()> {
     // The oracle itself is checked only where it is all there is: threaded and batched against alone.
     let worth_checking = |isa: &Isa| isa.is_available() && (*isa != Isa::Scalar || *isa == Isa::best());
     for isa in Isa::ALL.into_iter().filter(worth_checking) {
@@ -45,24 +83,32 @@ pub fn doctor(out: &mut dyn Write) -> Result<bool> {
             })?;
         }
     }
-    for api in Api::ALL {
-        match api.devices() {
-            Ok(count) => (0..count).try_for_each(|index| gpu(&mut report, config, options, api, index))?,
-            Err(absent) if absent.is::<NoGpu>() => writeln!(report.out, "{api}: none: {absent:#}")?,
-            Err(broken) => report.section(&api.to_string(), || Err(broken))?,
-        }
-    }
-    Ok(report.healthy)
+    Ok(())
 }
 
-fn gpu(report: &mut Report, config: &Config, options: Options, api: Api, index: usize) -> Result<()> {
-    let (variants, has_fp8) = match Gpu::open(api, index, Dtype::Bf16) {
+fn gpu(report: &mut Report, config: &Config, options: Options, id: GpuId, depth: Depth) -> Result<()> {
+    let GpuId { api, index } = id;
+    let (variants, formats) = match Gpu::open(api, index, Dtype::Bf16) {
         Ok(gpu) => {
             writeln!(report.out, "{api} {index}: {gpu}, {} MiB free", gpu.free_memory()? >> 20)?;
-            (gpu.variants(), gpu.has_fp8())
+            (gpu.variants(), WeightFormat::all_on(&gpu))
         }
         Err(error) => return report.section(&format!("{api} {index}"), || Err(error)),
     };
+    if depth != Depth::Rehearsal {
+        small_sizes(report, config, options, id, variants, formats.contains(&WeightFormat::Fp8))?;
+    }
+    real_sizes(report, id, &formats, depth)
+}
+
+fn small_sizes(
+    report: &mut Report,
+    config: &Config,
+    options: Options,
+    GpuId { api, index }: GpuId,
+    variants: Vec<Variant>,
+    has_fp8: bool,
+) -> Result<()> {
     // If only some variants fail, they say which technique is at fault.
     for (dtype, variant) in
         variants.into_iter().map(|variant| (Dtype::Bf16, variant)).chain([(Dtype::F16, Variant::Default)])
@@ -104,6 +150,61 @@ fn gpu(report: &mut Report, config: &Config, options: Options, api: Api, index: 
     Ok(())
 }
 
+fn real_sizes(report: &mut Report, id: GpuId, formats: &[WeightFormat], depth: Depth) -> Result<()> {
+    const PRODUCTS: &str = "matmul, every output";
+    const ATTENTION: &str = "attention beyond 4 GiB";
+    const RACES: &str = "same bits";
+    let is_rehearsal = depth == Depth::Rehearsal;
+    writeln!(report.out, "  {}", if is_rehearsal { "rehearsal of real sizes" } else { "real sizes" })?;
+    if depth == Depth::Quick {
+        return [PRODUCTS, ATTENTION, RACES]
+            .iter()
+            .try_for_each(|name| report.skip(name, "--quick was given"));
+    }
+
+    let (widths, rows) = if is_rehearsal {
+        ([256, 512], &[1, 9, 70][..])
+    } else {
+        ([4096, 14_336], &[1, 8, 13, 32, 64, 100, 256, 600][..])
+    };
+    let open = || Gpu::open(id.api, id.index, Dtype::Bf16);
+    // Opening is slow, so the device is kept until a check ends in an error, which may have spoilt its context.
+    let mut kept = None;
+    let mut run = |check: &dyn Fn(&mut Gpu) -> Result<Finding>| {
+        let mut gpu = kept.take().map_or_else(open, Ok)?;
+        let finding = check(&mut gpu)?;
+        kept = Some(gpu);
+        Ok(vec![finding])
+    };
+    for &format in formats {
+        report.check(
+            &format!("{PRODUCTS} ({format})"),
+            run(&|gpu| large::products(gpu, format, widths, rows)),
+        )?;
+    }
+    for offset in [FarOffset::Block, FarOffset::Layer] {
+        for eight_bit in [false, true] {
+            let name = format!("{ATTENTION} ({offset}, {} KV)", if eight_bit { "8-bit" } else { "f16" });
+            report.check(&name, run(&|gpu| large::far_attention(gpu, offset, eight_bit)))?;
+        }
+    }
+    drop(kept);
+
+    let plain = Options::default();
+    let fp8 = Options { quantize: Some(Quantize::Fp8), ..plain };
+    let blocks = Options { quantize: Some(Quantize::Q4_0), kv_cache_type: Some(KvCacheType::Q8), ..plain };
+    let has_fp8 = formats.contains(&WeightFormat::Fp8);
+    let models = [("Bf16", plain), ("Q4_0 with 8-bit KV", blocks)];
+    for (name, options) in models.into_iter().chain(has_fp8.then_some(("FP8", fp8))) {
+        let workload = if is_rehearsal { Workload::tiny()? } else { Workload::real()? };
+        report.check(
+            &format!("{RACES} ({name})"),
+            open().and_then(|gpu| workload.compare(gpu, name, options)),
+        )?;
+    }
+    Ok(())
+}
+
 struct Report<'a> {
     out: &'a mut dyn Write,
     healthy: bool,
@@ -112,15 +213,32 @@ struct Report<'a> {
 impl Report<'_> {
     fn section(&mut self, title: &str, check: impl FnOnce() -> Result<Vec<Finding>>) -> Result<()> {
         writeln!(self.out, "  {title}")?;
-        let lines = match check() {
-            Ok(findings) => findings.iter().map(|finding| (finding.passed(), finding.to_string())).collect(),
-            Err(error) => vec![(false, format!("{error:#}"))],
-        };
-        for (passed, line) in lines {
-            self.healthy &= passed;
-            writeln!(self.out, "    {} {line}", if passed { "ok    " } else { "FAILED" })?;
+        match check() {
+            Ok(findings) => self.findings(&findings),
+            Err(error) => self.line(false, format_args!("{error:#}")),
         }
-        Ok(())
+    }
+
+    /// Reports one check of a section, which a device may lack the memory for.
+    fn check(&mut self, name: &str, outcome: Result<Vec<Finding>>) -> Result<()> {
+        match outcome {
+            Ok(findings) => self.findings(&findings),
+            Err(error) if error.is::<LacksMemory>() => self.skip(name, error),
+            Err(error) => self.line(false, format_args!("{name}: {error:#}")),
+        }
+    }
+
+    fn findings(&mut self, findings: &[Finding]) -> Result<()> {
+        findings.iter().try_for_each(|finding| self.line(finding.passed(), finding))
+    }
+
+    fn line(&mut self, passed: bool, text: impl Display) -> Result<()> {
+        self.healthy &= passed;
+        Ok(writeln!(self.out, "    {} {text}", if passed { "ok    " } else { "FAILED" })?)
+    }
+
+    fn skip(&mut self, name: &str, reason: impl Display) -> Result<()> {
+        Ok(writeln!(self.out, "    skipped {name}: {reason}")?)
     }
 }
 
