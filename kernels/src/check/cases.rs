@@ -251,6 +251,10 @@ pub(super) fn sample<D: Device>(device: &mut D, vocabulary: usize) -> Result<Vec
     ranked.iter().step_by(2).for_each(|token| mask[*token as usize / 32] ^= 1 << (token % 32));
     let mut draws: Vec<Draw> = samplers.iter().map(|sampler| plain(sampler, 0.97)).collect();
     draws.extend(samplers[1..6].iter().map(|sampler| plain(sampler, 0.41)));
+    // So many tokens stay that no shortlist holds them.
+    let wide =
+        [(2000, 1.0), (0, 0.99), (3000, 0.95)].map(|(top_k, top_p)| Sampler { top_k, top_p, ..warm() });
+    draws.extend(wide.iter().map(|sampler| plain(sampler, 0.7)));
     let typical = [0.3, 0.8].map(|typical_p| Sampler { top_k: 12, typical_p, ..warm() });
     draws.extend(typical.iter().flat_map(|sampler| [0.13, 0.58, 0.9].map(|random| plain(sampler, random))));
     draws.extend([

@@ -8,7 +8,7 @@
 #define __device__
 #define __global__
 #define __shared__ static
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define threadIdx shim::thread_index
 #define blockIdx shim::block_index
 #define blockDim shim::block_size
@@ -29,6 +29,8 @@ static void __syncthreads() {
 static unsigned atomicInc(unsigned* counter, unsigned last) {
     return std::exchange(*counter, *counter >= last ? 0 : *counter + 1);
 }
+
+static unsigned atomicAdd(unsigned* counter, unsigned amount) { return std::exchange(*counter, *counter + amount); }
 
 static unsigned __byte_perm(unsigned a, unsigned b, unsigned selector) {
     unsigned long long bytes = (unsigned long long)b << 32 | a, result = 0;

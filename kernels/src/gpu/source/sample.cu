@@ -32,117 +32,220 @@ struct Result {
     } top[RESULT_WORDS / 2 - 2];
 };
 
-#define EACH(i, from, to) _Pragma("unroll 8") for (int i = from + threadIdx.x; i < to; i += SAMPLE_THREADS)
+#define EACH(i, from, to) _Pragma("unroll 2") for (int i = from + threadIdx.x; i < to; i += SAMPLE_THREADS)
 
-// A mask is applied as the logits are read, since logprobs need them as they were.
+// The logits of a vocabulary, or of a shortlist of its tokens.
 struct Logits {
     const float* values;
+    int count;
+    // A mask is applied as the logits are read, since logprobs need them as they were.
     const u32* allowed;
+    // A shortlist's tokens, in ascending order.
+    const int* tokens;
 
-    DEVICE float operator[](int token) const {
-        return !allowed || (allowed[token / 32] >> token % 32 & 1) ? values[token] : MINUS_INFINITY;
+    DEVICE int token(int index) const { return tokens ? tokens[index] : index; }
+
+    DEVICE float operator[](int index) const {
+        float logit = values[index];
+        return !allowed || (allowed[index / 32] >> index % 32 & 1) ? logit : MINUS_INFINITY;
+    }
+
+    // Calls `visit` with the index and the logit of each that falls to this thread. Many loads are under way
+    // at once, since one block has to read the whole row.
+    template <class Visit> DEVICE void each(Visit visit) const {
+        constexpr int AT_ONCE = 16;
+        int index = threadIdx.x;
+        for (; !allowed && index + (AT_ONCE - 1) * SAMPLE_THREADS < count; index += AT_ONCE * SAMPLE_THREADS) {
+            float logits[AT_ONCE];
+            UNROLL for (int i = 0; i < AT_ONCE; i++) logits[i] = values[index + i * SAMPLE_THREADS];
+            UNROLL for (int i = 0; i < AT_ONCE; i++) visit(index + i * SAMPLE_THREADS, logits[i]);
+        }
+        for (; index < count; index += 4 * SAMPLE_THREADS) {
+            float logits[4];
+            UNROLL for (int i = 0; i < 4; i++) logits[i] = (*this)[min(index + i * SAMPLE_THREADS, count - 1)];
+            UNROLL for (int i = 0; i < 4; i++) {
+                if (index + i * SAMPLE_THREADS < count) visit(index + i * SAMPLE_THREADS, logits[i]);
+            }
+        }
     }
 };
 
 struct Ranked {
     float logit;
-    int token;
+    int index;
 };
 
-// The best token of those that rank below `bar`. Ties go to the lower token. NaN if any logit is.
-DEVICE Ranked best(Logits logits, int width, Ranked bar = {-MINUS_INFINITY, -1}) {
-    Ranked own = {MINUS_INFINITY, width};
+// The best of those that rank below `bar`. Ties go to the lower index. NaN if any logit is.
+DEVICE Ranked best(Logits logits, Ranked bar = {-MINUS_INFINITY, -1}) {
+    Ranked own = {MINUS_INFINITY, logits.count};
     float poison = 0;
-    EACH(token, 0, width) {
-        float logit = logits[token];
+    logits.each([&](int index, float logit) {
         if (logit != logit) poison = logit;
-        if (logit > own.logit && (logit < bar.logit || (logit == bar.logit && token > bar.token))) own = {logit, token};
-    }
+        if (logit > own.logit && (logit < bar.logit || (logit == bar.logit && index > bar.index))) own = {logit, index};
+    });
     float logit = over_block<Max>(own.logit) + over_block<Sum>(poison);
-    return {logit, (int)-over_block<Max>(own.logit == logit ? -own.token : -width)};
+    return {logit, (int)-over_block<Max>(own.logit == logit ? -own.index : -logits.count)};
 }
 
 DEVICE bool is_finite(float x) { return x - x == 0; }
 
+// Tallies count tokens, or their weights in units of 2^-31. As integers, they add up alike in any order.
+struct Tally {
+    u32 low, high;
+
+    DEVICE void add(u32 amount) {
+        if (atomicAdd(&low, amount) + amount < amount) atomicAdd(&high, 1u);
+    }
+};
+
+// The search for the highest floor at which the tally of the weights still reaches a target. A weight is at
+// most 1, so it has 30 bits, which are ordered as the weights are. Each pass finds ten bits of the floor.
+struct Search {
+    // The target is `count` tokens, or else `share` of the weights' sum.
+    int count;
+    float share;
+    // The bits found so far, and the number still to find.
+    u32 floor = 0;
+    int unknown = 30;
+    // What is left of the target, after the weights that are known to lie above the floor.
+    u64 missing = 0;
+};
+static_assert(SAMPLE_THREADS == 1 << 10, "a thread takes one value of ten bits");
+
 // The best token weighs 1.
 struct Weights {
     Logits logits;
-    int width;
     float largest, scale;
-    // A token that weighs more is not kept.
-    float ceiling;
+    // Only tokens with a weight from the floor to the ceiling are kept.
+    float floor, ceiling;
 
-    DEVICE float of(int token) const { return power_of_two((logits[token] - largest) * scale); }
-
-    DEVICE float kept(int token, float floor) const {
-        float weight = of(token);
+    DEVICE float kept(float logit) const {
+        float weight = power_of_two((logit - largest) * scale);
         return weight >= floor && weight <= ceiling ? weight : 0;
     }
 
-    DEVICE float total(float floor) const {
+    DEVICE float total() const {
         float sum = 0;
-        EACH(token, 0, width) sum += kept(token, floor);
+        logits.each([&](int, float logit) { sum += kept(logit); });
         return over_block<Sum>(sum);
     }
 
-    // The highest floor, from `lowest` to 1, at which the number or the sum of the weights still
-    // reaches `target`. Positive floats are ordered like their bits; a pass keeps an eighth of those.
-    DEVICE float highest_floor(float lowest, float target, bool count) const {
-        u32 low = __float_as_uint(lowest), end = __float_as_uint(1) + 1;
-        while (end - low > 1) {
-            u32 stride = (end - low + 7) / 8, passed = 0;
-            float tallies[7] = {};
-            EACH(token, 0, width) {
-                float weight = of(token);
-                UNROLL for (int i = 0; i < 7; i++) {
-                    if (weight >= __uint_as_float(low + (i + 1) * stride)) tallies[i] += count ? 1 : weight;
-                }
-            }
-            UNROLL for (int i = 0; i < 7; i++) {
-                passed += over_block<Sum>(tallies[i]) >= target && low + (i + 1) * stride < end;
-            }
-            low += passed * stride;
-            if (low + stride < end) end = low + stride;
+    // One pass of a search: a histogram of the next ten bits, and the bin in which the target is reached.
+    DEVICE void refine(Search& search) {
+        __shared__ Tally bins[SAMPLE_THREADS];
+        __shared__ u64 from_bin[SAMPLE_THREADS + 1];
+        __shared__ int chosen;
+        int bin = threadIdx.x;
+        bool is_first = search.unknown == 30;
+        search.unknown -= 10;
+        bins[bin] = {0, 0};
+        if (bin == 0) chosen = 0, from_bin[SAMPLE_THREADS] = 0;
+        __syncthreads();
+        logits.each([&](int, float logit) {
+            float weight = kept(logit);
+            u32 place = (__float_as_uint(weight) - search.floor) >> search.unknown;
+            u32 amount = search.count ? weight > 0 : (u32)(weight * 0x1p31f + 0.5f);
+            if (place < SAMPLE_THREADS && amount > 0) bins[place].add(amount);
+        });
+        __syncthreads();
+        u64 sum = (u64)bins[bin].high << 32 | bins[bin].low;
+        from_bin[bin] = sum;
+        for (int reach = 1; reach < SAMPLE_THREADS; reach *= 2) {
+            __syncthreads();
+            sum += from_bin[min(bin + reach, SAMPLE_THREADS)];
+            __syncthreads();
+            from_bin[bin] = sum;
         }
-        return __uint_as_float(low);
+        __syncthreads();
+        if (is_first) {
+            u64 target = search.count ? search.count : (u64)((double)search.share * from_bin[0]);
+            search.missing = target < 1 ? 1 : target > from_bin[0] ? from_bin[0] : target;
+        }
+        if (sum >= search.missing && from_bin[bin + 1] < search.missing) chosen = bin;
+        __syncthreads();
+        search.missing -= from_bin[chosen + 1];
+        search.floor += chosen << search.unknown;
+        floor = fmaxf(floor, __uint_as_float(search.floor));
+        __syncthreads();
     }
 
-    // Finds the narrowest band around the weights' geometric mean that holds `share` of their mass.
-    // Sets its ceiling, and returns its floor.
-    DEVICE float keep_typical(float floor, float share) {
-        float mass = total(floor), logs = 0;
-        EACH(token, 0, width) {
-            float weight = kept(token, floor);
-            if (weight > 0) logs += weight * logf(weight);
+    // Goes on with only the tokens that are kept, in shared memory, if a thread for each is enough.
+    DEVICE void shortlist() {
+        __shared__ float values[SAMPLE_THREADS];
+        __shared__ int found[SAMPLE_THREADS], tokens[SAMPLE_THREADS];
+        __shared__ u32 count;
+        if (logits.tokens) return;
+        __syncthreads();
+        if (threadIdx.x == 0) count = 0;
+        __syncthreads();
+        bool is_full = false;
+        logits.each([&](int token, float logit) {
+            if (is_full || kept(logit) == 0) return;
+            u32 place = atomicAdd(&count, 1u);
+            is_full = place >= SAMPLE_THREADS;
+            if (!is_full) found[place] = token;
+        });
+        __syncthreads();
+        if (count > SAMPLE_THREADS) return;
+        if (threadIdx.x < count) {
+            int token = found[threadIdx.x], place = 0;
+            for (int other = 0; other < count; other++) place += found[other] < token;
+            tokens[place] = token, values[place] = logits[token];
         }
+        __syncthreads();
+        logits = {values, (int)count, nullptr, tokens};
+    }
+
+    // Raises the floor to the end of the search. Its first pass mostly leaves few enough for a shortlist.
+    DEVICE void keep_best(Search search) {
+        _Pragma("unroll 1") while (search.unknown > 0) {
+            refine(search);
+            if (search.unknown == 20) shortlist();
+        }
+    }
+
+    // Keeps the narrowest band around the weights' geometric mean that holds `share` of their mass.
+    DEVICE void keep_typical(float share) {
+        float mass = total(), logs = 0, lowest = floor;
+        logits.each([&](int, float logit) {
+            float weight = kept(logit);
+            if (weight > 0) logs += weight * logf(weight);
+        });
         float centre = power_of_two(over_block<Sum>(logs) / mass * LOG2_E);
+        auto set_band = [&](u32 ratio) {
+            floor = fmaxf(centre / __uint_as_float(ratio), lowest), ceiling = centre * __uint_as_float(ratio);
+        };
         u32 low = __float_as_uint(1), high = __float_as_uint(3.402823466e38f);
         while (low < high) {
             u32 middle = low + (high - low) / 2;
-            ceiling = centre * __uint_as_float(middle);
-            if (total(fmaxf(centre / __uint_as_float(middle), floor)) >= fmaxf(share * mass, floor)) high = middle;
+            set_band(middle);
+            if (total() >= fmaxf(share * mass, lowest)) high = middle;
             else low = middle + 1;
         }
-        ceiling = centre * __uint_as_float(low);
-        return fmaxf(centre / __uint_as_float(low), floor);
+        set_band(low);
     }
 
-    // The token at which the running sum passes `left`. Each warp weighs a run of tokens, and the
-    // search goes on inside one run.
-    DEVICE int find(float floor, float left) const {
+    // The token at which the running sum passes `share` of the total. Each warp weighs a run of tokens, and
+    // the search goes on inside one run.
+    DEVICE int find(float share) const {
         constexpr int WARPS = SAMPLE_THREADS / WARP;
         __shared__ float masses[WARPS];
-        int start = 0, end = width;
+        int start = 0, end = logits.count;
+        float left = 0;
         while (end - start > 1) {
             int run = (end - start + WARPS - 1) / WARPS, from = start + threadIdx.x / WARP * run;
             int to = min(from + run, end);
             float mass = 0;
-            _Pragma("unroll 8") for (int token = from + threadIdx.x % WARP; token < to; token += WARP) {
-                mass += kept(token, floor);
+            _Pragma("unroll 8") for (int index = from + threadIdx.x % WARP; index < to; index += WARP) {
+                mass += kept(logits[index]);
             }
             mass = over_lanes<Sum>(mass);
             if (threadIdx.x % WARP == 0) masses[threadIdx.x / WARP] = mass;
             __syncthreads();
+            if (end - start == logits.count) {
+                for (int warp = 0; warp < WARPS; warp++) left += masses[warp];
+                left *= share;
+            }
             int chosen = 0;
             float before = 0, sum = 0;
             for (int warp = 0; warp < WARPS && sum <= left; warp++) {
@@ -154,7 +257,7 @@ struct Weights {
             start += chosen * run;
             end = min(start + run, end);
         }
-        return start;
+        return logits.token(start);
     }
 };
 
@@ -174,17 +277,41 @@ DEVICE void apply_edits(float* logits, const Draw& draw, Edit* edits) {
     __syncthreads();
 }
 
+#define SMALLEST_WEIGHT 1.17549435e-38f
+
 // Negative if no token is left to draw.
-DEVICE int choose(Logits logits, int width, const Draw& draw, Ranked first) {
+DEVICE int choose(Logits logits, const Draw& draw, Ranked first) {
     if (!is_finite(first.logit)) return -1;
-    if (draw.temperature < 1e-5f || draw.top_k == 1) return first.token;
-    Weights weights = {logits, width, first.logit, LOG2_E / draw.temperature, 2};
-    float floor = 1.17549435e-38f;
-    if (draw.top_k > 0) floor = weights.highest_floor(floor, draw.top_k, true);
-    if (draw.top_p < 1) floor = weights.highest_floor(floor, draw.top_p * weights.total(floor), false);
-    floor = fmaxf(floor, fminf(draw.min_p, 1));
-    if (draw.typical_p < 1) floor = weights.keep_typical(floor, draw.typical_p);
-    return weights.find(floor, draw.random * weights.total(floor));
+    if (draw.temperature < 1e-5f || draw.top_k == 1) return first.index;
+    Weights weights = {logits, first.logit, LOG2_E / draw.temperature, SMALLEST_WEIGHT, 2};
+    _Pragma("unroll 1") for (int by_share = 0; by_share < 2; by_share++) {
+        if (by_share ? draw.top_p < 1 : draw.top_k > 0) weights.keep_best({by_share ? 0 : draw.top_k, draw.top_p});
+    }
+    weights.floor = fmaxf(weights.floor, fminf(draw.min_p, 1));
+    if (draw.typical_p < 1) weights.keep_typical(draw.typical_p);
+    return weights.find(draw.random);
+}
+
+// The logprobs of `token` and of the likeliest tokens, of which `first` is the best.
+DEVICE void report(Logits logits, int token, Ranked first, int alternatives, Result& result) {
+    Weights weights = {logits, first.logit, LOG2_E, 0, 2};
+    float log_total = logf(weights.total());
+    if (threadIdx.x == 0) result.logprob = logits[token] - first.logit - log_total;
+    Ranked next = first;
+    if (alternatives > 3) {
+        // A token that is far too unlikely to have a weight can still be among them, so the list must be full.
+        Search search = {alternatives};
+        weights.refine(search);
+        weights.shortlist();
+        if (weights.logits.count >= alternatives) logits = weights.logits;
+        next = best(logits);
+    }
+    for (int rank = 0; rank < alternatives && is_finite(next.logit); rank++) {
+        if (threadIdx.x == 0) {
+            result.top[result.alternatives++] = {(u32)logits.token(next.index), next.logit - first.logit - log_total};
+        }
+        if (rank + 1 < alternatives) next = best(logits, next);
+    }
 }
 
 KERNEL(sample, SAMPLE_THREADS)(float* logits, int width, const Draw* draws, Edit* edits, Result* results) {
@@ -192,13 +319,14 @@ KERNEL(sample, SAMPLE_THREADS)(float* logits, int width, const Draw* draws, Edit
     logits += (u64)blockIdx.x * width;
     const Draw& draw = draws[blockIdx.x];
     Result& result = results[blockIdx.x];
-    Logits all = {logits, nullptr}, masked = {logits, draw.mask < 0 ? nullptr : (const u32*)(edits + draw.mask)};
-    Ranked first = best(all, width);
+    Logits all = {logits, width}, masked = {logits, width, draw.mask < 0 ? nullptr : (const u32*)(edits + draw.mask)};
+    Ranked first = best(all);
     int token = is_finite(first.logit) ? draw.forced : -1;
     if (is_finite(first.logit) && draw.forced < 0) {
         bool edited = draw.edits[3] > draw.edits[0];
         if (edited) apply_edits(logits, draw, edits);
-        token = choose(masked, width, draw, edited || masked.allowed ? best(masked, width) : first);
+        token = choose(masked, draw, edited || masked.allowed ? best(masked) : first);
+        __syncthreads();
         EACH(i, draw.edits[0], draw.edits[3]) logits[edits[i].token] = edits[i].original;
         __syncthreads();
     }
@@ -207,15 +335,5 @@ KERNEL(sample, SAMPLE_THREADS)(float* logits, int width, const Draw* draws, Edit
         result.outcome = token < 0 ? 0 : draw.logprobs < 0 ? 1 : 2;
         result.alternatives = 0;
     }
-    if (token < 0 || draw.logprobs < 0) return;
-
-    float log_total = logf(Weights{all, width, first.logit, LOG2_E, 2}.total(0));
-    if (threadIdx.x == 0) result.logprob = logits[token] - first.logit - log_total;
-    Ranked next = first;
-    for (int rank = 0; rank < draw.logprobs && is_finite(next.logit); rank++) {
-        if (threadIdx.x == 0) {
-            result.top[result.alternatives++] = {(u32)next.token, next.logit - first.logit - log_total};
-        }
-        if (rank + 1 < draw.logprobs) next = best(all, width, next);
-    }
+    if (token >= 0 && draw.logprobs >= 0) report(all, token, first, draw.logprobs, result);
 }
