@@ -104,7 +104,7 @@ impl Bench<'_> {
 
         self.report(&mut model, prompt, ceilings, out)?;
         // Real keys and values in the whole pool: a device may be faster on zeros.
-        time_step(&mut model, &self.batch(prompt, 0), 1)?;
+        time_step(&mut model, &self.batch(prompt, 0), &Sampler::GREEDY, 1)?;
         for first in (prompt_blocks..model.blocks).step_by(prompt_blocks) {
             model.store_again(&self.batch(prompt, first));
         }
@@ -124,7 +124,8 @@ impl Bench<'_> {
             return Ok(writeln!(out, "not run: its KV does not fit in memory")?);
         }
         let batch = self.batch(step, 0);
-        let (seconds, floor) = (time_step(model, &batch, RUNS)?, self.floor(step, ceilings));
+        let (seconds, floor) =
+            (time_step(model, &batch, &Sampler::GREEDY, RUNS)?, self.floor(step, ceilings));
         let rate = (sequences * new) as f64 / seconds;
         let share = 100.0 * floor / seconds;
         writeln!(
@@ -133,8 +134,20 @@ impl Bench<'_> {
             seconds * 1e3,
             floor * 1e3
         )?;
+        // The profile is of the last step, so it is taken before any other runs.
+        let profile = if self.detail { model.device.profile()? } else { Vec::new() };
+        if new == 1 {
+            for (name, top_k) in [("top_k 40 and top_p 0.9", 40), ("top_p 0.9 alone", 0)] {
+                let sampler = Sampler { temperature: 0.8, top_k, top_p: 0.9, ..Sampler::GREEDY };
+                writeln!(
+                    out,
+                    "    with {name:<23}{:9.2} ms",
+                    time_step(model, &batch, &sampler, RUNS)? * 1e3
+                )?;
+            }
+        }
         if self.detail {
-            for (kernel, launches, time) in model.device.profile()? {
+            for (kernel, launches, time) in profile {
                 let (all, each) = (time.as_secs_f64() * 1e3, time.as_secs_f64() * 1e6 / launches as f64);
                 writeln!(out, "    {kernel:<28}{launches:4} x {each:9.1} us = {all:7.2} ms")?;
             }
@@ -144,7 +157,7 @@ impl Bench<'_> {
                     out,
                     "    as {:<16} {:9.2} ms",
                     format!("{variant:?}"),
-                    time_step(model, &batch, RUNS)? * 1e3
+                    time_step(model, &batch, &Sampler::GREEDY, RUNS)? * 1e3
                 )?;
             }
             model.device.set_variant(Variant::Default);
@@ -219,10 +232,9 @@ impl Bench<'_> {
     }
 }
 
-/// With greedy sampling. As in the engine, a GPU is given the next step before this one is waited for.
-fn time_step(model: &mut impl Model, batch: &Batch, runs: usize) -> Result<f64> {
-    let greedy = Sampler::GREEDY;
-    let draw = Draw::plain(&greedy, 0.0);
+/// As in the engine, a GPU is given the next step before this one is waited for.
+fn time_step(model: &mut impl Model, batch: &Batch, sampler: &Sampler, runs: usize) -> Result<f64> {
+    let draw = Draw::plain(sampler, 0.5);
     let (draws, mut drawn, mut under_way) =
         (vec![draw; batch.wanted.len()], vec![None; batch.wanted.len()], false);
     let seconds = median_seconds(runs, || {

@@ -29,6 +29,18 @@ fn doctor_passes_at_warp_width_32_with_tensor_cores_and_without() {
 
 #[test]
 #[ignore = "needs a C++ compiler"]
+fn doctor_passes_without_hoppers_instructions_and_with_little_shared_memory() {
+    let ada = Machine::with(CUDA).set("SHIM_ARCHITECTURE", "89");
+    assert_prints(
+        ada,
+        &["doctor", "--quick", "--device", "cuda"],
+        true,
+        &["(sm_89", "ok     matmul, block formats"],
+    );
+}
+
+#[test]
+#[ignore = "needs a C++ compiler"]
 fn doctor_passes_at_warp_width_64() {
     assert_prints(Machine::with(HIP), &["doctor", "--quick"], true, &["hip 0: Shim (gfx942", "F16, Default"]);
 }
@@ -71,7 +83,7 @@ fn bench_prints_each_step_beside_its_floor() {
 #[ignore = "needs a C++ compiler"]
 fn bench_details_a_gpus_kernels_and_its_steps_run_as_graphs() {
     let arguments = ["bench", "tiny", "--device", "cuda", "--quantize", "fp8", "--detail"];
-    let parts = ["stream_fp8_8 416x144", "attend_wide", "as NoGraphs", "graphs replayed: "];
+    let parts = ["stream_8 416x144", "attend_wide", "as NoGraphs", "graphs replayed: "];
     let said = assert_prints(Machine::with(CUDA), &arguments, true, &parts);
     assert!(!said.contains("graphs replayed: 0"), "{said}");
 }

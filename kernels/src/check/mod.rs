@@ -146,7 +146,8 @@ pub fn operations<D: Device>(device: &mut D, scope: &Scope) -> Result<Vec<Findin
 
     // Each format, stacked on the next. A GPU has kernels for some, and these meet each of those kernels.
     let own = [Dtype::Q8_0, Dtype::Q4_0, Dtype::Q4_K, Dtype::Q6_K, Dtype::Q8_0];
-    let pairs = own.windows(2).zip([(1, 2304), (7, 256), (35, 512), (66, 256)]).chain([
+    let each_shape = [(1, 2304), (7, 256), (13, 512), (24, 256), (35, 512), (66, 256), (131, 512)];
+    let pairs = own.windows(2).flat_map(|formats| each_shape.map(|shape| (formats, shape))).chain([
         (&own[..2], (66, 96)),
         (&own[..2], (9, 160)),
         (&own[2..], (3, 256)),
@@ -188,13 +189,13 @@ pub fn operations<D: Device>(device: &mut D, scope: &Scope) -> Result<Vec<Findin
         scope.head_dims.iter().map(|dim| ("attention in a window", *dim, false, windowed, 2.0 * rounding));
     // A value that is rounded another way first can land on the next code.
     let eight_bit =
-        scope.head_dims.first().map(|dim| ("attention, 8-bit KV", *dim, true, Focus::default(), 0.02));
+        scope.head_dims.iter().map(|dim| ("attention, 8-bit KV", *dim, true, Focus::default(), 0.02));
     for (operation, dim, eight_bit, focus, bound) in variations.chain(eight_bit) {
         let (heads, case) = (Heads { queries: 4, kv: 2, dim, eight_bit, focus }, format!("heads of {dim}"));
         compare!(operation, bound, Some(4 * dim), case, attention(dtype, heads, spans));
     }
 
-    for vocabulary in [7, 5003] {
+    for vocabulary in [7, 5003, 40_009] {
         compare!("sample", 1e-4, None, format!("{vocabulary} logits"), sample(vocabulary));
     }
     Ok(findings)

@@ -6,6 +6,7 @@
 use anyhow::{Context, Result, ensure};
 
 use super::driver::{Handle, Info, Kernel};
+use super::flash::Shape;
 use super::program::{self, Program};
 use super::queue::{Owned, Queue};
 use super::transfer::{Feed, Scratch};
@@ -16,39 +17,36 @@ const _: () = assert!(BLOCK_TOKENS == 16);
 
 const MAX_HEAD_DIM: usize = 256;
 const NARROW_QUERIES: usize = 16;
-const NARROW_KEYS: usize = 16;
-const NARROW_STAGES: usize = 3;
-const WIDE_QUERIES: usize = 128;
-/// More would spill registers at a `head_dim` of 128.
-const WIDE_KEYS: usize = 48;
-const WIDE_STAGES: usize = 2;
+/// A sequence with this many queries gets wide tiles.
+const MIN_WIDE_QUERIES: usize = 128;
 const WARP_QUERIES: usize = 4;
 const MERGE_THREADS: usize = 256;
-/// Narrow tiles that a multiprocessor runs at once.
-const RESIDENT_TILES: usize = 7;
+/// Lanes that share the parts of the same four values.
+const MERGE_TEAM: usize = 8;
+/// The most narrow tiles that a multiprocessor is given at once.
+const MAX_RESIDENT_TILES: usize = 7;
 const MIN_SPLIT_KEYS: usize = 32;
 
-/// A head's sums must fit the registers.
-fn on_tensor_cores(info: &Info, head_dim: usize) -> bool {
-    info.tensor_cores && head_dim <= 128
+fn flash_shapes(info: &Info, head_dim: usize, eight_bit: bool) -> [Shape; 2] {
+    [Shape::narrow(head_dim, eight_bit), Shape::wide(info, head_dim, eight_bit)]
 }
 
 pub(super) fn source(info: &Info, narrow: Dtype, head_dim: usize, eight_bit: bool) -> String {
     let constants = [
-        ("TENSOR_CORES", on_tensor_cores(info, head_dim).into()),
         ("HEAD_DIM", head_dim),
         ("EIGHT_BIT", eight_bit.into()),
         ("ROW_THREADS", ROW_THREADS),
         ("NARROW_QUERIES", NARROW_QUERIES),
-        ("NARROW_KEYS", NARROW_KEYS),
-        ("NARROW_STAGES", NARROW_STAGES),
-        ("WIDE_QUERIES", WIDE_QUERIES),
-        ("WIDE_KEYS", WIDE_KEYS),
-        ("WIDE_STAGES", WIDE_STAGES),
         ("WARP_QUERIES", WARP_QUERIES),
         ("MERGE_THREADS", MERGE_THREADS),
+        ("MERGE_TEAM", MERGE_TEAM),
     ];
-    program::source(info, narrow, &constants, &[("attention.cu", include_str!("source/attention.cu"))])
+    let kernels = flash_shapes(info, head_dim, eight_bit).map(Shape::instance).concat();
+    let mut files = vec![("attention.cu", include_str!("source/attention.cu"))];
+    if info.tensor_cores {
+        files.extend([("flash.cu", include_str!("source/flash.cu")), ("shapes", &kernels)]);
+    }
+    program::source(info, narrow, &constants, &files)
 }
 
 /// The kernels for heads of one size.
@@ -59,28 +57,29 @@ struct Kernels {
     merge: Kernel,
     /// For narrow tiles, and for wide ones.
     tensor: Option<[Kernel; 2]>,
+    wide_queries: usize,
+    /// Narrow tiles that a multiprocessor runs at once.
+    resident_tiles: usize,
 }
 
 impl Kernels {
-    fn find(queue: &Queue, program: &Program, head_dim: usize) -> Result<Self> {
+    fn find(queue: &Queue, program: &Program, head_dim: usize, eight_bit: bool) -> Result<Self> {
         let info = queue.driver().info();
-        let shared = |queries: usize, keys: usize| (queries + 2 * keys) * (2 * head_dim + 16);
-        let tensor = || {
-            anyhow::Ok([
-                program.kernel(
-                    queue,
-                    "attend_narrow",
-                    32,
-                    shared(NARROW_QUERIES, NARROW_STAGES * NARROW_KEYS),
-                )?,
-                program.kernel(queue, "attend_wide", 128, shared(WIDE_QUERIES, WIDE_STAGES * WIDE_KEYS))?,
-            ])
+        let [narrow, wide] = flash_shapes(info, head_dim, eight_bit);
+        let find = |shape: Shape| {
+            program.kernel(queue, shape.name, shape.threads(), shape.shared_bytes(head_dim, eight_bit))
         };
+        let tensor = if info.tensor_cores { Some([find(narrow)?, find(wide)?]) } else { None };
+        // The driver adds 1 KiB to each block.
+        let fitting =
+            tensor.map(|[narrow, _]| (info.shared_bytes + 1024) / (narrow.shared_bytes as usize + 1024));
         Ok(Self {
             rope_and_store: program.kernel(queue, "rope_and_store", ROW_THREADS, 0)?,
-            portable: program.kernel(queue, "attend", info.warp, 0)?,
+            portable: program.cached_kernel(queue, "attend", info.warp)?,
             merge: program.kernel(queue, "merge_attention", MERGE_THREADS, 0)?,
-            tensor: on_tensor_cores(info, head_dim).then(tensor).transpose()?,
+            tensor,
+            wide_queries: wide.queries(),
+            resident_tiles: fitting.unwrap_or(usize::MAX).min(MAX_RESIDENT_TILES),
         })
     }
 }
@@ -132,14 +131,14 @@ struct Tiles {
 
 impl Tiles {
     /// Splits narrow tiles into at most `target` parts in all, since one more would run alone.
-    fn plan(&mut self, batch: &Batch, group: usize, target: usize) {
+    fn plan(&mut self, batch: &Batch, group: usize, wide_queries: usize, target: usize) {
         [&mut self.narrow, &mut self.split, &mut self.wide, &mut self.whole].into_iter().for_each(Vec::clear);
         for span in &batch.spans {
             let queries = span.rows.len() * group;
-            let (list, height) = if queries < WIDE_QUERIES {
+            let (list, height) = if queries < MIN_WIDE_QUERIES {
                 (&mut self.whole, NARROW_QUERIES)
             } else {
-                (&mut self.wide, WIDE_QUERIES)
+                (&mut self.wide, wide_queries)
             };
             list.extend((0..queries).step_by(height).map(|first| {
                 let end = queries.min(first + height);
@@ -212,7 +211,7 @@ impl Gpu {
                     &self.queue,
                     &source(self.queue.driver().info(), self.narrow, head_dim, eight_bit),
                 )?;
-                let kernels = Kernels::find(&self.queue, &program, head_dim)?;
+                let kernels = Kernels::find(&self.queue, &program, head_dim, eight_bit)?;
                 self.attention.programs.push(((head_dim, eight_bit), program, kernels));
                 kernels
             }
@@ -248,7 +247,8 @@ impl Gpu {
         assert_eq!(out.width, group * kv_heads * head_dim);
         let (queue, Attention { tiles, feed, partials, planned, .. }) =
             (&mut self.queue, &mut self.attention);
-        let target = (RESIDENT_TILES * queue.driver().info().multiprocessors / kv_heads).max(1);
+        let Kernels { wide_queries, resident_tiles, .. } = kv.kernels;
+        let target = (resident_tiles * queue.driver().info().multiprocessors / kv_heads).max(1);
         let partials = partials
             .reserve(queue, target * kv_heads * NARROW_QUERIES * (head_dim + 8) * size_of::<f32>())?;
         let [narrow, wide, split] = match *planned {
@@ -257,7 +257,7 @@ impl Gpu {
                 if planned.is_some() {
                     queue.flush()?;
                 }
-                tiles.plan(batch, group, target);
+                tiles.plan(batch, group, wide_queries, target);
                 feed.words.clear();
                 let offsets = [&tiles.narrow, &tiles.wide, &tiles.split].map(|list| {
                     let offset = feed.words.len();
@@ -276,7 +276,7 @@ impl Gpu {
         let (window, scale) = focus.resolve(head_dim);
         let focus = u64::from(scale.to_bits()) << 32 | window.min(i32::MAX as usize) as u64;
         for (kind, list, count, height) in
-            [(1, wide, tiles.wide.len(), WIDE_QUERIES), (0, narrow, tiles.narrow.len(), NARROW_QUERIES)]
+            [(1, wide, tiles.wide.len(), wide_queries), (0, narrow, tiles.narrow.len(), NARROW_QUERIES)]
         {
             let (kernel, warps) =
                 tensor.map_or((kv.kernels.portable, height / WARP_QUERIES), |kernels| (kernels[kind], 1));
@@ -295,7 +295,10 @@ impl Gpu {
         }
         queue.launch(
             kv.kernels.merge,
-            [tiles.split.len() * kv_heads, 1],
+            [
+                tiles.split.len() * kv_heads,
+                (group.min(NARROW_QUERIES) * head_dim / 4).div_ceil(MERGE_THREADS / MERGE_TEAM),
+            ],
             &[split, heads[0], heads[1], partials, out.view()],
         );
         Ok(())
@@ -315,7 +318,7 @@ mod tests {
                 let (rows, longest) = (if rng.bool() { 1 } else { rng.usize(1..60) }, 1 << rng.u32(..13));
                 batch.push(&vec![0; rows], rng.usize(..longest), &[0; 300], 0);
             }
-            tiles.plan(&batch, group, target);
+            tiles.plan(&batch, group, 64 << rng.u32(..2), target);
             let mut keys = vec![0; batch.tokens.len() * group];
             for tile in tiles.narrow.iter().chain(&tiles.wide) {
                 assert!(tile.first_key % 16 == 0 && (tile.parts < 2 || (tile.slot as usize) < target));

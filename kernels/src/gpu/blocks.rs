@@ -1,13 +1,14 @@
-//! Matrices that stay in a block format on the device. `source/blocks.cu` describes their rows.
+//! Matrices that stay in a block format on the device. `source/blocks.h` describes their layout.
 
 use anyhow::Result;
 
 use super::driver::{Handle, Info, Kernel, Library};
-use super::matmul::{self, MATVEC_ROWS, MATVEC_THREADS, matvec_grid};
+use super::matmul::{self, MATVEC_THREADS, matvec_grid};
 use super::matrix::{CHUNK_BYTES, Matrix, read_in_parallel};
 use super::program::{self, Program};
-use super::queue::Owned;
-use super::{Gpu, ROW_THREADS, Rows, Variant, sample};
+use super::queue::{Owned, Queue};
+use super::stream::{CHUNK_INPUTS, CHUNK_OUTPUTS, Storage, Weights};
+use super::{Gpu, ROW_THREADS, Rows, sample};
 use crate::blocks::Block;
 use crate::{Dtype, Tensor};
 
@@ -18,80 +19,173 @@ pub(super) const FORMATS: [(&str, Dtype); 4] = [
     ("FORMAT_Q4_K", Dtype::Q4_K),
     ("FORMAT_Q6_K", Dtype::Q6_K),
 ];
-const TENSOR_ROWS: usize = 32;
-/// Many rows go to the library, with the matrix widened for that one product. One with more outputs than
-/// this is a vocabulary, which is not worth the memory.
+pub(super) const LAYOUT: (&str, &str) = ("blocks.h", include_str!("source/blocks.h"));
+/// A matrix with more outputs than this is a vocabulary, which is not worth the memory to widen it in.
 const MAX_WIDENED_OUTPUTS: usize = 1 << 16;
+/// A plane has 16 bytes for each output.
+const PLANE_BYTES: usize = 16 * CHUNK_OUTPUTS;
+const RUNS: usize = CHUNK_INPUTS / 32;
 
-/// Neighbouring outputs in one format.
-pub(super) struct Part {
+/// The portable kernels for one format.
+struct Kernels {
     dtype: Dtype,
-    first_output: usize,
-    outputs: usize,
-    /// In bytes, from the start of the matrix.
-    start: u64,
-}
-
-/// Made for the first such matrix.
-pub(super) struct BlockKernels {
     _program: Program,
     widen: Kernel,
     matvec: Kernel,
-    tensor: Option<Kernel>,
-    /// Room for the largest matrix that is widened, and its size. It is taken at load, before the KV pool.
+}
+
+#[derive(Default)]
+pub(super) struct Blocks {
+    formats: Vec<Kernels>,
+    /// Room for a matrix that the library multiplies, and the number of weights that it holds.
     widened: Option<(Owned, usize)>,
 }
 
-pub(super) fn source(info: &Info, narrow: Dtype) -> String {
-    let own = [
-        ("TENSOR_CORES", info.tensor_cores.into()),
-        ("TENSOR_ROWS", TENSOR_ROWS),
-        ("ROW_THREADS", ROW_THREADS),
-        ("RESULT_WORDS", sample::RESULT_WORDS),
-    ];
-    let constants = [own, FORMATS.map(|(name, dtype)| (name, dtype as usize)), matmul::CONSTANTS].concat();
-    program::source(info, narrow, &constants, &[("blocks.cu", include_str!("source/blocks.cu"))])
+pub(super) fn source(info: &Info, narrow: Dtype, dtype: Dtype) -> String {
+    let mut constants = Storage::Blocks(dtype).constants();
+    constants.extend([("ROW_THREADS", ROW_THREADS), ("RESULT_WORDS", sample::RESULT_WORDS)]);
+    constants.extend(matmul::CONSTANTS);
+    program::source(info, narrow, &constants, &[LAYOUT, ("blocks.cu", include_str!("source/blocks.cu"))])
 }
 
-fn row_bytes(dtype: Dtype, inputs: usize) -> usize {
+/// The bytes of a chunk's planes, of its runs' scales, and of its blocks' factors.
+fn sections(dtype: Dtype) -> [usize; 3] {
     let encoding = dtype.encoding().expect("the type is quantised");
-    let blocks = if encoding.scale_bits > 0 { inputs / encoding.values } else { 0 };
-    (inputs * encoding.code_bits / 8 + inputs / 32 * 2 + blocks * 4).next_multiple_of(16)
+    let factors = if encoding.scale_bits > 0 { 4 * CHUNK_OUTPUTS } else { 0 };
+    [encoding.code_bits * PLANE_BYTES, 2 * RUNS * CHUNK_OUTPUTS, factors]
 }
 
-/// Sorts the bits of a stored row, so that a thread finds a run's codes in one aligned load.
-fn repack(dtype: Dtype, stored: &[u8], out: &mut [u8]) {
-    let (encoding, mut block) = (dtype.encoding().expect("the type is quantised"), Block::EMPTY);
-    let (each, runs) = (encoding.values / 32, stored.len() / encoding.bytes * encoding.values / 32);
-    let (low, out) = out.split_at_mut(runs * if dtype == Dtype::Q8_0 { 32 } else { 16 });
-    let (high, out) = out.split_at_mut(if dtype == Dtype::Q6_K { runs * 8 } else { 0 });
-    let (scales, factors) = out.split_at_mut(runs * 2);
-    for (index, bytes) in stored.chunks_exact(encoding.bytes).enumerate() {
-        block.read(dtype, bytes);
-        if each > 1 {
-            factors[index * 4..][..4]
-                .copy_from_slice([block.factor, block.offset].map(|x| x.to_le_bytes()).as_flattened());
+pub(super) fn chunk_bytes(dtype: Dtype) -> usize {
+    sections(dtype).iter().sum()
+}
+
+/// The bytes of the chunks that hold the same outputs.
+fn strip_bytes(dtype: Dtype, inputs: usize) -> usize {
+    inputs.div_ceil(CHUNK_INPUTS) * chunk_bytes(dtype)
+}
+
+/// Puts `BITS` bits of each of a chunk's codes for one output, from `first_bit` on, into as many planes.
+fn write_planes<const BITS: usize>(codes: &[u8], first_bit: usize, output: usize, planes: &mut [u8]) {
+    for (codes, plane) in codes.chunks_exact(CHUNK_INPUTS / BITS).zip(planes.chunks_exact_mut(PLANE_BYTES)) {
+        let mut fields = [0u16; 8];
+        for (place, eight) in codes.as_chunks::<8>().0.iter().enumerate() {
+            for (field, code) in fields.iter_mut().zip(eight) {
+                *field |= (u16::from(*code) >> first_bit & ((1 << BITS) - 1)) << (place * BITS);
+            }
         }
-        for (within, codes) in block.codes[..each].iter().enumerate() {
-            let run = index * each + within;
-            if dtype == Dtype::Q8_0 {
-                low[run * 32..][..32].copy_from_slice(codes);
-            } else {
-                low[run * 16..]
-                    .iter_mut()
-                    .zip(codes.as_chunks().0)
-                    .for_each(|(out, [a, b])| *out = a & 15 | b << 4);
+        plane[16 * output..][..16].copy_from_slice(fields.map(u16::to_le_bytes).as_flattened());
+    }
+}
+
+/// Writes a stored row as the given one of the outputs of a strip of chunks.
+fn repack(dtype: Dtype, stored: &[u8], output: usize, strip: &mut [u8]) {
+    let runs_in_block = dtype.block_values() / 32;
+    let (mut blocks, mut block) = (stored.chunks_exact(dtype.bytes()), Block::EMPTY);
+    let [plane_bytes, scale_bytes, _] = sections(dtype);
+    for (index, chunk) in strip.chunks_exact_mut(chunk_bytes(dtype)).enumerate() {
+        let (mut codes, mut scales) = ([[0; 32]; RUNS], [[0; 2]; RUNS]);
+        for run in 0..RUNS {
+            let within = (index * RUNS + run) % runs_in_block;
+            if within == 0 {
+                let Some(bytes) = blocks.next() else { break };
+                block.read(dtype, bytes);
             }
-            for (out, [a, b, c, d]) in high.iter_mut().skip(run * 8).zip(codes.as_chunks().0) {
-                *out = a >> 4 | b >> 4 << 2 | c >> 4 << 4 | d >> 4 << 6;
-            }
-            scales[run * 2..][..2].copy_from_slice(&match dtype {
+            codes[run] = block.codes[within];
+            scales[run] = match dtype {
                 Dtype::Q4_K => [block.scales[within], block.mins[within]],
                 Dtype::Q6_K => [block.scales[2 * within], block.scales[2 * within + 1]],
                 _ => block.factor.to_le_bytes(),
-            });
+            };
+        }
+
+        let (planes, rest) = chunk.split_at_mut(plane_bytes);
+        if dtype == Dtype::Q8_0 {
+            write_planes::<8>(codes.as_flattened(), 0, output, planes);
+        } else {
+            write_planes::<4>(codes.as_flattened(), 0, output, planes);
+        }
+        if dtype == Dtype::Q6_K {
+            write_planes::<2>(codes.as_flattened(), 4, output, &mut planes[4 * PLANE_BYTES..]);
+        }
+        rest[2 * RUNS * output..][..2 * RUNS].copy_from_slice(scales.as_flattened());
+        if runs_in_block > 1 {
+            let factors = [block.factor, block.offset].map(|x| x.to_le_bytes());
+            rest[scale_bytes + 4 * output..][..4].copy_from_slice(factors.as_flattened());
         }
     }
+}
+
+/// Fills `out` with whole strips of `tensor`, from the given one on.
+fn read_strips(tensor: &dyn Tensor, first_strip: usize, out: &mut [u8]) -> std::io::Result<()> {
+    let (dtype, (outputs, inputs)) = (tensor.dtype(), tensor.shape());
+    let row_bytes = inputs / dtype.block_values() * dtype.bytes();
+    let mut stored = vec![0; CHUNK_OUTPUTS * row_bytes];
+    for (index, strip) in (first_strip..).zip(out.chunks_exact_mut(strip_bytes(dtype, inputs))) {
+        let rows = CHUNK_OUTPUTS.min(outputs - index * CHUNK_OUTPUTS);
+        tensor.read(index * CHUNK_OUTPUTS, &mut stored[..rows * row_bytes])?;
+        if rows < CHUNK_OUTPUTS {
+            strip.fill(0);
+        }
+        for (output, row) in stored.chunks_exact(row_bytes).take(rows).enumerate() {
+            repack(dtype, row, output, strip);
+        }
+    }
+    Ok(())
+}
+
+impl Blocks {
+    fn prepare(&mut self, queue: &Queue, narrow: Dtype, dtype: Dtype) -> Result<()> {
+        if self.formats.iter().all(|kernels| kernels.dtype != dtype) {
+            let program = Program::build(queue, &source(queue.driver().info(), narrow, dtype))?;
+            self.formats.push(Kernels {
+                dtype,
+                widen: program.kernel(queue, "widen_blocks", ROW_THREADS, 0)?,
+                matvec: program.cached_kernel(queue, "matvec_blocks", MATVEC_THREADS)?,
+                _program: program,
+            });
+        }
+        Ok(())
+    }
+
+    fn kernels(&self, part: &Weights) -> &Kernels {
+        let kernels = self.formats.iter().find(|kernels| Storage::Blocks(kernels.dtype) == part.storage);
+        kernels.expect("the matrix was loaded on this device")
+    }
+
+    /// The portable product.
+    pub(super) fn multiply(&self, queue: &mut Queue, x: &Rows, part: &Weights, out: &Rows) {
+        let grid = matvec_grid(queue.driver().info(), part.outputs, x.padded());
+        let [rows, inputs, outputs, stride] =
+            [x.padded(), x.width, part.outputs, out.width].map(|size| size as u64);
+        let arguments =
+            [part.data, 0, x.view(), rows, inputs, outputs, out.view_from(part.first_output), stride];
+        queue.launch(self.kernels(part).matvec, grid, &arguments);
+    }
+
+    /// Where a matrix of so many weights can be widened.
+    fn reserve_widened(&mut self, queue: &mut Queue, weights: usize) -> Result<Handle> {
+        let room = match self.widened.take() {
+            Some(room) if room.1 >= weights => room,
+            _ => (queue.allocate(2 * weights)?, weights),
+        };
+        Ok(self.widened.insert(room).0.handle)
+    }
+
+    /// Widens the matrix for one product by the library, and says where it is.
+    pub(super) fn widen(&mut self, queue: &mut Queue, matrix: &Matrix) -> Result<Handle> {
+        let widened = self.reserve_widened(queue, matrix.outputs * matrix.inputs)?;
+        for part in &matrix.blocks {
+            let to = widened + (2 * part.first_output * matrix.inputs) as u64;
+            let arguments = [part.data, 0, 0, matrix.inputs as u64, to];
+            queue.launch(self.kernels(part).widen, [part.outputs, 1], &arguments);
+        }
+        Ok(widened)
+    }
+}
+
+/// Whether the library can multiply a matrix in blocks with this many outputs.
+pub(super) fn can_widen(info: &Info, outputs: usize) -> bool {
+    info.library != Library::Missing && outputs <= MAX_WIDENED_OUTPUTS
 }
 
 impl Gpu {
@@ -102,107 +196,43 @@ impl Gpu {
         outputs: usize,
         inputs: usize,
     ) -> Result<Matrix> {
-        self.prepare_blocks(if outputs <= MAX_WIDENED_OUTPUTS { 2 * outputs * inputs } else { 0 })?;
-        let data = self.arena.allocate(
-            &mut self.queue,
-            tensors.iter().map(|part| part.shape().0 * row_bytes(part.dtype(), inputs)).sum(),
-        )?;
-        let (mut parts, mut first_output, mut start) = (Vec::<Part>::new(), 0, 0);
-        for tensor in tensors {
-            let (dtype, rows) = (tensor.dtype(), tensor.shape().0);
+        let strips = |tensor: &dyn Tensor| tensor.shape().0.div_ceil(CHUNK_OUTPUTS);
+        let size = tensors.iter().map(|tensor| strips(*tensor) * strip_bytes(tensor.dtype(), inputs)).sum();
+        let data = self.arena.allocate(&mut self.queue, size)?;
+        let (mut parts, mut first_output, mut next) = (Vec::<Weights>::new(), 0, data.handle);
+        for &tensor in tensors {
+            let (storage, rows) = (Storage::Blocks(tensor.dtype()), tensor.shape().0);
+            self.blocks.prepare(&self.queue, self.narrow, tensor.dtype())?;
+            self.prepare_streams(storage)?;
             match parts.last_mut() {
-                Some(last) if last.dtype == dtype => last.outputs += rows,
-                _ => parts.push(Part { dtype, first_output, outputs: rows, start }),
+                Some(last) if last.storage == storage && last.outputs.is_multiple_of(CHUNK_OUTPUTS) => {
+                    last.outputs += rows
+                }
+                _ => parts.push(Weights { storage, data: next, scales: 0, first_output, outputs: rows }),
             }
-            let (bytes, stored_bytes) =
-                (row_bytes(dtype, inputs), inputs / dtype.block_values() * dtype.bytes());
-            let read = |first, out: &mut [u8]| {
-                let mut stored = vec![0; out.len() / bytes * stored_bytes];
-                tensor.read(first, &mut stored)?;
-                stored
-                    .chunks(stored_bytes)
-                    .zip(out.chunks_mut(bytes))
-                    .for_each(|(row, out)| repack(dtype, row, out));
-                Ok(())
-            };
-            for first in (0..rows).step_by(CHUNK_BYTES / bytes) {
-                let len = bytes * (CHUNK_BYTES / bytes).min(rows - first);
-                self.staging.send(&self.queue, data.handle + start, len, |out| {
-                    read_in_parallel(first, bytes, out, read)
+            let bytes = strip_bytes(tensor.dtype(), inputs);
+            for first in (0..strips(tensor)).step_by(CHUNK_BYTES / bytes) {
+                let len = bytes * (CHUNK_BYTES / bytes).min(strips(tensor) - first);
+                self.staging.send(&self.queue, next, len, |out| {
+                    read_in_parallel(first, bytes, out, |first, out| read_strips(tensor, first, out))
                 })?;
-                start += len as u64;
+                next += len as u64;
             }
             first_output += rows;
+        }
+        // Without tensor cores every prompt needs this room, so it is taken before the KV pool is.
+        let info = self.queue.driver().info();
+        if !info.tensor_cores && can_widen(info, outputs) {
+            self.blocks.reserve_widened(&mut self.queue, outputs * inputs)?;
         }
         self.queue.synchronize()?;
         Ok(Matrix { outputs, inputs, data, scales: None, blocks: parts })
     }
 
-    fn prepare_blocks(&mut self, widened_bytes: usize) -> Result<()> {
-        let (queue, slot) = (&mut self.queue, &mut self.blocks);
-        let Info { tensor_cores, library, .. } = *queue.driver().info();
-        let kernels = match slot {
-            Some(kernels) => kernels,
-            None => {
-                let program = Program::build(queue, &source(queue.driver().info(), self.narrow))?;
-                let kernel = |name, threads| program.kernel(queue, name, threads, 0);
-                slot.insert(BlockKernels {
-                    widen: kernel("widen_blocks", ROW_THREADS)?,
-                    matvec: kernel("matvec_blocks", MATVEC_THREADS)?,
-                    tensor: tensor_cores.then(|| kernel("stream_blocks", MATVEC_THREADS)).transpose()?,
-                    widened: None,
-                    _program: program,
-                })
-            }
-        };
-        if library != Library::Missing
-            && kernels.widened.as_ref().map_or(0, |(_, bytes)| *bytes) < widened_bytes
-        {
-            kernels.widened = Some((queue.allocate(widened_bytes)?, widened_bytes));
-        }
-        Ok(())
-    }
-
     pub(super) fn embed_blocks(&mut self, table: &Matrix, out: &Rows) {
-        let (Some(kernels), [part]) = (&self.blocks, &table.blocks[..]) else {
-            panic!("a table has one format")
-        };
-        let (tokens, results) = (self.step.tokens, self.sampling.results.handle);
-        let arguments = [table.data.handle, part.dtype as u64, tokens, results, out.width as u64, out.view()];
-        self.queue.launch(kernels.widen, [out.padded(), 1], &arguments);
-    }
-
-    /// Either does the product, or widens the matrix for the library, and says where that is.
-    pub(super) fn multiply_blocks(&mut self, x: &Rows, weights: &Matrix, out: &Rows) -> Option<Handle> {
-        let kernels = self.blocks.as_ref().expect("the matrix was loaded on this device");
-        let (Matrix { inputs, outputs, .. }, rows, variant) = (weights, x.padded(), self.queue.variant);
-        let tensor = kernels.tensor.filter(|_| !x.wide && variant != Variant::Portable);
-        let few = match (variant, tensor) {
-            (Variant::LibraryProducts, _) => 0,
-            (_, Some(_)) => 2 * TENSOR_ROWS,
-            (_, None) => 2 * MATVEC_ROWS,
-        };
-        let widens = rows > few && !x.wide && *outputs <= MAX_WIDENED_OUTPUTS;
-        let widened = kernels.widened.as_ref().filter(|_| widens).map(|(memory, _)| memory.handle);
-        for part in &weights.blocks {
-            let (data, format) = (weights.data.handle + part.start, part.dtype as u64);
-            if let Some(widened) = widened {
-                let to = widened + (2 * part.first_output * inputs) as u64;
-                self.queue.launch(
-                    kernels.widen,
-                    [part.outputs, 1],
-                    &[data, format, 0, 0, *inputs as u64, to],
-                );
-                continue;
-            }
-            let (kernel, grid) = match tensor {
-                Some(kernel) => (kernel, [part.outputs.div_ceil(16), rows.div_ceil(TENSOR_ROWS)]),
-                None => (kernels.matvec, matvec_grid(self.queue.driver().info(), part.outputs, rows)),
-            };
-            let to = out.view() + part.first_output as u64 * if out.wide { 4 } else { 2 };
-            let [rows, inputs, own, stride] = [rows, *inputs, part.outputs, *outputs].map(|size| size as u64);
-            self.queue.launch(kernel, grid, &[data, format, x.view(), rows, inputs, own, to, stride]);
-        }
-        widened
+        let [part] = &table.blocks[..] else { panic!("a table has one format") };
+        let arguments =
+            [part.data, self.step.tokens, self.sampling.results.handle, out.width as u64, out.view()];
+        self.queue.launch(self.blocks.kernels(part).widen, [out.padded(), 1], &arguments);
     }
 }

@@ -3,31 +3,43 @@
 use std::ffi::CString;
 
 use super::driver::Info;
-use super::{attention, blocks, cuda, hip, source};
+use super::stream::Storage;
+use super::{attention, blocks, cuda, hip, source, stream};
 use crate::Dtype;
 
-/// Both 16-bit types, and sizes of head on either side of each choice in the attention kernels.
+/// Both 16-bit types, every format, and sizes of head on either side of each choice in the attention kernels.
 fn programs(info: &Info) -> impl Iterator<Item = CString> {
-    let dense = [Dtype::Bf16, Dtype::F16].map(|narrow| source(info, narrow));
+    let mut sources = Vec::from([Dtype::Bf16, Dtype::F16].map(|narrow| source(info, narrow)));
+    let formats = blocks::FORMATS.map(|(_, dtype)| dtype);
+    sources.extend(formats.map(|dtype| blocks::source(info, Dtype::Bf16, dtype)));
+    if info.tensor_cores {
+        sources.extend(Storage::all().map(|(_, storage)| stream::source(info, Dtype::Bf16, storage)));
+        sources.push(stream::source(info, Dtype::F16, Storage::Narrow));
+    }
     let heads = [
         (Dtype::Bf16, 128, false),
+        (Dtype::Bf16, 64, false),
         (Dtype::F16, 80, false),
         (Dtype::Bf16, 256, false),
         (Dtype::Bf16, 128, true),
+        (Dtype::Bf16, 256, true),
     ];
-    let attention = heads.map(|(narrow, dim, eight_bit)| attention::source(info, narrow, dim, eight_bit));
-    dense
-        .into_iter()
-        .chain([blocks::source(info, Dtype::Bf16)])
-        .chain(attention)
-        .map(|source| CString::new(source).unwrap())
+    sources.extend(heads.map(|(narrow, dim, eight_bit)| attention::source(info, narrow, dim, eight_bit)));
+    sources.into_iter().map(|source| CString::new(source).unwrap())
 }
 
 #[test]
 #[ignore = "needs NVRTC"]
 fn nvrtc_compiles_every_kernel_and_spills_no_register() {
-    for architecture in ["sm_80", "sm_90"] {
-        let info = Info { warp: 32, tensor_cores: true, ..Info::default() };
+    for (architecture, hopper, shared_bytes) in [("sm_90a", true, 227 << 10), ("sm_80", false, 163 << 10)] {
+        let info = Info {
+            warp: 32,
+            multiprocessors: 108,
+            tensor_cores: true,
+            hopper,
+            shared_bytes,
+            ..Info::default()
+        };
         for program in programs(&info) {
             let (image, log) =
                 cuda::nvrtc::compile(&program, architecture, &[c"--ptxas-options=-v"]).unwrap();
@@ -37,6 +49,7 @@ fn nvrtc_compiles_every_kernel_and_spills_no_register() {
                 image.starts_with(b"\x7fELF") && !reports.is_empty() && !log.contains("warning"),
                 "{log}"
             );
+            assert!(!log.contains("Performance Loss"), "{log}");
             assert!(reports.iter().all(|line| line.contains(" 0 bytes spill stores")), "{log}");
         }
     }

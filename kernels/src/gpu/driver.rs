@@ -23,7 +23,11 @@ pub(super) struct Info {
     pub(super) multiprocessors: usize,
     /// Whether its memory is the host's.
     pub(super) integrated: bool,
+    /// The most shared memory that a block can have.
+    pub(super) shared_bytes: usize,
     pub(super) tensor_cores: bool,
+    /// Whether it has Hopper's own instructions: products of whole warpgroups, and clusters of blocks.
+    pub(super) hopper: bool,
     pub(super) fp8: bool,
     /// Whether a kernel can start before the previous one ends.
     pub(super) early_start: bool,
@@ -55,6 +59,18 @@ pub(super) struct Kernel {
     pub(super) function: Handle,
     pub(super) threads: u32,
     pub(super) shared_bytes: u32,
+    /// Whether the blocks along y are launched as one cluster.
+    pub(super) clustered: bool,
+}
+
+/// What a kernel wants of the memory that a multiprocessor divides between shared memory and its cache.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum OnChip {
+    /// As much shared memory as there can be, of which a launch takes this many bytes. Kernels that overlap
+    /// can share a multiprocessor only if they divide it alike, so this is also for those that take none.
+    Shared(u32),
+    /// The driver's choice, which leaves the most to the cache.
+    Cache,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -127,7 +143,7 @@ pub(super) trait Driver: Send + Sync {
     /// # Safety
     /// The image must be what `compile` returned.
     unsafe fn load(&self, image: &[u8]) -> Result<Handle>;
-    fn function(&self, module: Handle, name: &CStr, shared_bytes: u32) -> Result<Handle>;
+    fn function(&self, module: Handle, name: &CStr, on_chip: OnChip) -> Result<Handle>;
     fn allocate(&self, bytes: usize) -> Result<Handle>;
     /// Host memory that the device can copy to and from on its own.
     fn pin(&self, bytes: usize) -> Result<Handle>;

@@ -1,49 +1,28 @@
-//! Chooses who multiplies: few rows are bound by memory and go to our kernels, many to the library.
+//! Chooses who multiplies: our kernels on tensor cores, the portable ones, or the vendor's library.
 
 use anyhow::Result;
 
+use super::blocks::can_widen;
 use super::driver::{Format, Handle, Info, Kernel, Library, Product, ProductShape};
 use super::matrix::Matrix;
 use super::program::Program;
-use super::queue::{Owned, Queue};
+use super::queue::Queue;
+use super::stream::{Storage, Streams, Weights};
 use super::transfer::{Scratch, Staging};
 use super::{Gpu, Rows, Variant, column_blocks};
 
 pub(super) const MATVEC_THREADS: usize = 256;
 const MATVEC_OUTPUTS: usize = 2;
-pub(super) const MATVEC_ROWS: usize = 4;
-const STREAM_STAGES: usize = 4;
-pub(super) const CONSTANTS: [(&str, usize); 4] = [
-    ("MATVEC_THREADS", MATVEC_THREADS),
-    ("MATVEC_OUTPUTS", MATVEC_OUTPUTS),
-    ("MATVEC_ROWS", MATVEC_ROWS),
-    ("STREAM_STAGES", STREAM_STAGES),
-];
-
-/// The streaming kernels: the name, the most rows, and whether the weights are float8.
-const STREAMS: [(&str, usize, bool); 4] = [
-    ("stream_8", 8, false),
-    ("stream_32", 32, false),
-    ("stream_fp8_8", 8, true),
-    ("stream_fp8_32", 32, true),
-];
-/// A block of those takes this many outputs, and this many bytes of each in a step.
-const STREAM_TILE: usize = 128;
-const MAX_SPLITS: usize = 8;
+const MATVEC_ROWS: usize = 4;
+pub(super) const CONSTANTS: [(&str, usize); 3] =
+    [("MATVEC_THREADS", MATVEC_THREADS), ("MATVEC_OUTPUTS", MATVEC_OUTPUTS), ("MATVEC_ROWS", MATVEC_ROWS)];
 
 pub(super) struct Products {
     matvec: Kernel,
-    /// Empty without tensor cores.
-    streams: Vec<Kernel>,
-    partials: Owned,
-    arrivals: Owned,
+    /// `None` without tensor cores.
+    pub(super) streams: Option<Streams>,
     /// Rows on their way to or from float8.
     pub(super) scratch: Scratch,
-}
-
-/// As many blocks as run at once.
-fn resident_blocks(info: &Info) -> usize {
-    2 * info.multiprocessors
 }
 
 pub(super) fn matvec_grid(info: &Info, outputs: usize, rows: usize) -> [usize; 2] {
@@ -52,61 +31,63 @@ pub(super) fn matvec_grid(info: &Info, outputs: usize, rows: usize) -> [usize; 2
 
 impl Products {
     pub(super) fn new(queue: &mut Queue, staging: &mut Staging, program: &Program) -> Result<Self> {
-        let (blocks, tensor_cores) =
-            (resident_blocks(queue.driver().info()), queue.driver().info().tensor_cores);
-        let arrivals = queue.allocate(blocks * size_of::<u32>())?;
-        staging.send_slice(queue, arrivals.handle, &vec![0u32; blocks])?;
-        let streams = STREAMS.iter().filter(|_| tensor_cores).map(|&(name, rows, fp8)| {
-            let stage = STREAM_TILE * (STREAM_TILE + if fp8 { 2 * rows } else { rows });
-            program.kernel(queue, name, STREAM_TILE, STREAM_STAGES * stage)
-        });
+        let tensor_cores = queue.driver().info().tensor_cores;
         Ok(Self {
-            matvec: program.kernel(queue, "matvec", MATVEC_THREADS, 0)?,
-            streams: streams.collect::<Result<_>>()?,
-            partials: queue.allocate(blocks * STREAM_TILE * 32 * size_of::<f32>())?,
-            arrivals,
+            matvec: program.cached_kernel(queue, "matvec", MATVEC_THREADS)?,
+            streams: tensor_cores.then(|| Streams::new(queue, staging)).transpose()?,
             scratch: Scratch::default(),
         })
     }
 }
 
 impl Gpu {
-    pub(super) fn multiply(&mut self, x: &Rows, weights: &Matrix, out: &Rows) -> Result<()> {
-        if !weights.blocks.is_empty() {
-            if let Some(widened) = self.multiply_blocks(x, weights, out) {
-                self.queue.multiply(self.product(x, widened, out));
-            }
-            return Ok(());
-        }
-        let (info, variant, rows) = (self.queue.driver().info(), self.queue.variant, x.padded());
-        let Matrix { inputs, outputs, .. } = *weights;
-        let scales = weights.scales.as_ref().map_or(0, |scales| scales.handle);
-        let (data, fp8) = (weights.data.handle, scales != 0);
-        let common = [data, scales, x.view(), rows as u64, inputs as u64, outputs as u64, out.view()];
+    pub(super) fn prepare_streams(&mut self, storage: Storage) -> Result<()> {
+        let streams = self.products.streams.as_mut();
+        streams.map_or(Ok(()), |streams| streams.prepare(&self.queue, self.narrow, storage))
+    }
 
-        let fitting = STREAMS
-            .iter()
-            .zip(&self.products.streams)
-            .find(|((_, most, kind), _)| rows <= *most && *kind == fp8);
-        let streamed =
-            fitting.filter(|_| !x.wide && !matches!(variant, Variant::Portable | Variant::LibraryProducts));
-        let few = if variant == Variant::LibraryProducts { 0 } else { 2 * MATVEC_ROWS };
-        if let Some((_, kernel)) = streamed {
-            let tiles = outputs.div_ceil(STREAM_TILE);
-            let steps = (if fp8 { inputs } else { 2 * inputs }).div_ceil(STREAM_TILE);
-            let splits = (resident_blocks(info) / tiles).min(steps / STREAM_STAGES).clamp(1, MAX_SPLITS);
-            let mut arguments = [0; 9];
-            arguments[..7].copy_from_slice(&common);
-            arguments[7..].copy_from_slice(&[self.products.partials.handle, self.products.arrivals.handle]);
-            self.queue.launch(*kernel, [tiles, splits], &arguments);
-        } else if x.wide || rows <= few || info.library == Library::Missing {
-            self.queue.launch(self.products.matvec, matvec_grid(info, outputs, rows), &common);
-        } else {
-            let product = self.product(x, data, out);
-            if fp8 {
+    pub(super) fn multiply(&mut self, x: &Rows, matrix: &Matrix, out: &Rows) -> Result<()> {
+        let (variant, rows) = (self.queue.variant, x.padded());
+        let scales = matrix.scales.as_ref().map_or(0, |scales| scales.handle);
+        let storage = if scales == 0 { Storage::Narrow } else { Storage::Fp8 };
+        let whole =
+            [Weights { storage, data: matrix.data.handle, scales, first_output: 0, outputs: matrix.outputs }];
+        let in_blocks = !matrix.blocks.is_empty();
+        let parts = if in_blocks { &matrix.blocks[..] } else { &whole };
+
+        let streams = self.products.streams.as_ref().filter(|_| !x.wide && variant != Variant::Portable);
+        // Few rows are bound by memory, and go to our kernels. So do many, where the library cannot read the
+        // weights as they are.
+        let own_rows = match streams {
+            _ if variant == Variant::LibraryProducts => 0,
+            Some(_) if in_blocks => usize::MAX,
+            Some(streams) => streams.most_rows(storage),
+            None => 2 * MATVEC_ROWS,
+        };
+        let info = self.queue.driver().info();
+        let library_can =
+            if in_blocks { can_widen(info, matrix.outputs) } else { info.library != Library::Missing };
+        if rows > own_rows && !x.wide && library_can {
+            let weights =
+                if in_blocks { self.blocks.widen(&mut self.queue, matrix)? } else { matrix.data.handle };
+            let product = self.product(x, weights, out);
+            if storage == Storage::Fp8 {
                 return self.multiply_fp8(product, scales, out);
             }
             self.queue.multiply(product);
+            return Ok(());
+        }
+        for part in parts {
+            if let Some(streams) = streams {
+                streams.multiply(&mut self.queue, x, part, out);
+            } else if in_blocks {
+                self.blocks.multiply(&mut self.queue, x, part, out);
+            } else {
+                let grid = matvec_grid(self.queue.driver().info(), part.outputs, rows);
+                let [rows, inputs, outputs] = [rows, x.width, part.outputs].map(|size| size as u64);
+                let arguments = [part.data, scales, x.view(), rows, inputs, outputs, out.view()];
+                self.queue.launch(self.products.matvec, grid, &arguments);
+            }
         }
         Ok(())
     }

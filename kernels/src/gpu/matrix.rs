@@ -3,8 +3,9 @@
 use anyhow::{Result, ensure};
 
 use super::arena::Allocation;
-use super::blocks::{FORMATS, Part};
+use super::blocks::FORMATS;
 use super::driver::Handle;
+use super::stream::{Storage, Weights};
 use super::{Gpu, MAX_WIDTH};
 use crate::tensor::stacked_shape;
 use crate::{Dtype, Tensor};
@@ -20,7 +21,7 @@ pub struct Matrix {
     /// One for each output, if the matrix is float8.
     pub(super) scales: Option<Allocation>,
     /// Empty unless the matrix stays in block formats.
-    pub(super) blocks: Vec<Part>,
+    pub(super) blocks: Vec<Weights>,
 }
 
 impl Gpu {
@@ -37,6 +38,7 @@ impl Gpu {
         if !fp8 && parts.iter().all(|part| FORMATS.iter().any(|(_, dtype)| *dtype == part.dtype())) {
             return self.load_blocks(parts, outputs, inputs);
         }
+        self.prepare_streams(if fp8 { Storage::Fp8 } else { Storage::Narrow })?;
         let row_bytes = if fp8 { inputs } else { 2 * inputs };
         let data = self.arena.allocate(&mut self.queue, outputs * row_bytes)?;
         let scales =

@@ -13,6 +13,7 @@ mod compiles;
 mod cuda;
 mod device;
 mod driver;
+mod flash;
 mod hip;
 mod matmul;
 mod matrix;
@@ -22,6 +23,7 @@ mod queue;
 mod rows;
 mod rowwise;
 mod sample;
+mod stream;
 mod transfer;
 
 use std::fmt;
@@ -83,14 +85,13 @@ pub struct Gpu {
     batch: Feed,
     step: Step,
     products: Products,
-    blocks: Option<blocks::BlockKernels>,
+    blocks: blocks::Blocks,
     attention: Attention,
     sampling: Sampling,
 }
 
 fn source(info: &Info, narrow: Dtype) -> String {
     let constants = [
-        ("TENSOR_CORES", info.tensor_cores.into()),
         ("ROW_THREADS", ROW_THREADS),
         ("NORM_THREADS", NORM_THREADS),
         ("SAMPLE_THREADS", sample::THREADS),
@@ -126,7 +127,7 @@ impl Gpu {
         let (mut queue, mut staging) = (Queue::new(driver), Staging::default());
         let program = Program::build(&queue, &source(queue.driver().info(), narrow))?;
         let kernels = RowKernels::find(&queue, &program)?;
-        let sample = program.kernel(&queue, "sample", sample::THREADS, 0)?;
+        let sample = program.cached_kernel(&queue, "sample", sample::THREADS)?;
         Ok(Self {
             products: Products::new(&mut queue, &mut staging, &program)?,
             sampling: Sampling::new(&mut queue, sample)?,
@@ -139,7 +140,7 @@ impl Gpu {
             staging,
             batch: Feed::default(),
             step: Step::default(),
-            blocks: None,
+            blocks: blocks::Blocks::default(),
             attention: Attention::default(),
         })
     }

@@ -6,13 +6,14 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-use super::driver::{Info, Kernel, Resource};
+use super::driver::{Info, Kernel, OnChip, Resource};
 use super::queue::{Owned, Queue};
 use crate::Dtype;
 
-const HEADERS: [(&str, &str); 4] = [
+const HEADERS: [(&str, &str); 5] = [
     ("types.h", include_str!("source/types.h")),
     ("cuda.h", include_str!("source/cuda.h")),
+    ("hopper.h", include_str!("source/hopper.h")),
     ("hip.h", include_str!("source/hip.h")),
     ("rows.h", include_str!("source/rows.h")),
 ];
@@ -58,10 +59,19 @@ impl Program {
         threads: usize,
         shared_bytes: usize,
     ) -> Result<Kernel> {
-        let (threads, shared_bytes) = (threads as u32, shared_bytes as u32);
-        let function = queue.driver().function(self.module.handle, &CString::new(name)?, shared_bytes);
+        self.find(queue, name, threads, OnChip::Shared(shared_bytes as u32))
+    }
+
+    /// The same for a kernel that reads the same data many times, and so lives on the first-level cache.
+    pub(super) fn cached_kernel(&self, queue: &Queue, name: &'static str, threads: usize) -> Result<Kernel> {
+        self.find(queue, name, threads, OnChip::Cache)
+    }
+
+    fn find(&self, queue: &Queue, name: &'static str, threads: usize, on_chip: OnChip) -> Result<Kernel> {
+        let function = queue.driver().function(self.module.handle, &CString::new(name)?, on_chip);
         let function = function.with_context(|| format!("cannot prepare the kernel `{name}`"))?;
-        Ok(Kernel { name, function, threads, shared_bytes })
+        let shared_bytes = if let OnChip::Shared(bytes) = on_chip { bytes } else { 0 };
+        Ok(Kernel { name, function, threads: threads as u32, shared_bytes, clustered: false })
     }
 }
 

@@ -24,6 +24,11 @@ impl Rows {
         self.memory.handle | if self.wide { Self::WIDE } else { 0 }
     }
 
+    /// The same, with each row starting at `column`.
+    pub(super) fn view_from(&self, column: usize) -> u64 {
+        self.view() + column as u64 * if self.wide { 4 } else { 2 }
+    }
+
     pub(super) fn padded(&self) -> usize {
         padded(self.len)
     }

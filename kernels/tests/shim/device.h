@@ -233,6 +233,8 @@ static Status copy(char* to, const char* from, size_t bytes, Stream* stream) {
 
 struct Grid {
     unsigned x, y;
+    // Whether the blocks along y are a cluster.
+    bool clustered;
 };
 
 struct Module : Resource {
@@ -309,12 +311,15 @@ struct Program {
     std::string source, image;
 
     int compile() {
-        // Each kernel is exported where the section that defines it ends.
-        for (size_t at = 0; (at = source.find('\n', at + 1)) != source.npos;) {
-            if (source.compare(at, 8, "\nKERNEL(") && source.compare(at, 8, "\nSTREAM(")) continue;
-            std::string line = "\nEXPORT(" + source.substr(at + 8, source.find(',', at) - at - 8) + ")";
-            source.insert(std::min(source.find("\n#", at), source.size()), line);
+        // A line that makes a kernel starts with one of these macros, and the kernel's name.
+        std::string exports;
+        for (std::string macro : {"\nKERNEL(", "\nSTREAM(", "\nFLASH("}) {
+            for (size_t at = 0; (at = source.find(macro, at)) != source.npos;) {
+                at += macro.size();
+                exports += "\nEXPORT(" + source.substr(at, source.find(',', at) - at) + ")";
+            }
         }
+        source += exports;
         source.insert(source.find("#line 1 \"types.h\""), "#include \"language.h\"\n");
         source.insert(source.find("#line 1 \"rows.h\""), "#include \"platform.h\"\n");
         std::string from = temporary(source), to = temporary("");

@@ -15,10 +15,15 @@ static const char* message(int status) {
 }
 constexpr int MULTIPROCESSORS = 6;
 
+struct LaunchAttribute {
+    enum { CLUSTER = 4, EARLY_START = 6 } id;
+    alignas(8) unsigned value[16];
+};
+
 struct LaunchConfig {
     unsigned grid[3], block[3], shared_bytes;
     Stream* stream;
-    void* attributes;
+    const LaunchAttribute* attributes;
     unsigned attribute_count;
 };
 
@@ -111,20 +116,28 @@ int cuStreamEndCapture(Stream* stream, Graph** out) {
 int cuDeviceGetAttribute(int* value, int attribute, int) {
     int architecture = std::stoi(setting("SHIM_ARCHITECTURE", "90"));
     std::map<int, int> values = {{16, MULTIPROCESSORS}, {18, std::stoi(setting("SHIM_INTEGRATED", "0"))},
-                                 {75, architecture / 10}, {76, architecture % 10}};
+                                 {75, architecture / 10}, {76, architecture % 10}, {97, shared_limit()}};
     return *value = values.at(attribute), OK;
 }
 
 int cuFuncSetAttribute(Function* function, int attribute, int value) {
     if (attribute == 8) function->shared_limit = value;
-    return value < shared_limit() ? OK : INVALID;
+    return value <= shared_limit() ? OK : INVALID;
 }
 
 int cuLaunchKernelEx(const LaunchConfig* config, Function* function, u64** arguments, void**) {
     static std::atomic<int> unlucky;
     Grid grid = {config->grid[0], config->grid[1]};
+    bool is_early = false;
+    for (unsigned i = 0; i < config->attribute_count; i++) {
+        const auto& [id, value] = config->attributes[i];
+        is_early |= id == LaunchAttribute::EARLY_START;
+        if (id != LaunchAttribute::CLUSTER) continue;
+        bool is_along_y = value[0] == 1 && value[1] == grid.y && value[2] == 1;
+        if (!is_along_y || grid.y > 8 || setting("SHIM_ARCHITECTURE", "90") != "90") return INVALID;
+        grid.clustered = true;
+    }
     Status status = launch(function, grid, config->block[0], config->shared_bytes, config->stream, arguments);
-    bool is_early = config->attribute_count > 0;
     early_launches += is_early;
     if (is_early && is_wrong("early") && ++unlucky % 47 == 0) config->stream->overtake();
     return status;

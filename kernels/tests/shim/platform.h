@@ -12,9 +12,16 @@ static u32 pack_bf16(float low, float high) {
     return WARP == 64 ? round_bf16(low) | round_bf16(high) << 16 : narrow_bf16(low) | narrow_bf16(high) << 16;
 }
 
-static u32 multiply_bf16(u32 a, u32 b) {
-    return pack_bf16(widen_bf16(a) * widen_bf16(b), widen_bf16(a >> 16) * widen_bf16(b >> 16));
+template <bool BRAIN> static u32 multiply_add(u32 a, u32 b, u32 c) {
+    auto half = [&](int shift) -> u32 {
+        auto widen = BRAIN ? widen_bf16 : widen_f16;
+        return (BRAIN ? narrow_bf16 : narrow_f16)(fmaf(widen(a >> shift), widen(b >> shift), widen(c >> shift)));
+    };
+    return half(0) | half(16) << 16;
 }
+
+static u32 mask_xor(u32 x, u32 mask, u32 bits) { return x & mask ^ bits; }
+static void prefetch(const void*) {}
 
 static float shuffle_xor(float x, int mask) {
     struct Lane { float given, taken; int mask; } own = {x, 0, mask};
@@ -31,7 +38,7 @@ static void require_shared(const Words* word) {
 }
 
 // The target is spoilt at once, and filled as late as the rules allow.
-static void copy_async(Words* to, const Words* from, bool valid) {
+template <bool ONCE = false> static void copy_async(Words* to, const Words* from, bool valid) {
     static const Words zeros = {};
     require_shared(to);
     shim::require((u64)from % 16 == 0 && shim::current->copies < 256, "a copy is misaligned, or one too many");
@@ -95,3 +102,5 @@ template <float (*WIDEN)(u16)> static void mma(float (&c)[4], const Words& a, u3
     }, &own);
 }
 constexpr auto mma_f16 = mma<widen_f16>, mma_bf16 = mma<widen_bf16>;
+
+#include "hopper.h"

@@ -15,6 +15,12 @@ struct Index {
     unsigned x, y;
 };
 
+struct Grid {
+    unsigned x, y;
+    // Whether the blocks along y are a cluster.
+    bool clustered;
+};
+
 // An operation of a whole warp: it is given what each lane passed.
 using Collective = void (*)(void** lanes);
 
@@ -24,21 +30,33 @@ struct Copy {
     int group;
 };
 
+// A product of a warpgroup that has been started. The first operand is in `a`, or else at `a_address`.
+struct GroupProduct {
+    float (*sums)[4];
+    unsigned a[4], a_address, b_address;
+    int width, group;
+    bool is_bf16, a_in_panel, b_as_rows;
+};
+
 struct Fiber {
     void* stack_pointer;
-    enum { READY, AT_BARRIER, DONE } state;
+    enum { READY, AT_BARRIER, AT_CLUSTER_BARRIER, DONE } state;
     Collective collective;
     bool has_awaited_previous;
-    int copies, groups;
+    int copies, groups, products, product_groups;
     Copy pending[256];
+    GroupProduct started[32];
     alignas(16) char stack[32 << 10];
 };
 
-static Fiber fibers[1024], *current;
+constexpr unsigned MAX_CLUSTER = 8, MAX_FIBERS = 2048;
+// Those of a whole cluster, and of its block that is running.
+static Fiber all_fibers[MAX_FIBERS], *fibers, *current;
 static void *scheduler, *operands[WARP];
 static void (*body)();
 static Index thread_index, block_index, block_size, grid_size;
-static char *shared, *shared_end;
+static char *cluster_shared[MAX_CLUSTER], *shared, *shared_end;
+static bool any_has_awaited_previous;
 
 static void require(bool condition, const char* rule) {
     if (!condition) fprintf(stderr, "shim: %s\n", rule), abort();
@@ -61,22 +79,22 @@ static void together(Collective collective, void* own) {
 
 static void start() {
     body();
-    require(current->has_awaited_previous, "a thread ended without waiting for the previous kernel");
+    require(current->copies == 0 && current->products == 0, "a thread ended with work under way");
     current->state = Fiber::DONE;
     yield();
 }
 
-// False once the warp has ended.
+// False once the warp has ended, or waits for its cluster.
 static bool run_to_barrier(unsigned first) {
     for (;;) {
         int waiting = 0, alive = 0;
         for (thread_index.x = first; thread_index.x < first + WARP; thread_index.x++) {
             current = &fibers[thread_index.x];
-            if (current->state == Fiber::DONE) continue;
+            if (current->state >= Fiber::AT_CLUSTER_BARRIER) continue;
             current->state = Fiber::READY;
             shim_switch(&scheduler, current->stack_pointer);
             waiting += current->state == Fiber::READY && current->collective == fibers[first].collective;
-            alive += current->state != Fiber::DONE;
+            alive += current->state < Fiber::AT_CLUSTER_BARRIER;
             require(current->state != Fiber::READY || waiting == thread_index.x - first + 1, "a warp has diverged");
         }
         if (waiting == 0) return alive > 0;
@@ -85,30 +103,61 @@ static bool run_to_barrier(unsigned first) {
     }
 }
 
-static void run(Index grid, unsigned threads, unsigned shared_bytes) {
-    static bool backwards;
-    backwards = !backwards;
-    require(threads % WARP == 0 && threads <= 1024 && grid.y <= 65535, "the launch is too large");
-    grid_size = grid, block_size = {threads, 1};
-    shared = (char*)aligned_alloc(16, shared_bytes + 16), shared_end = shared + shared_bytes;
-    for (unsigned i = 0, blocks = grid.x * grid.y; i < blocks; i++) {
-        unsigned block = backwards ? blocks - 1 - i : i;
-        block_index = {block % grid.x, block / grid.x};
-        memset(shared, 0xff, shared_bytes);
-        for (Fiber* fiber = fibers; fiber < fibers + threads; fiber++) {
-            void** top = (void**)(fiber->stack + sizeof fiber->stack);
-            top[-2] = (void*)start;
-            fiber->stack_pointer = top - 8;
-            fiber->state = Fiber::READY, fiber->has_awaited_previous = false, fiber->copies = fiber->groups = 0;
-        }
-        for (bool alive = true; alive;) {
-            alive = false;
-            for (unsigned first = 0; first < threads; first += WARP) {
-                alive |= run_to_barrier(backwards ? threads - WARP - first : first);
-            }
+static void reset(Fiber& fiber) {
+    void** top = (void**)(fiber.stack + sizeof fiber.stack);
+    top[-2] = (void*)start;
+    fiber.stack_pointer = top - 8;
+    fiber.state = Fiber::READY, fiber.has_awaited_previous = false;
+    fiber.copies = fiber.groups = fiber.products = fiber.product_groups = 0;
+}
+
+// Runs a block until it ends, which spoils its shared memory, or waits for its cluster. True if it waits.
+static bool run_block(unsigned rank, unsigned shared_bytes, bool backwards) {
+    unsigned threads = block_size.x, waiting = 0, awaited = 0;
+    fibers = all_fibers + rank * threads, shared = cluster_shared[rank], shared_end = shared + shared_bytes;
+    for (bool alive = true; alive;) {
+        alive = false;
+        for (unsigned first = 0; first < threads; first += WARP) {
+            alive |= run_to_barrier(backwards ? threads - WARP - first : first);
         }
     }
-    free(shared);
+    for (Fiber* fiber = fibers; fiber < fibers + threads; fiber++) {
+        awaited += fiber->has_awaited_previous;
+        if (fiber->state == Fiber::AT_CLUSTER_BARRIER) fiber->state = Fiber::READY, waiting++;
+    }
+    require(awaited % threads == 0, "only some threads of a block waited for the previous kernel");
+    require(waiting % threads == 0, "only some threads of a block waited for their cluster");
+    any_has_awaited_previous |= awaited > 0;
+    if (waiting == 0) memset(shared, 0xff, shared_bytes);
+    return waiting > 0;
+}
+
+static void run(Grid grid, unsigned threads, unsigned shared_bytes) {
+    static bool backwards;
+    backwards = !backwards;
+    unsigned cluster = grid.clustered ? grid.y : 1, clusters = grid.x * grid.y / cluster;
+    require(threads % WARP == 0 && threads <= 1024 && grid.y <= 65535, "the launch is too large");
+    require(cluster * threads <= MAX_FIBERS, "the cluster is too large");
+    grid_size = {grid.x, grid.y}, block_size = {threads, 1}, any_has_awaited_previous = false;
+    for (unsigned rank = 0; rank < cluster; rank++) {
+        cluster_shared[rank] = (char*)memset(aligned_alloc(16, shared_bytes + 16), 0xff, shared_bytes);
+    }
+    for (unsigned i = 0; i < clusters; i++) {
+        unsigned index = backwards ? clusters - 1 - i : i;
+        for (unsigned fiber = 0; fiber < cluster * threads; fiber++) reset(all_fibers[fiber]);
+        for (unsigned waiting = cluster; waiting > 0;) {
+            waiting = 0;
+            for (unsigned turn = 0; turn < cluster; turn++) {
+                unsigned rank = backwards ? cluster - 1 - turn : turn;
+                block_index = {index % grid.x, index / grid.x + rank};
+                waiting += run_block(rank, shared_bytes, backwards);
+            }
+            require(waiting % cluster == 0, "only some blocks of a cluster came to its barrier");
+        }
+    }
+    // A kernel counts as ended only once the one before it has.
+    require(any_has_awaited_previous, "a kernel ended without waiting for the previous kernel");
+    for (unsigned rank = 0; rank < cluster; rank++) free(cluster_shared[rank]);
 }
 
 template <class... P, size_t... I>
@@ -118,7 +167,7 @@ static void call(void (*kernel)(P...), const unsigned long long* arguments, std:
 
 template <class... P> constexpr size_t arity(void (*)(P...)) { return sizeof...(P); }
 
-template <auto KERNEL> void launch(Index grid, unsigned threads, unsigned shared_bytes,
+template <auto KERNEL> void launch(Grid grid, unsigned threads, unsigned shared_bytes,
                                    const unsigned long long* given, size_t count) {
     static const unsigned long long* arguments;
     require(count == arity(KERNEL), "a kernel was given the wrong number of arguments");

@@ -14,7 +14,7 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attr
 
 use self::blas::Blas;
 use super::NoGpu;
-use super::driver::{Driver, Handle, Info, Launch, Library, Product, Resource, text, written};
+use super::driver::{Driver, Handle, Info, Launch, Library, OnChip, Product, Resource, text, written};
 
 /// For cuBLASLt: what NVIDIA advises for Hopper.
 const WORKSPACE_BYTES: usize = 32 << 20;
@@ -87,9 +87,10 @@ fn describe(device: sys::CUdevice) -> Result<Info> {
         compiler.1
     );
     let library = blas::version(driver.0)?;
+    let hopper = major == 9;
     Ok(Info {
         name,
-        architecture: format!("sm_{major}{minor}"),
+        architecture: format!("sm_{major}{minor}{}", if hopper { "a" } else { "" }),
         versions: format!(
             "CUDA {}.{}, NVRTC {}.{}, cuBLASLt {library}",
             driver.0, driver.1, compiler.0, compiler.1
@@ -97,7 +98,9 @@ fn describe(device: sys::CUdevice) -> Result<Info> {
         warp: 32,
         multiprocessors: get(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
         integrated: get(Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0,
+        shared_bytes: get(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize,
         tensor_cores: true,
+        hopper,
         fp8: (major, minor) >= (8, 9),
         // Graphs keep such launches from CUDA 12.3 on.
         early_start: major >= 9 && driver >= (12, 3),
@@ -167,13 +170,13 @@ impl Driver for Cuda {
             as Handle)
     }
 
-    fn function(&self, module: Handle, name: &CStr, shared_bytes: u32) -> Result<Handle> {
+    fn function(&self, module: Handle, name: &CStr, on_chip: OnChip) -> Result<Handle> {
         let function = written(|out| {
             self.call(|| unsafe { sys::cuModuleGetFunction(out, module as _, name.as_ptr()) })
         })?;
+        let OnChip::Shared(bytes) = on_chip else { return Ok(function as Handle) };
         for (attribute, value) in [
-            (CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes as i32),
-            // Kernels can share a multiprocessor only if they divide its cache alike.
+            (CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, bytes as i32),
             (CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100),
         ] {
             self.call(|| unsafe { sys::cuFuncSetAttribute(function, attribute, value) })?;
@@ -229,12 +232,20 @@ impl Driver for Cuda {
     }
 
     fn launch(&self, launch: &Launch, early: bool) -> Result<()> {
-        let mut attribute = sys::CUlaunchAttribute {
-            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+        let attribute = |id| sys::CUlaunchAttribute {
+            id,
             pad: [0; 4],
             value: sys::CUlaunchAttributeValue { pad: [0; 64] },
         };
-        attribute.value.programmaticStreamSerializationAllowed = 1;
+        let mut early_start =
+            attribute(sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
+        early_start.value.programmaticStreamSerializationAllowed = 1;
+        let mut cluster = attribute(sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION);
+        (cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z) =
+            (1, launch.grid[1], 1);
+        let mut both = [early_start, cluster];
+        let first = if early && self.info.early_start { 0 } else { 1 };
+        let attributes = &mut both[first..1 + usize::from(launch.kernel.clustered)];
         let config = sys::CUlaunchConfig {
             gridDimX: launch.grid[0],
             gridDimY: launch.grid[1],
@@ -244,8 +255,8 @@ impl Driver for Cuda {
             blockDimZ: 1,
             sharedMemBytes: launch.kernel.shared_bytes,
             hStream: self.stream as _,
-            attrs: &raw mut attribute,
-            numAttrs: (early && self.info.early_start).into(),
+            attrs: attributes.as_mut_ptr(),
+            numAttrs: attributes.len() as u32,
         };
         let (function, mut arguments) = (launch.kernel.function as _, launch.pointers());
         self.call(|| unsafe {

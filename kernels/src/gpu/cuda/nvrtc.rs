@@ -30,8 +30,12 @@ pub(in crate::gpu) fn compile(
 ) -> Result<(Vec<u8>, String)> {
     version()?;
     let target = CString::new(format!("--gpu-architecture={architecture}"))?;
-    let options: Vec<_> =
-        [&target, c"--std=c++17"].iter().chain(more).map(|option| option.as_ptr()).collect();
+    // Warning 128 is for the code after a `return` that a constant of the host has chosen.
+    let options: Vec<_> = [&target, c"--std=c++17", c"--diag-suppress=128"]
+        .iter()
+        .chain(more)
+        .map(|option| option.as_ptr())
+        .collect();
     let program = result::create_program(source, Some(c"kernels.cu"))?;
     // SAFETY: the program lives until the end, and each buffer has the size that NVRTC asks for.
     let build = || unsafe {

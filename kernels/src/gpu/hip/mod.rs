@@ -17,7 +17,9 @@ use anyhow::{Context, Result, bail, ensure};
 use self::declarations::constants::*;
 use self::declarations::{Blas, Runtime};
 use super::NoGpu;
-use super::driver::{Driver, Format, Handle, Info, Launch, Library, Product, Resource, text, written};
+use super::driver::{
+    Driver, Format, Handle, Info, Launch, Library, OnChip, Product, Resource, text, written,
+};
 
 fn check(hip: &Runtime, status: c_int) -> Result<()> {
     // SAFETY: the runtime has a static string for every status.
@@ -177,7 +179,7 @@ impl Driver for Hip {
         })? as Handle)
     }
 
-    fn function(&self, module: Handle, name: &CStr, _: u32) -> Result<Handle> {
+    fn function(&self, module: Handle, name: &CStr, _: OnChip) -> Result<Handle> {
         Ok(written(|out| {
             self.call(|| unsafe { (self.hip.hipModuleGetFunction)(out, module as _, name.as_ptr()) })
         })? as Handle)

@@ -1,12 +1,13 @@
 // The way into the KV pool, and causal attention over it, for heads of HEAD_DIM values.
 //
 // A layer of the pool holds, for each block and head, a page of 32 lines: 16 keys, then 16 values.
-// They are float16, or with EIGHT_BIT bytes that are followed by a float32 scale for each line.
+// They are float16, or with EIGHT_BIT bytes that are followed by a float32 scale for each line. A line of
+// bytes has the two halves of its head in turns, so that a mask picks neighbours out of a word.
 // Queries are counted through a sequence's rows token by token, and within a token through the heads
 // that share a KV head. Scores are in units of log 2.
 
-constexpr int HEAD_WORDS = HEAD_DIM / 8, PAGE_WORDS = 32 * HEAD_WORDS;
-constexpr int STORED_WORDS = EIGHT_BIT ? PAGE_WORDS / 2 + 8 : PAGE_WORDS;
+constexpr int HEAD_WORDS = HEAD_DIM / 8, LINE_WORDS = EIGHT_BIT ? HEAD_WORDS / 2 : HEAD_WORDS;
+constexpr int PAGE_WORDS = 32 * LINE_WORDS, STORED_WORDS = PAGE_WORDS + 8 * EIGHT_BIT;
 // Below every real score. Unlike minus infinity, it can be subtracted from itself.
 #define NO_SCORE -1e30f
 
@@ -56,24 +57,27 @@ DEVICE void load_query(Rows qkv, u64 index, Focus focus, float (&q)[8]) {
 }
 
 DEVICE void load_line(const Words* page, int line, int word, float (&x)[8]) {
-    if (!EIGHT_BIT) {
-        Words words = page[line * HEAD_WORDS + word];
-        return unpack<false>(words, x);
-    }
-    u64 codes = ((const u64*)page)[line * HEAD_WORDS + word];
-    float scale = ((const float*)(page + PAGE_WORDS / 2))[line];
-    UNROLL for (int i = 0; i < 8; i++) x[i] = (signed char)(codes >> 8 * i) * scale;
+    Words words = page[line * LINE_WORDS + word % LINE_WORDS];
+    if (!EIGHT_BIT) return unpack<false>(words, x);
+    float scale = ((const float*)(page + PAGE_WORDS))[line];
+    int half = word / LINE_WORDS;
+    UNROLL for (int i = 0; i < 8; i++) x[i] = (signed char)(words.at[i / 2] >> (i % 2 * 16 + half * 8)) * scale;
 }
 
-DEVICE void store_line(Words* page, int line, int word, float largest, const float (&x)[8]) {
+// Stores eight values of each half of a head.
+DEVICE void store_line(Words* page, int line, int word, float largest, const float (&a)[8], const float (&b)[8]) {
+    Words* to = page + line * LINE_WORDS + word;
     if (!EIGHT_BIT) {
-        page[line * HEAD_WORDS + word] = pack<false>(x);
+        to[0] = pack<false>(a), to[HEAD_WORDS / 2] = pack<false>(b);
         return;
     }
-    u64 codes = 0;
-    UNROLL for (int i = 0; i < 8; i++) codes |= (u64)((int)rintf(x[i] * (127 / largest)) & 255) << 8 * i;
-    ((u64*)page)[line * HEAD_WORDS + word] = codes;
-    if (word == 0) ((float*)(page + PAGE_WORDS / 2))[line] = largest / 127;
+    Words codes = {};
+    UNROLL for (int i = 0; i < 16; i++) {
+        u32 code = (int)rintf((i % 2 ? b : a)[i / 2] * (127 / largest)) & 255;
+        codes.at[i / 4] |= code << i % 4 * 8;
+    }
+    *to = codes;
+    if (word == 0) ((float*)(page + PAGE_WORDS))[line] = largest / 127;
 }
 
 // Eight values from each half of a head, rotated unless they are a value's.
@@ -94,15 +98,15 @@ DEVICE void load_rotated(Rows qkv, u64 head, Rows rotations, int word, bool is_v
 
 // A thread takes eight values from each half of a head. `slots` is negative for rows of padding.
 KERNEL(rope_and_store, ROW_THREADS)(Rows qkv, Rows rotations, const int* slots, int group, int kv_heads, Words* kv) {
-    begin();
     int item = blockIdx.y * blockDim.x + threadIdx.x, head = item / (HEAD_WORDS / 2), word = item % (HEAD_WORDS / 2);
     int slot = slots[blockIdx.x], heads = group * kv_heads;
+    begin();
     if (slot < 0 || head >= heads + 2 * kv_heads) return;
     u64 index = ((u64)blockIdx.x * (heads + 2 * kv_heads) + head) * HEAD_DIM;
     bool is_value = head >= heads + kv_heads;
     float a[8], b[8], largest = 1e-30f, poison = 0;
     // Each thread of a head finds its scale on its own: they need not share a warp.
-    for (int other = 0; EIGHT_BIT && head >= heads && other < HEAD_WORDS / 2; other++) {
+    _Pragma("unroll 4") for (int other = 0; other < (EIGHT_BIT && head >= heads ? HEAD_WORDS / 2 : 0); other++) {
         load_rotated(qkv, index, rotations, other, is_value, a, b);
         UNROLL for (int i = 0; i < 8; i++) {
             largest = fmaxf(largest, fmaxf(fabsf(a[i]), fabsf(b[i])));
@@ -116,8 +120,7 @@ KERNEL(rope_and_store, ROW_THREADS)(Rows qkv, Rows rotations, const int* slots, 
         return;
     }
     kv += ((u64)(slot / 16) * kv_heads + (head - heads) % kv_heads) * STORED_WORDS;
-    store_line(kv, is_value * 16 + slot % 16, word, largest + poison, a);
-    store_line(kv, is_value * 16 + slot % 16, word + HEAD_WORDS / 2, largest + poison, b);
+    store_line(kv, is_value * 16 + slot % 16, word, largest + poison, a, b);
 }
 
 #define ATTENTION_PARAMETERS                                                                                   \
@@ -181,176 +184,34 @@ KERNEL(attend, WARP)(ATTENTION_PARAMETERS) {
     }
 }
 
-// Finishes the queries whose keys were split. `tiles` has the first part of each such set.
+// Finishes the queries whose keys were split. `tiles` has the first part of each such set. A team of
+// neighbouring lanes takes four values of a query, and shares the parts, so that few loads follow each other.
 KERNEL(merge_attention, MERGE_THREADS)(const Tile* tiles, int group, int kv_heads, float* partials, Rows out) {
-    begin();
+    constexpr int ITEMS = MERGE_THREADS / MERGE_TEAM;
     const Tile tile = tiles[blockIdx.x / kv_heads];
-    int kv_head = blockIdx.x % kv_heads;
-    for (int item = threadIdx.x; item < tile.queries * (HEAD_DIM / 2); item += blockDim.x) {
-        int query = item / (HEAD_DIM / 2), dim = item % (HEAD_DIM / 2) * 2;
-        float highest = NO_SCORE, total = 0, a = 0, b = 0;
-        _Pragma("unroll 8") for (int part = 0; part < tile.parts; part++) {
+    begin();
+    int kv_head = blockIdx.x % kv_heads, items = tile.queries * (HEAD_DIM / 4);
+    for (int first = blockIdx.y * ITEMS; first < items; first += gridDim.y * ITEMS) {
+        int item = min(first + (int)threadIdx.x / MERGE_TEAM, items - 1);
+        int query = item / (HEAD_DIM / 4), dim = item % (HEAD_DIM / 4) * 4;
+        float highest = NO_SCORE, total = 0, sums[4] = {};
+        _Pragma("unroll 4") for (int part = threadIdx.x % MERGE_TEAM; part < tile.parts; part += MERGE_TEAM) {
             const float* from = partial(partials, tile.slot + part, kv_head, kv_heads, query);
+            Words values = *(const Words*)(from + dim);
             float high = fmaxf(highest, from[HEAD_DIM]);
             float kept = power_of_two(highest - high), weight = power_of_two(from[HEAD_DIM] - high);
-            a = a * kept + weight * from[dim];
-            b = b * kept + weight * from[dim + 1];
+            UNROLL for (int i = 0; i < 4; i++) sums[i] = sums[i] * kept + weight * __uint_as_float(values.at[i]);
             total = total * kept + weight * from[HEAD_DIM + 1];
             highest = high;
         }
-        out.set_pair(tile.place(query, kv_head, group, group * kv_heads) + dim, a / total, b / total);
-    }
-}
-
-#if TENSOR_CORES
-
-// Each of WARPS warps takes 16 * M queries, while KEYS keys and values at a time pass through shared
-// memory. Of every 16 queries, a lane holds sums for those numbered `line` and `line + 8`.
-template <int WARPS, int M, int KEYS, int STAGES> DEVICE void attend_on_tensor_cores(ATTENTION_PARAMETERS) {
-    // One word of padding puts the eight rows of a matrix in different banks.
-    constexpr int PITCH = HEAD_WORDS + 1, QUERIES = WARPS * M * 16;
-    // The rest of the tile is read again where it is needed: registers are scarce.
-    const Tile& tile = tiles[blockIdx.x / kv_heads];
-    const int first_key = tile.start(group, focus), end_key = tile.end_key, table = tile.table;
-    begin();
-    if (end_key == 0) return;
-    int kv_head = blockIdx.x % kv_heads, lane = threadIdx.x % 32, line = lane / 4, first = threadIdx.x / 32 * M * 16;
-    int steps = (end_key - first_key + KEYS - 1) / KEYS;
-    Words *queries = dynamic_shared(), *stages = queries + QUERIES * PITCH;
-
-    auto fetch = [&](int step) {
-        UNROLL for (int page = 0; page < KEYS / 16; page++) {
-            if (step >= steps) continue;
-            int key = first_key + step * KEYS + page * 16;
-            u64 block = blocks[table + min(key, end_key - 1) / 16];
-            const Words* from = kv + (block * kv_heads + kv_head) * STORED_WORDS;
-            Words* to = stages + (step % STAGES * 2 * KEYS + page * 16) * PITCH;
-            UNROLL for (int base = 0; base < PAGE_WORDS; base += WARPS * 32) {
-                u32 i = base + threadIdx.x, row = i / HEAD_WORDS;
-                if (PAGE_WORDS % (WARPS * 32) != 0 && i >= PAGE_WORDS) continue;
-                Words* place = to + (row / 16 * KEYS + row % 16) * PITCH + i % HEAD_WORDS;
-                bool stored = key + row % 16 < end_key;
-                if (EIGHT_BIT) {
-                    float x[8] = {};
-                    if (stored) load_line(from, row, i % HEAD_WORDS, x);
-                    *place = pack<false>(x);
-                } else {
-                    copy_async(place, from + i, stored);
-                }
-            }
+        float kept = power_of_two(highest - over_lanes<Max, 1, MERGE_TEAM>(highest));
+        float scale = kept / over_lanes<Sum, 1, MERGE_TEAM>(total * kept);
+        Words merged;
+        UNROLL for (int i = 0; i < 4; i++) {
+            merged.at[i] = __float_as_uint(over_lanes<Sum, 1, MERGE_TEAM>(sums[i] * scale));
         }
-        commit_copies();
-    };
-    for (int step = 0; step < STAGES - 1; step++) fetch(step);
-    _Pragma("unroll 4") for (int i = threadIdx.x; i < QUERIES * HEAD_WORDS; i += WARPS * 32) {
-        int query = i / HEAD_WORDS, word = i % HEAD_WORDS;
-        float q[8] = {};
-        if (query < tile.queries) {
-            load_query(qkv, tile.place(query, kv_head, group, (group + 2) * kv_heads) + word * 8, focus, q);
-        }
-        queries[query * PITCH + word] = pack<false>(q);
-    }
-
-    float sums[M][HEAD_WORDS][4] = {}, highest[2 * M], total[2 * M] = {};
-    int seen_by_all = tile.last_key(0, group);
-    UNROLL for (int r = 0; r < 2 * M; r++) highest[r] = NO_SCORE;
-
-    for (int step = 0; step < steps; step++) {
-        await_copies<STAGES - 2>();
-        __syncthreads();
-        fetch(step + STAGES - 1);
-        const Words *keys = stages + step % STAGES * 2 * KEYS * PITCH, *values = keys + KEYS * PITCH;
-
-        float scores[M][KEYS / 8][4] = {};
-        UNROLL for (int word = 0; word < HEAD_WORDS; word += 2) {
-            Words q[M];
-            UNROLL for (int m = 0; m < M; m++) {
-                q[m] = load_matrices(queries + (first + m * 16 + lane % 16) * PITCH + word + lane / 16);
-            }
-            UNROLL for (int n = 0; n < KEYS / 8; n += 2) {
-                Words k = load_matrices(keys + (n * 8 + lane / 16 * 8 + lane % 8) * PITCH + word + lane / 8 % 2);
-                UNROLL for (int m = 0; m < M; m++) {
-                    mma_f16(scores[m][n], q[m], k.at[0], k.at[1]);
-                    mma_f16(scores[m][n + 1], q[m], k.at[2], k.at[3]);
-                }
-            }
-        }
-
-        int start = first_key + step * KEYS;
-        if (start + KEYS - 1 > seen_by_all) {
-            UNROLL for (int r = 0; r < 2 * M; r++) {
-                int last = tile.last_key(first + 8 * r + line, group) - start - lane % 4 * 2;
-                UNROLL for (int j = 0; j < KEYS / 4; j++) {
-                    if (j / 2 * 8 + j % 2 > last) scores[r / 2][j / 2][r % 2 * 2 + j % 2] = MINUS_INFINITY;
-                }
-            }
-        }
-        if (start < tile.first_seen(QUERIES - 1, group, focus)) {
-            UNROLL for (int r = 0; r < 2 * M; r++) {
-                int seen = max(tile.first_seen(first + 8 * r + line, group, focus), 0) - start - lane % 4 * 2;
-                UNROLL for (int j = 0; j < KEYS / 4; j++) {
-                    if (j / 2 * 8 + j % 2 < seen) scores[r / 2][j / 2][r % 2 * 2 + j % 2] = MINUS_INFINITY;
-                }
-            }
-        }
-        UNROLL for (int r = 0; r < 2 * M; r++) {
-            float high = highest[r];
-            UNROLL for (int j = 0; j < KEYS / 4; j++) high = fmaxf(high, scores[r / 2][j / 2][r % 2 * 2 + j % 2]);
-            high = over_lanes<Max, 1, 4>(high);
-            float kept = power_of_two(highest[r] - high);
-            highest[r] = high;
-            total[r] *= kept;
-            UNROLL for (int j = 0; j < KEYS / 4; j++) {
-                float& score = scores[r / 2][j / 2][r % 2 * 2 + j % 2];
-                score = power_of_two(score - high);
-                total[r] += score;
-            }
-            UNROLL for (int j = 0; j < 2 * HEAD_WORDS; j++) sums[r / 2][j / 2][r % 2 * 2 + j % 2] *= kept;
-        }
-
-        UNROLL for (int n = 0; n < KEYS / 8; n += 2) {
-            // Two tiles of results lie in the lanes just as one first operand does.
-            Words weights[M];
-            UNROLL for (int j = 0; j < 4 * M; j++) {
-                const float(&four)[4] = scores[j / 4][n + j % 4 / 2];
-                weights[j / 4].at[j % 4] = pack_f16(four[j % 2 * 2], four[j % 2 * 2 + 1]);
-            }
-            UNROLL for (int word = 0; word < HEAD_WORDS; word += 2) {
-                Words v = load_transposed(values + (n * 8 + lane % 16) * PITCH + word + lane / 16);
-                UNROLL for (int m = 0; m < M; m++) {
-                    mma_f16(sums[m][word], weights[m], v.at[0], v.at[1]);
-                    mma_f16(sums[m][word + 1], weights[m], v.at[2], v.at[3]);
-                }
-            }
-        }
-    }
-
-    UNROLL for (int r = 0; r < 2 * M; r++) {
-        int query = first + 8 * r + line;
-        float weight = over_lanes<Sum, 1, 4>(total[r]), scale = 1 / weight;
-        if (query >= tile.queries) continue;
-        Rows to = out;
-        u64 index = tile.place(query, kv_head, group, group * kv_heads);
-        if (tile.parts > 1) {
-            float* unfinished = partial(partials, tile.slot, kv_head, kv_heads, query);
-            if (lane % 4 == 0) unfinished[HEAD_DIM] = highest[r], unfinished[HEAD_DIM + 1] = weight;
-            to = Rows{(u64)unfinished | 1}, index = 0, scale = 1;
-        }
-        UNROLL for (int word = 0; word < HEAD_WORDS; word++) {
-            const float(&four)[4] = sums[r / 2][word];
-            to.set_pair(index + word * 8 + lane % 4 * 2, four[r % 2 * 2] * scale, four[r % 2 * 2 + 1] * scale);
+        if (threadIdx.x % MERGE_TEAM == 0 && first + threadIdx.x / MERGE_TEAM < items) {
+            out.set_four(tile.place(query, kv_head, group, group * kv_heads) + dim, merged);
         }
     }
 }
-
-KERNEL(attend_narrow, 32)(ATTENTION_PARAMETERS) {
-    attend_on_tensor_cores<1, NARROW_QUERIES / 16, NARROW_KEYS, NARROW_STAGES>(qkv, tiles, blocks, kv,
-                                                                      group, kv_heads, partials, out, focus);
-}
-
-KERNEL(attend_wide, 128)(ATTENTION_PARAMETERS) {
-    attend_on_tensor_cores<4, WIDE_QUERIES / 64, WIDE_KEYS, WIDE_STAGES>(qkv, tiles, blocks, kv, group,
-                                                                      kv_heads, partials, out, focus);
-}
-
-#endif

@@ -40,19 +40,31 @@ DEVICE void await_previous() {
 #endif
 }
 
+// Panels must start at a multiple of 1,024 bytes.
 DEVICE Words* dynamic_shared() {
-    extern __shared__ Words words[];
+    extern __shared__ __align__(1024) Words words[];
     return words;
 }
 
 DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
-// Writes zeros, and reads nothing, unless `valid`.
-DEVICE void copy_async(Words* to, const Words* from, bool valid) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-                 "r"(valid ? 16 : 0)
-                 : "memory");
+// Writes zeros, and reads nothing, unless `valid`. What is read ONCE in a step is the first to leave the
+// second-level cache.
+template <bool ONCE = false> DEVICE void copy_async(Words* to, const Words* from, bool valid) {
+    u32 address = shared_address(to), bytes = valid ? 16 : 0;
+    if (ONCE) {
+        u64 policy;
+        asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+        asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(address), "l"(from),
+                     "r"(bytes), "l"(policy)
+                     : "memory");
+    } else {
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(bytes) : "memory");
+    }
 }
+
+// Brings 128 bytes into the second-level cache.
+DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
@@ -92,9 +104,17 @@ LOAD_MATRICES(load_transposed, ".trans")
 MMA(mma_f16, "f16")
 MMA(mma_bf16, "bf16")
 
-DEVICE u32 multiply_bf16(u32 a, u32 b) {
-    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000u));
+// `a * b + c`, on pairs of bfloat16 or of float16.
+template <bool BRAIN> DEVICE u32 multiply_add(u32 a, u32 b, u32 c) {
+    if (BRAIN) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    else asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
     return a;
+}
+
+// `x & mask ^ bits` in one instruction. The compiler would take two, for the two constants.
+DEVICE u32 mask_xor(u32 x, u32 mask, u32 bits) {
+    asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(x) : "r"(mask), "r"(bits));
+    return x;
 }
 
 #endif

@@ -17,5 +17,6 @@ DEVICE float power_of_two(float x) { return exp2f(x); }
 // Kernels run strictly one after the other.
 DEVICE void let_next_start() {}
 DEVICE void await_previous() {}
+DEVICE void prefetch(const void*) {}
 
 #endif

@@ -13,12 +13,31 @@ template <bool BRAIN> DEVICE void unpack(const Words& words, float (&x)[8]) {
     }
 }
 
+template <bool BRAIN> DEVICE u32 pack_pair(float low, float high) {
+    return BRAIN ? pack_bf16(low, high) : pack_f16(low, high);
+}
+
 template <bool BRAIN> DEVICE Words pack(const float (&x)[8]) {
     Words words;
-    UNROLL for (int i = 0; i < 4; i++) {
-        words.at[i] = BRAIN ? pack_bf16(x[2 * i], x[2 * i + 1]) : pack_f16(x[2 * i], x[2 * i + 1]);
-    }
+    UNROLL for (int i = 0; i < 4; i++) words.at[i] = pack_pair<BRAIN>(x[2 * i], x[2 * i + 1]);
     return words;
+}
+
+// Two of a word's four float8 numbers, as bfloat16 that is too small by a factor of 2^120.
+DEVICE u32 spread_fp8(u32 four, int half) {
+    u32 high_bytes = __byte_perm(four, 0, half ? 0x3424 : 0x1404);
+    return (high_bytes & 0x80008000u) | (high_bytes >> 4 & 0x07f007f0u);
+}
+
+// Where a word of a matrix of `height` rows lies in shared memory, for the tensor cores to read. The matrix
+// is cut into panels that are eight words wide. Each of eight rows has its words in another order, so that
+// the same word of all eight lies in different banks.
+DEVICE u32 in_panels(u32 height, u32 row, u32 word) { return (word / 8 * height + row) * 8 + (word ^ row) % 8; }
+
+// The place so many rows and words further on, if the additions carry nothing in their lowest three bits. A
+// thread finds its own place once, and with constants for the rest this is an instruction or none.
+DEVICE u32 further(u32 place, u32 height, u32 rows, u32 words) {
+    return (place ^ (rows ^ words) % 8) + (words / 8 * height + rows) * 8;
 }
 
 // An address whose lowest bit says that it holds float32 and not 16-bit numbers.
@@ -54,12 +73,21 @@ struct Rows {
 
     DEVICE void set(u64 index, float x) const {
         if (wide()) as<float>()[index] = x;
-        else as<u16>()[index] = BF16 ? pack_bf16(x, 0) : pack_f16(x, 0);
+        else as<u16>()[index] = pack_pair<BF16>(x, 0);
+    }
+
+    // Four values in float32, from a multiple of four on.
+    DEVICE void set_four(u64 index, const Words& x) const {
+        auto pair = [&](int i) -> u64 {
+            return pack_pair<BF16>(__uint_as_float(x.at[i]), __uint_as_float(x.at[i + 1]));
+        };
+        if (wide()) as<Words>()[index / 4] = x;
+        else as<u64>()[index / 4] = pair(0) | pair(2) << 32;
     }
 
     DEVICE void set_pair(u64 index, float a, float b) const {
         if (wide()) as<float>()[index] = a, as<float>()[index + 1] = b;
-        else as<u32>()[index / 2] = BF16 ? pack_bf16(a, b) : pack_f16(a, b);
+        else as<u32>()[index / 2] = pack_pair<BF16>(a, b);
     }
 };
 

@@ -20,6 +20,8 @@ KERNEL(embed, ROW_THREADS)(Rows table, const int* tokens, const u32* results, in
 
 // The second pass runs backwards, since each thread still holds the last values of the first.
 KERNEL(add_norm, NORM_THREADS)(Rows residual, Rows delta, Rows weight, float epsilon, int width, Rows out) {
+    // Since the last step, the other weights have pushed these out of the cache.
+    if (blockIdx.x == 0 && weight.wide() && threadIdx.x * 32 < width) prefetch(weight.as<float>() + threadIdx.x * 32);
     begin();
     u64 row = (u64)blockIdx.x * width;
     float x[8], factors[8], added[8], squares = 0;

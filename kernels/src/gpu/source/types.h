@@ -7,7 +7,8 @@ typedef unsigned int u32;
 typedef unsigned long long u64;
 
 #define DEVICE __device__ inline __attribute__((always_inline))
-#define KERNEL(name, threads) extern "C" __global__ void __launch_bounds__(threads) name
+// The threads of a block, and optionally the blocks that must fit a multiprocessor's registers.
+#define KERNEL(name, ...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__) name
 #define UNROLL _Pragma("unroll")
 #define MINUS_INFINITY __uint_as_float(0xff800000u)
 #define LOG2_E 1.4426950408889634f

@@ -1,0 +1,43 @@
+// Matrices that stay in the block format that FORMAT names.
+//
+// A matrix is cut into chunks of 16 outputs by 128 inputs, and padded with zeros to whole chunks. The chunks
+// of the same outputs follow each other. A chunk holds, in turn:
+//
+//   planes of codes, 8 or 4 bits each; Q6_K: then planes with two more bits of each code
+//   for each output, 16 bits for each run of 32 inputs: its factor as float16; Q4_K: its scale and min;
+//     Q6_K: its two scales
+//   Q4_K and Q6_K: for each output, the factor and the offset of its block of 256, as float16
+//
+// A plane is one Words for each output. Of each eight inputs, every 16 bits of it hold one, with the first
+// eight in the lowest bits. So a shift and a mask give a lane the pair that the tensor cores want from it.
+
+constexpr bool BYTES = FORMAT == FORMAT_Q8_0, SIX_BITS = FORMAT == FORMAT_Q6_K, HAS_MIN = FORMAT == FORMAT_Q4_K;
+constexpr int CODE_BITS = BYTES ? 8 : 4, PLANES = CODE_BITS + 2 * SIX_BITS;
+// The code that stands for zero. For Q4_K, the base makes up for it.
+constexpr int MIDDLE = BYTES ? 128 : SIX_BITS ? 32 : 8;
+
+// What one output's codes in one chunk are multiplied by.
+struct Scales {
+    u64 runs;
+    u32 block;
+
+    DEVICE void load(const Words* chunk, int output) {
+        runs = ((const u64*)(chunk + 16 * PLANES))[output];
+        block = SIX_BITS || HAS_MIN ? ((const u32*)(chunk + 16 * PLANES + 8))[output] : 0;
+    }
+
+    // A byte goes into the low bits of 2^23, since converting an integer is slow.
+    DEVICE float byte(int index, int bias) const {
+        return __uint_as_float(__byte_perm(runs >> index / 4 * 32, 0x4b000000u, 0x7440 + index % 4)) - (0x1p23f + bias);
+    }
+
+    // A weight is its code less MIDDLE, times the scale, plus the base. Both are for some 16 inputs.
+    DEVICE float scale(int sixteen) const {
+        if (SIX_BITS) return from_f16(block) * byte(sixteen, 128);
+        return HAS_MIN ? from_f16(block) * byte(sixteen & ~1, 0) : from_f16(runs >> sixteen / 2 * 16);
+    }
+
+    DEVICE float base(int sixteen) const {
+        return HAS_MIN ? from_f16(block >> 16) * byte(sixteen | 1, 0) + MIDDLE * scale(sixteen) : 0;
+    }
+};

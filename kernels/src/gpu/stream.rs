@@ -1,0 +1,230 @@
+//! Products on tensor cores: the shapes of block that `source/stream.cu` is compiled for, and the choice
+//! among them.
+
+use anyhow::Result;
+
+use super::Rows;
+use super::blocks;
+use super::driver::{Handle, Info, Kernel};
+use super::program::{self, Program};
+use super::queue::{Owned, Queue};
+use super::transfer::Staging;
+use crate::Dtype;
+
+/// A chunk of weights has this many outputs and inputs.
+pub(super) const CHUNK_OUTPUTS: usize = 16;
+pub(super) const CHUNK_INPUTS: usize = 128;
+/// The most blocks that share the inputs of the same outputs. No larger cluster runs on every device.
+const MAX_SPLITS: usize = 8;
+/// Inputs are shared only as far as this many blocks on each multiprocessor have work.
+const RESIDENT_BLOCKS: usize = 2;
+
+/// How a matrix is kept on the device.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Storage {
+    /// In the device's 16-bit type.
+    Narrow,
+    Fp8,
+    Blocks(Dtype),
+}
+
+impl Storage {
+    /// Each, with its name in the kernels' source.
+    pub(super) fn all() -> impl Iterator<Item = (&'static str, Self)> {
+        let plain = [("FORMAT_NARROW", Self::Narrow), ("FORMAT_FP8", Self::Fp8)];
+        plain.into_iter().chain(blocks::FORMATS.map(|(name, dtype)| (name, Self::Blocks(dtype))))
+    }
+
+    pub(super) fn chunk_bytes(self) -> usize {
+        match self {
+            Self::Narrow => 2 * CHUNK_OUTPUTS * CHUNK_INPUTS,
+            Self::Fp8 => CHUNK_OUTPUTS * CHUNK_INPUTS,
+            Self::Blocks(dtype) => blocks::chunk_bytes(dtype),
+        }
+    }
+
+    /// What tells the kernels' source which format it is compiled for.
+    pub(super) fn constants(self) -> Vec<(&'static str, usize)> {
+        let mut constants = vec![("CHUNK_WORDS", self.chunk_bytes() / 16)];
+        for (number, (name, storage)) in Self::all().enumerate() {
+            constants.push((name, number));
+            if storage == self {
+                constants.push(("FORMAT", number));
+            }
+        }
+        constants
+    }
+}
+
+/// The parameters of `Stream` in the kernels' source.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Shape {
+    name: &'static str,
+    rows: usize,
+    warps: usize,
+    chunks: usize,
+    stages: usize,
+    method: Method,
+}
+
+/// As in the kernels' source.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Method {
+    Warps,
+    Groups,
+    Codes,
+}
+
+impl Shape {
+    fn outputs(self) -> usize {
+        self.warps * self.chunks * CHUNK_OUTPUTS
+    }
+
+    fn stage_bytes(self, storage: Storage) -> usize {
+        2 * self.rows * CHUNK_INPUTS + self.warps * self.chunks * storage.chunk_bytes()
+    }
+
+    /// The sums take the place of the stages in the end.
+    fn shared_bytes(self, storage: Storage) -> usize {
+        (self.stages * self.stage_bytes(storage)).max(self.rows * (self.outputs() + 4) * size_of::<f32>())
+    }
+}
+
+/// By rising number of rows. The last also takes more, in several blocks.
+fn shapes(info: &Info, storage: Storage) -> Vec<Shape> {
+    let shape =
+        |name, rows, warps, chunks, stages, method| Shape { name, rows, warps, chunks, stages, method };
+    let mut shapes = match storage {
+        Storage::Narrow | Storage::Fp8 => vec![
+            shape("stream_8", 8, 4, 1, 4, Method::Warps),
+            shape("stream_16", 16, 4, 1, 4, Method::Warps),
+            shape("stream_32", 32, 4, 1, 3, Method::Warps),
+        ],
+        Storage::Blocks(_) if info.hopper => vec![
+            shape("stream_8", 8, 4, 2, 5, Method::Codes),
+            shape("stream_16", 16, 4, 2, 5, Method::Warps),
+            shape("stream_32", 32, 8, 1, 4, Method::Groups),
+            shape("stream_64", 64, 8, 1, 3, Method::Groups),
+            shape("stream_128", 128, 8, 2, 3, Method::Groups),
+        ],
+        Storage::Blocks(_) => vec![
+            shape("stream_8", 8, 4, 2, 4, Method::Codes),
+            shape("stream_16", 16, 4, 2, 4, Method::Warps),
+            shape("stream_32", 32, 4, 2, 4, Method::Warps),
+            shape("stream_64", 64, 4, 2, 3, Method::Warps),
+        ],
+    };
+    for shape in &mut shapes {
+        shape.stages = shape.stages.min(info.shared_bytes / shape.stage_bytes(storage));
+    }
+    shapes
+}
+
+/// The most blocks of a product whose inputs are shared. The sums after their counters stay aligned.
+fn max_split_blocks(info: &Info) -> usize {
+    (RESIDENT_BLOCKS * info.multiprocessors).next_multiple_of(4)
+}
+
+pub(super) fn source(info: &Info, narrow: Dtype, storage: Storage) -> String {
+    let mut constants = storage.constants();
+    constants.extend([
+        ("MAX_SPLITS", MAX_SPLITS),
+        ("MAX_SPLIT_BLOCKS", max_split_blocks(info)),
+        ("CLUSTERS", info.hopper.into()),
+    ]);
+    let line = |Shape { name, rows, warps, chunks, stages, method }: &Shape| {
+        format!("\nSTREAM({name}, {rows}, {warps}, {chunks}, {stages}, Method::{method:?})\n")
+    };
+    let kernels: String = shapes(info, storage).iter().map(line).collect();
+    let layout = if let Storage::Blocks(_) = storage { blocks::LAYOUT } else { ("", "") };
+    let files = [
+        layout,
+        ("chunks.h", include_str!("source/chunks.h")),
+        ("stream.cu", include_str!("source/stream.cu")),
+        ("shapes", &kernels),
+    ];
+    program::source(info, narrow, &constants, &files)
+}
+
+/// Neighbouring outputs of a matrix, in one format.
+pub(super) struct Weights {
+    pub(super) storage: Storage,
+    pub(super) data: Handle,
+    /// One for each output, if the weights are float8.
+    pub(super) scales: Handle,
+    pub(super) first_output: usize,
+    pub(super) outputs: usize,
+}
+
+struct Kernels {
+    storage: Storage,
+    _program: Program,
+    by_rows: Vec<(Shape, Kernel)>,
+}
+
+pub(super) struct Streams {
+    formats: Vec<Kernels>,
+    /// Where blocks that share their inputs hand over their sums. A cluster needs none.
+    workspace: Option<Owned>,
+}
+
+impl Streams {
+    pub(super) fn new(queue: &mut Queue, staging: &mut Staging) -> Result<Self> {
+        let info = queue.driver().info();
+        if info.hopper {
+            return Ok(Self { formats: Vec::new(), workspace: None });
+        }
+        let blocks = max_split_blocks(info);
+        let all_shapes = Storage::all().flat_map(|(_, storage)| shapes(info, storage));
+        let sums = all_shapes.map(|shape| shape.rows * shape.outputs()).max().unwrap_or(0);
+        let workspace = queue.allocate(blocks * (1 + sums) * size_of::<f32>())?;
+        staging.send_slice(queue, workspace.handle, &vec![0u32; blocks])?;
+        Ok(Self { formats: Vec::new(), workspace: Some(workspace) })
+    }
+
+    /// Compiles the kernels for a format, unless that has been done.
+    pub(super) fn prepare(&mut self, queue: &Queue, narrow: Dtype, storage: Storage) -> Result<()> {
+        if self.formats.iter().any(|kernels| kernels.storage == storage) {
+            return Ok(());
+        }
+        let info = queue.driver().info();
+        let program = Program::build(queue, &source(info, narrow, storage))?;
+        let find = |shape: Shape| {
+            Ok((shape, program.kernel(queue, shape.name, 32 * shape.warps, shape.shared_bytes(storage))?))
+        };
+        let by_rows = shapes(info, storage).into_iter().map(find).collect::<Result<_>>()?;
+        self.formats.push(Kernels { storage, _program: program, by_rows });
+        Ok(())
+    }
+
+    /// The most rows that one block takes.
+    pub(super) fn most_rows(&self, storage: Storage) -> usize {
+        self.kernels(storage).last().map_or(0, |(shape, _)| shape.rows)
+    }
+
+    fn kernels(&self, storage: Storage) -> &[(Shape, Kernel)] {
+        let kernels = self.formats.iter().find(|kernels| kernels.storage == storage);
+        &kernels.expect("the matrix was loaded on this device").by_rows
+    }
+
+    pub(super) fn multiply(&self, queue: &mut Queue, x: &Rows, weights: &Weights, out: &Rows) {
+        let (kernels, rows) = (self.kernels(weights.storage), x.padded());
+        let fitting = kernels.iter().find(|(shape, _)| shape.rows >= rows);
+        let (shape, mut kernel) = *fitting.unwrap_or(&kernels[kernels.len() - 1]);
+        let blocks = weights.outputs.div_ceil(shape.outputs()) * rows.div_ceil(shape.rows);
+
+        let info = queue.driver().info();
+        let fitting = info.shared_bytes / kernel.shared_bytes as usize;
+        let resident = fitting.min(RESIDENT_BLOCKS) * info.multiprocessors;
+        let splits = (resident / blocks).min(x.width / (2 * CHUNK_INPUTS)).clamp(1, MAX_SPLITS);
+        kernel.clustered = info.hopper && splits > 1;
+        let workspace = self.workspace.as_ref().map_or(0, |workspace| workspace.handle);
+
+        let [rows, inputs, outputs, stride] =
+            [rows, x.width, weights.outputs, out.width].map(|size| size as u64);
+        let to = out.view_from(weights.first_output);
+        let arguments =
+            [weights.data, weights.scales, x.view(), rows, inputs, outputs, to, stride, workspace];
+        queue.launch(kernel, [blocks, splits], &arguments);
+    }
+}
