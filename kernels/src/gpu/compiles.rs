@@ -1,6 +1,7 @@
 //! Every kernel through the vendors' own compilers, which need no GPU.
 
 use std::ffi::CString;
+use std::process::Command;
 
 use super::driver::Info;
 use super::stream::Storage;
@@ -28,8 +29,24 @@ fn programs(info: &Info) -> impl Iterator<Item = CString> {
     sources.into_iter().map(|source| CString::new(source).unwrap())
 }
 
+/// A memory descriptor is a pair of registers, so it starts at an even one. The assembler has been seen to emit
+/// odd ones, which trap on a GPU.
+fn assert_descriptors_are_aligned(image: &[u8]) {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, image).unwrap();
+    let disassembler = std::env::var_os("NVDISASM").unwrap_or("nvdisasm".into());
+    let output = Command::new(disassembler).arg("--print-code").arg(file.path()).output().unwrap();
+    let code = String::from_utf8(output.stdout).unwrap();
+    assert!(output.status.success() && code.contains("EXIT"));
+    for line in code.lines() {
+        let Some((_, rest)) = line.split_once("desc[UR") else { continue };
+        let register: u32 = rest.split(']').next().unwrap().parse().unwrap();
+        assert!(register.is_multiple_of(2), "{line}");
+    }
+}
+
 #[test]
-#[ignore = "needs NVRTC"]
+#[ignore = "needs NVRTC and nvdisasm"]
 fn nvrtc_compiles_every_kernel_and_spills_no_register() {
     for (architecture, hopper, shared_bytes) in [("sm_90a", true, 227 << 10), ("sm_80", false, 163 << 10)] {
         let info = Info {
@@ -49,8 +66,10 @@ fn nvrtc_compiles_every_kernel_and_spills_no_register() {
                 image.starts_with(b"\x7fELF") && !reports.is_empty() && !log.contains("warning"),
                 "{log}"
             );
+            // The assembler says so when it makes a warpgroup wait for each of its products.
             assert!(!log.contains("Performance Loss"), "{log}");
             assert!(reports.iter().all(|line| line.contains(" 0 bytes spill stores")), "{log}");
+            assert_descriptors_are_aligned(&image);
         }
     }
 }

@@ -144,6 +144,10 @@ pub(super) trait Driver: Send + Sync {
     /// The image must be what `compile` returned.
     unsafe fn load(&self, image: &[u8]) -> Result<Handle>;
     fn function(&self, module: Handle, name: &CStr, on_chip: OnChip) -> Result<Handle>;
+    /// How many clusters of `blocks` blocks run at once. Each must lie within one group of multiprocessors.
+    fn resident_clusters(&self, _kernel: Kernel, _blocks: usize) -> Result<usize> {
+        Ok(0)
+    }
     fn allocate(&self, bytes: usize) -> Result<Handle>;
     /// Host memory that the device can copy to and from on its own.
     fn pin(&self, bytes: usize) -> Result<Handle>;

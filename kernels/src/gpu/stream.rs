@@ -156,10 +156,40 @@ pub(super) struct Weights {
     pub(super) outputs: usize,
 }
 
+/// The kernel for one shape of block.
+struct Stream {
+    shape: Shape,
+    kernel: Kernel,
+    /// For 2, 3 and more blocks that share their inputs, the number of such sets that run at once.
+    resident_sets: Vec<usize>,
+}
+
+impl Stream {
+    fn find(queue: &Queue, program: &Program, storage: Storage, shape: Shape) -> Result<Self> {
+        let (info, shared_bytes) = (queue.driver().info(), shape.shared_bytes(storage));
+        let kernel = program.kernel(queue, shape.name, 32 * shape.warps, shared_bytes)?;
+        let resident = (info.shared_bytes / shared_bytes).min(RESIDENT_BLOCKS) * info.multiprocessors;
+        let sets = |splits| {
+            let clusters =
+                if info.hopper { queue.driver().resident_clusters(kernel, splits)? } else { usize::MAX };
+            Ok(clusters.min(resident / splits))
+        };
+        Ok(Self { shape, kernel, resident_sets: (2..=MAX_SPLITS).map(sets).collect::<Result<_>>()? })
+    }
+
+    /// The number of blocks that share the inputs of each of `blocks`: as many as still run at once, with two
+    /// steps or more for each.
+    fn splits(&self, blocks: usize, inputs: usize) -> usize {
+        let fitting = 1 + self.resident_sets.iter().take_while(|sets| **sets >= blocks).count();
+        fitting.min(inputs / (2 * CHUNK_INPUTS)).max(1)
+    }
+}
+
+/// The kernels for one format.
 struct Kernels {
     storage: Storage,
     _program: Program,
-    by_rows: Vec<(Shape, Kernel)>,
+    by_rows: Vec<Stream>,
 }
 
 pub(super) struct Streams {
@@ -189,9 +219,7 @@ impl Streams {
         }
         let info = queue.driver().info();
         let program = Program::build(queue, &source(info, narrow, storage))?;
-        let find = |shape: Shape| {
-            Ok((shape, program.kernel(queue, shape.name, 32 * shape.warps, shape.shared_bytes(storage))?))
-        };
+        let find = |shape| Stream::find(queue, &program, storage, shape);
         let by_rows = shapes(info, storage).into_iter().map(find).collect::<Result<_>>()?;
         self.formats.push(Kernels { storage, _program: program, by_rows });
         Ok(())
@@ -199,25 +227,21 @@ impl Streams {
 
     /// The most rows that one block takes.
     pub(super) fn most_rows(&self, storage: Storage) -> usize {
-        self.kernels(storage).last().map_or(0, |(shape, _)| shape.rows)
+        self.kernels(storage).last().map_or(0, |stream| stream.shape.rows)
     }
 
-    fn kernels(&self, storage: Storage) -> &[(Shape, Kernel)] {
+    fn kernels(&self, storage: Storage) -> &[Stream] {
         let kernels = self.formats.iter().find(|kernels| kernels.storage == storage);
         &kernels.expect("the matrix was loaded on this device").by_rows
     }
 
     pub(super) fn multiply(&self, queue: &mut Queue, x: &Rows, weights: &Weights, out: &Rows) {
         let (kernels, rows) = (self.kernels(weights.storage), x.padded());
-        let fitting = kernels.iter().find(|(shape, _)| shape.rows >= rows);
-        let (shape, mut kernel) = *fitting.unwrap_or(&kernels[kernels.len() - 1]);
-        let blocks = weights.outputs.div_ceil(shape.outputs()) * rows.div_ceil(shape.rows);
-
-        let info = queue.driver().info();
-        let fitting = info.shared_bytes / kernel.shared_bytes as usize;
-        let resident = fitting.min(RESIDENT_BLOCKS) * info.multiprocessors;
-        let splits = (resident / blocks).min(x.width / (2 * CHUNK_INPUTS)).clamp(1, MAX_SPLITS);
-        kernel.clustered = info.hopper && splits > 1;
+        let fitting = kernels.iter().find(|stream| stream.shape.rows >= rows);
+        let stream = fitting.unwrap_or(&kernels[kernels.len() - 1]);
+        let blocks = weights.outputs.div_ceil(stream.shape.outputs()) * rows.div_ceil(stream.shape.rows);
+        let splits = stream.splits(blocks, x.width);
+        let kernel = Kernel { clustered: queue.driver().info().hopper && splits > 1, ..stream.kernel };
         let workspace = self.workspace.as_ref().map_or(0, |workspace| workspace.handle);
 
         let [rows, inputs, outputs, stride] =

@@ -79,6 +79,8 @@ static void sync_cluster() {
     shim::yield();
 }
 
+constexpr auto meet_cluster = sync_cluster;
+
 static Words load_from_block(const Words* place, int block) {
     require_shared(place);
     return *(const Words*)(shim::cluster_shared[block] + ((const char*)place - shim::shared));

@@ -125,6 +125,13 @@ int cuFuncSetAttribute(Function* function, int attribute, int value) {
     return value <= shared_limit() ? OK : INVALID;
 }
 
+// The multiprocessors form two groups, and a cluster lies within one.
+int cuOccupancyMaxActiveClusters(int* count, Function* function, const LaunchConfig* config) {
+    if (config->attribute_count != 1 || config->attributes[0].id != LaunchAttribute::CLUSTER) return INVALID;
+    int blocks_in_group = MULTIPROCESSORS / 2 * (shared_limit() / config->shared_bytes);
+    return function->check(), *count = 2 * (blocks_in_group / config->attributes[0].value[1]), OK;
+}
+
 int cuLaunchKernelEx(const LaunchConfig* config, Function* function, u64** arguments, void**) {
     static std::atomic<int> unlucky;
     Grid grid = {config->grid[0], config->grid[1]};

@@ -38,7 +38,7 @@ static void require_shared(const Words* word) {
 }
 
 // The target is spoilt at once, and filled as late as the rules allow.
-template <bool ONCE = false> static void copy_async(Words* to, const Words* from, bool valid) {
+static void copy_async(Words* to, const Words* from, bool valid) {
     static const Words zeros = {};
     require_shared(to);
     shim::require((u64)from % 16 == 0 && shim::current->copies < 256, "a copy is misaligned, or one too many");

@@ -14,7 +14,9 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attr
 
 use self::blas::Blas;
 use super::NoGpu;
-use super::driver::{Driver, Handle, Info, Launch, Library, OnChip, Product, Resource, text, written};
+use super::driver::{
+    Driver, Handle, Info, Kernel, Launch, Library, OnChip, Product, Resource, text, written,
+};
 
 /// For cuBLASLt: what NVIDIA advises for Hopper.
 const WORKSPACE_BYTES: usize = 32 << 20;
@@ -133,6 +135,46 @@ impl Cuda {
     fn call(&self, call: impl FnOnce() -> CUresult) -> Result<()> {
         self.bind().and_then(|()| check(call()))
     }
+
+    /// It points to `attributes`.
+    fn launch_config(
+        &self,
+        kernel: Kernel,
+        grid: [u32; 2],
+        attributes: &mut [sys::CUlaunchAttribute],
+    ) -> sys::CUlaunchConfig {
+        sys::CUlaunchConfig {
+            gridDimX: grid[0],
+            gridDimY: grid[1],
+            gridDimZ: 1,
+            blockDimX: kernel.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: kernel.shared_bytes,
+            hStream: self.stream as _,
+            attrs: attributes.as_mut_ptr(),
+            numAttrs: attributes.len() as u32,
+        }
+    }
+}
+
+fn launch_attribute(id: sys::CUlaunchAttributeID) -> sys::CUlaunchAttribute {
+    sys::CUlaunchAttribute { id, pad: [0; 4], value: sys::CUlaunchAttributeValue { pad: [0; 64] } }
+}
+
+fn early_start() -> sys::CUlaunchAttribute {
+    let mut attribute =
+        launch_attribute(sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
+    attribute.value.programmaticStreamSerializationAllowed = 1;
+    attribute
+}
+
+fn cluster_along_y(blocks: u32) -> sys::CUlaunchAttribute {
+    let mut attribute = launch_attribute(sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION);
+    attribute.value.clusterDim.x = 1;
+    attribute.value.clusterDim.y = blocks;
+    attribute.value.clusterDim.z = 1;
+    attribute
 }
 
 impl Drop for Cuda {
@@ -231,33 +273,20 @@ impl Driver for Cuda {
         self.call(|| unsafe { sys::cuMemcpyAsync(to, from, bytes, self.stream as _) })
     }
 
+    fn resident_clusters(&self, kernel: Kernel, blocks: usize) -> Result<usize> {
+        let mut attributes = [cluster_along_y(blocks as u32)];
+        let config = self.launch_config(kernel, [1, blocks as u32], &mut attributes);
+        let count = written(|count| {
+            self.call(|| unsafe { sys::cuOccupancyMaxActiveClusters(count, kernel.function as _, &config) })
+        })?;
+        Ok(count as usize)
+    }
+
     fn launch(&self, launch: &Launch, early: bool) -> Result<()> {
-        let attribute = |id| sys::CUlaunchAttribute {
-            id,
-            pad: [0; 4],
-            value: sys::CUlaunchAttributeValue { pad: [0; 64] },
-        };
-        let mut early_start =
-            attribute(sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
-        early_start.value.programmaticStreamSerializationAllowed = 1;
-        let mut cluster = attribute(sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION);
-        (cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z) =
-            (1, launch.grid[1], 1);
-        let mut both = [early_start, cluster];
+        let mut both = [early_start(), cluster_along_y(launch.grid[1])];
         let first = if early && self.info.early_start { 0 } else { 1 };
-        let attributes = &mut both[first..1 + usize::from(launch.kernel.clustered)];
-        let config = sys::CUlaunchConfig {
-            gridDimX: launch.grid[0],
-            gridDimY: launch.grid[1],
-            gridDimZ: 1,
-            blockDimX: launch.kernel.threads,
-            blockDimY: 1,
-            blockDimZ: 1,
-            sharedMemBytes: launch.kernel.shared_bytes,
-            hStream: self.stream as _,
-            attrs: attributes.as_mut_ptr(),
-            numAttrs: attributes.len() as u32,
-        };
+        let end = if launch.kernel.clustered { 2 } else { 1 };
+        let config = self.launch_config(launch.kernel, launch.grid, &mut both[first..end]);
         let (function, mut arguments) = (launch.kernel.function as _, launch.pointers());
         self.call(|| unsafe {
             sys::cuLaunchKernelEx(&config, function, arguments.as_mut_ptr(), std::ptr::null_mut())

@@ -51,11 +51,6 @@ DEVICE float* partial(float* partials, int slot, int kv_head, int kv_heads, int 
     return partials + ((slot * kv_heads + kv_head) * NARROW_QUERIES + query) * (HEAD_DIM + 8);
 }
 
-DEVICE void load_query(Rows qkv, u64 index, Focus focus, float (&q)[8]) {
-    qkv.load(index, q);
-    UNROLL for (int i = 0; i < 8; i++) q[i] *= focus.scale();
-}
-
 DEVICE void load_line(const Words* page, int line, int word, float (&x)[8]) {
     Words words = page[line * LINE_WORDS + word % LINE_WORDS];
     if (!EIGHT_BIT) return unpack<false>(words, x);
@@ -141,7 +136,8 @@ KERNEL(attend, WARP)(ATTENTION_PARAMETERS) {
     UNROLL for (int r = 0; r < WARP_QUERIES; r++) {
         int query = min(first + r, tile.queries - 1);
         if (word < HEAD_WORDS) {
-            load_query(qkv, tile.place(query, kv_head, group, (group + 2) * kv_heads) + word * 8, focus, q[r]);
+            qkv.load(tile.place(query, kv_head, group, (group + 2) * kv_heads) + word * 8, q[r]);
+            UNROLL for (int i = 0; i < 8; i++) q[r][i] *= focus.scale();
         }
         first_seen[r] = tile.first_seen(query, group, focus);
         last_key[r] = tile.last_key(query, group);

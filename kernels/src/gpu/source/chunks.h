@@ -25,12 +25,12 @@ template <int HEIGHT, int WIDTH, int THREADS> struct RowReader {
     }
 
     // What lies beyond the matrix becomes zeros.
-    template <bool ONCE> DEVICE void fetch(Words* to) {
+    DEVICE void fetch(Words* to) {
         int rows = words_left > 0 ? rows_left : 0;
         UNROLL for (int row = 0; row < HEIGHT; row += AT_ONCE) {
             if (HEIGHT < AT_ONCE && own_row() >= HEIGHT) continue;
             Words* place = to + further(in_panels(HEIGHT, own_row(), threadIdx.x % WIDTH), HEIGHT, row, 0);
-            copy_async<ONCE>(place, from + row * row_words, row < rows);
+            copy_async(place, from + row * row_words, row < rows);
         }
         from += WIDTH, words_left -= WIDTH;
     }
@@ -76,10 +76,10 @@ struct ChunkReader {
         from = matrix + (strip * ((inputs + 127) / 128) + step) * CHUNK_WORDS + threadIdx.x % 32;
     }
 
-    template <bool ONCE> DEVICE void fetch(Words* to) {
+    DEVICE void fetch(Words* to) {
         int lane = threadIdx.x % 32;
         UNROLL for (int word = 0; word < CHUNK_WORDS; word += 32) {
-            if (word + lane < CHUNK_WORDS) copy_async<ONCE>(to + lane + word, from + word, true);
+            if (word + lane < CHUNK_WORDS) copy_async(to + lane + word, from + word, true);
         }
         from += CHUNK_WORDS;
     }

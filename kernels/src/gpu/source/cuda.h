@@ -48,19 +48,12 @@ DEVICE Words* dynamic_shared() {
 
 DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
-// Writes zeros, and reads nothing, unless `valid`. What is read ONCE in a step is the first to leave the
-// second-level cache.
-template <bool ONCE = false> DEVICE void copy_async(Words* to, const Words* from, bool valid) {
-    u32 address = shared_address(to), bytes = valid ? 16 : 0;
-    if (ONCE) {
-        u64 policy;
-        asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-        asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(address), "l"(from),
-                     "r"(bytes), "l"(policy)
-                     : "memory");
-    } else {
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(bytes) : "memory");
-    }
+// Writes zeros, and reads nothing, unless `valid`. It takes no cache hint: with one, the assembler of CUDA 13.0
+// can emit an instruction that names registers which nothing has written.
+DEVICE void copy_async(Words* to, const Words* from, bool valid) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+                 "r"(valid ? 16 : 0)
+                 : "memory");
 }
 
 // Brings 128 bytes into the second-level cache.

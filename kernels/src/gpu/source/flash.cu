@@ -42,8 +42,7 @@ template <int WARPS, int M, int KEYS, int STAGES, bool GROUPS> struct Flash {
                 if (word + own_word >= LINE_WORDS) continue;
                 Words* to = line < 16 ? keys(stage) : values(stage);
                 to += further(own_place, KEYS, first_line + line % 16, word);
-                // A narrow tile is mostly the only one to read its keys.
-                copy_async<WARPS == 1>(to, from + line * LINE_WORDS + word, line % 16 < stored_lines - own_line % 16);
+                copy_async(to, from + line * LINE_WORDS + word, line % 16 < stored_lines - own_line % 16);
             }
         }
         if (EIGHT_BIT && threadIdx.x < 8) {
@@ -52,14 +51,24 @@ template <int WARPS, int M, int KEYS, int STAGES, bool GROUPS> struct Flash {
         }
     }
 
+    // The queries beyond the tile's last repeat it, so that no load waits for a branch.
     DEVICE void load_queries(Rows qkv) const {
-        _Pragma("unroll 4") for (int i = threadIdx.x; i < QUERIES * HEAD_WORDS; i += THREADS) {
-            int query = i / HEAD_WORDS, word = i % HEAD_WORDS;
-            float q[8] = {};
-            if (query < tile.queries) {
-                load_query(qkv, tile.place(query, kv_head(), group, (group + 2) * kv_heads) + word * 8, focus, q);
+        constexpr int WORDS = QUERIES * HEAD_WORDS, AT_ONCE = 8;
+        const Tile own = tile;
+        for (int first = threadIdx.x; first < WORDS; first += AT_ONCE * THREADS) {
+            u64 indices[AT_ONCE];
+            UNROLL for (int i = 0; i < AT_ONCE; i++) {
+                int item = first + i * THREADS, query = min(item / HEAD_WORDS, own.queries - 1);
+                indices[i] = own.place(query, kv_head(), group, (group + 2) * kv_heads) + item % HEAD_WORDS * 8;
             }
-            queries()[in_panels(QUERIES, query, word)] = pack<false>(q);
+            float q[AT_ONCE][8];
+            qkv.load_each(indices, q);
+            UNROLL for (int i = 0; i < AT_ONCE; i++) {
+                int item = first + i * THREADS;
+                UNROLL for (int j = 0; j < 8; j++) q[i][j] *= focus.scale();
+                u32 place = in_panels(QUERIES, item / HEAD_WORDS, item % HEAD_WORDS);
+                if (item < WORDS) queries()[place] = pack<false>(q[i]);
+            }
         }
     }
 

@@ -76,6 +76,9 @@ DEVICE void group_product_of_rows(float (*c)[4], const Words& a, u32 b) {
 // A barrier for all threads of a cluster.
 DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
+// The same, without waiting until what a thread has written can be seen.
+DEVICE void meet_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+
 // Reads what another block of the cluster has at this place in its shared memory.
 DEVICE Words load_from_block(const Words* place, int block) {
     Words w;

@@ -59,6 +59,17 @@ struct Rows {
         }
     }
 
+    // The same at several places, with all loads under way at once.
+    template <int N> DEVICE void load_each(const u64 (&indices)[N], float (&x)[N][8]) const {
+        if (wide()) {
+            UNROLL for (int i = 0; i < N; i++) load(indices[i], x[i]);
+            return;
+        }
+        Words words[N];
+        UNROLL for (int i = 0; i < N; i++) words[i] = as<Words>()[indices[i] / 8];
+        UNROLL for (int i = 0; i < N; i++) unpack<BF16>(words[i], x[i]);
+    }
+
     DEVICE void store(u64 index, const float (&x)[8]) const {
         if (!wide()) {
             as<Words>()[index / 8] = pack<BF16>(x);

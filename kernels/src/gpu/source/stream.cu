@@ -53,10 +53,10 @@ template <int ROWS, int WARPS, int CHUNKS, int STAGES, Method METHOD> struct Str
     }
 
     DEVICE void fetch_weights(int stage) {
-        UNROLL for (int i = 0; i < CHUNKS; i++) weights[i].template fetch<(ROWS <= 64)>(chunk_at(stage, i));
+        UNROLL for (int i = 0; i < CHUNKS; i++) weights[i].fetch(chunk_at(stage, i));
     }
 
-    DEVICE void fetch_x(int stage) { x.template fetch<false>(x_at(stage)); }
+    DEVICE void fetch_x(int stage) { x.fetch(x_at(stage)); }
 
     // This lane's part of eight rows of a run of 32 inputs.
     static DEVICE Words load_x(int stage, int first_row, int run) {
@@ -196,7 +196,7 @@ template <int ROWS, int WARPS, int CHUNKS, int STAGES, Method METHOD> struct Str
             write_total(item, [&](int block) { return load_from_block(item_at(item), block); });
         }
         // A block's shared memory goes when it ends.
-        sync_cluster();
+        meet_cluster();
     }
 
     // The last of the blocks along y to get here finishes all items.
