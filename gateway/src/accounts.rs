@@ -11,8 +11,8 @@ use roundhouse_api::Rates;
 use roundhouse_policies::{Cell, NewKey, Store, StoreUrl};
 
 use crate::config::Config;
-use crate::report::{Format, Question, object};
-use crate::teams::store_url;
+use crate::stores::store_url;
+use roundhouse_server::report::{ReportFormat, UsageQuery, object};
 
 #[derive(Args)]
 pub struct Keys {
@@ -59,7 +59,7 @@ enum Action {
 #[derive(Args)]
 pub struct Usage {
     #[command(flatten)]
-    question: Question,
+    query: UsageQuery,
     /// List single requests, newest first
     #[arg(long)]
     requests: bool,
@@ -76,7 +76,7 @@ struct Common {
     #[arg(long, global = true, value_name = "URL", conflicts_with = "config")]
     store: Option<String>,
     #[arg(long, global = true, value_enum, ignore_case = true, default_value = "table")]
-    format: Format,
+    format: ReportFormat,
     /// The same as --format json
     #[arg(long, global = true, conflicts_with_all = ["format", "csv"])]
     json: bool,
@@ -86,10 +86,10 @@ struct Common {
 }
 
 impl Common {
-    fn format(&self) -> Format {
+    fn format(&self) -> ReportFormat {
         match (self.json, self.csv) {
-            (true, _) => Format::Json,
-            (_, true) => Format::Csv,
+            (true, _) => ReportFormat::Json,
+            (_, true) => ReportFormat::Csv,
             _ => self.format,
         }
     }
@@ -145,9 +145,9 @@ impl Keys {
             store.close().await;
         }
         print(&match (format, table.rows.first().filter(|_| !is_list).map(Vec::as_slice)) {
-            (Format::Json, Some(row)) => object(&table, row) + "\n",
+            (ReportFormat::Json, Some(row)) => object(&table, row) + "\n",
             // The key alone is on standard output, for a script to take.
-            (Format::Table, Some([Cell::Text(id), .., Cell::Text(key)])) => {
+            (ReportFormat::Table, Some([Cell::Text(id), .., Cell::Text(key)])) => {
                 eprintln!("Made the key with the id {id}. It is shown only this once:");
                 format!("{key}\n")
             }
@@ -159,11 +159,8 @@ impl Keys {
 impl Usage {
     pub async fn run(self) -> Result<()> {
         let store = self.common.open(None).await?;
-        let table = if self.requests {
-            self.question.requests(&store).await
-        } else {
-            self.question.totals(&store).await
-        };
+        let table =
+            if self.requests { self.query.requests(&store).await } else { self.query.totals(&store).await };
         print(&self.common.format().render(&table?))
     }
 }

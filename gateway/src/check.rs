@@ -7,21 +7,23 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use roundhouse_adapt::Model;
 use roundhouse_api::{Conversation, Offer, Prompt};
+use roundhouse_router::{Endpoint, Pool};
 
 use crate::config::{Config, ModelEntry};
+use crate::deployment::model_folders;
 use crate::drivers::{Driver, load_model};
 use crate::hub::Source;
-use crate::routing::{Member, Pool, model_folders};
 
 /// A model as one backend serves it. `None` if its tokenizer is still to be downloaded.
-struct Served<'a> {
+struct ModelOnBackend<'a> {
     name: &'a str,
     backend: String,
     model: Option<Model>,
 }
 
 pub async fn check(path: &Path, is_offline: bool) -> Result<()> {
-    let (config, mut served) = (Config::read(path)?, Vec::new());
+    let config = Config::read(path)?;
+    let mut served = Vec::new();
     if is_offline {
         println!("{} is valid", path.display());
         return Ok(());
@@ -29,8 +31,10 @@ pub async fn check(path: &Path, is_offline: bool) -> Result<()> {
     for (name, entry) in &config.models {
         served.extend(load(&config, name, entry.get_ref()).with_context(|| format!("model `{name}`"))?);
     }
-    crate::server::Certificate::read(&config)?;
-    config.traces.iter().try_for_each(|traces| traces.header_map().map(drop))?;
+    if let Some(files) = config.tls_files() {
+        files.read()?;
+    }
+    config.trace_settings()?;
     let captures =
         config.tenants.values().filter_map(|tenant| Some(&tenant.get_ref().capture.as_ref()?.file));
     for file in config.audit_log.iter().chain(captures) {
@@ -55,7 +59,7 @@ pub async fn check(path: &Path, is_offline: bool) -> Result<()> {
 }
 
 /// Loads the tokenizers and templates that are in folders, or in the hub's cache.
-fn load<'a>(config: &Config, name: &'a str, entry: &ModelEntry) -> Result<Vec<Served<'a>>> {
+fn load<'a>(config: &Config, name: &'a str, entry: &ModelEntry) -> Result<Vec<ModelOnBackend<'a>>> {
     let settings = entry.settings(&config.folder);
     if let Some(template) = &settings.chat_template {
         ensure!(template.is_file(), "{} does not exist", template.display());
@@ -70,25 +74,30 @@ fn load<'a>(config: &Config, name: &'a str, entry: &ModelEntry) -> Result<Vec<Se
         let folder = source.map(Source::cached_tokenizer).transpose()?.flatten();
         let model =
             (folder.is_some() || source.is_none()).then(|| load_model(folder.as_deref(), settings.clone()));
-        served.push(Served { name, backend: backend.clone(), model: model.transpose()? });
+        served.push(ModelOnBackend { name, backend: backend.clone(), model: model.transpose()? });
     }
     Ok(served)
 }
 
-async fn describe(config: &Config, name: &str, driver: &Driver, served: &[&Served<'_>]) -> Result<()> {
+async fn describe(
+    config: &Config,
+    name: &str,
+    driver: &Driver,
+    served: &[&ModelOnBackend<'_>],
+) -> Result<()> {
     if let Some(what) = driver.check(&config.folder)? {
         println!("backend `{name}`: will load {what}");
         return Ok(());
     }
-    let (settings, opener) = driver.clone().open(name, &config.folder, None, None)?;
-    let pool = Pool::new(name, settings, opener, Arc::default(), None);
+    let opened = driver.clone().open(name, &config.folder, None, None)?;
+    let pool = Pool::new(name, opened.settings, opened.factory, Arc::default(), None);
     pool.start().await;
-    let members = pool.members()?;
-    let up = Vec::from_iter(members.iter().filter(|member| member.answers()));
-    let member = up.first().copied().or(members.first()).context("it has no engine")?;
-    let offer = member.offer()?;
-    let at = if members.len() > 1 {
-        format!(" at {} of its {} addresses", up.len(), members.len())
+    let endpoints = pool.endpoints()?;
+    let up = Vec::from_iter(endpoints.iter().filter(|endpoint| endpoint.answers()));
+    let endpoint = up.first().copied().or(endpoints.first()).context("it has no engine")?;
+    let offer = endpoint.offer()?;
+    let at = if endpoints.len() > 1 {
+        format!(" at {} of its {} addresses", up.len(), endpoints.len())
     } else {
         String::new()
     };
@@ -103,12 +112,16 @@ async fn describe(config: &Config, name: &str, driver: &Driver, served: &[&Serve
         );
     }
     for served in served {
-        compare(served, member, &offer).await;
+        compare(served, endpoint, &offer).await;
     }
     Ok(())
 }
 
-async fn compare(Served { name, backend, model }: &Served<'_>, member: &Member, offer: &Offer) {
+async fn compare(
+    ModelOnBackend { name, backend, model }: &ModelOnBackend<'_>,
+    endpoint: &Endpoint,
+    offer: &Offer,
+) {
     let Some(model) = model else {
         return println!(
             "  model `{name}`: its tokenizer is not downloaded yet, so templates and defaults were not compared"
@@ -121,13 +134,13 @@ async fn compare(Served { name, backend, model }: &Served<'_>, member: &Member, 
     if !model.is_loaded(offer) {
         println!("warning: `{backend}` does not have the adapter of the model `{name}`");
     }
-    for difference in model.differences(&*member.backend, offer).await {
+    for difference in model.differences(&*endpoint.backend, offer).await {
         println!("warning: for the model `{name}`, `{backend}` {difference}");
     }
 }
 
 /// How many groups of tenants that should share no cache can reach a backend.
-fn cache_groups(config: &Config, served: &[&Served]) -> usize {
+fn cache_groups(config: &Config, served: &[&ModelOnBackend]) -> usize {
     let uses = |models: &Option<Vec<String>>, name: &str| {
         models.as_ref().is_none_or(|models| models.iter().any(|it| it == name))
     };

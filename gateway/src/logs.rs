@@ -2,13 +2,11 @@
 
 use anyhow::Result;
 use clap::ValueEnum;
+use roundhouse_server::AUDIT_TARGET;
 use tracing::Level;
 use tracing_subscriber::Layer;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::SubscriberExt;
-
-/// Lines with this target are written at every level.
-pub const AUDIT: &str = "audit";
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum LogFormat {
@@ -24,6 +22,6 @@ pub fn start((level, format): (Level, LogFormat)) -> Result<()> {
         LogFormat::Text => lines.boxed(),
         LogFormat::Json => lines.json().flatten_event(true).boxed(),
     };
-    let ours = Targets::new().with_target("roundhouse", level).with_target(AUDIT, Level::INFO);
+    let ours = Targets::new().with_target("roundhouse", level).with_target(AUDIT_TARGET, Level::INFO);
     Ok(tracing::subscriber::set_global_default(tracing_subscriber::registry().with(lines).with(ours))?)
 }

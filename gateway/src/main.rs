@@ -1,26 +1,20 @@
-//! The `roundhouse` binary.
+//! The `roundhouse` binary: its commands, the config and the hub. It builds the router and the server from
+//! them.
 
 mod accounts;
-mod capture;
 mod check;
 mod cli;
 mod config;
-mod control;
+mod deployment;
 mod drivers;
-mod gateway;
 mod hardware;
 mod hub;
 mod launch;
 mod logs;
 mod memory;
-mod metrics;
-mod report;
-mod routing;
 mod serve;
-mod server;
-mod teams;
-mod traces;
-mod wire;
+mod stores;
+mod syntax;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -50,7 +44,7 @@ fn run(cli: Cli) -> Result<()> {
         tokio::runtime::Builder::new_multi_thread().max_blocking_threads(cores + 2).enable_all().build()?;
     let outcome = runtime.block_on(async {
         match cli.command {
-            Command::Serve(arguments) => serve::serve(arguments.config()?, arguments.manner).await,
+            Command::Serve(arguments) => serve::serve(arguments.config()?, arguments.options).await,
             Command::Check { config, offline } => check::check(&config, offline).await,
             Command::Keys(arguments) => arguments.run().await,
             Command::Usage(arguments) => arguments.run().await,

@@ -2,23 +2,22 @@
 
 use std::collections::HashMap;
 
-use roundhouse_api::{Caller, Error, ErrorKind, Request};
+use roundhouse_api::{Caller, Error, ErrorKind};
 
-use crate::{Policy, Rulebook};
+use crate::SharedRules;
 
+/// For each model, its fallbacks that are also the backends of other models, each with those models' names.
+pub type BorrowedFallbacks = HashMap<String, Vec<(String, Vec<String>)>>;
+
+/// Decides which models a caller may use.
 pub struct Access {
-    rules: Rulebook,
+    rules: SharedRules,
     all: Vec<String>,
-    borrowed: HashMap<String, Vec<(String, Vec<String>)>>,
+    borrowed: BorrowedFallbacks,
 }
 
 impl Access {
-    /// `borrowed` has, for a model, each fallback that is the backend of other models, and their names.
-    pub fn new(
-        rules: Rulebook,
-        models: Vec<String>,
-        borrowed: HashMap<String, Vec<(String, Vec<String>)>>,
-    ) -> Self {
+    pub fn new(rules: SharedRules, models: Vec<String>, borrowed: BorrowedFallbacks) -> Self {
         Self { rules, all: models, borrowed }
     }
 
@@ -33,9 +32,10 @@ impl Access {
         model.ok_or_else(|| Error::invalid("model", "is required"))
     }
 
+    /// Refuses a model that does not exist, or that the caller may not use.
     pub fn check(&self, caller: &Caller, model: &str) -> Result<(), Error> {
-        if self.rules.current().tenant(caller)?.may_use(model) && self.all.iter().any(|known| known == model)
-        {
+        let tenant = self.rules.current().tenant(caller)?;
+        if tenant.may_use(model) && self.all.iter().any(|known| known == model) {
             return Ok(());
         }
         let models = self.models(caller);
@@ -44,20 +44,12 @@ impl Access {
             format!("the model `{model:.200}` does not exist; the models that you may use: {allowed}");
         Err(Error::new(ErrorKind::UnknownModel, message).about("model"))
     }
-}
 
-impl Policy for Access {
-    type Permit = ();
-
-    async fn admit(&self, request: &mut Request) -> Result<Option<()>, Error> {
-        self.check(&request.caller, &request.model)?;
-        // A fallback is no way round to a model that the tenant could not ask for.
-        if let Some(fallbacks) = self.borrowed.get(&request.model) {
-            let tenant = self.rules.current().tenant(&request.caller)?;
-            let barred =
-                fallbacks.iter().filter(|(_, models)| !models.iter().any(|model| tenant.may_use(model)));
-            request.barred_backends = barred.map(|(backend, _)| backend.clone()).collect();
-        }
-        Ok(None)
+    /// The fallbacks of `model` that would lead the caller to a model that it could not ask for.
+    pub fn barred_fallbacks(&self, caller: &Caller, model: &str) -> Result<Vec<String>, Error> {
+        let Some(fallbacks) = self.borrowed.get(model) else { return Ok(Vec::new()) };
+        let tenant = self.rules.current().tenant(caller)?;
+        let barred = fallbacks.iter().filter(|(_, models)| !models.iter().any(|model| tenant.may_use(model)));
+        Ok(barred.map(|(backend, _)| backend.clone()).collect())
     }
 }

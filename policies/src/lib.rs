@@ -1,16 +1,17 @@
-//! Who may ask for what, and how much. Each policy is one tower layer over typed requests, so it
-//! holds for every wire API and every backend.
+//! Who may ask for what, and how much. Each [`Policy`] works on typed requests and events, so it holds for
+//! every wire API and every backend.
 
 mod access;
 mod budget;
 mod calendar;
+mod chain;
+mod digest;
 mod identity;
-mod layer;
 mod ledger;
 mod limits;
 mod meter;
 mod money;
-mod queue;
+mod policy;
 mod rate;
 mod rules;
 mod store;
@@ -20,19 +21,19 @@ mod tests;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use access::Access;
+pub use access::{Access, BorrowedFallbacks};
 pub use budget::Budgets;
 pub use calendar::Day;
+pub use chain::{Permits, PolicyChain};
 pub use identity::{Identity, OidcSettings};
-pub use layer::{Flow, Permit, Policy, PolicyLayer};
 pub use ledger::Ledger;
 pub use limits::{Limits, LimitsUrl};
 pub use meter::Meter;
 pub use money::{Money, Price};
-pub use queue::{FairQueue, Fit, Tab};
-pub use rate::Rate;
-pub use rules::{Rulebook, Rules};
-pub use store::{Cell, Dimension, Kind, NewKey, OnOutage, Selection, Store, StoreUrl, Table};
+pub use policy::{EventFilter, Flow, Permit, Policy};
+pub use rate::RateLimiter;
+pub use rules::{Rules, SharedRules};
+pub use store::{Cell, ColumnType, Dimension, NewKey, OnOutage, Store, StoreUrl, Table, UsageFilter};
 pub use tenant::{Budget, Key, OnBudgetEnd, Tenant};
 
 /// A panic in one request must not stop the accounts of all others.

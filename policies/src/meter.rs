@@ -1,21 +1,23 @@
-//! Counts requests and tokens, however a reply ends. It sits behind [`crate::Access`], so that its
+//! Counts requests and tokens, however a reply ends. It comes after [`crate::Access`], so that its
 //! labels are names from the config.
 
 use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Instant;
 
+use async_trait::async_trait;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
-use roundhouse_api::{Error, ErrorKind, Event, Request, Usage};
+use roundhouse_api::{Error, ErrorKind, Event, Request, RequestContext, Usage};
 
-use crate::{Flow, Permit, Policy};
+use crate::{Permit, Policy};
 
 type Labels<const N: usize> = [(&'static str, Cow<'static, str>); N];
 
+/// The policy that keeps the Prometheus series by tenant and model.
 pub struct Meter(Arc<Families>);
 
 struct Families {
@@ -49,42 +51,48 @@ impl Meter {
     }
 }
 
+#[async_trait]
 impl Policy for Meter {
-    type Permit = Reading;
-
-    async fn admit(&self, request: &mut Request) -> Result<Option<Reading>, Error> {
+    async fn admit(
+        &self,
+        request: &mut Request,
+        _: &mut RequestContext,
+    ) -> Result<Option<Box<dyn Permit>>, Error> {
         let labels =
             [("tenant", request.caller.tenant.to_string().into()), ("model", request.model.clone().into())];
         self.0.in_flight.get_or_create(&labels).inc();
-        Ok(Some(Reading {
+        Ok(Some(Box::new(MeterPermit {
             meter: self.0.clone(),
             labels,
             admitted: Some(Instant::now()),
             usage: Usage::default(),
             outcome: CANCELLED,
-        }))
+        })))
     }
 }
 
-pub struct Reading {
+/// One open request, which is added to the counters when this is dropped.
+struct MeterPermit {
     meter: Arc<Families>,
     labels: Labels<2>,
-    /// Until the first token.
+    /// When the request was admitted. It is `None` once the first token has been timed.
     admitted: Option<Instant>,
     usage: Usage,
     outcome: &'static str,
 }
 
-impl Permit for Reading {
-    async fn observe(&mut self, event: &Event) -> Result<Flow, Error> {
-        self.usage.count(event);
-        if let Some(admitted) = self.admitted.take_if(|_| self.usage.output_tokens > 0) {
+#[async_trait]
+impl Permit for MeterPermit {
+    fn observe(&mut self, _: &Event, usage: Usage) {
+        self.usage = usage;
+        if usage.output_tokens > 0
+            && let Some(admitted) = self.admitted.take()
+        {
             self.meter.first_token.get_or_create(&self.labels).observe(admitted.elapsed().as_secs_f64());
         }
-        Ok(Flow::Pass)
     }
 
-    async fn end(mut self, error: Option<&Error>) {
+    async fn end(&mut self, error: Option<&Error>) {
         self.outcome = outcome(error);
     }
 }
@@ -102,20 +110,20 @@ pub(crate) fn outcome(error: Option<&Error>) -> &'static str {
     }
 }
 
-impl Drop for Reading {
+impl Drop for MeterPermit {
     fn drop(&mut self) {
         let Self { meter, labels, usage, .. } = &*self;
-        let mut three = [labels[0].clone(), labels[1].clone(), Default::default()];
+        let mut all_labels = [labels[0].clone(), labels[1].clone(), Default::default()];
         for (kind, count) in [
             ("prompt", usage.prompt_tokens),
             ("cached", usage.cached_tokens),
             ("output", usage.output_tokens),
         ] {
-            three[2] = ("kind", kind.into());
-            meter.tokens.get_or_create(&three).inc_by(count as u64);
+            all_labels[2] = ("kind", kind.into());
+            meter.tokens.get_or_create(&all_labels).inc_by(count as u64);
         }
-        three[2] = ("outcome", self.outcome.into());
-        meter.requests.get_or_create(&three).inc();
+        all_labels[2] = ("outcome", self.outcome.into());
+        meter.requests.get_or_create(&all_labels).inc();
         meter.in_flight.get_or_create(labels).dec();
     }
 }

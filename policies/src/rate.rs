@@ -4,221 +4,214 @@
 //! need be, so a rate refuses later requests and never cuts a reply.
 
 use std::num::NonZeroU32;
-use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use roundhouse_api::{Allowance, Error, ErrorKind, Event, Rates, Request, Standing, Usage};
+use roundhouse_api::{Error, ErrorKind, Event, Rates, Request, RequestContext, RequestSize, Usage};
 
 use crate::limits::Lease;
 use crate::limits::claim::{Answer, Bucket, Claim, Counter, Verdict};
-use crate::{Flow, Limits, Permit, Policy, Rulebook, locked};
+use crate::{Limits, Permit, Policy, SharedRules};
 
 /// A stream is charged whenever it has gained this many tokens.
 const CHARGE_STEP: i64 = 64;
-/// Seats that nobody holds need not be kept for longer than a lease.
-const SEATS_LIFE_SECONDS: u32 = 60;
+/// A count of open requests that nobody holds need not be kept for longer than a lease.
+const CONCURRENCY_LIFE_SECONDS: u32 = 60;
 
-pub struct Rate {
-    pub rules: Rulebook,
+/// The policy that enforces `max_concurrent`, `requests_per_minute` and `tokens_per_minute`.
+pub struct RateLimiter {
+    pub rules: SharedRules,
     pub limits: Arc<Limits>,
 }
 
-/// One limit: its name in the store, its size, and whose it is, as a message says it.
-struct Limit(Arc<str>, i64, &'static str);
-
-struct Admission {
-    lease: Arc<Lease>,
-    seats: Vec<Limit>,
-    requests: Vec<Limit>,
-    tokens: Vec<Limit>,
-    /// The tokens in the buckets so far.
-    charged: AtomicI64,
-    standing: Arc<Mutex<Standing>>,
-    outer: Option<Arc<dyn Allowance>>,
+/// One limit of a tenant, of a key, or of a tenant's use of a model.
+struct Limit {
+    /// Its name in the limits store.
+    name: Arc<str>,
+    size: i64,
+    /// How a refusal says whose limit it is, such as " for this key".
+    whose: &'static str,
 }
 
-impl Policy for Rate {
-    type Permit = Seat;
+/// One request's place under the concurrency limits, and its charge on the rates.
+struct RatePermit {
+    lease: Arc<Lease>,
+    concurrency: Vec<Limit>,
+    requests: Vec<Limit>,
+    tokens: Vec<Limit>,
+    /// The tokens that have been taken from the buckets so far.
+    charged: i64,
+    usage: Usage,
+    is_held: bool,
+}
 
-    async fn admit(&self, request: &mut Request) -> Result<Option<Seat>, Error> {
-        let (caller, tenant) = (&request.caller, self.rules.current().tenant(&request.caller)?);
+#[async_trait]
+impl Policy for RateLimiter {
+    async fn admit(
+        &self,
+        request: &mut Request,
+        context: &mut RequestContext,
+    ) -> Result<Option<Box<dyn Permit>>, Error> {
+        let caller = &request.caller;
+        let tenant = self.rules.current().tenant(caller)?;
         let of_model = tenant.per_model.get(&request.model).copied().unwrap_or_default();
         let scopes = [
             (tenant.rates, "tenant", "", ""),
             (caller.rates, "key", &*caller.key, " for this key"),
             (of_model, "model", &*request.model, " for this model"),
         ];
-        let limits = |what: &str, size: fn(Rates) -> Option<NonZeroU32>| {
+        let limits = |prefix: &str, size: fn(Rates) -> Option<NonZeroU32>| {
             Vec::from_iter(scopes.iter().filter_map(|(rates, scope, name, whose)| {
                 let size = size(*rates)?.get().into();
                 // The length keeps two tenants' names apart, whatever they contain.
-                Some(Limit(
-                    format!("{what}:{scope}:{}:{}:{name}", tenant.name.len(), tenant.name).into(),
-                    size,
-                    whose,
-                ))
+                let name = format!("{prefix}:{scope}:{}:{}:{name}", tenant.name.len(), tenant.name);
+                Some(Limit { name: name.into(), size, whose })
             }))
         };
-        let seats = limits("seats", |rates| rates.max_concurrent);
+        // Replicas of different versions share these prefixes in the store.
+        let concurrency = limits("seats", |rates| rates.max_concurrent);
         let requests = limits("requests", |rates| rates.requests_per_minute);
         let tokens = limits("tokens", |rates| rates.tokens_per_minute);
-        if seats.is_empty() && requests.is_empty() && tokens.is_empty() {
+        if concurrency.is_empty() && requests.is_empty() && tokens.is_empty() {
             return Ok(None);
         }
-        let admission = Arc::new(Admission {
+        let mut permit = RatePermit {
             lease: Lease::new(&self.limits),
-            seats,
+            concurrency,
             requests,
             tokens,
-            charged: AtomicI64::new(0),
-            standing: request.standing.clone(),
-            outer: request.allowance.take(),
-        });
-        request.allowance = Some(admission.clone());
-        let mut seat = Seat { admission: admission.clone(), usage: Usage::default(), is_held: true };
-        let buckets = buckets(&admission.requests, 1, 1).chain(buckets(&admission.tokens, 1, 0)).collect();
-        let claim = Claim { counters: admission.seats(), buckets, ..Claim::default() };
-        let answer = admission.lease.claim(&claim).await?;
-        if let Err(refusal) = admission.judge(&claim, &answer) {
+            charged: 0,
+            usage: Usage::default(),
+            is_held: true,
+        };
+        let buckets = buckets(&permit.requests, 1, 1).chain(buckets(&permit.tokens, 1, 0)).collect();
+        let claim = Claim { counters: permit.concurrency_counters(), buckets, ..Claim::default() };
+        let answer = permit.lease.claim(&claim).await?;
+        if let Err(refusal) = permit.check(&claim, &answer, context) {
             // Nothing was granted, so the store need not hear of it again.
-            seat.is_held = false;
-            drop(admission.lease.release(Claim::default()));
+            permit.is_held = false;
+            drop(permit.lease.release(Claim::default()));
             return Err(refusal);
         }
-        Ok(Some(seat))
+        Ok(Some(Box::new(permit)))
     }
 }
 
 /// What is larger than a whole bucket needs an empty one, so that it is not shut out for ever.
 fn buckets(limits: &[Limit], need: i64, take: i64) -> impl Iterator<Item = Bucket> {
-    limits.iter().map(move |Limit(name, limit, _)| Bucket {
-        name: name.clone(),
-        limit: *limit,
-        need: need.clamp(0, *limit),
+    limits.iter().map(move |limit| Bucket {
+        name: limit.name.clone(),
+        limit: limit.size,
+        need: need.clamp(0, limit.size),
         take,
     })
 }
 
-impl Admission {
-    fn seats(&self) -> Vec<Counter> {
-        let seat = |Limit(name, limit, _): &Limit| Counter {
-            name: name.clone(),
-            limit: *limit,
+impl RatePermit {
+    fn concurrency_counters(&self) -> Vec<Counter> {
+        let counter = |limit: &Limit| Counter {
+            name: limit.name.clone(),
+            limit: limit.size,
             fixed: 1,
-            life: SEATS_LIFE_SECONDS,
+            life: CONCURRENCY_LIFE_SECONDS,
             ..Counter::default()
         };
-        self.seats.iter().map(seat).collect()
+        self.concurrency.iter().map(counter).collect()
     }
 
-    /// Notes the tightest rates for the headers, and names the limit that takes longest to pass.
-    fn judge(&self, claim: &Claim, answer: &Answer) -> Result<(), Error> {
+    /// Notes the tightest rates for the headers. A refusal names the limit that takes longest to pass.
+    fn check(&self, claim: &Claim, answer: &Answer, context: &mut RequestContext) -> Result<(), Error> {
         let levels = Vec::from_iter(claim.buckets.iter().zip(answer.buckets.iter().copied()));
         let (requests, tokens) = levels.split_at(levels.len() - self.tokens.len());
         let tightest = |levels: &[(&Bucket, i64)]| {
             levels.iter().map(|(bucket, level)| bucket.headroom(*level)).min_by_key(|room| room.remaining)
         };
-        let mut standing = locked(&self.standing);
-        (standing.requests, standing.tokens) = (tightest(requests).or(standing.requests), tightest(tokens));
+        let status = &mut context.limit_status;
+        status.requests = tightest(requests).or(status.requests);
+        status.tokens = tightest(tokens);
         if answer.verdict != Verdict::Refused {
             return Ok(());
         }
 
-        let full = self.seats.iter().zip(&answer.counters).filter(|(seats, level)| level.held >= seats.1);
-        let mut waits = Vec::from_iter(
-            full.map(|(seats, _)| (Duration::from_secs(1), seats, "requests at once", "max_concurrent")),
-        );
+        let mut waits = Vec::new();
+        for (limit, level) in self.concurrency.iter().zip(&answer.counters) {
+            if level.held >= limit.size {
+                waits.push((Duration::from_secs(1), limit, "requests at once", "max_concurrent"));
+            }
+        }
         for (limits, levels, unit, setting) in [
             (&self.requests, requests, "requests a minute", "requests_per_minute"),
             (&self.tokens, tokens, "tokens a minute", "tokens_per_minute"),
         ] {
-            let each = limits.iter().zip(levels);
-            waits.extend(each.map(|(limit, (bucket, level))| (bucket.wait(*level), limit, unit, setting)));
+            for (limit, (bucket, level)) in limits.iter().zip(levels) {
+                waits.push((bucket.wait(*level), limit, unit, setting));
+            }
         }
-        waits.into_iter().max_by_key(|(wait, ..)| *wait).map_or(
-            Ok(()),
-            |(wait, Limit(_, size, whose), unit, setting)| {
-                let seconds = wait.as_secs_f64().ceil();
-                let message =
-                    format!("over the limit of {size} {unit}{whose} (`{setting}`); try again in {seconds} s");
-                Err(Error::new(ErrorKind::RateLimited, message).retry_after(wait))
-            },
-        )
+        let longest = waits.into_iter().max_by_key(|(wait, ..)| *wait);
+        let Some((wait, Limit { size, whose, .. }, unit, setting)) = longest else { return Ok(()) };
+        let seconds = wait.as_secs_f64().ceil();
+        let message =
+            format!("over the limit of {size} {unit}{whose} (`{setting}`); try again in {seconds} s");
+        Err(Error::new(ErrorKind::RateLimited, message).retry_after(wait))
     }
 
-    /// Brings the buckets to `total` tokens for this request.
-    fn charge(&self, total: i64) -> Claim {
-        let more = total - self.charged.swap(total, Relaxed);
+    fn used_tokens(&self) -> i64 {
+        self.usage.prompt_tokens.saturating_add(self.usage.output_tokens).min(u32::MAX as usize) as i64
+    }
+
+    /// Returns the claim that brings the buckets up to date with the tokens used.
+    fn charge(&mut self) -> Claim {
+        let more = self.used_tokens() - self.charged;
+        self.charged += more;
         Claim { buckets: buckets(&self.tokens, 0, more).collect(), ..Claim::default() }
     }
-}
 
-impl std::fmt::Debug for Admission {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.write_str("rates")
+    /// Starts the release, unless that has been done. The future only waits for the store to confirm it.
+    fn release(&mut self) -> Option<impl Future<Output = ()> + use<>> {
+        if !self.is_held {
+            return None;
+        }
+        self.is_held = false;
+        let last = Claim { counters: self.concurrency_counters(), ..self.charge() };
+        Some(self.lease.release(last))
     }
 }
 
 #[async_trait]
-impl Allowance for Admission {
-    async fn reserve(&self, prompt_tokens: usize, output_tokens: usize) -> Result<(), Error> {
-        if let Some(outer) = &self.outer {
-            outer.reserve(prompt_tokens, output_tokens).await?;
-        }
-        let charged = self.charged.load(Relaxed);
-        let more = prompt_tokens as i64 - charged;
+impl Permit for RatePermit {
+    async fn reserve(&mut self, size: RequestSize, context: &mut RequestContext) -> Result<(), Error> {
+        let more = size.prompt_tokens as i64 - self.charged;
         if self.tokens.is_empty() || more <= 0 {
             return Ok(());
         }
         // A request that has passed once is not refused for moving to another backend.
-        let buckets = buckets(&self.tokens, more, more).collect();
-        let claim = Claim { buckets, forced: charged > 0, ..Claim::default() };
-        self.judge(&claim, &self.lease.claim(&claim).await?)?;
-        self.charged.fetch_add(more, Relaxed);
+        let forced = self.charged > 0;
+        let claim =
+            Claim { buckets: buckets(&self.tokens, more, more).collect(), forced, ..Claim::default() };
+        let answer = self.lease.claim(&claim).await?;
+        self.check(&claim, &answer, context)?;
+        self.charged += more;
         Ok(())
     }
-}
 
-pub struct Seat {
-    admission: Arc<Admission>,
-    usage: Usage,
-    is_held: bool,
-}
-
-impl Seat {
-    fn total(&self) -> i64 {
-        self.usage.prompt_tokens.saturating_add(self.usage.output_tokens).min(u32::MAX as usize) as i64
-    }
-
-    fn leave(&mut self) -> Option<impl Future<Output = ()> + use<>> {
-        std::mem::take(&mut self.is_held).then(|| {
-            let last = Claim { counters: self.admission.seats(), ..self.admission.charge(self.total()) };
-            self.admission.lease.release(last)
-        })
-    }
-}
-
-impl Permit for Seat {
-    async fn observe(&mut self, event: &Event) -> Result<Flow, Error> {
-        self.usage.count(event);
-        let admission = &self.admission;
-        if self.total() - admission.charged.load(Relaxed) >= CHARGE_STEP {
-            admission.lease.tell(admission.charge(self.total()));
+    fn observe(&mut self, _: &Event, usage: Usage) {
+        self.usage = usage;
+        if self.used_tokens() - self.charged >= CHARGE_STEP {
+            let claim = self.charge();
+            self.lease.tell(claim);
         }
-        Ok(Flow::Pass)
     }
 
-    async fn end(mut self, _: Option<&Error>) {
-        if let Some(released) = self.leave() {
+    async fn end(&mut self, _: Option<&Error>) {
+        if let Some(released) = self.release() {
             released.await;
         }
     }
 }
 
-impl Drop for Seat {
+impl Drop for RatePermit {
     fn drop(&mut self) {
-        self.leave();
+        self.release();
     }
 }

@@ -5,9 +5,10 @@ use std::sync::{Arc, PoisonError, RwLock};
 
 use roundhouse_api::{Caller, Error, ErrorKind};
 
-use crate::identity::digest;
+use crate::digest::digest;
 use crate::{OidcSettings, Price, Tenant};
 
+/// The tenants, keys and prices of one config.
 #[derive(Default)]
 pub struct Rules {
     /// If there are none, everybody is served, without limits.
@@ -21,7 +22,7 @@ pub struct Rules {
 
 /// The rules, indexed. It holds only digests of the keys. They are compared in constant time, and what
 /// a lookup's timing could tell of a digest says nothing of its key.
-pub(crate) struct Edition {
+pub(crate) struct RulesSnapshot {
     pub(crate) tenants: HashMap<Arc<str>, Arc<Tenant>>,
     pub(crate) keys: HashMap<blake3::Hash, Caller>,
     pub(crate) admin: Option<blake3::Hash>,
@@ -31,7 +32,7 @@ pub(crate) struct Edition {
     prices: HashMap<String, Price>,
 }
 
-impl From<Rules> for Edition {
+impl From<Rules> for RulesSnapshot {
     fn from(Rules { mut tenants, admin_key, mut anonymous, oidc, prices }: Rules) -> Self {
         let (is_open, mut keys) = (tenants.is_empty(), HashMap::new());
         if is_open {
@@ -60,7 +61,7 @@ impl From<Rules> for Edition {
     }
 }
 
-impl Edition {
+impl RulesSnapshot {
     /// Fails if a reload has removed the tenant since its key was accepted.
     pub(crate) fn tenant(&self, caller: &Caller) -> Result<Arc<Tenant>, Error> {
         let gone = || Error::new(ErrorKind::Unauthorized, "the key's tenant no longer exists");
@@ -74,22 +75,22 @@ impl Edition {
 
 /// The rules in force. Its clones share them.
 #[derive(Clone)]
-pub struct Rulebook(Arc<RwLock<Arc<Edition>>>);
+pub struct SharedRules(Arc<RwLock<Arc<RulesSnapshot>>>);
 
-impl Rulebook {
+impl SharedRules {
     pub fn new(rules: Rules) -> Self {
         Self(Arc::new(RwLock::new(Arc::new(rules.into()))))
     }
 
     /// Open requests go on under the rules that admitted them.
     pub fn replace(&self, rules: Rules) {
-        let mut edition = Arc::new(rules.into());
-        std::mem::swap(&mut edition, &mut self.0.write().unwrap_or_else(PoisonError::into_inner));
+        let mut snapshot = Arc::new(rules.into());
+        std::mem::swap(&mut snapshot, &mut self.0.write().unwrap_or_else(PoisonError::into_inner));
     }
 
     pub fn has_tenant(&self, name: &str) -> bool {
-        let edition = self.current();
-        !edition.is_open && edition.tenants.contains_key(name)
+        let snapshot = self.current();
+        !snapshot.is_open && snapshot.tenants.contains_key(name)
     }
 
     /// In the order of their names.
@@ -99,7 +100,7 @@ impl Rulebook {
         tenants
     }
 
-    pub(crate) fn current(&self) -> Arc<Edition> {
+    pub(crate) fn current(&self) -> Arc<RulesSnapshot> {
         self.0.read().unwrap_or_else(PoisonError::into_inner).clone()
     }
 }

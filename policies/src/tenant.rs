@@ -1,3 +1,5 @@
+//! A tenant's settings, as the policies read them.
+
 use std::collections::BTreeMap;
 use std::num::NonZeroU32;
 use std::str::FromStr;
@@ -37,6 +39,7 @@ pub struct Key {
     pub rates: Rates,
 }
 
+/// What a tenant may spend in a day and in a month. `None` is no limit.
 #[derive(Clone, Copy, Default)]
 pub struct Budget {
     pub tokens_per_day: Option<u64>,

@@ -1,3 +1,5 @@
+//! The trait behind which every engine looks the same, and what an engine reports of itself.
+
 use std::sync::Arc;
 
 use async_trait::async_trait;

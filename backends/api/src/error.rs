@@ -1,3 +1,5 @@
+//! The one error type. Its kind, and never its text, decides the status and whether to retry.
+
 use std::fmt;
 use std::time::Duration;
 

@@ -1,3 +1,5 @@
+//! The one stream of events that every wire API encodes from, whichever engine made the reply.
+
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,6 +11,16 @@ use crate::Error;
 /// Ends with [`Event::Done`] or with an error. Dropping it cancels the work.
 pub type Events = BoxStream<'static, Result<Event, Error>>;
 
+/// The events that the policies let through. Like [`Events`], it ends with `Done` or with an error.
+pub type MeteredEvents = BoxStream<'static, Result<MeteredEvent, Error>>;
+
+/// An event on its way to the caller, with the reply's usage up to and including it.
+#[derive(Debug)]
+pub struct MeteredEvent {
+    pub event: Event,
+    pub usage: Usage,
+}
+
 /// A request that a backend has accepted.
 pub struct Reply {
     pub backend: Arc<str>,
@@ -16,13 +28,14 @@ pub struct Reply {
     pub delays: Delays,
 }
 
-/// What kept a request from its backend.
+/// How long a request spent in the gateway before a backend got it.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Delays {
     pub preparing: Duration,
     pub queueing: Duration,
 }
 
+/// One step of a reply.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
     /// Once for each prompt, however many choices it has.
@@ -100,10 +113,11 @@ pub enum FinishReason {
     StopString(usize),
     ToolCalls,
     Length,
-    /// A hosted API withheld the rest.
+    /// A policy or a hosted API withheld the rest.
     ContentFilter,
 }
 
+/// A token with its log probability, and the likeliest alternatives.
 #[derive(Clone, Debug, PartialEq)]
 pub struct TokenLogprobs {
     pub id: Option<u32>,
@@ -116,6 +130,7 @@ pub struct TokenLogprobs {
     pub top: Vec<Logprob>,
 }
 
+/// An alternative to a token, with its log probability.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Logprob {
     pub id: Option<u32>,
@@ -133,6 +148,7 @@ pub struct Tokenized {
     pub spans: Vec<Range<usize>>,
 }
 
+/// The tokens that a request has used.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Usage {
     pub prompt_tokens: usize,

@@ -4,6 +4,7 @@
 //! engine takes a [`Generation`] and yields [`Output`]s.
 
 mod backend;
+mod context;
 mod conversation;
 mod encoding;
 mod error;
@@ -15,12 +16,16 @@ mod sampling;
 mod trace;
 
 pub use backend::{Backend, Habits, KvLoad, Level, Load, Offer, Rendering, Status};
+pub use context::{Headroom, RequestContext, RequestSize, Standing};
 pub use conversation::{Conversation, Image, Message, Role, ToolCall, ToolChoice};
 pub use encoding::{Encoding, Passage, Task, Vectors};
 pub use error::{Error, ErrorKind};
-pub use event::{Delays, Event, Events, FinishReason, Logprob, Reply, TokenLogprobs, Tokenized, Usage};
+pub use event::{
+    Delays, Event, Events, FinishReason, Logprob, MeteredEvent, MeteredEvents, Reply, TokenLogprobs,
+    Tokenized, Usage,
+};
 pub use generation::{Alternative, CallPiece, Counts, Generation, Input, Output, Outputs, Scores, Token};
 pub use grammar::{Constraint, Grammar, Vocabulary};
-pub use request::{Allowance, Ask, Caller, Headroom, Prompt, Rates, Request, Standing};
+pub use request::{Ask, Caller, Prompt, Rates, Request};
 pub use sampling::{Sampling, SamplingOverrides};
 pub use trace::Trace;

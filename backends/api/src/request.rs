@@ -1,13 +1,12 @@
-use std::fmt::Debug;
-use std::num::NonZeroU32;
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
+//! The one request type that every wire API decodes into, so that policies and backends need know no API.
 
-use async_trait::async_trait;
+use std::num::NonZeroU32;
+use std::sync::Arc;
+
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::{Constraint, Conversation, Error, Sampling, SamplingOverrides, Task, Trace};
+use crate::{Constraint, Conversation, Sampling, SamplingOverrides, Task, Trace};
 
 /// Who is asking.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -17,11 +16,11 @@ pub struct Caller {
     pub cache_salt: Arc<str>,
     /// What the ledger calls the key. It is no secret, and is empty for a caller without one.
     pub key: Arc<str>,
-    /// The key's own.
+    /// The limits of the key, which apply beside the tenant's.
     pub rates: Rates,
 }
 
-/// `None` is no limit.
+/// Limits on requests and tokens a minute, and on requests at once. `None` is no limit.
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq)]
 #[serde(deny_unknown_fields)]
 pub struct Rates {
@@ -30,23 +29,7 @@ pub struct Rates {
     pub max_concurrent: Option<NonZeroU32>,
 }
 
-/// Where a caller stands against its limits. The policies note it, for a reply's headers.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Standing {
-    pub requests: Option<Headroom>,
-    pub tokens: Option<Headroom>,
-    /// The setting of a budget that is spent, and only warns.
-    pub spent_budget: Option<&'static str>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Headroom {
-    pub limit: u64,
-    pub remaining: u64,
-    /// Until the whole limit is there again.
-    pub reset: Duration,
-}
-
+/// One input of a request, in the form that the caller sent it.
 #[derive(Clone, Debug)]
 pub enum Prompt {
     Tokens(Vec<u32>),
@@ -100,16 +83,10 @@ impl Ask {
 #[derive(Clone, Debug, Default)]
 pub struct Request {
     pub id: String,
-    /// In milliseconds since 1970. The first policy that needs it sets it, so that all agree on the day.
-    pub began: Option<i64>,
     pub caller: Caller,
     /// The person whom the caller says that it acts for.
     pub end_user: Option<String>,
     pub model: String,
-    /// Fallbacks that this caller may not use.
-    pub barred_backends: Vec<String>,
-    /// The only backend to use, for an operator who tries it.
-    pub pinned_backend: Option<String>,
     pub trace: Option<Arc<Trace>>,
     pub ask: Ask,
     pub prompts: Vec<Prompt>,
@@ -141,14 +118,4 @@ pub struct Request {
     pub echo: bool,
     /// Fields unknown to the gateway, which the operator has it pass to the engine.
     pub forwarded: Map<String, Value>,
-    pub allowance: Option<Arc<dyn Allowance>>,
-    pub standing: Arc<Mutex<Standing>>,
-}
-
-/// Lets a policy refuse a request by its size, which only routing learns.
-#[async_trait]
-pub trait Allowance: Debug + Send + Sync {
-    /// Asked before each attempt, once the prompts are counted for its backend, and before it queues.
-    /// An attempt replaces the one before it. `output_tokens` is the most that all choices can take.
-    async fn reserve(&self, prompt_tokens: usize, output_tokens: usize) -> Result<(), Error>;
 }

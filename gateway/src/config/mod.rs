@@ -1,14 +1,14 @@
 //! `roundhouse.toml`. Every fault in it is reported with its line.
 
 mod clients;
-mod faults;
+mod discovery;
 mod models;
 mod operation;
+mod server;
 mod tenants;
 #[cfg(test)]
 mod tests;
 mod validate;
-mod values;
 
 use std::collections::BTreeMap;
 use std::num::{NonZeroU32, NonZeroUsize};
@@ -20,17 +20,18 @@ use serde::Deserialize;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue, Deserializer, ValueDeserializer};
 
-pub use self::clients::{ImageHost, TgiLimits};
-pub use self::faults::{Fault, suggestion};
-pub use self::models::{CanaryEntry, ModelEntry};
+use self::clients::{ImageHostEntry, TgiEntry};
+pub use self::discovery::{UnknownEngine, UrlFlags};
+pub use self::models::ModelEntry;
 pub use self::operation::{TlsEntry, TracesEntry};
 use self::tenants::{OidcEntry, TenantEntry};
-pub use self::values::{Address, Text, parsed};
-use crate::drivers::{Driver, UnknownEngine};
+use crate::drivers::Driver;
+use crate::syntax::{self, Address, ConfigError, Text, parsed};
 
 /// A test holds it to the keys that are read here.
 pub const SCHEMA: &str = include_str!("schema.json");
 
+/// A config file, or the command line that stands for one.
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
@@ -48,8 +49,8 @@ pub struct Config {
     pub write_timeout_seconds: NonZeroU32,
     pub drain_seconds: u32,
     pub cors_origins: Vec<Spanned<Text>>,
-    pub image_hosts: Vec<ImageHost>,
-    pub tgi: TgiLimits,
+    pub image_hosts: Vec<ImageHostEntry>,
+    pub tgi: TgiEntry,
     #[serde(deserialize_with = "parsed")]
     pub store: Option<StoreUrl>,
     #[serde(deserialize_with = "parsed")]
@@ -95,7 +96,7 @@ impl Default for Config {
             drain_seconds: 30,
             cors_origins: Vec::new(),
             image_hosts: Vec::new(),
-            tgi: TgiLimits::default(),
+            tgi: TgiEntry::default(),
             store: None,
             limits: None,
             on_store_outage: None,
@@ -141,17 +142,17 @@ impl Config {
     }
 
     fn parse(text: &str) -> Result<Self> {
-        faults::read_or_list(text, Self::from_toml)
+        syntax::read_or_list(text, Self::from_toml)
     }
 
-    fn from_toml(document: &Spanned<DeTable>) -> Result<Self, Fault> {
+    fn from_toml(document: &Spanned<DeTable>) -> Result<Self, ConfigError> {
         let mut config = Self::deserialize(Deserializer::from(document.clone()))?;
         let backends = document.get_ref().get("backends").and_then(|backends| backends.get_ref().as_table());
         for (name, entry) in backends.into_iter().flatten() {
             let mut table = entry.get_ref().as_table().cloned().unwrap_or_default();
             let driver = table
                 .remove("driver")
-                .ok_or_else(|| Fault::at(name, format!("the backend `{name}` has no `driver`")))?;
+                .ok_or_else(|| ConfigError::at(name, format!("the backend `{name}` has no `driver`")))?;
             let driver = Spanned::<String>::deserialize(ValueDeserializer::from(driver))?;
             let settings = ValueDeserializer::from(Spanned::new(entry.span(), DeValue::Table(table)));
             config.backends.insert(name.get_ref().to_string(), Driver::from_config(&driver, settings)?);
@@ -161,7 +162,7 @@ impl Config {
     }
 }
 
-fn written(mut document: Spanned<DeTable>) -> Result<toml::Table, Fault> {
+fn written(mut document: Spanned<DeTable>) -> Result<toml::Table, ConfigError> {
     document.get_mut().remove("tenants");
     let mut written = toml::Table::deserialize(Deserializer::from(document))?;
     let models = written.get_mut("models").and_then(toml::Value::as_table_mut);

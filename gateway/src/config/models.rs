@@ -6,13 +6,13 @@ use std::path::Path;
 
 use roundhouse_adapt::{CallFormat, Defaults, Settings};
 use roundhouse_api::Level;
+use roundhouse_router::Balance;
 use serde::Deserialize;
 use toml::Spanned;
 
 use super::validate::look_up;
-use super::{Config, Fault, Text, parsed, values};
-use crate::drivers::{Driver, UnknownEngine};
-use crate::routing::Balance;
+use super::{Config, ConfigError, Text, UnknownEngine, parsed};
+use crate::drivers::Driver;
 
 const MAX_RETRIES: u32 = 100;
 
@@ -41,7 +41,7 @@ pub struct ModelEntry {
     pub separate_reasoning: Option<bool>,
     pub max_total_tokens: Option<NonZeroUsize>,
     pub max_input_tokens: Option<NonZeroUsize>,
-    #[serde(deserialize_with = "values::defaults")]
+    #[serde(deserialize_with = "crate::syntax::defaults")]
     pub defaults: Option<Defaults>,
     pub forward_fields: Vec<String>,
     pub price: Option<super::Price>,
@@ -128,9 +128,9 @@ impl Config {
         Self { engine: Some(engine), ..Self::default() }
     }
 
-    pub(super) fn validate_models(&self) -> Result<(), Fault> {
+    pub(super) fn validate_models(&self) -> Result<(), ConfigError> {
         if self.models.is_empty() {
-            return Err(Fault(
+            return Err(ConfigError(
                 None,
                 "there is no model; add [models.NAME] with `backends = [\"...\"]`".into(),
             ));
@@ -142,9 +142,9 @@ impl Config {
         Ok(())
     }
 
-    fn validate_model(&self, name: &str, entry: &Spanned<ModelEntry>) -> Result<(), Fault> {
+    fn validate_model(&self, name: &str, entry: &Spanned<ModelEntry>) -> Result<(), ConfigError> {
         let model = entry.get_ref();
-        let fault = |problem: String| Err(Fault::at(entry, format!("the model `{name}` {problem}")));
+        let fault = |problem: String| Err(ConfigError::at(entry, format!("the model `{name}` {problem}")));
         if model.backends.is_empty() {
             return fault("has no `backends`".into());
         }
@@ -152,7 +152,7 @@ impl Config {
             look_up("backend", backend, &self.backends)?;
         }
         if let Some(stray) = model.weights.keys().find(|name| !model.backends.contains(name)) {
-            return Err(Fault::at(
+            return Err(ConfigError::at(
                 stray,
                 format!("`{stray}` has a weight, and is not among the model's `backends`"),
             ));
@@ -160,14 +160,17 @@ impl Config {
         if let Some(stray) =
             model.same_model.iter().find(|name| model.all_backends().all(|used| used != *name))
         {
-            return Err(Fault::at(
+            return Err(ConfigError::at(
                 stray,
                 format!("`same_model` names `{stray}`, which the model does not use"),
             ));
         }
         if let Some(canary) = model.canary.as_ref().filter(|canary| model.backends.contains(&canary.backend))
         {
-            return Err(Fault::at(&canary.backend, "a canary cannot also be among the model's `backends`"));
+            return Err(ConfigError::at(
+                &canary.backend,
+                "a canary cannot also be among the model's `backends`",
+            ));
         }
         if model.retries.max(model.continuations) > Some(MAX_RETRIES) {
             return fault(format!("may have at most {MAX_RETRIES} `retries` and `continuations`"));

@@ -1,17 +1,17 @@
 //! `[tenants.NAME]` and `[oidc]`: who may call, and how much.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::num::NonZeroU32;
 
 use roundhouse_api::Rates;
-use roundhouse_policies::{Budget, Key, Money, OidcSettings, OnBudgetEnd, Rules, Tenant};
+use roundhouse_policies::{BorrowedFallbacks, Budget, Key, Money, OidcSettings, OnBudgetEnd, Rules, Tenant};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 use toml::Spanned;
 
 use super::models::Fraction;
 use super::validate::look_up;
-use super::{Config, Fault, Text, parsed};
+use super::{Config, ConfigError, Text, parsed};
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -64,7 +64,7 @@ impl<'de> Deserialize<'de> for KeyEntry {
             key => toml::Table::from_iter([("key".to_owned(), key)]),
         };
         let Named { key, name, requests_per_minute, tokens_per_minute, max_concurrent } =
-            table.try_into().map_err(|error| D::Error::custom(Fault::from(error).1))?;
+            table.try_into().map_err(|error| D::Error::custom(ConfigError::from(error).1))?;
         Ok(Self(Key {
             secret: key.0,
             name,
@@ -137,7 +137,7 @@ impl Config {
     }
 
     /// For a model, each fallback that may be another and is among the `backends` of other models, and their names.
-    pub fn borrowed_fallbacks(&self) -> HashMap<String, Vec<(String, Vec<String>)>> {
+    pub fn borrowed_fallbacks(&self) -> BorrowedFallbacks {
         let borrowed = |fallback: &Spanned<String>| {
             let owners = self.models.iter().filter(|(_, model)| model.get_ref().backends.contains(fallback));
             let owners = Vec::from_iter(owners.map(|(name, _)| name.clone()));
@@ -153,21 +153,24 @@ impl Config {
             .collect()
     }
 
-    pub(super) fn validate_tenants(&self) -> Result<(), Fault> {
+    pub(super) fn validate_tenants(&self) -> Result<(), ConfigError> {
         let mut seen = HashSet::new();
         let keys = self.tenants.values().flat_map(|tenant| &tenant.get_ref().keys);
         let keys = keys.map(|key| (key.span(), &key.get_ref().0.secret));
         for (place, key) in self.admin_key.iter().map(|key| (key.span(), &key.get_ref().0)).chain(keys) {
             if !key.bytes().all(|byte| byte.is_ascii_graphic()) {
-                return Err(Fault(Some(place), "a key must be printable ASCII, without spaces".into()));
+                return Err(ConfigError(Some(place), "a key must be printable ASCII, without spaces".into()));
             }
             if !seen.insert(key) {
-                return Err(Fault(Some(place), "this key is used twice; each must name one caller".into()));
+                return Err(ConfigError(
+                    Some(place),
+                    "this key is used twice; each must name one caller".into(),
+                ));
             }
         }
         for (name, model) in &self.models {
             if model.get_ref().price.is_some_and(|price| price.cached_input > Some(price.input)) {
-                return Err(Fault::at(
+                return Err(ConfigError::at(
                     model,
                     format!("the model `{name}` has a `cached_input` above its `input`"),
                 ));
@@ -179,20 +182,23 @@ impl Config {
         let Some(oidc) = &self.oidc else { return Ok(()) };
         let source = oidc.get_ref().jwks_url.as_ref().unwrap_or(&oidc.get_ref().issuer);
         if self.tenants.is_empty() {
-            Err(Fault::at(oidc, "`oidc` needs tenants, for its tokens to name"))
+            Err(ConfigError::at(oidc, "`oidc` needs tenants, for its tokens to name"))
         } else if !OidcSettings::is_safe_source(&source.get_ref().0) {
-            Err(Fault::at(source, "the issuer's keys must come from an https:// URL, or from this machine"))
+            Err(ConfigError::at(
+                source,
+                "the issuer's keys must come from an https:// URL, or from this machine",
+            ))
         } else {
             Ok(())
         }
     }
 
-    fn validate_tenant(&self, name: &str, place: &Spanned<TenantEntry>) -> Result<(), Fault> {
+    fn validate_tenant(&self, name: &str, place: &Spanned<TenantEntry>) -> Result<(), ConfigError> {
         let (entry, tenant) = (place.get_ref(), place.get_ref().tenant(name));
         for model in entry.models.iter().flatten().chain(&entry.default_model).chain(entry.per_model.keys()) {
             look_up("model", model, &self.models)?;
             if !tenant.may_use(model.get_ref()) {
-                return Err(Fault::at(model, format!("`{model}` is not among the tenant's `models`")));
+                return Err(ConfigError::at(model, format!("`{model}` is not among the tenant's `models`")));
             }
         }
         tenant.unpriced(self.models.keys(), |model| self.models[model].get_ref().price.is_some()).map_or(
@@ -201,7 +207,7 @@ impl Config {
                 let problem = format!(
                     "`{name}` has a budget of money, but its model `{model}` has no `price`; it may be 0"
                 );
-                Err(Fault::at(place, problem))
+                Err(ConfigError::at(place, problem))
             },
         )
     }

@@ -4,25 +4,25 @@ use std::collections::BTreeMap;
 
 use toml::Spanned;
 
-use super::{Config, Fault};
+use super::{Config, ConfigError};
 
 const MAX_LISTED: usize = 100;
 
 impl Config {
-    pub(super) fn validate(&self) -> Result<(), Fault> {
+    pub(super) fn validate(&self) -> Result<(), ConfigError> {
         self.validate_models()?;
         self.validate_access()
     }
 
     /// For a config that stands for a command line.
     pub fn validate_callers(&self) -> anyhow::Result<()> {
-        self.validate_access().map_err(|Fault(_, message)| anyhow::anyhow!(message))
+        self.validate_access().map_err(|ConfigError(_, message)| anyhow::anyhow!(message))
     }
 
-    fn validate_access(&self) -> Result<(), Fault> {
+    fn validate_access(&self) -> Result<(), ConfigError> {
         self.validate_tenants()?;
         match self.cors_origins.first() {
-            Some(origin) if self.tenants.is_empty() => Err(Fault::at(
+            Some(origin) if self.tenants.is_empty() => Err(ConfigError::at(
                 origin,
                 "`cors_origins` needs tenants: without keys, those sites could use the models freely",
             )),
@@ -35,12 +35,12 @@ pub(super) fn look_up<T>(
     kind: &str,
     name: &Spanned<String>,
     known: &BTreeMap<String, T>,
-) -> Result<(), Fault> {
+) -> Result<(), ConfigError> {
     if known.contains_key(name.get_ref()) {
         return Ok(());
     }
-    if let Some(advice) = super::suggestion(name.get_ref(), known.keys().map(String::as_str)) {
-        return Err(Fault::at(name, format!("there is no {kind} `{name}`{advice}")));
+    if let Some(advice) = crate::syntax::suggestion(name.get_ref(), known.keys().map(String::as_str)) {
+        return Err(ConfigError::at(name, format!("there is no {kind} `{name}`{advice}")));
     }
     let names = Vec::from_iter(known.keys().take(MAX_LISTED).cloned()).join(", ");
     let known = match known.len() {
@@ -48,5 +48,5 @@ pub(super) fn look_up<T>(
         count if count > MAX_LISTED => format!("{names} and {} more", count - MAX_LISTED),
         _ => names,
     };
-    Err(Fault::at(name, format!("there is no {kind} `{name}`; the config has: {known}")))
+    Err(ConfigError::at(name, format!("there is no {kind} `{name}`; the config has: {known}")))
 }

@@ -19,7 +19,7 @@ pub struct DeviceUse {
 
 impl DeviceUse {
     /// `None` where there is nothing to keep to: the CPU was asked for, or the model can run nowhere else.
-    pub(super) fn new(claim: &Claim, device: Placement) -> Option<Self> {
+    pub(super) fn new(claim: &DeviceClaim, device: Placement) -> Option<Self> {
         claim.may_use_a_gpu().then(|| Self {
             backend: claim.backend.to_owned(),
             model: claim.model.display().to_string(),
@@ -44,13 +44,13 @@ pub enum DevicesInUse {
 }
 
 /// A native backend of the config that is being loaded.
-pub struct Claim<'a> {
+pub struct DeviceClaim<'a> {
     pub(super) backend: &'a str,
     pub(super) model: &'a Path,
     pub(super) device: Placement,
 }
 
-impl Claim<'_> {
+impl DeviceClaim<'_> {
     fn may_use_a_gpu(&self) -> bool {
         self.device != Placement::Cpu && !roundhouse_native::is_encoder(self.model)
     }
@@ -58,7 +58,7 @@ impl Claim<'_> {
 
 /// Whether a backend takes over from an old one, from the best evidence to the weakest. By the last two, a
 /// new model gets the GPU that another gives up, as it would after a restart.
-const SUCCESSIONS: [fn(&Claim, &DeviceUse) -> bool; 4] = [
+const SUCCESSIONS: [fn(&DeviceClaim, &DeviceUse) -> bool; 4] = [
     |new, old| new.backend == old.backend && new.model == Path::new(&old.model),
     |new, old| new.model == Path::new(&old.model),
     |new, old| new.backend == old.backend && old.previous_device() != PreviousDevice::Cpu,
@@ -68,8 +68,11 @@ const SUCCESSIONS: [fn(&Claim, &DeviceUse) -> bool; 4] = [
 impl DevicesInUse {
     /// By its name, the device of each backend that takes over from an old one. `claims` are all of the
     /// config's, changed or not.
-    pub fn hand_down<'a>(&self, claims: impl Iterator<Item = Claim<'a>>) -> BTreeMap<String, PreviousDevice> {
-        let mut claims = Vec::from_iter(claims.filter(Claim::may_use_a_gpu));
+    pub fn assign_to_successors<'a>(
+        &self,
+        claims: impl Iterator<Item = DeviceClaim<'a>>,
+    ) -> BTreeMap<String, PreviousDevice> {
+        let mut claims = Vec::from_iter(claims.filter(DeviceClaim::may_use_a_gpu));
         let Self::Known(uses) = self else {
             return claims.iter().map(|claim| (claim.backend.to_owned(), PreviousDevice::Unknown)).collect();
         };
@@ -101,17 +104,18 @@ mod tests {
 
     /// Each backend is written as its name, its model and its device. The result has those under `auto`.
     fn handed_down(old: &[&str], new: &[&str]) -> Vec<String> {
-        fn claim(text: &str) -> Claim<'_> {
+        fn claim(text: &str) -> DeviceClaim<'_> {
             let words = Vec::from_iter(text.split(' '));
-            Claim { backend: words[0], model: Path::new(words[1]), device: words[2].parse().unwrap() }
+            DeviceClaim { backend: words[0], model: Path::new(words[1]), device: words[2].parse().unwrap() }
         }
         let uses = old
             .iter()
             .map(|text| claim(text))
-            .map(|old| DeviceUse::new(&Claim { device: Placement::Auto, ..old }, old.device).unwrap());
-        let devices = DevicesInUse::Known(uses.collect()).hand_down(new.iter().map(|text| claim(text)));
+            .map(|old| DeviceUse::new(&DeviceClaim { device: Placement::Auto, ..old }, old.device).unwrap());
+        let devices =
+            DevicesInUse::Known(uses.collect()).assign_to_successors(new.iter().map(|text| claim(text)));
         let automatic = new.iter().map(|text| claim(text)).filter(|claim| claim.device == Placement::Auto);
-        let describe = |claim: Claim| match devices.get(claim.backend) {
+        let describe = |claim: DeviceClaim| match devices.get(claim.backend) {
             Some(PreviousDevice::Gpu(id)) => id.to_string(),
             Some(other) => format!("{other:?}"),
             None => "free".to_owned(),

@@ -3,7 +3,6 @@
 mod devices;
 mod native;
 mod remote;
-mod unknown;
 
 use std::collections::BTreeMap;
 use std::num::{NonZeroU32, NonZeroUsize};
@@ -18,19 +17,27 @@ pub use roundhouse_native::MAX_STEP_TOKENS;
 use roundhouse_native::{Options, PreviousDevice};
 use roundhouse_plugin::Plugin;
 use roundhouse_remote::{DIALECTS, Dialect};
+use roundhouse_router::{BackendFactory, PoolSettings};
 use serde::Deserialize;
 use toml::Spanned;
 use toml::de::ValueDeserializer;
 
-use self::devices::Claim;
+use self::devices::DeviceClaim;
 pub use self::devices::{DeviceUse, DevicesInUse};
 pub use self::native::NativeSettings;
-use self::remote::RemoteSettings;
-pub use self::unknown::{UnknownEngine, UrlFlags};
-use crate::config::{Fault, Text, suggestion};
+pub use self::remote::RemoteSettings;
 use crate::hub::Source;
-use crate::routing::{Opener, PoolSettings};
+use crate::syntax::{ConfigError, Text, suggestion};
 
+/// A backend that is ready to become a pool of the router.
+pub struct OpenedBackend {
+    pub settings: PoolSettings,
+    pub factory: BackendFactory,
+    /// The device that its successor has to keep to.
+    pub device: Option<DeviceUse>,
+}
+
+/// A backend of the config: its kind of driver, and that driver's settings.
 #[derive(Clone)]
 pub enum Driver {
     Native(NativeSettings),
@@ -68,25 +75,25 @@ impl TryFrom<toml::Value> for Scalar {
     }
 }
 
-fn dialect(name: &str) -> Option<&'static Dialect> {
+pub fn dialect(name: &str) -> Option<&'static Dialect> {
     DIALECTS.into_iter().find(|dialect| dialect.name.eq_ignore_ascii_case(name))
 }
 
-fn dialect_names() -> String {
+pub fn dialect_names() -> String {
     let mut names = DIALECTS.map(|dialect| dialect.name);
     names.sort_unstable();
     names.join(", ")
 }
 
 impl Driver {
-    pub fn from_config(name: &Spanned<String>, settings: ValueDeserializer) -> Result<Self, Fault> {
+    pub fn from_config(name: &Spanned<String>, settings: ValueDeserializer) -> Result<Self, ConfigError> {
         Ok(match name.get_ref().to_ascii_lowercase().as_str() {
             "native" => {
                 let settings = NativeSettings::deserialize(settings)?;
                 settings
                     .options()
                     .validate()
-                    .map_err(|error| Fault::at(name, format!("in this backend, {error}")))?;
+                    .map_err(|error| ConfigError::at(name, format!("in this backend, {error}")))?;
                 Self::Native(settings)
             }
             "plugin" => Self::Plugin(PluginSettings::deserialize(settings)?),
@@ -94,7 +101,7 @@ impl Driver {
                 let unknown = || {
                     let known = DIALECTS.iter().map(|dialect| dialect.name).chain(["native", "plugin"]);
                     let all = format!("; use one of native, {}, plugin", dialect_names());
-                    Fault::at(
+                    ConfigError::at(
                         name,
                         format!("there is no driver `{name}`{}", suggestion(other, known).unwrap_or(all)),
                     )
@@ -168,12 +175,16 @@ impl Driver {
     }
 
     /// What a native backend of this name, with its model in `folder`, asks of the devices.
-    pub fn claim<'a>(&self, name: &'a str, folder: &'a Path) -> Option<Claim<'a>> {
+    pub fn claim<'a>(&self, name: &'a str, folder: &'a Path) -> Option<DeviceClaim<'a>> {
         let Self::Native(settings) = self else { return None };
-        Some(Claim { backend: name, model: folder, device: settings.options().device.unwrap_or_default() })
+        Some(DeviceClaim {
+            backend: name,
+            model: folder,
+            device: settings.options().device.unwrap_or_default(),
+        })
     }
 
-    /// `folder` is what [`Driver::fetch`] returned, and `previous_device` what [`DevicesInUse::hand_down`] did.
+    /// `folder` is what [`Driver::fetch`] returned, and `previous_device` what [`DevicesInUse::assign_to_successors`] did.
     /// This blocks while a model loads.
     pub fn open(
         self,
@@ -181,7 +192,7 @@ impl Driver {
         base: &Path,
         folder: Option<&Path>,
         previous_device: Option<PreviousDevice>,
-    ) -> Result<(PoolSettings, Opener)> {
+    ) -> Result<OpenedBackend> {
         let is_local = self.is_local();
         let claim = folder.and_then(|folder| self.claim(name, folder));
         let mut device = None;
@@ -204,14 +215,9 @@ impl Driver {
             }
         };
         let max_concurrent = max_concurrent.map(NonZeroUsize::get);
-        let pool = PoolSettings {
-            name: None,
-            max_concurrent,
-            probe_every: Duration::from_secs(2),
-            is_local,
-            device,
-        };
-        Ok((pool, Box::new(move |_| backend.clone())))
+        let settings =
+            PoolSettings { host: None, max_concurrent, probe_every: Duration::from_secs(2), is_local };
+        Ok(OpenedBackend { settings, factory: Box::new(move |_| backend.clone()), device })
     }
 }
 

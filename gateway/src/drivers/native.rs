@@ -10,8 +10,8 @@ use clap::Args;
 use roundhouse_native::{ADAPTER_FILES, Isa, KvCacheType, Options, Placement, Quantize};
 use serde::{Deserialize, Deserializer};
 
-use crate::config::{Text, parsed};
 use crate::hub::Source;
+use crate::syntax::{Text, parsed};
 
 #[derive(Args, Clone, Default, Deserialize, PartialEq)]
 #[serde(deny_unknown_fields)]

@@ -7,12 +7,12 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use roundhouse_remote::{Access, Dialect, Endpoint, RENAMABLE, Remote, Settings, Url};
+use roundhouse_router::PoolSettings;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
-use super::{seconds, with_deadlines};
-use crate::config::Text;
-use crate::routing::{Opener, PoolSettings};
+use super::{OpenedBackend, seconds, with_deadlines};
+use crate::syntax::Text;
 
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -92,16 +92,15 @@ impl RemoteSettings {
         Endpoint::new(self.url.clone(), access)
     }
 
-    pub(super) fn open(self, dialect: &'static Dialect, base: &Path) -> Result<(PoolSettings, Opener)> {
+    pub(super) fn open(self, dialect: &'static Dialect, base: &Path) -> Result<OpenedBackend> {
         // A hosted API's addresses are doors to one service.
         let is_service = dialect.is_hosted() && self.url.is_secure();
         let name = self.url.name().filter(|_| self.pool.unwrap_or(!is_service));
         let pool = PoolSettings {
-            name: name.map(|(host, port)| (host.to_owned(), port)),
+            host: name.map(|(host, port)| (host.to_owned(), port)),
             max_concurrent: self.max_concurrent.map(NonZeroUsize::get),
             probe_every: seconds(self.probe_seconds, if is_service { 30 } else { 2 }),
             is_local: false,
-            device: None,
         };
         let endpoint = self.endpoint(base)?;
         let waits = [self.first_token_timeout_seconds, self.next_token_timeout_seconds]
@@ -117,6 +116,6 @@ impl RemoteSettings {
         let open = move |address| {
             with_deadlines(Arc::new(Remote::new(dialect, endpoint.clone(), address, settings.clone())), waits)
         };
-        Ok((pool, Box::new(open)))
+        Ok(OpenedBackend { settings: pool, factory: Box::new(open), device: None })
     }
 }

@@ -88,11 +88,11 @@ impl Repository {
         }
     }
 
-    async fn list(&self, patience: Duration) -> Result<Vec<String>> {
+    async fn list(&self, drain_timeout: Duration) -> Result<Vec<String>> {
         ensure!(!is_offline(), "that file is not in the cache, and HF_HUB_OFFLINE is set");
         let (owner, name) = hf_hub::split_id(&self.id);
         let repository = super::client()?.model(owner, name);
-        let asked = timeout(patience, repository.info().revision(&self.revision).send());
+        let asked = timeout(drain_timeout, repository.info().revision(&self.revision).send());
         let info = asked.await.map_err(|_| anyhow!("the hub does not answer"))?.map_err(explain)?;
         let names = info.siblings.into_iter().flatten().map(|file| file.rfilename);
         Ok(names.filter(|name| name.split('/').all(is_plain)).collect())

@@ -41,8 +41,8 @@ impl Snapshot {
     pub(super) async fn with_tokenizer(self, more: &[&str]) -> Result<Self> {
         self.required(TOKENIZER_FILES[0]).await?;
         for file in TOKENIZER_FILES[1..].iter().chain(more) {
-            let patience = if self.known { PATIENCE_WHEN_CACHED } else { Duration::MAX };
-            match timeout(patience, self.optional(file))
+            let drain_timeout = if self.known { PATIENCE_WHEN_CACHED } else { Duration::MAX };
+            match timeout(drain_timeout, self.optional(file))
                 .await
                 .unwrap_or_else(|_| Err(anyhow!("it is silent")))
             {

@@ -8,10 +8,11 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 
 pub use self::tgi::TgiFlags;
-use crate::config::{Address, Config, Text};
-use crate::drivers::{Driver, NativeSettings, UnknownEngine, UrlFlags};
+use crate::config::{Config, UnknownEngine, UrlFlags};
+use crate::drivers::{Driver, NativeSettings};
 use crate::hub::{self, name_of_file};
-use crate::serve::Manner;
+use crate::serve::ServeOptions;
+use crate::syntax::{Address, Text};
 
 #[derive(Args)]
 pub struct Serve {
@@ -27,7 +28,7 @@ pub struct Serve {
     #[arg(long, value_name = "ADDRESS")]
     listen: Option<Address>,
     #[command(flatten)]
-    pub manner: Manner,
+    pub options: ServeOptions,
     #[command(flatten)]
     engine: NativeSettings,
     #[command(flatten)]

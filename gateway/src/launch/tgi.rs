@@ -9,8 +9,9 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 use toml::Spanned;
 
-use crate::config::{Address, Config, ModelEntry, Text};
+use crate::config::{Config, ModelEntry};
 use crate::drivers::{MAX_STEP_TOKENS, NativeSettings};
+use crate::syntax::{Address, Text};
 
 enum Effect {
     /// Read by name, before there is a config.

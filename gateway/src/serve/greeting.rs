@@ -3,12 +3,11 @@
 use std::net::{Ipv4Addr, SocketAddr};
 
 use roundhouse_api::Task;
+use roundhouse_router::Router;
 use serde_json::json;
 
-use crate::gateway::Gateway;
-
-pub(super) fn greeting(scheme: &str, address: SocketAddr, gateway: &Gateway, open: bool) -> String {
-    let routes = &gateway.router.routes;
+pub(super) fn greeting(scheme: &str, address: SocketAddr, router: &Router, open: bool) -> String {
+    let routes = &router.routes;
     let reachable =
         if address.ip().is_unspecified() { (Ipv4Addr::LOCALHOST, address.port()).into() } else { address };
     let (path, body) = match routes.first_key_value() {

@@ -2,31 +2,31 @@
 
 mod greeting;
 mod reload;
+mod running;
 mod upgrade;
 
 use std::io::Write;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 use clap::Args;
+use roundhouse_server::{Listeners, Scope};
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::sleep;
 
 use self::reload::Reloads;
-use self::upgrade::Heir;
+use self::running::RunningServer;
+use self::upgrade::UpgradeHandoff;
 use crate::config::Config;
+use crate::deployment::Deployment;
 use crate::drivers::DevicesInUse;
-use crate::routing::Router;
-use crate::server::{App, Listeners, Scope};
-use crate::teams::Teams;
 
 /// Nothing waits for a process that has been replaced, so its streams may take long.
 const UPGRADE_DRAIN: Duration = Duration::from_secs(3600);
 
 #[derive(Args, Clone, Copy)]
-pub struct Manner {
+pub struct ServeOptions {
     /// Serve callers from other machines although there are no keys
     #[arg(long)]
     no_auth: bool,
@@ -35,7 +35,7 @@ pub struct Manner {
     no_watch: bool,
 }
 
-pub async fn serve(config: Config, Manner { no_auth, no_watch }: Manner) -> Result<()> {
+pub async fn serve(config: Config, ServeOptions { no_auth, no_watch }: ServeOptions) -> Result<()> {
     let open = config.tenants.is_empty();
     ensure!(open || !no_auth, "--no-auth contradicts the config's tenants");
     ensure!(
@@ -48,18 +48,23 @@ pub async fn serve(config: Config, Manner { no_auth, no_watch }: Manner) -> Resu
     let _ = rlimit::increase_nofile_limit(u64::MAX);
     let mut reloads = Reloads::new(&config, !no_watch)?;
 
-    // An heir loads while the old process serves. Any other listens first: a port in use then fails at
-    // once, and `/health` can say "loading".
-    let heir = Heir::of_this_process();
-    let loaded = match &heir {
-        Some(heir) => Some(Router::load(&config, None, heir.devices_in_use()).await?),
+    // In an upgrade, this process loads while the old one serves. Otherwise it listens first: a port in use
+    // then fails at once, and `/health` can say "loading".
+    let handoff = UpgradeHandoff::of_this_process();
+    let loaded = match &handoff {
+        Some(handoff) => Some(Deployment::load(&config, None, handoff.devices_in_use()).await?),
         None => None,
     };
-    let app = Arc::new(App::new(&config, Teams::open(&config).await?, open && !no_auth)?);
-    loaded.into_iter().try_for_each(|router| app.serve(router, &config))?;
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let server = RunningServer::open(&config, open && !no_auth).await?;
+    let app = &server.app;
+    if let Some(deployment) = loaded {
+        server.apply(deployment, &config)?;
+    }
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     let upgrades = signal(SignalKind::user_defined2())?;
-    let mut listeners = Listeners::new(app.clone(), heir.as_ref().map(Heir::inherit).transpose()?);
+    let mut listeners =
+        Listeners::new(app.clone(), handoff.as_ref().map(UpgradeHandoff::inherit).transpose()?);
     let address = listeners.listen(config.listen.0, Scope::Everything, config.h2c)?;
     if let Some(address) = config.metrics_listen {
         tracing::info!(
@@ -70,44 +75,49 @@ pub async fn serve(config: Config, Manner { no_auth, no_watch }: Manner) -> Resu
     listeners.close_unclaimed();
 
     let run = async {
-        if heir.is_none() {
-            app.serve(Router::load(&config, None, DevicesInUse::Known(Vec::new())).await?, &config)?;
+        if handoff.is_none() {
+            server.apply(Deployment::load(&config, None, DevicesInUse::Known(Vec::new())).await?, &config)?;
         }
         let _ = sd_notify::notify(&[NotifyState::MainPid(std::process::id()), NotifyState::Ready]);
-        heir.iter().try_for_each(Heir::confirm)?;
+        handoff.iter().try_for_each(UpgradeHandoff::confirm)?;
         let scheme = if config.tls.is_some() { "https" } else { "http" };
-        // Nobody may be reading.
-        let _ =
-            writeln!(std::io::stdout(), "{}", greeting::greeting(scheme, address, &*app.gateway()?, open));
-        reloads.follow(&config, &app).await
+        if let Some(deployment) = server.deployment() {
+            // Nobody may be reading.
+            let _ = writeln!(
+                std::io::stdout(),
+                "{}",
+                greeting::greeting(scheme, address, &deployment.router, open)
+            );
+        }
+        reloads.follow(&config, &server).await
     };
-    let patience = tokio::select! {
+    let drain_timeout = tokio::select! {
         failure = run => return failure,
         _ = interrupt.recv() => Duration::ZERO,
-        _ = terminate.recv() => app.resign(),
-        () = upgrade::hand_over_on(upgrades, &listeners, &app) => {
+        _ = terminate.recv() => app.begin_drain(),
+        () = upgrade::hand_over_on(upgrades, &listeners, &server) => {
             listeners.stop(Scope::Metrics);
             UPGRADE_DRAIN
         }
     };
 
     listeners.stop(Scope::Everything);
-    if !patience.is_zero() {
+    if !drain_timeout.is_zero() {
         tracing::info!("stopping once the open requests have ended");
         let hastened = async {
             terminate.recv().await;
-            sleep(app.resign()).await;
+            sleep(app.begin_drain()).await;
         };
         tokio::select! {
             () = app.idle() => {}
-            () = sleep(patience) => tracing::warn!("cutting the requests that are still open"),
+            () = sleep(drain_timeout) => tracing::warn!("cutting the requests that are still open"),
             () = hastened => tracing::warn!("cutting the requests that are still open"),
             _ = interrupt.recv() => {}
         }
     }
     app.cut_requests().await;
     tokio::select! {
-        (closed, ()) = async { tokio::join!(app.teams.close(), app.shared.traces.flush()) } => closed,
+        closed = app.close() => closed,
         _ = interrupt.recv() => Err(anyhow!("stopped before the last usage was written")),
     }
 }

@@ -4,15 +4,15 @@ use std::future::pending;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::block_in_place;
 use tokio::time::sleep;
 
+use super::running::RunningServer;
 use crate::config::Config;
+use crate::deployment::Deployment;
 use crate::drivers::DevicesInUse;
-use crate::routing::Router;
-use crate::server::App;
 
 /// Contents are compared, since Kubernetes replaces a file by moving a link above it.
 const LOOK_EVERY: Duration = Duration::from_secs(1);
@@ -27,6 +27,7 @@ const TAKE_A_RESTART: [&str; 8] = [
     "traces",
 ];
 
+/// Watches for SIGHUP and for changes to the config's files.
 pub(super) struct Reloads {
     /// Without a file to read again, SIGHUP ends the process as it does any other.
     hangups: Option<Signal>,
@@ -43,7 +44,7 @@ impl Reloads {
     }
 
     /// `first` is the config that the process began with. This never returns.
-    pub(super) async fn follow(&mut self, first: &Config, app: &App) -> Result<()> {
+    pub(super) async fn follow(&mut self, first: &Config, server: &RunningServer) -> Result<()> {
         let (Some(hangups), Some(path)) = (&mut self.hangups, &first.file) else { return pending().await };
         loop {
             tokio::select! {
@@ -51,8 +52,8 @@ impl Reloads {
                 () = change(&self.files, self.read), if self.watches => {}
             }
             self.read = contents(&self.files);
-            let outcome = reload(path, first, app).await;
-            app.teams.count_reload(outcome.is_ok());
+            let outcome = reload(path, first, server).await;
+            server.app.count_reload(outcome.is_ok());
             match outcome {
                 Ok(config) => {
                     tracing::info!("reloaded the config");
@@ -88,18 +89,18 @@ async fn change(files: &[PathBuf], read: blake3::Hash) {
     }
 }
 
-async fn reload(path: &Path, first: &Config, app: &App) -> Result<Config> {
+async fn reload(path: &Path, first: &Config, server: &RunningServer) -> Result<Config> {
     let config = block_in_place(|| Config::read(path))?;
     ensure!(
         config.tenants.is_empty() == first.tenants.is_empty(),
         "adding the first tenant, or removing the last, takes a restart"
     );
     ensure!(config.tls.is_some() == first.tls.is_some(), "adding or removing `tls` takes a restart");
-    app.teams.check_reload(&config)?;
-    let old = app.gateway()?.router.clone();
-    let router = Router::load(&config, Some(&old), DevicesInUse::Known(old.devices())).await?;
+    server.store.check(&config)?;
+    let old = server.deployment().context("the models are loading")?;
+    let deployment = Deployment::load(&config, Some(&old), DevicesInUse::Known(old.devices())).await?;
     drop(old);
-    block_in_place(|| app.serve(router, &config))?;
+    block_in_place(|| server.apply(deployment, &config))?;
     for key in TAKE_A_RESTART.into_iter().filter(|key| first.written.get(*key) != config.written.get(*key)) {
         tracing::warn!("the change to `{key}` takes a restart");
     }

@@ -7,14 +7,15 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use pingora_core::server::Fds;
+use roundhouse_server::Listeners;
 use tokio::signal::unix::Signal;
 use tokio::task::block_in_place;
 use tokio::time::sleep;
 
+use super::running::RunningServer;
 use crate::drivers::DevicesInUse;
-use crate::server::{App, Listeners};
 
-/// Names a private folder. The heir makes the first of these files in it when it can take the sockets, and
+/// Names a private folder. The new process makes the first of these files in it when it can take the sockets, and
 /// the second when it serves on them. Every later version has to keep to this.
 const FOLDER: &str = "ROUNDHOUSE_UPGRADE_FOLDER";
 const SOCKET: &str = "socket";
@@ -23,10 +24,10 @@ const SERVING: &str = "serving";
 /// is still loading them.
 const DEVICES: &str = "devices.json";
 
-/// This process, if it was started to replace another.
-pub(super) struct Heir(PathBuf);
+/// The folder through which this process takes over from the one that started it.
+pub(super) struct UpgradeHandoff(PathBuf);
 
-impl Heir {
+impl UpgradeHandoff {
     pub(super) fn of_this_process() -> Option<Self> {
         std::env::var_os(FOLDER).map(|folder| Self(folder.into()))
     }
@@ -51,21 +52,21 @@ impl Heir {
 }
 
 /// Returns once another process serves in our place.
-pub(super) async fn hand_over_on(mut signals: Signal, listeners: &Listeners, app: &App) {
+pub(super) async fn hand_over_on(mut signals: Signal, listeners: &Listeners, server: &RunningServer) {
     loop {
         signals.recv().await;
-        match hand_over(listeners.sockets(), app).await {
+        match hand_over(listeners.sockets(), server).await {
             Ok(pid) => return tracing::info!(pid, "the new process has taken over"),
             Err(error) => tracing::error!("nothing was upgraded: {error:#}"),
         }
     }
 }
 
-async fn hand_over(sockets: &Fds, app: &App) -> Result<u32> {
+async fn hand_over(sockets: &Fds, server: &RunningServer) -> Result<u32> {
     // Pingora lets anybody connect to its socket.
     let folder = tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o700)).tempdir()?;
-    if let Ok(gateway) = app.gateway() {
-        let devices = serde_json::to_vec(&gateway.router.devices())?;
+    if let Some(deployment) = server.deployment() {
+        let devices = serde_json::to_vec(&deployment.devices())?;
         std::fs::write(folder.path().join(DEVICES), devices).context("cannot list the devices in use")?;
     }
     let mut words = std::env::args_os();
@@ -73,21 +74,22 @@ async fn hand_over(sockets: &Fds, app: &App) -> Result<u32> {
     let child =
         command.args(words).env(FOLDER, folder.path()).spawn().context("cannot start the new binary")?;
     tracing::info!(pid = child.id(), "upgrading, once the new process has loaded");
-    let mut candidate = Candidate { child, has_taken_over: false };
+    let mut successor = Successor { child, has_taken_over: false };
     let socket = folder.path().join(SOCKET);
-    candidate.makes(&socket).await?;
+    successor.makes(&socket).await?;
     block_in_place(|| sockets.send_to_sock(&*socket.display().to_string()))?;
-    candidate.makes(&folder.path().join(SERVING)).await?;
-    candidate.has_taken_over = true;
-    Ok(candidate.child.id())
+    successor.makes(&folder.path().join(SERVING)).await?;
+    successor.has_taken_over = true;
+    Ok(successor.child.id())
 }
 
-struct Candidate {
+/// The new process of an upgrade. It is killed if this is dropped before it has taken over.
+struct Successor {
     child: Child,
     has_taken_over: bool,
 }
 
-impl Candidate {
+impl Successor {
     async fn makes(&mut self, file: &Path) -> Result<()> {
         while !file.exists() {
             if let Some(status) = self.child.try_wait()? {
@@ -99,7 +101,7 @@ impl Candidate {
     }
 }
 
-impl Drop for Candidate {
+impl Drop for Successor {
     fn drop(&mut self) {
         if !self.has_taken_over {
             let _ = (self.child.kill(), self.child.wait());

@@ -27,7 +27,7 @@ impl Period {
 }
 
 /// One of a tenant's budgets, in one period.
-pub(super) struct Line {
+pub(super) struct BudgetLimit {
     pub(super) setting: &'static str,
     pub(super) period: Period,
     pub(super) name: Arc<str>,
@@ -35,17 +35,17 @@ pub(super) struct Line {
     is_money: bool,
 }
 
-impl Line {
+impl BudgetLimit {
     pub(super) fn all(tenant: &str, budget: &Budget, day: Day) -> Vec<Self> {
         let (day, month) = (Period::Day(day), Period::Month(day.first_of_month()));
         let tokens = |limit: Option<u64>| limit.map(|limit| limit.min(i64::MAX as u64) as i64);
-        let lines = [
+        let budgets = [
             ("tokens_per_month", month, tokens(budget.tokens_per_month), false),
             ("cost_per_month", month, budget.cost_per_month.map(|limit| limit.0), true),
             ("tokens_per_day", day, tokens(budget.tokens_per_day), false),
             ("cost_per_day", day, budget.cost_per_day.map(|limit| limit.0), true),
         ];
-        Vec::from_iter(lines.into_iter().filter_map(|(setting, period, limit, is_money)| {
+        Vec::from_iter(budgets.into_iter().filter_map(|(setting, period, limit, is_money)| {
             let name = |_| format!("{setting}:{}:{tenant}", period.days().0).into();
             Some(Self { setting, period, name: limit.map(name)?, limit: limit?, is_money })
         }))
@@ -85,8 +85,14 @@ impl Accounts {
         Self { store, on_outage, books: Mutex::default() }
     }
 
-    /// Adds `more`, and returns a counter for each line that tells the store the new total.
-    pub(super) fn book(&self, tenant: &Arc<str>, day: Day, more: Spending, lines: &[Line]) -> Vec<Counter> {
+    /// Adds `more`, and returns a counter for each budget_limit that tells the store the new total.
+    pub(super) fn book(
+        &self,
+        tenant: &Arc<str>,
+        day: Day,
+        more: Spending,
+        budgets: &[BudgetLimit],
+    ) -> Vec<Counter> {
         let periods = [Period::Day(day), Period::Month(day.first_of_month())];
         let mut books = locked(&self.books);
         if books.today < Some(day) {
@@ -102,43 +108,46 @@ impl Accounts {
             *spent
         });
         drop(books);
-        let counter = |line: &Line| {
-            let (spent, days) = if line.period == periods[0] { (daily, 1) } else { (monthly, 31) };
+        let counter = |budget_limit: &BudgetLimit| {
+            let (spent, days) = if budget_limit.period == periods[0] { (daily, 1) } else { (monthly, 31) };
             Counter {
-                name: line.name.clone(),
-                limit: line.limit,
+                name: budget_limit.name.clone(),
+                limit: budget_limit.limit,
                 life: (days + GRACE_DAYS as u32) * 86_400,
-                own: Some(Own { spent: line.of(spent), version }),
+                own: Some(Own { spent: budget_limit.of(spent), version }),
                 ..Counter::default()
             }
         };
-        lines.iter().map(counter).collect()
+        budgets.iter().map(counter).collect()
     }
 
-    /// Adds the ledger's figures to a claim on `lines`.
+    /// Adds the ledger's figures to a claim on `budgets`.
     pub(super) async fn seed(
         &self,
         tenant: &str,
         day: Day,
-        lines: &[Line],
+        budgets: &[BudgetLimit],
         claim: &mut Claim,
     ) -> Result<(), Error> {
         claim.unseeded = true;
         let Some(others) = self.store.spent_by_others(tenant, day).await else {
             return self.on_outage.tolerate("usage");
         };
-        for (line, counter) in lines.iter().zip(&mut claim.counters) {
+        for (budget_limit, counter) in budgets.iter().zip(&mut claim.counters) {
             let seed = others.iter().map(|(process, daily, monthly)| {
-                (process.clone(), line.of(if let Period::Day(_) = line.period { *daily } else { *monthly }))
+                (
+                    process.clone(),
+                    budget_limit.of(if let Period::Day(_) = budget_limit.period { *daily } else { *monthly }),
+                )
             });
             counter.seed = Some(seed.filter(|(_, spent)| *spent > 0).collect());
         }
         Ok(())
     }
 
-    pub(super) fn report_spent(&self, tenant: &str, line: &Line) {
-        if locked(&self.books).reported.insert(line.name.clone()) {
-            tracing::warn!(tenant, "the budget `{}` has run out", line.setting);
+    pub(super) fn report_spent(&self, tenant: &str, budget_limit: &BudgetLimit) {
+        if locked(&self.books).reported.insert(budget_limit.name.clone()) {
+            tracing::warn!(tenant, "the budget `{}` has run out", budget_limit.setting);
         }
     }
 }

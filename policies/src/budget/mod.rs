@@ -4,61 +4,42 @@
 //! that was not reserved, and a huge `max_tokens` holds no more than a small one.
 
 mod accounts;
-mod draw;
+mod permit;
 
 use std::sync::Arc;
 
-use roundhouse_api::{Error, Event, Request};
+use async_trait::async_trait;
+use roundhouse_api::{Error, Request, RequestContext};
 
 use self::accounts::Accounts;
-use self::draw::Draw;
-use crate::{Flow, Limits, OnOutage, Permit, Policy, Rulebook, Store};
+use self::permit::BudgetPermit;
+use crate::{Day, Limits, OnOutage, Permit, Policy, SharedRules, Store, calendar};
 
+/// The policy that keeps each tenant's tokens and cost within its daily and monthly budgets.
 pub struct Budgets {
-    rules: Rulebook,
+    rules: SharedRules,
     limits: Arc<Limits>,
     accounts: Arc<Accounts>,
 }
 
 impl Budgets {
-    pub fn new(rules: Rulebook, limits: Arc<Limits>, store: Arc<Store>, on_outage: OnOutage) -> Self {
+    pub fn new(rules: SharedRules, limits: Arc<Limits>, store: Arc<Store>, on_outage: OnOutage) -> Self {
         Self { rules, limits, accounts: Arc::new(Accounts::new(store, on_outage)) }
     }
 }
 
+#[async_trait]
 impl Policy for Budgets {
-    type Permit = Tab;
-
     /// A tenant without a budget is counted too, since a reload may give it one.
-    async fn admit(&self, request: &mut Request) -> Result<Option<Tab>, Error> {
+    async fn admit(
+        &self,
+        request: &mut Request,
+        context: &mut RequestContext,
+    ) -> Result<Option<Box<dyn Permit>>, Error> {
         let rules = self.rules.current();
-        let (tenant, price) = (rules.tenant(&request.caller)?, rules.price(&request.model));
-        let draw = Arc::new(Draw::new(&tenant, price, request, self.accounts.clone(), &self.limits));
-        request.allowance = Some(draw.clone());
-        Ok(Some(Tab(Some(draw))))
-    }
-}
-
-/// `None` once it is settled.
-pub struct Tab(Option<Arc<Draw>>);
-
-impl Permit for Tab {
-    async fn observe(&mut self, event: &Event) -> Result<Flow, Error> {
-        match &self.0 {
-            Some(draw) => draw.spend(event).await,
-            None => Ok(Flow::Cut),
-        }
-    }
-
-    async fn end(mut self, _: Option<&Error>) {
-        if let Some(released) = self.0.take().and_then(|draw| draw.settle()) {
-            released.await;
-        }
-    }
-}
-
-impl Drop for Tab {
-    fn drop(&mut self) {
-        self.0.take().map(|draw| draw.settle());
+        let tenant = rules.tenant(&request.caller)?;
+        let price = rules.price(&request.model);
+        let day = Day::of(*context.began.get_or_insert_with(calendar::now));
+        Ok(Some(Box::new(BudgetPermit::new(&tenant, price, day, self.accounts.clone(), &self.limits))))
     }
 }

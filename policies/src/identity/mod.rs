@@ -1,4 +1,4 @@
-//! From a key to a caller. This runs before the body is read, so it is a lookup and not a layer.
+//! From a key to a caller. This runs before the body is read, so it is a lookup and not a [`crate::Policy`].
 
 mod oidc;
 mod stored;
@@ -10,18 +10,20 @@ use roundhouse_api::{Caller, Error, ErrorKind};
 use self::oidc::Oidc;
 pub use self::oidc::OidcSettings;
 use self::stored::StoredKeys;
+use crate::digest::digest;
 use crate::store::StoredKey;
-use crate::{OnOutage, Rulebook, Store};
+use crate::{OnOutage, SharedRules, Store};
 
+/// Finds the caller that a key stands for: one of the config, a stored one, or an OIDC token.
 pub struct Identity {
-    rules: Rulebook,
+    rules: SharedRules,
     stored: Arc<StoredKeys>,
     oidc: Oidc,
 }
 
 impl Identity {
     /// Reads the stored keys, and keeps up with them from then on.
-    pub async fn open(rules: Rulebook, store: Arc<Store>, on_outage: OnOutage) -> anyhow::Result<Self> {
+    pub async fn open(rules: SharedRules, store: Arc<Store>, on_outage: OnOutage) -> anyhow::Result<Self> {
         Ok(Self { rules, stored: StoredKeys::open(store, on_outage).await?, oidc: Oidc::default() })
     }
 
@@ -62,10 +64,6 @@ impl Identity {
     pub async fn refresh(&self) {
         drop(self.stored.refresh().await);
     }
-}
-
-pub(crate) fn digest(key: &str) -> blake3::Hash {
-    blake3::hash(key.as_bytes())
 }
 
 fn unauthorized(key: Option<&str>, wanted: &str) -> Error {

@@ -13,7 +13,7 @@ use url::Url;
 
 use super::refused;
 use crate::locked;
-use crate::rules::Edition;
+use crate::rules::RulesSnapshot;
 use crate::store::is_loopback;
 
 /// The keys are fetched again when they are this old, or when a token names another; but not more
@@ -67,7 +67,7 @@ impl Oidc {
         &self,
         token: &str,
         settings: &OidcSettings,
-        rules: &Edition,
+        rules: &RulesSnapshot,
     ) -> Result<Caller, Error> {
         let flawed = |flaw: &str| refused(format!("the token was not accepted: {flaw}"));
         let header = jsonwebtoken::decode_header(token).ok().filter(|_| token.len() <= MAX_TOKEN_BYTES);

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use roundhouse_api::{Caller, Error};
 
 use super::refused;
-use crate::rules::Edition;
+use crate::rules::RulesSnapshot;
 use crate::store::{StoredKey, outage};
 use crate::{OnOutage, Store, calendar, locked};
 
@@ -34,7 +34,7 @@ impl StoredKeys {
     pub(super) async fn caller(
         &self,
         digest: blake3::Hash,
-        rules: &Edition,
+        rules: &RulesSnapshot,
     ) -> Result<Option<Caller>, Error> {
         if !locked(&self.keys).contains_key(&digest) {
             // It may have been made a moment ago, by another process.

@@ -6,14 +6,15 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
+use async_trait::async_trait;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
-use roundhouse_api::{Error, Event, Reply, Request};
+use roundhouse_api::{Error, Event, Reply, Request, RequestContext, Usage};
 
 use crate::meter::{CANCELLED, outcome};
 use crate::store::{Batch, Record, Totals, TotalsKey};
-use crate::{Day, Flow, OnOutage, Permit, Policy, Price, Rulebook, Store, calendar, locked};
+use crate::{Day, OnOutage, Permit, Policy, Price, SharedRules, Store, calendar, locked};
 
 /// Records that may wait for the store. Beyond that, a request is added to the totals alone.
 pub(crate) const MAX_WAITING: usize = if cfg!(test) { 6000 } else { 200_000 };
@@ -21,8 +22,9 @@ const MAX_END_USER_CHARACTERS: usize = 256;
 /// The outcome of a request that is open, or was when its replica died.
 const UNFINISHED: &str = "unfinished";
 
+/// The policy that records what each request used, and what that cost.
 pub struct Ledger {
-    rules: Rulebook,
+    rules: SharedRules,
     store: Arc<Store>,
     on_outage: OnOutage,
     pending: Arc<Mutex<Pending>>,
@@ -30,9 +32,10 @@ pub struct Ledger {
     batch: tokio::sync::Mutex<Batch>,
 }
 
+/// The records and totals that have not been written to the store.
 #[derive(Default)]
 struct Pending {
-    open: foldhash::HashMap<u64, Arc<Mutex<Line>>>,
+    open: foldhash::HashMap<u64, Arc<Mutex<OpenRecord>>>,
     opened: u64,
     ended: VecDeque<Record>,
     totals: BTreeMap<TotalsKey, Totals>,
@@ -40,7 +43,9 @@ struct Pending {
     dropped: Counter,
 }
 
-struct Line {
+/// The record of a running request. The writer reads it too, so that a long reply's usage is stored as it
+/// grows.
+struct OpenRecord {
     record: Record,
     price: Price,
     began: Instant,
@@ -50,7 +55,12 @@ struct Line {
 
 impl Ledger {
     /// Starts writing. Records are deleted once they are over `retention_days` old.
-    pub fn open(rules: Rulebook, store: Arc<Store>, on_outage: OnOutage, retention_days: u32) -> Arc<Self> {
+    pub fn open(
+        rules: SharedRules,
+        store: Arc<Store>,
+        on_outage: OnOutage,
+        retention_days: u32,
+    ) -> Arc<Self> {
         let ledger =
             Arc::new(Self { rules, store, on_outage, pending: Arc::default(), batch: Default::default() });
         tokio::spawn(writer::keep_writing(Arc::downgrade(&ledger), retention_days));
@@ -64,12 +74,15 @@ impl Ledger {
     }
 }
 
+#[async_trait]
 impl Policy for Ledger {
-    type Permit = Entry;
-
-    async fn admit(&self, request: &mut Request) -> Result<Option<Entry>, Error> {
+    async fn admit(
+        &self,
+        request: &mut Request,
+        context: &mut RequestContext,
+    ) -> Result<Option<Box<dyn Permit>>, Error> {
         let record = Record {
-            time: *request.began.get_or_insert_with(calendar::now),
+            time: *context.began.get_or_insert_with(calendar::now),
             id: request.id.clone(),
             tenant: request.caller.tenant.clone(),
             key: request.caller.key.clone(),
@@ -82,25 +95,34 @@ impl Policy for Ledger {
             ..Record::default()
         };
         let price = self.rules.current().price(&request.model);
-        let line =
-            Arc::new(Mutex::new(Line { record, price, began: Instant::now(), added: Totals::default() }));
+        let open_record = Arc::new(Mutex::new(OpenRecord {
+            record,
+            price,
+            began: Instant::now(),
+            added: Totals::default(),
+        }));
         let mut pending = locked(&self.pending);
         if !self.store.is_up() || pending.ended.len() >= MAX_WAITING {
             self.on_outage.tolerate("keys and usage")?;
         }
         pending.opened += 1;
         let number = pending.opened;
-        pending.open.insert(number, line.clone());
-        Ok(Some(Entry { pending: self.pending.clone(), number, line, outcome: CANCELLED }))
+        pending.open.insert(number, open_record.clone());
+        Ok(Some(Box::new(LedgerPermit {
+            pending: self.pending.clone(),
+            number,
+            open_record,
+            outcome: CANCELLED,
+        })))
     }
 }
 
-impl Line {
+impl OpenRecord {
     /// Brings the record up to date, and adds what is new in it to `totals`.
     fn post(&mut self, totals: &mut BTreeMap<TotalsKey, Totals>) {
         let record = &mut self.record;
-        (record.cost, record.duration_ms) =
-            (self.price.of(record.usage), self.began.elapsed().as_millis() as i64);
+        record.cost = self.price.of(record.usage);
+        record.duration_ms = self.began.elapsed().as_millis() as i64;
         let mut place =
             (Day::of(record.time), record.tenant.clone(), record.key.clone(), record.model.clone());
         // Tokens' subjects make keys without end; tenants and models are in the config.
@@ -112,41 +134,45 @@ impl Line {
     }
 }
 
-pub struct Entry {
+/// Closes a request's record when it is dropped.
+struct LedgerPermit {
     pending: Arc<Mutex<Pending>>,
     number: u64,
-    line: Arc<Mutex<Line>>,
+    open_record: Arc<Mutex<OpenRecord>>,
     outcome: &'static str,
 }
 
-impl Permit for Entry {
+#[async_trait]
+impl Permit for LedgerPermit {
     fn accepted(&mut self, reply: &Reply) {
-        locked(&self.line).record.backend = Some(reply.backend.clone());
+        locked(&self.open_record).record.backend = Some(reply.backend.clone());
     }
 
-    async fn observe(&mut self, event: &Event) -> Result<Flow, Error> {
-        let Line { record, began, .. } = &mut *locked(&self.line);
-        record.usage.count(event);
+    fn observe(&mut self, _: &Event, usage: Usage) {
+        let OpenRecord { record, began, .. } = &mut *locked(&self.open_record);
+        record.usage = usage;
         if record.usage.output_tokens > 0 {
             record.first_token_ms.get_or_insert_with(|| began.elapsed().as_millis() as i64);
         }
-        Ok(Flow::Pass)
     }
 
-    async fn end(mut self, error: Option<&Error>) {
+    async fn end(&mut self, error: Option<&Error>) {
         self.outcome = outcome(error);
     }
 }
 
-impl Drop for Entry {
+impl Drop for LedgerPermit {
     fn drop(&mut self) {
-        let (mut pending, mut line) = (locked(&self.pending), locked(&self.line));
+        let mut pending = locked(&self.pending);
+        let mut open_record = locked(&self.open_record);
         pending.open.remove(&self.number);
-        line.post(&mut pending.totals);
+        open_record.post(&mut pending.totals);
         if pending.ended.len() < MAX_WAITING {
-            pending.ended.push_back(Record { outcome: self.outcome, ..std::mem::take(&mut line.record) });
+            pending
+                .ended
+                .push_back(Record { outcome: self.outcome, ..std::mem::take(&mut open_record.record) });
             pending.waiting.inc();
-        } else if pending.dropped.inc() % MAX_WAITING as u64 == 0 {
+        } else if pending.dropped.inc().is_multiple_of(MAX_WAITING as u64) {
             tracing::warn!(
                 "{MAX_WAITING} records wait for the store; further requests go only into the totals"
             );

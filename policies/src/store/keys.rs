@@ -11,23 +11,23 @@ use jiff::{Span, Timestamp};
 use roundhouse_api::{Error, ErrorKind, Rates};
 
 use super::sql::{Lane, Row, Statement};
-use super::{Cell, Kind, Store, Table, random_hex, unavailable};
+use super::{Cell, ColumnType, Store, Table, random_hex, unavailable};
 use crate::calendar::now;
-use crate::identity::digest;
+use crate::digest::digest;
 
 const MAX_NAME_BYTES: usize = 256;
 const PAGE: usize = 2000;
 const NEXT_REVISION: &str = "UPDATE roundhouse_schema SET key_revision = key_revision + 1";
-const COLUMNS: [(&str, Kind); 9] = [
-    ("id", Kind::Text),
-    ("tenant", Kind::Text),
-    ("name", Kind::Text),
-    ("created", Kind::Time),
-    ("expires", Kind::Time),
-    ("revoked", Kind::Time),
-    ("requests_per_minute", Kind::Count),
-    ("tokens_per_minute", Kind::Count),
-    ("max_concurrent", Kind::Count),
+const COLUMNS: [(&str, ColumnType); 9] = [
+    ("id", ColumnType::Text),
+    ("tenant", ColumnType::Text),
+    ("name", ColumnType::Text),
+    ("created", ColumnType::Time),
+    ("expires", ColumnType::Time),
+    ("revoked", ColumnType::Time),
+    ("requests_per_minute", ColumnType::Count),
+    ("tokens_per_minute", ColumnType::Count),
+    ("max_concurrent", ColumnType::Count),
 ];
 
 #[derive(Default)]
@@ -76,7 +76,10 @@ impl Store {
         let with = |last: &str| [&row[..], &[last.into()]].concat();
         let insert = Statement::once(&insert, with(&digest(&secret).to_hex()));
         self.transact(vec![Statement::once(NEXT_REVISION, vec![]), insert]).await.map_err(unavailable)?;
-        Ok(Table { columns: [&COLUMNS[..], &[("key", Kind::Text)]].concat(), rows: vec![with(&secret)] })
+        Ok(Table {
+            columns: [&COLUMNS[..], &[("key", ColumnType::Text)]].concat(),
+            rows: vec![with(&secret)],
+        })
     }
 
     /// The key's row. Revoking it again changes nothing.

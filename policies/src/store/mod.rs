@@ -28,8 +28,8 @@ pub(crate) use self::batch::{Batch, Record, Spending, Totals, TotalsKey};
 pub use self::keys::NewKey;
 pub(crate) use self::keys::StoredKey;
 use self::postgres::Postgres;
-pub use self::reports::{Dimension, Selection};
-pub use self::sql::{Cell, Kind, Table};
+pub use self::reports::{Dimension, UsageFilter};
+pub use self::sql::{Cell, ColumnType, Table};
 use self::sql::{Lane, Row, Sql, Statement};
 use self::sqlite::Sqlite;
 

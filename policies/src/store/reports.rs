@@ -5,33 +5,33 @@ use std::str::FromStr;
 use roundhouse_api::{Error, ErrorKind};
 
 use super::sql::{Lane, Row};
-use super::{Cell, Kind, Store, Table, unavailable};
+use super::{Cell, ColumnType, Store, Table, unavailable};
 use crate::Day;
 
 const MAX_ROWS: usize = 500_000;
 const MAX_DAYS: i64 = 3660;
-const SUMS: [(&str, Kind); 5] = [
-    ("requests", Kind::Count),
-    ("prompt_tokens", Kind::Count),
-    ("cached_tokens", Kind::Count),
-    ("output_tokens", Kind::Count),
-    ("cost", Kind::Money),
+const SUMS: [(&str, ColumnType); 5] = [
+    ("requests", ColumnType::Count),
+    ("prompt_tokens", ColumnType::Count),
+    ("cached_tokens", ColumnType::Count),
+    ("output_tokens", ColumnType::Count),
+    ("cost", ColumnType::Money),
 ];
-const RECORD: [(&str, Kind); 14] = [
-    ("time", Kind::Time),
-    ("request_id", Kind::Text),
-    ("tenant", Kind::Text),
-    ("key", Kind::Text),
-    ("end_user", Kind::Text),
-    ("model", Kind::Text),
-    ("backend", Kind::Text),
+const RECORD: [(&str, ColumnType); 14] = [
+    ("time", ColumnType::Time),
+    ("request_id", ColumnType::Text),
+    ("tenant", ColumnType::Text),
+    ("key", ColumnType::Text),
+    ("end_user", ColumnType::Text),
+    ("model", ColumnType::Text),
+    ("backend", ColumnType::Text),
     SUMS[1],
     SUMS[2],
     SUMS[3],
     SUMS[4],
-    ("first_token_ms", Kind::Count),
-    ("duration_ms", Kind::Count),
-    ("outcome", Kind::Text),
+    ("first_token_ms", ColumnType::Count),
+    ("duration_ms", ColumnType::Count),
+    ("outcome", ColumnType::Text),
 ];
 
 /// Totals are kept four times over, so that a report reads no finer rows than it shows.
@@ -63,12 +63,12 @@ pub enum Dimension {
 }
 
 impl Dimension {
-    fn column(self) -> (&'static str, Kind) {
+    fn column(self) -> (&'static str, ColumnType) {
         match self {
-            Self::Day => ("day", Kind::Day),
-            Self::Tenant => ("tenant", Kind::Text),
-            Self::Key => ("key", Kind::Text),
-            Self::Model => ("model", Kind::Text),
+            Self::Day => ("day", ColumnType::Day),
+            Self::Tenant => ("tenant", ColumnType::Text),
+            Self::Key => ("key", ColumnType::Text),
+            Self::Model => ("model", ColumnType::Text),
         }
     }
 }
@@ -84,13 +84,13 @@ impl FromStr for Dimension {
 }
 
 /// Both days are included.
-pub struct Selection {
+pub struct UsageFilter {
     pub from: Day,
     pub to: Day,
     pub tenant: Option<String>,
 }
 
-impl Selection {
+impl UsageFilter {
     /// The condition on the tenant, and its value.
     fn filter(&self) -> Result<(&'static str, Row), Error> {
         if !(0..MAX_DAYS).contains(&(self.to.0 - self.from.0)) {
@@ -116,7 +116,7 @@ impl Selection {
 
 impl Store {
     /// Sums, sorted by `by`. A stored key's id is followed by its name.
-    pub async fn usage(&self, selection: &Selection, by: &[Dimension]) -> Result<Table, Error> {
+    pub async fn usage(&self, selection: &UsageFilter, by: &[Dimension]) -> Result<Table, Error> {
         let (filter, values) = selection.filter()?;
         let mut columns = Vec::new();
         for column in by.iter().map(|dimension| dimension.column()) {
@@ -148,7 +148,7 @@ impl Store {
         if let Some(key) = groups.iter().position(|name| *name == "key") {
             let mut names = Vec::from_iter(columns.iter().map(|(name, _)| format!("sums.{name}")));
             names.insert(key + 1, "stored.name".into());
-            columns.insert(key + 1, ("key_name", Kind::Text));
+            columns.insert(key + 1, ("key_name", ColumnType::Text));
             let names = names.join(", ");
             sql = format!(
                 "SELECT {names} FROM ({sql}) AS sums LEFT JOIN roundhouse_keys AS stored ON stored.id = sums.key"
@@ -167,7 +167,7 @@ impl Store {
     }
 
     /// The latest records, newest first.
-    pub async fn requests(&self, selection: &Selection, limit: usize) -> Result<Table, Error> {
+    pub async fn requests(&self, selection: &UsageFilter, limit: usize) -> Result<Table, Error> {
         let (filter, values) = selection.filter()?;
         if !(1..=MAX_ROWS).contains(&limit) {
             return Err(Error::invalid("limit", format!("must be from 1 to {MAX_ROWS}")));

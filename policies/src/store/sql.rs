@@ -95,13 +95,13 @@ impl<T: Into<Cell>> From<Option<T>> for Cell {
 
 /// What a store reports.
 pub struct Table {
-    pub columns: Vec<(&'static str, Kind)>,
+    pub columns: Vec<(&'static str, ColumnType)>,
     pub rows: Vec<Vec<Cell>>,
 }
 
 /// What a column's integers mean.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Kind {
+pub enum ColumnType {
     Text,
     Count,
     Money,

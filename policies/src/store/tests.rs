@@ -4,7 +4,7 @@ use roundhouse_api::Usage;
 
 use super::*;
 use crate::tests::{Stores, lately, on_every_store, servers};
-use crate::{Day, Identity, Rulebook, Rules, Tenant};
+use crate::{Day, Identity, Rules, SharedRules, Tenant};
 
 on_every_store!(
     a_key_works_from_its_making_until_it_expires_or_is_revoked,
@@ -28,13 +28,13 @@ fn record(day: Day, output_tokens: usize) -> Record {
     Record { time: day.start(), id: fastrand::u64(..).to_string(), usage, ..Record::default() }
 }
 
-async fn output(store: &Store, selection: &Selection) -> i64 {
+async fn output(store: &Store, selection: &UsageFilter) -> i64 {
     store.usage(selection, &[]).await.unwrap().rows[0][3].integer().unwrap()
 }
 
 async fn a_key_works_from_its_making_until_it_expires_or_is_revoked(stores: Stores) {
     let (store, tenants) = (stores.open().await, vec![Tenant { name: "a".into(), ..Tenant::default() }]);
-    let rules = Rulebook::new(Rules { tenants, ..Rules::default() });
+    let rules = SharedRules::new(Rules { tenants, ..Rules::default() });
     let identity = Identity::open(rules, store.clone(), OnOutage::Refuse).await.unwrap();
     let make = async |tenant: &str, expires: Option<&str>| {
         let key = NewKey {
@@ -100,7 +100,7 @@ async fn any_report_equals_the_sum_of_its_records(stores: Stores) {
         rng.shuffle(&mut by);
         let (by, from) = (&by[..rng.usize(1..=4)], Day(start + rng.i64(-5..60)));
         let tenant = rng.choice(names).filter(|_| rng.bool()).map(str::to_owned);
-        let selection = Selection { from, to: Day(from.0 + rng.i64(0..90)), tenant: tenant.clone() };
+        let selection = UsageFilter { from, to: Day(from.0 + rng.i64(0..90)), tenant: tenant.clone() };
         let mut expected = BTreeMap::<Vec<Cell>, i64>::new();
         let is_in = |record: &&Record| {
             (from..=selection.to).contains(&Day::of(record.time))
@@ -126,7 +126,7 @@ async fn totals_outlive_records(stores: Stores) {
     let (store, today) = (stores.open().await, Day::today());
     store.write(&batch(1, [100, 91, 90, 0].map(|age| record(Day(today.0 - age), 1)).into())).await.unwrap();
     while store.prune(Day(today.0 - 90)).await.unwrap() {}
-    let all = Selection { from: Day(today.0 - 200), to: today, tenant: None };
+    let all = UsageFilter { from: Day(today.0 - 200), to: today, tenant: None };
     assert_eq!((output(&store, &all).await, store.requests(&all, 9).await.unwrap().rows.len()), (4, 2));
 }
 

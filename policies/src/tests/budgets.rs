@@ -37,7 +37,7 @@ async fn random_crowds_never_overspend_and_leave_nothing_held(stores: Stores) {
             let request =
                 Request { n: rng.usize(1..4), stop, ..request(rng.usize(1..80), rng.usize(0..150)) };
             let patience = if rng.bool() { rng.usize(0..100) } else { usize::MAX };
-            async move { Some(replica.open(request).await.ok()?.events.take(patience).count().await) }
+            async move { Some(replica.open(request).await.ok()?.take(patience).count().await) }
         });
         join_all(crowd).await;
         replica.limits.settled().await;
@@ -90,10 +90,9 @@ async fn refuse_wants_the_whole_reply_covered_and_warn_stops_nothing(stores: Sto
 
     replica.rules.replace(rules(ending(OnBudgetEnd::Warn)));
     for warning in [None, Some("tokens_per_day")] {
-        let request = request(10, 200);
-        let standing = request.standing.clone();
-        assert_eq!(replica.ask(request).await.unwrap().1, [Stop]);
-        assert_eq!(locked(&standing).spent_budget, warning);
+        let mut context = RequestContext::default();
+        assert_eq!(replica.ask_in(request(10, 200), &mut context).await.unwrap().1, [Stop]);
+        assert_eq!(context.limit_status.spent_budget, warning);
     }
 }
 
@@ -101,9 +100,9 @@ async fn a_late_count_replaces_the_estimate(stores: Stores) {
     let replica = Replica::new(&stores, daily(1000)).await;
     let mut reply =
         replica.open(Request { stop: vec!["recounts".into()], ..request(100, 300) }).await.unwrap();
-    (&mut reply.events).take(200).count().await;
+    (&mut reply).take(200).count().await;
     assert_eq!(replica.totals().await[..4], [1, 100, 0, 199]);
-    reply.events.count().await;
+    reply.count().await;
     assert_eq!(replica.totals().await[..4], [1, 3, 0, 2]);
     assert_eq!(replica.rest().await, 995);
 }
@@ -113,7 +112,8 @@ async fn a_day_and_a_month_are_each_renewed(stores: Stores) {
     let replica = Replica::new(&stores, Tenant { budget, ..Tenant::default() }).await;
     for (day, tokens) in [("2128-02-27", 100), ("2128-02-28", 50), ("2128-02-29", 0), ("2128-03-01", 100)] {
         let began = Some(day.parse::<Day>().unwrap().next().start() - 1);
-        let reply = replica.ask(Request { began, ..request(1, 500) }).await;
+        let reply =
+            replica.ask_in(request(1, 500), &mut RequestContext { began, ..RequestContext::default() }).await;
         assert_eq!(reply.map_or(0, |(usage, _)| 1 + usage.output_tokens), tokens, "{day}");
     }
 }

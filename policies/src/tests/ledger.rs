@@ -12,10 +12,10 @@ async fn each_request_has_one_record_however_it_ends(stores: Stores) {
     }
     let (mut left, mut open) =
         (replica.open(named("leaves")).await.unwrap(), replica.open(named("stays")).await.unwrap());
-    (&mut left.events).take(21).count().await;
-    (&mut open.events).take(8).count().await;
+    (&mut left).take(21).count().await;
+    (&mut open).take(8).count().await;
     replica.ledger.flush().await.unwrap();
-    left.events.take(20).count().await;
+    left.take(20).count().await;
 
     assert_eq!(replica.totals().await, [5, 40, 0, 247, 534_000_000]);
     let records = replica.store.requests(&lately(), 100).await.unwrap().rows;
@@ -38,10 +38,10 @@ async fn beyond_the_bound_a_request_is_refused_or_kept_in_the_totals_alone() {
     for (on_outage, counted) in [(OnOutage::Serve, MAX_WAITING + 50), (OnOutage::Refuse, MAX_WAITING)] {
         let stores = Stores::sqlite();
         let store = stores.open().await;
-        let ledger = Ledger::open(Rulebook::new(rules(Tenant::default())), store.clone(), on_outage, 90);
+        let ledger = Ledger::open(SharedRules::new(rules(Tenant::default())), store.clone(), on_outage, 90);
         // Nothing here waits, so the writer has no turn.
         for _ in 0..MAX_WAITING + 50 {
-            drop(ledger.admit(&mut request(1, 1)).await);
+            drop(ledger.admit(&mut request(1, 1), &mut RequestContext::default()).await);
         }
         ledger.flush().await.unwrap();
         assert_eq!(store.usage(&lately(), &[]).await.unwrap().rows[0][0], Cell::Integer(counted as i64));

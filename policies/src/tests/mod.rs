@@ -1,7 +1,8 @@
-//! The layers together, on every store, over a scripted router.
+//! The policies together, on every store, over a scripted router.
 
 mod budgets;
 mod claims;
+mod filters;
 mod ledger;
 mod rates;
 #[allow(dead_code, reason = "the gateway's tests use the rest")]
@@ -10,9 +11,10 @@ pub(crate) mod servers;
 use std::sync::Arc;
 
 use futures::{StreamExt, stream};
-use roundhouse_api::{Caller, Error, ErrorKind, Event, FinishReason, Prompt, Reply, Request, Usage};
-use tower::util::BoxCloneSyncService;
-use tower::{ServiceBuilder, ServiceExt};
+use roundhouse_api::{
+    Caller, Error, ErrorKind, Event, FinishReason, MeteredEvents, Prompt, Reply, Request, RequestContext,
+    RequestSize, Usage,
+};
 
 use crate::*;
 
@@ -74,11 +76,11 @@ const PRICE: Price = Price {
 };
 
 struct Replica {
-    rules: Rulebook,
+    rules: SharedRules,
     store: Arc<Store>,
     limits: Arc<Limits>,
     ledger: Arc<Ledger>,
-    stack: BoxCloneSyncService<Request, Reply, Error>,
+    chain: PolicyChain,
 }
 
 fn rules(tenant: Tenant) -> Rules {
@@ -90,32 +92,37 @@ fn rules(tenant: Tenant) -> Rules {
 impl Replica {
     /// `tenant` is "a"; "b" has no limits.
     async fn new(stores: &Stores, tenant: Tenant) -> Self {
-        let (rules, store, on_outage) = (Rulebook::new(rules(tenant)), stores.open().await, OnOutage::Refuse);
+        let (rules, store, on_outage) =
+            (SharedRules::new(rules(tenant)), stores.open().await, OnOutage::Refuse);
         let limits = Limits::open(&stores.limits, &store, on_outage).await.unwrap();
         let ledger = Ledger::open(rules.clone(), store.clone(), on_outage, 90);
-        let stack = ServiceBuilder::new()
-            .layer(PolicyLayer(ledger.clone()))
-            .layer(PolicyLayer(Arc::new(Rate { rules: rules.clone(), limits: limits.clone() })))
-            .layer(PolicyLayer(Arc::new(Budgets::new(
-                rules.clone(),
-                limits.clone(),
-                store.clone(),
-                on_outage,
-            ))))
-            .service_fn(route);
-        Self { rules, store, limits, ledger, stack: BoxCloneSyncService::new(stack) }
+        let chain = PolicyChain(vec![
+            ledger.clone(),
+            Arc::new(RateLimiter { rules: rules.clone(), limits: limits.clone() }),
+            Arc::new(Budgets::new(rules.clone(), limits.clone(), store.clone(), on_outage)),
+        ]);
+        Self { rules, store, limits, ledger, chain }
     }
 
-    async fn open(&self, request: Request) -> Result<Reply, Error> {
-        self.stack.clone().oneshot(request).await
+    async fn open(&self, request: Request) -> Result<MeteredEvents, Error> {
+        serve(&self.chain, request, &mut RequestContext::default()).await
     }
 
     /// What the caller got, and how each choice finished.
     async fn ask(&self, request: Request) -> Result<(Usage, Vec<FinishReason>), Error> {
-        let (mut events, mut usage, mut reasons) =
-            (self.open(request).await?.events, Usage::default(), Vec::new());
+        self.ask_in(request, &mut RequestContext::default()).await
+    }
+
+    async fn ask_in(
+        &self,
+        request: Request,
+        context: &mut RequestContext,
+    ) -> Result<(Usage, Vec<FinishReason>), Error> {
+        let mut events = serve(&self.chain, request, context).await?;
+        let mut usage = Usage::default();
+        let mut reasons = Vec::new();
         loop {
-            match events.next().await.unwrap()? {
+            match events.next().await.unwrap()?.event {
                 Event::Done => return Ok((usage, reasons)),
                 Event::Finished { reason, .. } => reasons.push(reason),
                 event => usage.count(&event),
@@ -133,8 +140,8 @@ impl Replica {
     }
 }
 
-pub(crate) fn lately() -> Selection {
-    Selection { from: Day(Day::today().0 - 1), to: Day::today(), tenant: None }
+pub(crate) fn lately() -> UsageFilter {
+    UsageFilter { from: Day(Day::today().0 - 1), to: Day::today(), tenant: None }
 }
 
 /// Of "a" to "m", with no limit of its own, for a reply that stops after `output` tokens.
@@ -150,11 +157,30 @@ fn request(prompt: usize, output: usize) -> Request {
     }
 }
 
+async fn serve(
+    chain: &PolicyChain,
+    mut request: Request,
+    context: &mut RequestContext,
+) -> Result<MeteredEvents, Error> {
+    let mut permits = chain.admit(&mut request, context).await?;
+    match route(request, &mut permits, context).await {
+        Ok(reply) => Ok(permits.meter(reply)),
+        Err(error) => {
+            permits.end(Some(&error)).await;
+            Err(error)
+        }
+    }
+}
+
 /// Each choice has `min_tokens` tokens, and `seed` tokens of each prompt are cached. `stop` picks a mishap.
-async fn route(request: Request) -> Result<Reply, Error> {
+async fn route(
+    request: Request,
+    permits: &mut Permits,
+    context: &mut RequestContext,
+) -> Result<Reply, Error> {
     let (prompts, choices) = (request.prompts.iter().map(Prompt::weight), request.prompts.len() * request.n);
-    let allowance = request.allowance.as_ref().unwrap();
-    allowance.reserve(prompts.clone().sum(), choices * request.max_tokens.unwrap_or(1 << 20)).await?;
+    let max_output_tokens = choices * request.max_tokens.unwrap_or(1 << 20);
+    permits.reserve(RequestSize { prompt_tokens: prompts.clone().sum(), max_output_tokens }, context).await?;
     let cached_tokens = request.seed.unwrap_or(0) as usize;
     let mut events =
         Vec::from_iter(prompts.map(|prompt_tokens| Ok(Event::Prefilled { prompt_tokens, cached_tokens })));

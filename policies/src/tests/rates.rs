@@ -45,10 +45,10 @@ async fn a_seat_is_held_exactly_as_long_as_its_request_however_that_ends(stores:
 async fn a_reply_is_never_cut_and_its_tokens_refuse_the_next(stores: Stores) {
     let replica = replica(&stores, limited(0, 100, 0)).await;
     let mut reply = replica.open(request(150, 450)).await.unwrap();
-    assert_eq!((&mut reply.events).take(300).count().await, 300);
+    assert_eq!((&mut reply).take(300).count().await, 300);
     // The stream does not wait for its charges to arrive.
     while replica.ask(request(1, 1)).await.unwrap_err().retry_after.unwrap() < Duration::from_secs(150) {}
-    assert_eq!(reply.events.filter(|event| std::future::ready(event.is_ok())).count().await, 153);
+    assert_eq!(reply.filter(|event| std::future::ready(event.is_ok())).count().await, 153);
     let refusal = replica.ask(request(1, 1)).await.unwrap_err();
     assert!(refusal.message.contains("100 tokens a minute (`tokens_per_minute`)"), "{refusal}");
     assert!((270..=301).contains(&refusal.retry_after.unwrap().as_secs()));
@@ -93,16 +93,16 @@ async fn a_key_and_a_model_have_their_own_rates_and_a_refusal_spends_none(stores
 async fn random_traffic_never_passes_the_rate_and_retry_after_is_enough() {
     let (replica, mut rng) =
         (replica(&Stores::memory(), Rates::default()).await, fastrand::Rng::with_seed(1));
-    let rate = Rate { rules: replica.rules.clone(), limits: replica.limits.clone() };
+    let rate = RateLimiter { rules: replica.rules.clone(), limits: replica.limits.clone() };
     tokio::time::pause();
     for _ in 0..20 {
         let (limit, mut passed, start) = (rng.u32(1..40), 0, tokio::time::Instant::now());
         replica.rules.replace(rules(Tenant { rates: limited(limit, 0, 0), ..Tenant::default() }));
         for _ in 0..200 {
-            if let Err(refusal) = rate.admit(&mut request(1, 1)).await {
+            if let Err(refusal) = rate.admit(&mut request(1, 1), &mut RequestContext::default()).await {
                 assert!(passed >= limit);
                 tokio::time::advance(refusal.retry_after.unwrap()).await;
-                assert!(rate.admit(&mut request(1, 1)).await.is_ok());
+                assert!(rate.admit(&mut request(1, 1), &mut RequestContext::default()).await.is_ok());
             }
             passed += 1;
             assert!(

@@ -1,0 +1,43 @@
+//! What the stages learn about a request. The caller's own wishes are in [`crate::Request`].
+
+use std::time::Duration;
+
+/// Passed from each stage to the next, until a backend accepts the request or a stage refuses it.
+#[derive(Debug, Default)]
+pub struct RequestContext {
+    /// When the request began, in milliseconds since 1970. The first policy that needs the time sets it,
+    /// so that all agree on the day.
+    pub began: Option<i64>,
+    /// The only backend to use, for an operator who tries it.
+    pub pinned_backend: Option<String>,
+    /// The model's fallbacks that this caller may not use.
+    pub barred_backends: Vec<String>,
+    /// What is left of the caller's limits. The response's headers show it, even after a refusal.
+    pub limit_status: Standing,
+}
+
+/// How many tokens a request may use, as counted for the backends that could serve it.
+#[derive(Clone, Copy, Debug)]
+pub struct RequestSize {
+    pub prompt_tokens: usize,
+    /// The most that all its choices together can generate.
+    pub max_output_tokens: usize,
+}
+
+/// What is left of a caller's rates and budgets.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Standing {
+    pub requests: Option<Headroom>,
+    pub tokens: Option<Headroom>,
+    /// The setting of a budget that is spent, and only warns.
+    pub spent_budget: Option<&'static str>,
+}
+
+/// What is left of one per-minute rate.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Headroom {
+    pub limit: u64,
+    pub remaining: u64,
+    /// Until the whole limit is there again.
+    pub reset: Duration,
+}

@@ -1,0 +1,114 @@
+//! Events into a message, or into the stream that builds one.
+
+use roundhouse_api::{Error, Event, FinishReason, Usage};
+use serde_json::{Value, json};
+
+use crate::ApiFamily;
+use crate::reply::{
+    Block, BlockKind, ChoiceOutput, Encoder, ReplyMetadata, StreamEncoder, merged, named_event,
+};
+use crate::response::Response;
+
+pub(super) fn whole(stops: Vec<String>) -> Encoder {
+    Encoder::whole(move |metadata, whole| {
+        let output = whole.choices.into_iter().next().unwrap_or_default();
+        let content = output.blocks.iter().map(|Block { kind, text }| {
+            match (kind, serde_json::from_str::<Value>(text)) {
+                (BlockKind::Call { .. }, Ok(input @ Value::Object(_))) => {
+                    merged(block(kind, ""), json!({"input": input}))
+                }
+                (BlockKind::Call { .. }, _) if output.reason == Some(FinishReason::Length) => block(kind, ""),
+                // The tool will refuse it, and the model can then try again.
+                (BlockKind::Call { .. }, _) => {
+                    merged(block(kind, ""), json!({"input": {"INVALID_JSON": text}}))
+                }
+                _ => block(kind, text),
+            }
+        });
+        let message = merged(message(metadata, content.collect()), ending(output.reason, &stops));
+        Ok(Response::json(&message).with("request-id", &metadata.id))
+    })
+}
+
+pub(super) fn stream(stops: Vec<String>) -> Encoder {
+    Encoder::Stream(Box::new(Stream { stops, output: ChoiceOutput::default(), is_open: false }))
+}
+
+fn message(metadata: &ReplyMetadata, content: Vec<Value>) -> Value {
+    json!({
+        "id": format!("msg_{}", metadata.id), "type": "message", "role": "assistant", "model": metadata.model, "content": content,
+        "stop_reason": null, "stop_sequence": null, "usage": usage(metadata.usage),
+    })
+}
+
+fn block(kind: &BlockKind, text: &str) -> Value {
+    match kind {
+        BlockKind::Reasoning => json!({"type": "thinking", "thinking": text, "signature": ""}),
+        BlockKind::Text => json!({"type": "text", "text": text}),
+        BlockKind::Call { id, name } => json!({"type": "tool_use", "id": id, "name": name, "input": {}}),
+    }
+}
+
+fn ending(reason: Option<FinishReason>, stops: &[String]) -> Value {
+    let (reason, stop) = match reason.unwrap_or(FinishReason::Stop) {
+        FinishReason::Stop => ("end_turn", None),
+        FinishReason::StopString(which) => ("stop_sequence", stops.get(which)),
+        FinishReason::ToolCalls => ("tool_use", None),
+        FinishReason::Length => ("max_tokens", None),
+        FinishReason::ContentFilter => ("refusal", None),
+    };
+    json!({"stop_reason": reason, "stop_sequence": stop})
+}
+
+/// Here the cached tokens are not among the input's.
+fn usage(usage: Usage) -> Value {
+    json!({
+        "input_tokens": usage.prompt_tokens.saturating_sub(usage.cached_tokens), "output_tokens": usage.output_tokens,
+        "cache_read_input_tokens": usage.cached_tokens, "cache_creation_input_tokens": 0,
+    })
+}
+
+struct Stream {
+    stops: Vec<String>,
+    output: ChoiceOutput,
+    is_open: bool,
+}
+
+impl StreamEncoder for Stream {
+    fn headers(&self, metadata: &ReplyMetadata) -> Response {
+        Response::empty("text/event-stream").with("request-id", &metadata.id)
+    }
+
+    fn event(&mut self, metadata: &ReplyMetadata, event: Event) -> String {
+        let (mut events, before, is_done) = (Vec::new(), self.output.blocks.len(), event == Event::Done);
+        if !std::mem::replace(&mut self.is_open, true) {
+            events.push(json!({"type": "message_start", "message": message(metadata, vec![])}));
+        }
+        let grown = self.output.add(event).zip(self.output.blocks.last());
+        let is_new = self.output.blocks.len() > before;
+        if before > 0 && (is_new || is_done) {
+            events.push(json!({"type": "content_block_stop", "index": before - 1}));
+        }
+        if let Some((start, Block { kind, text })) = grown {
+            let (index, text) = (self.output.blocks.len() - 1, &text[start..]);
+            events.extend(is_new.then(
+                || json!({"type": "content_block_start", "index": index, "content_block": block(kind, "")}),
+            ));
+            let delta = match kind {
+                BlockKind::Reasoning => json!({"type": "thinking_delta", "thinking": text}),
+                BlockKind::Text => json!({"type": "text_delta", "text": text}),
+                BlockKind::Call { .. } => json!({"type": "input_json_delta", "partial_json": text}),
+            };
+            events.push(json!({"type": "content_block_delta", "index": index, "delta": delta}));
+        }
+        if is_done {
+            events.push(json!({"type": "message_delta", "delta": ending(self.output.reason, &self.stops), "usage": usage(metadata.usage)}));
+            events.push(json!({"type": "message_stop"}));
+        }
+        events.iter().map(named_event).collect()
+    }
+
+    fn failure(&mut self, _: &ReplyMetadata, error: &Error) -> String {
+        named_event(&ApiFamily::Anthropic.body(error))
+    }
+}

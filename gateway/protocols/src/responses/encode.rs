@@ -1,0 +1,229 @@
+//! Events into a response, or into the stream that builds one.
+
+use roundhouse_api::{Error, Event, FinishReason};
+use serde_json::{Value, json};
+
+use super::tool_set::ToolSet;
+use crate::ApiFamily;
+use crate::openai::token_entries;
+use crate::reply::{
+    Block, BlockKind, ChoiceOutput, Encoder, ReplyMetadata, StreamEncoder, merged, named_event,
+};
+
+pub(super) struct Writer {
+    /// The request's fields that a response repeats.
+    asked: Value,
+    tool_set: ToolSet,
+    output: ChoiceOutput,
+    /// The events that have been sent, and the logprobs in them.
+    sent: usize,
+    scored: usize,
+}
+
+impl Writer {
+    pub(super) fn new(asked: Value, tool_set: ToolSet) -> Self {
+        Self { asked, tool_set, output: ChoiceOutput::default(), sent: 0, scored: 0 }
+    }
+
+    pub(super) fn whole(self) -> Encoder {
+        Encoder::json(move |metadata, whole| {
+            Self { output: whole.choices.into_iter().next().unwrap_or_default(), ..self }.ended(metadata)
+        })
+    }
+
+    pub(super) fn stream(self) -> Encoder {
+        Encoder::Stream(Box::new(self))
+    }
+
+    fn response(&self, metadata: &ReplyMetadata, status: &str) -> Value {
+        let output = Value::from_iter((0..self.output.blocks.len()).map(|index| self.item(metadata, index)));
+        let response = json!({
+            "id": format!("resp_{}", metadata.id), "object": "response", "created_at": metadata.created, "status": status,
+            "model": metadata.model, "output": output, "error": null, "incomplete_details": null, "store": false,
+            "previous_response_id": null, "truncation": "disabled",
+        });
+        merged(response, self.asked.clone())
+    }
+
+    fn ended(&self, metadata: &ReplyMetadata) -> Value {
+        let (cut, usage) = (self.cut().map(|reason| json!({"reason": reason})), metadata.usage);
+        let usage = json!({
+            "input_tokens": usage.prompt_tokens, "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": usage.output_tokens, "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+            "total_tokens": usage.prompt_tokens + usage.output_tokens,
+        });
+        let response = self.response(metadata, if cut.is_some() { "incomplete" } else { "completed" });
+        merged(response, json!({"incomplete_details": cut, "usage": usage}))
+    }
+
+    fn cut(&self) -> Option<&'static str> {
+        match self.output.reason? {
+            FinishReason::Length => Some("max_output_tokens"),
+            FinishReason::ContentFilter => Some("content_filter"),
+            _ => None,
+        }
+    }
+
+    /// A block as an item that is done.
+    fn item(&self, metadata: &ReplyMetadata, index: usize) -> Value {
+        let (blocks, Block { kind, text }) = (&self.output.blocks, &self.output.blocks[index]);
+        let is_cut = index + 1 == blocks.len() && (self.cut().is_some() || self.output.reason.is_none());
+        let (prefix, item) = match kind {
+            BlockKind::Reasoning => {
+                ("rs", json!({"type": "reasoning", "summary": [], "content": [part(kind, text)]}))
+            }
+            BlockKind::Text => {
+                let is_first = blocks[..index].iter().all(|block| block.kind != BlockKind::Text);
+                let logprobs = token_entries(if is_first { &self.output.logprobs } else { &[] });
+                (
+                    "msg",
+                    json!({"type": "message", "role": "assistant", "content": [merged(part(kind, text), json!({"logprobs": logprobs}))]}),
+                )
+            }
+            BlockKind::Call { id, name } => {
+                let origin = self.tool_set.origins.get(name);
+                let mut call = json!({"call_id": id, "name": origin.map_or(name, |origin| &origin.name)});
+                origin
+                    .and_then(|origin| origin.namespace.as_deref())
+                    .into_iter()
+                    .for_each(|space| call["namespace"] = space.into());
+                if origin.is_some_and(|origin| origin.is_custom) {
+                    let arguments = serde_json::from_str::<Value>(text).unwrap_or_default();
+                    (
+                        "ctc",
+                        merged(
+                            call,
+                            json!({"type": "custom_tool_call", "input": arguments["input"].as_str().unwrap_or(text)}),
+                        ),
+                    )
+                } else {
+                    ("fc", merged(call, json!({"type": "function_call", "arguments": text})))
+                }
+            }
+        };
+        let status = if is_cut { "incomplete" } else { "completed" };
+        merged(json!({"id": format!("{prefix}_{}_{index}", metadata.id), "status": status}), item)
+    }
+
+    fn opening(&self, metadata: &ReplyMetadata, index: usize) -> Vec<Value> {
+        let (mut item, kind) = (self.item(metadata, index), &self.output.blocks[index].kind);
+        item["status"] = "in_progress".into();
+        item.get_mut("content").into_iter().for_each(|content| *content = json!([]));
+        let added =
+            json!({"type": "response.content_part.added", "content_index": 0, "part": part(kind, "")});
+        let added = item.get("content").map(|_| about(&item, index, added));
+        [json!({"type": "response.output_item.added", "output_index": index, "item": item})]
+            .into_iter()
+            .chain(added)
+            .collect()
+    }
+
+    fn delta(&mut self, metadata: &ReplyMetadata, index: usize, start: usize) -> Option<Value> {
+        let Block { kind, text } = &self.output.blocks[index];
+        let (prefix, event) = match kind {
+            BlockKind::Reasoning => {
+                ("rs", json!({"type": "response.reasoning_text.delta", "content_index": 0}))
+            }
+            BlockKind::Text => {
+                let logprobs = token_entries(
+                    &self.output.logprobs[std::mem::replace(&mut self.scored, self.output.logprobs.len())..],
+                );
+                (
+                    "msg",
+                    json!({"type": "response.output_text.delta", "content_index": 0, "logprobs": logprobs}),
+                )
+            }
+            // Its text is known only once its JSON is whole.
+            BlockKind::Call { name, .. }
+                if self.tool_set.origins.get(name).is_some_and(|origin| origin.is_custom) =>
+            {
+                return None;
+            }
+            BlockKind::Call { .. } => ("fc", json!({"type": "response.function_call_arguments.delta"})),
+        };
+        let place = json!({"item_id": format!("{prefix}_{}_{index}", metadata.id), "output_index": index, "delta": text[start..]});
+        (start < text.len()).then(|| merged(event, place))
+    }
+
+    fn closing(&self, metadata: &ReplyMetadata, index: usize) -> Vec<Value> {
+        let item = self.item(metadata, index);
+        let part = &item["content"][0];
+        let part_done = json!({"type": "response.content_part.done", "content_index": 0, "part": part});
+        let events = match item["type"].as_str().unwrap_or_default() {
+            "reasoning" => vec![
+                json!({"type": "response.reasoning_text.done", "content_index": 0, "text": part["text"]}),
+                part_done,
+            ],
+            "message" => vec![
+                json!({"type": "response.output_text.done", "content_index": 0, "text": part["text"], "logprobs": part["logprobs"]}),
+                part_done,
+            ],
+            "function_call" => vec![
+                json!({"type": "response.function_call_arguments.done", "name": item["name"], "arguments": item["arguments"]}),
+            ],
+            _ => vec![
+                json!({"type": "response.custom_tool_call_input.delta", "delta": item["input"]}),
+                json!({"type": "response.custom_tool_call_input.done", "input": item["input"]}),
+            ],
+        };
+        let done = json!({"type": "response.output_item.done", "output_index": index, "item": item});
+        events.into_iter().map(|event| about(&item, index, event)).chain([done]).collect()
+    }
+
+    /// Numbers the events, and opens the response before the first.
+    fn write(&mut self, metadata: &ReplyMetadata, events: Vec<Value>) -> String {
+        let opening = ["response.created", "response.in_progress"].into_iter().filter(|_| self.sent == 0);
+        let opening = Vec::from_iter(opening.map(|kind| json!({"type": kind, "response": merged(self.response(metadata, "in_progress"), json!({"output": []}))})));
+        let numbered = opening.into_iter().chain(events).map(|event| {
+            self.sent += 1;
+            named_event(&merged(event, json!({"sequence_number": self.sent - 1})))
+        });
+        numbered.collect()
+    }
+}
+
+fn part(kind: &BlockKind, text: &str) -> Value {
+    match kind {
+        BlockKind::Reasoning => json!({"type": "reasoning_text", "text": text}),
+        _ => json!({"type": "output_text", "text": text, "annotations": [], "logprobs": []}),
+    }
+}
+
+fn about(item: &Value, index: usize, event: Value) -> Value {
+    merged(event, json!({"item_id": item["id"], "output_index": index}))
+}
+
+impl StreamEncoder for Writer {
+    fn event(&mut self, metadata: &ReplyMetadata, event: Event) -> String {
+        let (mut events, before, is_done) = (Vec::new(), self.output.blocks.len(), event == Event::Done);
+        let (grown, after) = (self.output.add(event), self.output.blocks.len());
+        if before > 0 && (after > before || is_done) {
+            events.extend(self.closing(metadata, before - 1));
+        }
+        if after > before {
+            events.extend(self.opening(metadata, before));
+        }
+        events.extend(grown.and_then(|start| self.delta(metadata, after - 1, start)));
+        if is_done {
+            let kind = if self.cut().is_some() { "response.incomplete" } else { "response.completed" };
+            events.push(json!({"type": kind, "response": self.ended(metadata)}));
+        }
+        self.write(metadata, events)
+    }
+
+    fn failure(&mut self, metadata: &ReplyMetadata, error: &Error) -> String {
+        let told = ApiFamily::OpenAi.body(error)["error"].take();
+        let code = if told["type"] == "server_error" { &told["type"] } else { &told["code"] };
+        let failed = merged(
+            self.response(metadata, "failed"),
+            json!({"error": {"code": code, "message": told["message"]}}),
+        );
+        self.write(
+            metadata,
+            vec![
+                merged(told, json!({"type": "error"})),
+                json!({"type": "response.failed", "response": failed}),
+            ],
+        )
+    }
+}

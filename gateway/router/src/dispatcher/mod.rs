@@ -1,0 +1,184 @@
+//! Gets one request to an engine that accepts it, in stages that each take what the one before returned:
+//!
+//! | stage | returns |
+//! |---|---|
+//! | [`Dispatcher::prepare`] | [`Prepared`]: the endpoints that can serve it, and its prompt for each |
+//! | [`Dispatcher::admit`] | [`Admitted`]: a slot on the one that the balancer picks, after any wait |
+//! | [`Dispatcher::dispatch`] | [`Accepted`]: the engine's running work |
+//!
+//! The server calls them, so that it can put its policies in between. [`AttemptError::Retry`] sends a
+//! request back to the first stage.
+
+mod admit;
+mod candidates;
+mod retry;
+mod stream;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use roundhouse_adapt::Work;
+use roundhouse_api::{Ask, Delays, Error, Request, RequestContext, RequestSize};
+use tokio::sync::futures::OwnedNotified;
+use tokio::time::Instant;
+
+use self::candidates::{Candidate, Candidates, Round};
+pub use self::retry::AttemptError;
+use crate::admission::SlotPermit;
+use crate::affinity::Prefixes;
+use crate::route::{RetryLimits, Target};
+use crate::{Route, Router};
+
+/// The routing state of one request, over all its attempts.
+pub struct Dispatcher {
+    pub(crate) router: Arc<Router>,
+    pub(crate) route: Arc<Route>,
+    pub(crate) request: Arc<Request>,
+    traffic: Traffic,
+    candidates: Candidates,
+    /// The prompt's prefixes, which are hashed when there is first a choice of endpoints.
+    prefixes: Option<Prefixes>,
+    /// The request's place in the queue, which it keeps over its attempts.
+    arrival: u64,
+    /// When its wait times out. It is set when the request first has to wait.
+    queue_deadline: Option<Instant>,
+    pub(crate) has_waited: bool,
+    retries_left: RetryLimits,
+    /// While another engine is sought to go on with a reply: the one that failed, and its error.
+    interrupted: Option<Box<(Candidate, Error)>>,
+    delays: Delays,
+}
+
+/// On whose behalf a request is sent.
+#[derive(Clone, Copy, PartialEq)]
+enum Traffic {
+    Client,
+    /// The operator tries one backend.
+    Pinned,
+    /// It is a copy of a client's request, for the model's shadow.
+    Mirrored,
+}
+
+/// A request with the endpoints that can serve it. Its prompts are rendered and counted for each.
+pub struct Prepared {
+    /// There is at least one.
+    candidates: Vec<Candidate>,
+    round: Round,
+    /// Fires once the endpoints are no longer as they were when the candidates were listed.
+    outdated: OwnedNotified,
+}
+
+/// A request that holds a slot on one endpoint, and has not been sent there yet.
+pub struct Admitted {
+    candidate: Candidate,
+    slot: SlotPermit,
+}
+
+/// A request that an engine has accepted. Dropping this cancels the work and frees the slot.
+pub struct Accepted {
+    candidate: Candidate,
+    /// It comes before the slot, so that these jobs are cancelled before the next ones start.
+    work: Work,
+    slot: SlotPermit,
+}
+
+impl Dispatcher {
+    pub fn new(router: Arc<Router>, route: Arc<Route>, request: Request, context: &RequestContext) -> Self {
+        let tiers = route.tiers(&request, context);
+        let traffic = if context.pinned_backend.is_some() { Traffic::Pinned } else { Traffic::Client };
+        Self::over(tiers, traffic, router, route, Arc::new(request))
+    }
+
+    /// Returns a dispatcher that sends the same request to `shadow`.
+    pub(crate) fn mirror_to(&self, shadow: &Target) -> Self {
+        let tiers = vec![vec![shadow.clone()]];
+        let mut mirror = Self::over(
+            tiers,
+            Traffic::Mirrored,
+            self.router.clone(),
+            self.route.clone(),
+            self.request.clone(),
+        );
+        mirror.retries_left.total = 0;
+        mirror
+    }
+
+    fn over(
+        tiers: Vec<Vec<Target>>,
+        traffic: Traffic,
+        router: Arc<Router>,
+        route: Arc<Route>,
+        request: Arc<Request>,
+    ) -> Self {
+        static ARRIVALS: AtomicU64 = AtomicU64::new(0);
+        Self {
+            traffic,
+            candidates: Candidates::new(request.clone(), tiers, traffic == Traffic::Pinned),
+            prefixes: None,
+            arrival: ARRIVALS.fetch_add(1, Relaxed),
+            queue_deadline: None,
+            has_waited: false,
+            retries_left: route.retries,
+            interrupted: None,
+            delays: Delays::default(),
+            router,
+            route,
+            request,
+        }
+    }
+
+    pub(crate) fn may_be_mirrored(&self) -> bool {
+        self.traffic == Traffic::Client && self.request.ask == Ask::Generate
+    }
+
+    /// The time that all attempts so far have spent in preparing and in the queue.
+    pub fn delays(&self) -> Delays {
+        self.delays
+    }
+
+    /// Finds the best endpoints that are left, and prepares the request for them. It fails if none is left.
+    pub async fn prepare(&mut self) -> Result<Prepared, Error> {
+        let outdated = self.router.changed.clone().notified_owned();
+        let began = Instant::now();
+        let interrupted = self.interrupted.as_deref().map(|(candidate, _)| candidate);
+        let (round, candidates) = self.candidates.next(interrupted).await?;
+        self.delays.preparing += began.elapsed();
+        Ok(Prepared { candidates, round, outdated })
+    }
+
+    /// Sends the request to its endpoint, and returns once the engine has accepted it.
+    pub async fn dispatch(&mut self, admitted: Admitted) -> Result<Accepted, AttemptError> {
+        let Admitted { candidate, slot } = admitted;
+        let (_, draft) = &mut self.candidates.drafts[candidate.draft];
+        match draft.start(&candidate.plan, candidate.endpoint.backend.clone(), slot.count).await {
+            Ok(work) => {
+                self.record_continuation(&candidate);
+                Ok(Accepted { candidate, work, slot })
+            }
+            Err(error) => Err(self.after_refusal(&candidate, error)),
+        }
+    }
+}
+
+impl Prepared {
+    /// The largest size that the request has on any of its candidates.
+    pub fn size(&self) -> RequestSize {
+        let plans = || self.candidates.iter().map(|candidate| &candidate.plan);
+        RequestSize {
+            prompt_tokens: plans().map(|plan| plan.prompt_tokens).max().unwrap_or(0),
+            max_output_tokens: plans().map(|plan| plan.output_tokens).max().unwrap_or(0),
+        }
+    }
+}
+
+impl Admitted {
+    pub fn backend(&self) -> Arc<str> {
+        self.candidate.endpoint.name.clone()
+    }
+}
+
+impl Accepted {
+    pub fn backend(&self) -> Arc<str> {
+        self.candidate.endpoint.name.clone()
+    }
+}

@@ -1,0 +1,179 @@
+//! A model's name, and the backends behind it.
+
+use std::sync::{Arc, Mutex};
+
+use futures::{StreamExt, stream};
+use roundhouse_adapt::{Facts, Model};
+use roundhouse_api::{Ask, Delays, Error, Event, Prompt, Reply, Request, RequestContext, Task};
+use serde_json::{Value, json};
+
+use crate::Pool;
+use crate::balance::{Balance, Balancer};
+use crate::canary::Canary;
+
+/// Where the requests for one model may go, and how often they may be sent again.
+pub struct RouteSettings {
+    /// These share the load. There is at least one.
+    pub backends: Vec<Target>,
+    /// These are tried in order, when those fail.
+    pub fallbacks: Vec<Target>,
+    pub canary: Option<(Target, Canary)>,
+    /// The backend that requests are mirrored to, and the share of them that it sees.
+    pub shadow: Option<(Target, f64)>,
+    pub balance: Balance,
+    pub retries: RetryLimits,
+    pub forward_fields: Vec<String>,
+}
+
+/// How many more attempts a request may make.
+#[derive(Clone, Copy)]
+pub struct RetryLimits {
+    pub total: u32,
+    /// How many of those may follow an engine's failure, which the request itself may have caused.
+    pub after_failure: u32,
+    /// How many of those may go on with a reply that has begun.
+    pub continuations: u32,
+}
+
+/// One model's backends, and the state of its balancer and its canary.
+pub struct Route {
+    backends: Vec<Target>,
+    fallbacks: Vec<Target>,
+    pub(crate) canary: Option<(Target, Arc<Canary>)>,
+    pub(crate) shadow: Option<(Target, f64)>,
+    pub(crate) balancer: Arc<Mutex<Balancer>>,
+    pub(crate) follows_prefixes: bool,
+    pub(crate) retries: RetryLimits,
+    pub forward_fields: Vec<String>,
+}
+
+/// A backend of a model, with the tokenizer and template that go with it.
+#[derive(Clone)]
+pub struct Target {
+    pub(crate) pool: Arc<Pool>,
+    pub(crate) model: Arc<Model>,
+    pub(crate) weight: f64,
+    /// It is known to run the weights that the model's name stands for. A fallback may run any.
+    pub(crate) has_same_weights: bool,
+    /// Whatever a canary refuses, the backends that it is to replace may serve.
+    pub(crate) is_canary: bool,
+}
+
+impl Target {
+    pub fn new(pool: Arc<Pool>, model: Arc<Model>, weight: f64, has_same_weights: bool) -> Self {
+        Self { pool, model, weight, has_same_weights, is_canary: false }
+    }
+}
+
+impl Route {
+    pub fn new(settings: RouteSettings) -> Self {
+        let RouteSettings { backends, fallbacks, canary, shadow, balance, retries, forward_fields } =
+            settings;
+        Self {
+            backends,
+            fallbacks,
+            canary: canary.map(|(target, canary)| (Target { is_canary: true, ..target }, Arc::new(canary))),
+            shadow,
+            balancer: Arc::new(Mutex::new(Balancer::new(balance))),
+            follows_prefixes: balance == Balance::Affinity,
+            retries,
+            forward_fields,
+        }
+    }
+
+    /// The backends that a request may use, in order of preference. Those of one tier share the load.
+    pub(crate) fn tiers(&self, request: &Request, context: &RequestContext) -> Vec<Vec<Target>> {
+        if let Some(name) = &context.pinned_backend {
+            let pinned = self.targets().filter(|target| *target.pool.name == **name).take(1);
+            return pinned.map(|target| vec![Target { is_canary: false, ..target.clone() }]).collect();
+        }
+        let suits = |target: &Target| request.ask != Ask::Embed || self.is_alike(target);
+        let mut tiers = Vec::new();
+        if let Some((target, canary)) = &self.canary
+            && suits(target)
+            && canary.takes(request)
+        {
+            tiers.push(vec![target.clone()]);
+        }
+        tiers.push(self.backends.clone());
+        for target in &self.fallbacks {
+            let is_barred = context.barred_backends.iter().any(|barred| **barred == *target.pool.name);
+            if !is_barred && suits(target) {
+                tiers.push(vec![target.clone()]);
+            }
+        }
+        tiers
+    }
+
+    /// Call this after a reload that left the model's entry as it was. A canary that has been withdrawn stays so.
+    pub fn keep_canary(&mut self, old: &Self) {
+        if let (Some((_, canary)), Some((_, earlier))) = (&mut self.canary, &old.canary) {
+            *canary = earlier.clone();
+        }
+    }
+
+    pub(crate) fn targets(&self) -> impl Iterator<Item = &Target> {
+        let on_trial =
+            self.canary.iter().map(|(target, _)| target).chain(self.shadow.iter().map(|(target, _)| target));
+        self.backends.iter().chain(&self.fallbacks).chain(on_trial)
+    }
+
+    pub fn uses(&self, backend: &str) -> bool {
+        self.targets().any(|target| *target.pool.name == *backend)
+    }
+
+    /// For the admin API.
+    pub fn describe(&self, name: &str) -> Value {
+        let names = |targets: &[Target]| Value::from_iter(targets.iter().map(|target| &*target.pool.name));
+        let canary = |(target, canary): &(Target, Arc<Canary>)| json!({"backend": target.pool.name, "weight": canary.weight, "withdrawn": canary.is_withdrawn()});
+        json!({
+            "name": name, "backends": names(&self.backends), "fallbacks": names(&self.fallbacks),
+            "can_chat": self.can_chat() && self.facts().task.is_none_or(|task| task == Task::Generate),
+            "shadow": self.shadow.as_ref().map(|(target, share)| json!({"backend": target.pool.name, "share": share})),
+            "canary": self.canary.as_ref().map(canary),
+        })
+    }
+
+    pub fn can_chat(&self) -> bool {
+        self.backends.iter().chain(&self.fallbacks).any(|target| target.model.can_chat())
+    }
+
+    /// The model's limits and abilities, according to the first of its backends that has ever answered.
+    pub fn facts(&self) -> Facts {
+        self.facts_for(&Prompt::Chat(Default::default()))
+    }
+
+    /// A prompt with images may go at another level than one without.
+    pub fn facts_for(&self, prompt: &Prompt) -> Facts {
+        let mut offers = self.backends.iter().filter_map(|target| {
+            Some((target, target.pool.endpoints().ok()?.iter().find_map(|endpoint| endpoint.offer().ok())?))
+        });
+        let (target, offer) = offers.next().unwrap_or_else(|| (&self.backends[0], Arc::default()));
+        target.model.facts(&offer, prompt)
+    }
+
+    pub fn template(&self) -> Option<&str> {
+        self.backends[0].model.template()
+    }
+
+    /// Answers with the first backend's tokenizer. No engine is asked.
+    pub async fn tokenize(&self, request: Request) -> Result<Reply, Error> {
+        let Target { model, pool, .. } = &self.backends[0];
+        let events = [Event::Tokenized(model.clone().inspect(request.into()).await?.into()), Event::Done];
+        Ok(Reply {
+            backend: pool.name.clone(),
+            events: stream::iter(events.map(Ok)).boxed(),
+            delays: Delays::default(),
+        })
+    }
+
+    /// Whether `target` is known to have the weights of the backends. Another model's vectors would not fit theirs.
+    fn is_alike(&self, target: &Target) -> bool {
+        target.has_same_weights && Arc::ptr_eq(&target.model, &self.backends[0].model)
+    }
+
+    /// `None` if there is no canary.
+    pub fn has_withdrawn_its_canary(&self) -> Option<bool> {
+        self.canary.as_ref().map(|(_, canary)| canary.is_withdrawn())
+    }
+}

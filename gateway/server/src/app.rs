@@ -1,0 +1,120 @@
+//! What all listeners share, and the part of it that a reload replaces.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, PoisonError, RwLock};
+use std::time::Duration;
+
+use anyhow::Result;
+use roundhouse_api::{Error, ErrorKind};
+use roundhouse_router::Router;
+use tokio::sync::watch;
+
+use crate::audit_log::open_audit_log;
+use crate::gateway::{Gateway, Shared};
+use crate::tls::Certificate;
+use crate::{GatewaySettings, HttpSettings, PolicyState, TlsFiles, TraceSettings};
+
+/// The state of the whole server, which lasts as long as the process.
+pub struct App {
+    snapshot: RwLock<Arc<ConfigSnapshot>>,
+    pub(crate) policy_state: PolicyState,
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) certificate: Arc<Certificate>,
+    /// There are no keys, so only callers on this machine are served.
+    pub(crate) local_only: bool,
+    /// Each open request holds a receiver, and ends when this is true.
+    pub(crate) open_requests: watch::Sender<bool>,
+    is_draining: AtomicBool,
+}
+
+/// All that one config has put in force. A request keeps the snapshot that it began under.
+pub(crate) struct ConfigSnapshot {
+    /// `None` until the models have loaded.
+    gateway: Option<Gateway>,
+    pub(crate) http: HttpSettings,
+}
+
+impl ConfigSnapshot {
+    /// Fails if the audit log cannot be written.
+    fn new(http: HttpSettings) -> Result<Self> {
+        if let Some(file) = &http.audit_log {
+            open_audit_log(file)?;
+        }
+        Ok(Self { gateway: None, http })
+    }
+
+    pub(crate) fn gateway(&self) -> Result<&Gateway, Error> {
+        let loading = || Error::new(ErrorKind::Unavailable, "the models are loading");
+        self.gateway.as_ref().ok_or_else(|| loading().retry_after(Duration::from_secs(1)))
+    }
+}
+
+impl App {
+    /// Until [`Self::apply`], it answers that the models are loading.
+    pub fn new(
+        http: HttpSettings,
+        traces: Option<TraceSettings>,
+        policy_state: PolicyState,
+        local_only: bool,
+    ) -> Result<Self> {
+        let certificate = Arc::<Certificate>::default();
+        certificate.set(http.tls.as_ref().map(TlsFiles::read).transpose()?);
+        Ok(Self {
+            snapshot: RwLock::new(Arc::new(ConfigSnapshot::new(http)?)),
+            shared: Arc::new(Shared::new(traces, &policy_state)?),
+            open_requests: watch::Sender::new(false),
+            is_draining: AtomicBool::new(false),
+            policy_state,
+            certificate,
+            local_only,
+        })
+    }
+
+    /// Puts a config in force, at the start and at each reload: all of it, or none.
+    pub fn apply(&self, router: Arc<Router>, http: HttpSettings, settings: GatewaySettings) -> Result<()> {
+        let certificate = http.tls.as_ref().map(TlsFiles::read).transpose()?;
+        let mut snapshot = ConfigSnapshot::new(http)?;
+        snapshot.gateway = Some(Gateway::open(router, settings, &self.policy_state, self.shared.clone())?);
+        self.shared.telemetry.tgi.limit(snapshot.http.protocols.tgi.max_concurrent_requests);
+        self.certificate.set(certificate);
+        let mut snapshot = Arc::new(snapshot);
+        // The old one may unload a model as it is dropped, which is not to happen under the lock.
+        std::mem::swap(&mut snapshot, &mut self.snapshot.write().unwrap_or_else(PoisonError::into_inner));
+        Ok(())
+    }
+
+    pub fn count_reload(&self, is_done: bool) {
+        self.shared.telemetry.count_reload(is_done);
+    }
+
+    pub(crate) fn snapshot(&self) -> Arc<ConfigSnapshot> {
+        self.snapshot.read().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    /// Fails the readiness check from now on, and returns how long open requests may still take.
+    pub fn begin_drain(&self) -> Duration {
+        self.is_draining.store(true, Relaxed);
+        self.snapshot().http.drain_timeout
+    }
+
+    pub(crate) fn is_draining(&self) -> bool {
+        self.is_draining.load(Relaxed)
+    }
+
+    /// Returns when no request is open.
+    pub async fn idle(&self) {
+        self.open_requests.closed().await;
+    }
+
+    /// Ends the open requests as if their callers had left.
+    pub async fn cut_requests(&self) {
+        self.open_requests.send_replace(true);
+        self.idle().await;
+    }
+
+    /// Writes the last usage and sends the last spans. Call it once no request is open.
+    pub async fn close(&self) -> Result<()> {
+        let (closed, ()) = tokio::join!(self.policy_state.close(), self.shared.telemetry.traces.flush());
+        closed
+    }
+}

@@ -1,0 +1,73 @@
+//! Shows the router's models to the wire APIs, which know neither the router nor the tenants.
+
+use std::sync::Arc;
+
+use roundhouse_api::{Caller, Error, Prompt};
+use roundhouse_protocols::{Catalog, ModelInfo, ServedModel};
+use roundhouse_router::Route;
+
+use crate::gateway::Gateway;
+
+/// A gateway's models, as one caller sees them.
+pub(crate) struct CallerCatalog<'a> {
+    pub(crate) gateway: &'a Gateway,
+    pub(crate) caller: &'a Caller,
+}
+
+impl Catalog for CallerCatalog<'_> {
+    fn allowed_models(&self) -> Vec<String> {
+        self.gateway.access.models(self.caller)
+    }
+
+    fn find(&self, name: &str) -> Option<Arc<dyn ServedModel>> {
+        self.gateway.router.routes.get(name).cloned().map(served_model)
+    }
+
+    fn authorize(&self, name: &str) -> Result<Arc<dyn ServedModel>, Error> {
+        self.gateway.access.check(self.caller, name)?;
+        Ok(served_model(self.gateway.router.routes[name].clone()))
+    }
+
+    fn default_model(&self) -> Result<String, Error> {
+        self.gateway.access.default_model(self.caller)
+    }
+
+    fn started(&self) -> u64 {
+        self.gateway.shared.started
+    }
+}
+
+pub(crate) fn served_model(route: Arc<Route>) -> Arc<dyn ServedModel> {
+    Arc::new(RoutedModel(route))
+}
+
+struct RoutedModel(Arc<Route>);
+
+impl ServedModel for RoutedModel {
+    fn info_for(&self, prompt: &Prompt) -> ModelInfo {
+        let facts = self.0.facts_for(prompt);
+        ModelInfo {
+            task: facts.task,
+            context: facts.context,
+            max_prompt: facts.max_prompt,
+            slots: facts.slots,
+            images: facts.images,
+            is_adapter: facts.is_adapter,
+            thinks: facts.thinks,
+            has_thinking_switch: facts.has_switch,
+            has_effort_setting: facts.has_effort,
+        }
+    }
+
+    fn can_chat(&self) -> bool {
+        self.0.can_chat()
+    }
+
+    fn template(&self) -> Option<&str> {
+        self.0.template()
+    }
+
+    fn forward_fields(&self) -> &[String] {
+        &self.0.forward_fields
+    }
+}

@@ -1,0 +1,68 @@
+//! What the stages work with: one config's router, access rules and policies.
+
+use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
+
+use anyhow::Result;
+use roundhouse_policies::{Access, PolicyChain, Tenant};
+use roundhouse_router::{QueueConfig, Router};
+
+use crate::inflight::InflightRegistry;
+use crate::telemetry::Telemetry;
+use crate::{GatewaySettings, PolicyState, TraceSettings, stages};
+
+/// Serves the models of one config. A reload makes another.
+pub(crate) struct Gateway {
+    pub(crate) access: Access,
+    pub(crate) policies: PolicyChain,
+    pub(crate) router: Arc<Router>,
+    pub(crate) shared: Arc<Shared>,
+}
+
+/// What every [`Gateway`] of this process shares, and so outlives a reload.
+pub(crate) struct Shared {
+    pub(crate) inflight: Arc<InflightRegistry>,
+    pub(crate) telemetry: Telemetry,
+    /// When the server started, in seconds since 1970.
+    pub(crate) started: u64,
+}
+
+impl Shared {
+    pub(crate) fn new(traces: Option<TraceSettings>, policy_state: &PolicyState) -> Result<Self> {
+        let mut telemetry = Telemetry::start(traces)?;
+        policy_state.register(&mut telemetry.registry);
+        let started = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        Ok(Self { inflight: Arc::default(), telemetry, started })
+    }
+}
+
+impl Gateway {
+    /// Also puts the config's tenants, keys, limits and prices in force. If it fails, nothing has changed.
+    pub(crate) fn open(
+        router: Arc<Router>,
+        settings: GatewaySettings,
+        policy_state: &PolicyState,
+        shared: Arc<Shared>,
+    ) -> Result<Self> {
+        let GatewaySettings { rules, borrowed_fallbacks, captures, max_queued_bytes } = settings;
+        shared.telemetry.captures.configure(captures)?;
+        let queues = rules.tenants.iter().map(|tenant| (tenant.name.clone(), queue_config(tenant)));
+        router.activate(queues.collect(), max_queued_bytes);
+        policy_state.rules.replace(rules);
+
+        let models = router.routes.keys().cloned().collect();
+        let access = Access::new(policy_state.rules.clone(), models, borrowed_fallbacks);
+        let policies = stages::policies(policy_state, &shared.telemetry);
+        Ok(Self { access, policies, router, shared })
+    }
+}
+
+fn queue_config(tenant: &Tenant) -> QueueConfig {
+    let default = QueueConfig::DEFAULT;
+    let timeout = tenant.queue_timeout_seconds.map(|seconds| Duration::from_secs(seconds.get().into()));
+    QueueConfig {
+        weight: tenant.weight.unwrap_or(default.weight),
+        max_queued: tenant.max_queued.map_or(default.max_queued, |most| most as usize),
+        queue_timeout: timeout.unwrap_or(default.queue_timeout),
+    }
+}

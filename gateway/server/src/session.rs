@@ -1,0 +1,202 @@
+//! One request and its response on a pingora connection.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures::StreamExt;
+use http::header::{CACHE_CONTROL, CONTENT_LENGTH, CONTENT_TYPE, EXPECT, TRANSFER_ENCODING};
+use http::{Method, Version};
+use pingora_core::ErrorType;
+use pingora_core::apps::{HttpPersistentSettings, HttpServerApp, HttpServerOptions, ReusedHttpStream};
+use pingora_core::protocols::http::ServerSession;
+use pingora_core::server::ShutdownWatch;
+use pingora_http::ResponseHeader;
+use roundhouse_api::{Error, ErrorKind};
+use roundhouse_protocols::{ApiFamily, Body, Response};
+use tokio::sync::{SetOnce, watch};
+use tokio::time::{sleep, timeout};
+
+use crate::admin::Call;
+use crate::app::ConfigSnapshot;
+use crate::{App, Scope, browser};
+
+/// For an idle connection, and the head of its next request. Longer than load balancers' usual 60 s.
+pub(crate) const KEEP_ALIVE: Duration = Duration::from_secs(75);
+const BODY_TIMEOUT: Duration = Duration::from_secs(120);
+/// How long the body of a refused request is read and dropped. Most clients send all of it before
+/// they look for an answer, and would otherwise see a reset instead of the error.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
+/// A silent stream gets a comment this often, so that proxies keep it open.
+const HEARTBEAT: Duration = Duration::from_secs(15);
+
+/// A client's connection, which may carry many requests.
+pub(crate) struct Connection {
+    pub(crate) app: Arc<App>,
+    pub(crate) scope: Scope,
+    pub(crate) options: HttpServerOptions,
+    /// Known from its first request.
+    pub(crate) is_h2: SetOnce<bool>,
+    /// Each of its open requests holds a receiver.
+    pub(crate) requests: watch::Sender<()>,
+}
+
+#[async_trait]
+impl HttpServerApp for Connection {
+    fn server_options(&self) -> Option<&HttpServerOptions> {
+        Some(&self.options)
+    }
+
+    async fn process_new_http(
+        self: &Arc<Self>,
+        mut session: ServerSession,
+        stopping: &ShutdownWatch,
+    ) -> Option<ReusedHttpStream> {
+        match timeout(KEEP_ALIVE, session.read_request()).await.ok()? {
+            Ok(true) => {}
+            Err(error) if *error.etype() == ErrorType::InvalidHTTPHeader => {
+                session.respond_error(400).await.ok()?;
+                return None;
+            }
+            Ok(false) | Err(_) => return None,
+        }
+        let mut open = self.app.open_requests.subscribe();
+        let _on_this_connection = self.requests.subscribe();
+        let _ = self.is_h2.set(session.is_http2());
+        tokio::select! {
+            biased;
+            _ = open.wait_for(|is_cut| *is_cut) => return None,
+            answered = self.exchange(&mut session, stopping) => answered?,
+        }
+        let settings = HttpPersistentSettings::for_session(&session);
+        // On the heap, since it holds several copies of the session, which every open stream would have room for.
+        Some(ReusedHttpStream::from_reusable_stream(Box::pin(session.finish()).await.ok()??, settings))
+    }
+}
+
+impl Connection {
+    async fn exchange(&self, session: &mut ServerSession, stopping: &ShutdownWatch) -> Option<()> {
+        let snapshot = self.app.snapshot();
+        let keep_alive = session.get_keepalive().filter(|_| !*stopping.borrow());
+        session.set_keepalive(keep_alive.map(|_| KEEP_ALIVE.as_secs()));
+        session.set_write_timeout(Some(snapshot.http.write_timeout));
+        session.set_total_drain_timeout(Some(DRAIN_TIMEOUT));
+
+        let id = format!("{:032x}", fastrand::u128(..));
+        // On the heap, so that a stream does not keep all that it took to begin it.
+        let answer = Box::pin(self.answer(&snapshot, session, &id)).await?;
+        let mut response =
+            answer.unwrap_or_else(|error| ApiFamily::of(session.req_header().uri.path()).refusal(&error));
+        if let Some(origin) = snapshot.http.cors.allowed_origin(&session.req_header().headers) {
+            response = browser::share(response, &origin);
+        }
+        drop(snapshot);
+        if self.scope == Scope::Everything {
+            self.app.shared.telemetry.requests.count_response(response.status.as_u16());
+        }
+        let request = session.req_header();
+        tracing::debug!(id, method = %request.method, path = ?request.uri.path(), status = response.status.as_u16());
+        write(session, response.with("x-request-id", id)).await?;
+        session.drain_request_body().await.ok()
+    }
+
+    /// `None` if the client has left, which cancels the work.
+    async fn answer(
+        &self,
+        snapshot: &ConfigSnapshot,
+        session: &mut ServerSession,
+        id: &str,
+    ) -> Option<Result<Response, Error>> {
+        let route = match self.app.route(snapshot, session.req_header(), self.scope).await {
+            Ok(route) => route,
+            Err(error) => return Some(Err(error)),
+        };
+        let peer = session.client_addr().and_then(|peer| peer.as_inet()).copied();
+        let mut call = Call { snapshot, id, peer, body: Vec::new() };
+        if !route.has_body() {
+            return Some(self.app.respond(route, call).await);
+        }
+        let late = |_| {
+            Err(Error::new(
+                ErrorKind::Invalid,
+                format!("the request's body took over {} s", BODY_TIMEOUT.as_secs()),
+            ))
+        };
+        call.body = match timeout(BODY_TIMEOUT, read_body(session, snapshot.http.max_body_bytes))
+            .await
+            .unwrap_or_else(late)
+        {
+            Ok(body) => body,
+            Err(error) => return Some(Err(error)),
+        };
+        tokio::select! {
+            biased;
+            response = self.app.respond(route, call) => Some(response),
+            _ = session.read_body_or_idle(true) => None,
+        }
+    }
+}
+
+async fn read_body(session: &mut ServerSession, limit: usize) -> Result<Vec<u8>, Error> {
+    let too_large =
+        || Error::new(ErrorKind::TooLarge, format!("the request's body is over the limit of {limit} bytes"));
+    let broken = |_| Error::new(ErrorKind::Invalid, "the request's body broke off, or its framing is wrong");
+    let announced =
+        session.get_header(CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse::<usize>().ok());
+    if announced.is_some_and(|length| length > limit) {
+        return Err(too_large());
+    }
+    if session.get_header_bytes(EXPECT).eq_ignore_ascii_case(b"100-continue") {
+        // Pingora would take this for an early answer, and close the connection afterwards.
+        session.set_close_on_response_before_downstream_finish(false);
+        session.write_continue_response().await.map_err(broken)?;
+    }
+    let mut body = Vec::new();
+    while let Some(part) = session.read_request_body().await.map_err(broken)? {
+        if body.len() + part.len() > limit {
+            return Err(too_large());
+        }
+        body.extend_from_slice(&part);
+    }
+    Ok(body)
+}
+
+/// `None` if the client has left or has stopped reading.
+async fn write(session: &mut ServerSession, Response { status, headers, body }: Response) -> Option<()> {
+    // Lines of JSON have no comments.
+    let has_comments = headers.get(CONTENT_TYPE).is_some_and(|kind| kind == "text/event-stream");
+    let (mut parts, ()) = http::Response::new(()).into_parts();
+    parts.status = status;
+    parts.headers = headers;
+    let mut head = ResponseHeader::from(parts);
+    let mut events = match body {
+        Body::Whole(bytes) => {
+            head.insert_header(CONTENT_LENGTH, bytes.len()).ok()?;
+            session.write_response_header(Box::new(head)).await.ok()?;
+            if session.req_header().method != Method::HEAD {
+                session.write_response_body(bytes, true).await.ok()?;
+            }
+            return session.finish_body().await.ok();
+        }
+        Body::Events(events) => events.ready_chunks(32),
+    };
+    if session.req_header().version == Version::HTTP_11 {
+        head.insert_header(TRANSFER_ENCODING, "chunked").ok()?;
+    } else {
+        session.set_keepalive(None);
+    }
+    head.insert_header(CACHE_CONTROL, "no-cache").ok()?;
+    head.insert_header("x-accel-buffering", "no").ok()?;
+    session.write_response_header(Box::new(head)).await.ok()?;
+    loop {
+        let text = tokio::select! {
+            ready = events.next() => ready.map(|events| events.concat()),
+            _ = session.read_body_or_idle(true) => return None,
+            () = sleep(HEARTBEAT), if has_comments => Some(":\n\n".to_owned()),
+        };
+        let Some(text) = text else { break };
+        session.write_response_body(Bytes::from(text), false).await.ok()?;
+    }
+    session.finish_body().await.ok()
+}

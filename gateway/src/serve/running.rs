@@ -1,0 +1,40 @@
+//! Keeps the server and the deployment that it serves together, so that they change together.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use anyhow::Result;
+use roundhouse_server::{App, PolicyState};
+
+use crate::config::Config;
+use crate::deployment::Deployment;
+use crate::stores::StoreChoice;
+
+pub(super) struct RunningServer {
+    pub(super) app: Arc<App>,
+    pub(super) store: StoreChoice,
+    deployment: Mutex<Option<Arc<Deployment>>>,
+}
+
+impl RunningServer {
+    /// Opens the stores. No model is served until [`Self::apply`].
+    pub(super) async fn open(config: &Config, local_only: bool) -> Result<Self> {
+        let store = StoreChoice::new(config)?;
+        let policy_state = PolicyState::open(config.rules(), store.settings(config)).await?;
+        let app = App::new(config.http_settings(), config.trace_settings()?, policy_state, local_only)?;
+        Ok(Self { app: Arc::new(app), store, deployment: Mutex::default() })
+    }
+
+    /// Puts a config in force: all of it, or none. This blocks while a replaced model unloads.
+    pub(super) fn apply(&self, deployment: Deployment, config: &Config) -> Result<()> {
+        self.app.apply(deployment.router.clone(), config.http_settings(), config.gateway_settings())?;
+        let old =
+            self.deployment.lock().unwrap_or_else(PoisonError::into_inner).replace(Arc::new(deployment));
+        drop(old);
+        Ok(())
+    }
+
+    /// `None` while the first config is loading.
+    pub(super) fn deployment(&self) -> Option<Arc<Deployment>> {
+        self.deployment.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+}

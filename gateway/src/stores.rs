@@ -1,0 +1,70 @@
+//! Chooses where keys and usage are kept, when the config does not say or its folder cannot be written.
+
+use std::fs::File;
+use std::io::Write;
+
+use anyhow::{Result, bail};
+use roundhouse_policies::{Budget, StoreUrl, Tenant};
+use roundhouse_server::StoreSettings;
+
+use crate::config::Config;
+
+const DEFAULT_STORE: &str = "roundhouse.db";
+
+/// The store that this process began with. A reload cannot change it.
+pub struct StoreChoice {
+    /// Why the store is in memory, although the config did not ask for that.
+    unwritable: Option<String>,
+}
+
+impl StoreChoice {
+    pub fn new(config: &Config) -> Result<Self> {
+        let choice = Self { unwritable: unwritable_default(config) };
+        choice.check(config)?;
+        if let Some(why) = &choice.unwritable {
+            tracing::warn!("{why}; until `store` is set, usage and stored keys are only in memory");
+        }
+        Ok(choice)
+    }
+
+    /// Refuses budgets that a restart would forget, unless the config asked for a store in memory.
+    pub fn check(&self, config: &Config) -> Result<()> {
+        if let Some(why) = &self.unwritable
+            && config.tenants().iter().any(has_budget)
+        {
+            bail!("{why}; budgets need a `store`, such as \"sqlite:///var/lib/roundhouse/roundhouse.db\"");
+        }
+        Ok(())
+    }
+
+    pub fn settings(&self, config: &Config) -> StoreSettings {
+        StoreSettings {
+            store: if self.unwritable.is_some() { StoreUrl::Memory } else { store_url(config) },
+            limits: config.limits.clone().unwrap_or_default().within(&config.folder),
+            on_outage: config.on_store_outage.unwrap_or_default(),
+            usage_retention_days: config.usage_retention_days.get(),
+        }
+    }
+}
+
+pub fn store_url(config: &Config) -> StoreUrl {
+    let default =
+        if config.file.is_some() { StoreUrl::Sqlite(DEFAULT_STORE.into()) } else { StoreUrl::Memory };
+    config.store.clone().unwrap_or(default).within(&config.folder)
+}
+
+/// A config that names no store is served from a read-only or full folder too.
+fn unwritable_default(config: &Config) -> Option<String> {
+    let (StoreUrl::Sqlite(path), None) = (store_url(config), &config.store) else { return None };
+    let write = || {
+        // SQLite keeps its log beside the file.
+        tempfile::tempfile_in(std::path::absolute(&path)?.with_file_name(""))?.write_all(&[0; 256 << 10])?;
+        File::options().append(true).create(true).open(&path)
+    };
+    write().err().map(|error| format!("cannot write {}: {error}", path.display()))
+}
+
+fn has_budget(tenant: &Tenant) -> bool {
+    let Budget { tokens_per_day, tokens_per_month, cost_per_day, cost_per_month, .. } = tenant.budget;
+    tokens_per_day.or(tokens_per_month).is_some() || cost_per_day.or(cost_per_month).is_some()
+}
