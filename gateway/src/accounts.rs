@@ -9,10 +9,10 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::{Args, Subcommand};
 use roundhouse_api::Rates;
 use roundhouse_policies::{Cell, NewKey, Store, StoreUrl};
+use roundhouse_server::report::{ReportFormat, UsageQuery, object};
 
 use crate::config::Config;
 use crate::stores::store_url;
-use roundhouse_server::report::{ReportFormat, UsageQuery, object};
 
 #[derive(Args)]
 pub struct Keys {

@@ -89,7 +89,7 @@ async fn describe(
         println!("backend `{name}`: will load {what}");
         return Ok(());
     }
-    let opened = driver.clone().open(name, &config.folder, None, None)?;
+    let opened = driver.clone().open(name, &config.folder, None)?;
     let pool = Pool::new(name, opened.settings, opened.factory, Arc::default(), None);
     pool.start().await;
     let endpoints = pool.endpoints()?;

@@ -6,6 +6,7 @@ use clap::{Parser, Subcommand};
 use tracing::Level;
 
 use crate::accounts::{Keys, Usage};
+#[cfg(feature = "native")]
 use crate::hardware::{Bench, Doctor};
 use crate::launch::Serve;
 use crate::logs::LogFormat;
@@ -61,7 +62,9 @@ pub enum Command {
     /// Print the config file's JSON Schema, for editors
     Schema,
     /// List the devices here, and check each one's kernels against the CPU's plainest
+    #[cfg(feature = "native")]
     Doctor(Doctor),
     /// Time the steps of a model with random weights, beside the least that the hardware allows
+    #[cfg(feature = "native")]
     Bench(Bench),
 }

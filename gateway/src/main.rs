@@ -6,8 +6,11 @@ mod check;
 mod cli;
 mod config;
 mod deployment;
+#[cfg_attr(not(feature = "native"), expect(dead_code, unused_variables, reason = "the engine uses these"))]
 mod drivers;
+#[cfg(feature = "native")]
 mod hardware;
+#[cfg_attr(not(feature = "native"), expect(dead_code, reason = "only the engine downloads weights"))]
 mod hub;
 mod launch;
 mod logs;
@@ -54,7 +57,9 @@ fn run(cli: Cli) -> Result<()> {
                 Ok(std::io::stdout().write_all(&script)?)
             }
             Command::Schema => Ok(std::io::stdout().write_all(config::SCHEMA.as_bytes())?),
+            #[cfg(feature = "native")]
             Command::Doctor(arguments) => tokio::task::spawn_blocking(|| arguments.run()).await?,
+            #[cfg(feature = "native")]
             Command::Bench(arguments) => tokio::task::spawn_blocking(|| arguments.run()).await?,
         }
     });

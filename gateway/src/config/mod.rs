@@ -6,7 +6,7 @@ mod models;
 mod operation;
 mod server;
 mod tenants;
-#[cfg(test)]
+#[cfg(all(test, feature = "native"))]
 mod tests;
 mod validate;
 

@@ -12,6 +12,7 @@ use toml::Spanned;
 
 use super::validate::look_up;
 use super::{Config, ConfigError, Text, UnknownEngine, parsed};
+#[cfg(feature = "native")]
 use crate::drivers::Driver;
 
 const MAX_RETRIES: u32 = 100;
@@ -106,6 +107,7 @@ impl ModelEntry {
 
 impl Config {
     /// One model on one backend, open to local callers.
+    #[cfg(feature = "native")]
     pub fn of_one(model: String, driver: Driver) -> Self {
         let backend = "local".to_owned();
         let entry =
@@ -118,6 +120,7 @@ impl Config {
     }
 
     /// Serves an adapter of the backends under its own name. False if a model has that name.
+    #[cfg(feature = "native")]
     pub fn add_adapter(&mut self, name: &str) -> bool {
         let backends = self.backends.keys().map(|backend| Spanned::new(0..0, backend.clone())).collect();
         let entry = ModelEntry { backends, adapter: Some(name.to_owned()), ..ModelEntry::default() };

@@ -111,11 +111,11 @@ async fn open_missing_backends(
     config: &Config,
     router: &Router,
     folders: &BTreeMap<String, PathBuf>,
-    in_use: DevicesInUse,
+    #[cfg_attr(not(feature = "native"), expect(unused_variables))] in_use: DevicesInUse,
 ) -> Result<Vec<(String, OpenedBackend)>> {
-    let claims = folders.iter().filter_map(|(name, folder)| config.backends[name].claim(name, folder));
-    let previous_devices = in_use.assign_to_successors(claims);
     let mut missing = config.backends.clone();
+    #[cfg(feature = "native")]
+    crate::drivers::keep_devices(&mut missing, folders, &in_use);
     missing.retain(|name, _| !router.pools.contains_key(name));
     let base = config.folder.clone();
     let folders = folders.clone();
@@ -123,8 +123,7 @@ async fn open_missing_backends(
         let mut backends = Vec::new();
         for (name, driver) in missing {
             let folder = folders.get(&name).map(PathBuf::as_path);
-            let previous_device = previous_devices.get(&name).copied();
-            let opened = with_memory_returned(|| driver.open(&name, &base, folder, previous_device));
+            let opened = with_memory_returned(|| driver.open(&name, &base, folder));
             let opened = opened.with_context(|| format!("backend `{name}`"))?;
             backends.push((name, opened));
         }

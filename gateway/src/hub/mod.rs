@@ -16,6 +16,7 @@ use anyhow::{Context, Result, ensure};
 use hf_hub::HFClient;
 use roundhouse_adapt::TOKENIZER_FILES;
 
+#[cfg(feature = "native")]
 pub use self::gguf::name_of_file;
 use self::repository::Repository;
 

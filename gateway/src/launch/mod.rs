@@ -2,24 +2,26 @@
 
 mod tgi;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 
 pub use self::tgi::TgiFlags;
 use crate::config::{Config, UnknownEngine, UrlFlags};
+#[cfg(feature = "native")]
 use crate::drivers::{Driver, NativeSettings};
-use crate::hub::{self, name_of_file};
+use crate::hub;
 use crate::serve::ServeOptions;
-use crate::syntax::{Address, Text};
+use crate::syntax::Address;
 
 #[derive(Args)]
 pub struct Serve {
     /// A Hugging Face id (owner/name, owner/name@revision, owner/name:Q4_K_M), a folder, a GGUF file, or the http(s) URL of an engine
     model: Option<String>,
     /// Take backends, models and tenants from this file instead
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["model", "name", "engine", "remote"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["model", "name", "remote"])]
+    #[cfg_attr(feature = "native", arg(conflicts_with = "engine"))]
     config: Option<PathBuf>,
     /// The name that clients ask for [default: the id, the folder's or file's name, or the engine's names]
     #[arg(long)]
@@ -29,6 +31,7 @@ pub struct Serve {
     listen: Option<Address>,
     #[command(flatten)]
     pub options: ServeOptions,
+    #[cfg(feature = "native")]
     #[command(flatten)]
     engine: NativeSettings,
     #[command(flatten)]
@@ -65,15 +68,17 @@ impl Serve {
     }
 
     fn one_model(&self, model: &str, tgi: &TgiFlags) -> Result<Config> {
-        let (mut settings, revision) =
-            (self.engine.clone(), tgi.get("revision").filter(|name| *name != "main"));
-        tgi.tune(&mut settings)?;
+        let revision = tgi.get("revision").filter(|name| *name != "main");
+        #[cfg(feature = "native")]
+        let settings = tgi.tune(&self.engine)?;
+        #[cfg(not(feature = "native"))]
+        tgi.refuse_engine_settings()?;
         ensure!(self.name.as_ref().is_none_or(|name| !name.trim().is_empty()), "the model's name is empty");
         if model.contains("://") {
-            ensure!(
-                settings == NativeSettings::default() && revision.is_none(),
-                "the flags under \"Engine\" are for Roundhouse's own, not for a URL"
-            );
+            let misplaced = "the flags under \"Engine\" are for Roundhouse's own, not for a URL";
+            #[cfg(feature = "native")]
+            ensure!(settings == NativeSettings::default(), misplaced);
+            ensure!(revision.is_none(), misplaced);
             let engine = UnknownEngine::new(model.trim(), self.name.clone(), self.remote.clone())?;
             return Ok(Config::of_url(engine));
         }
@@ -81,17 +86,31 @@ impl Serve {
             self.remote == UrlFlags::default(),
             "--tokenizer, --driver, --engine-model and --context are for a URL"
         );
+        #[cfg(feature = "native")]
+        return self.local_model(model, revision, settings);
+        #[cfg(not(feature = "native"))]
+        anyhow::bail!(crate::drivers::needs_engine("a MODEL that is not a URL"));
+    }
+
+    #[cfg(feature = "native")]
+    fn local_model(
+        &self,
+        model: &str,
+        revision: Option<&str>,
+        mut settings: NativeSettings,
+    ) -> Result<Config> {
         let path = std::path::absolute(model).ok().filter(|path| path.exists());
         let own_name = path
             .as_deref()
-            .and_then(Path::file_name)
-            .map(|name| name_of_file(&name.to_string_lossy()).to_owned());
+            .and_then(|path| path.file_name())
+            .map(|name| hub::name_of_file(&name.to_string_lossy()).to_owned());
         let name = self.name.clone().or(own_name).unwrap_or_else(|| model.trim_end_matches('/').to_owned());
         ensure!(
             revision.is_none() || path.is_none(),
             "--revision is for a model on the hub, not a folder or a file"
         );
-        settings.model = Text(revision.map_or(model.into(), |revision| format!("{model}@{revision}")));
+        settings.model =
+            crate::syntax::Text(revision.map_or(model.into(), |revision| format!("{model}@{revision}")));
         settings.options().validate()?;
         let mut config = Config::of_one(name, Driver::Native(settings.clone()));
         for name in settings.adapters.iter().map(|adapter| &adapter.name) {
@@ -104,7 +123,7 @@ impl Serve {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, feature = "native"))]
 mod tests {
     use clap::error::ErrorKind;
     use clap::{Command, Parser};

@@ -10,6 +10,7 @@ use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 use toml::Spanned;
 
 use crate::config::{Config, ModelEntry};
+#[cfg(feature = "native")]
 use crate::drivers::{MAX_STEP_TOKENS, NativeSettings};
 use crate::syntax::{Address, Text};
 
@@ -17,6 +18,7 @@ enum Effect {
     /// Read by name, before there is a config.
     Early,
     /// Stands for this flag of the engine's.
+    #[cfg_attr(not(feature = "native"), expect(dead_code))]
     Engine(&'static str),
     Sets(fn(&mut Config, &str) -> Result<()>),
     None(&'static str),
@@ -145,9 +147,18 @@ impl TgiFlags {
             .filter_map(|(name, effect)| self.0.get(name).map(|(value, how)| (effect, &**value, &**how)))
     }
 
-    /// The engine's own flags come first.
-    pub fn tune(&self, settings: &mut NativeSettings) -> Result<()> {
-        let own = settings.clone();
+    #[cfg(not(feature = "native"))]
+    pub fn refuse_engine_settings(&self) -> Result<()> {
+        match self.given().find(|(effect, ..)| matches!(effect, Engine(_))) {
+            Some((_, _, how)) => Err(anyhow!(crate::drivers::needs_engine(how))),
+            None => Ok(()),
+        }
+    }
+
+    /// Adds what these flags say about the engine to its `own` flags, which come first.
+    #[cfg(feature = "native")]
+    pub fn tune(&self, own: &NativeSettings) -> Result<NativeSettings> {
+        let mut settings = own.clone();
         for (effect, value, how) in self.given() {
             let Engine(flag) = effect else { continue };
             if own.has(flag) {
@@ -173,7 +184,7 @@ impl TgiFlags {
             let named = if adapter.contains('=') { adapter.to_owned() } else { format!("{id}={adapter}") };
             settings.adapters.push(named.parse().map_err(|cause| anyhow!("--lora-adapters: {cause}"))?);
         }
-        Ok(())
+        Ok(settings)
     }
 
     pub fn apply(&self, config: &mut Config) -> Result<()> {

@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
+use roundhouse_testkit::{Model, Reply, Server, merged};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde_json::{Value, json};
 
 use crate::shim::Machine;
-use crate::support::{Model, Reply, Server, merged};
 
 /// A layer's weights are float8 codes of this exponent, either sign and any fraction, over 32.
 const EXPONENT: u8 = 0x40;

@@ -1,9 +1,9 @@
 //! Which device is used, and what is said when one cannot be.
 
+use roundhouse_testkit::Model;
 use serde_json::json;
 
 use crate::shim::{CUDA, HIP, Machine};
-use crate::support::Model;
 
 #[track_caller]
 fn assert_auto_says(machine: Machine, parts: &[&str]) {

@@ -1,12 +1,12 @@
 //! The families' own operations, adapters and GGUF files on a GPU.
 
+use roundhouse_testkit::Server;
+use roundhouse_testkit::gguf_file::GgufFile;
+use roundhouse_testkit::reference::{self, differences, expected, write_adapter};
 use serde_json::json;
 
 use crate::checkpoint::reported;
 use crate::shim::{CUDA, Machine};
-use crate::support::Server;
-use crate::support::gguf_file::GgufFile;
-use crate::support::reference::{self, differences, expected, write_adapter};
 
 /// Activations are bfloat16 there.
 #[track_caller]

@@ -1,10 +1,10 @@
 //! Doing without graphs and early start, by choice or because a capture fails.
 
+use roundhouse_testkit::Server;
 use serde_json::json;
 
 use crate::checkpoint::reported;
 use crate::shim::{CUDA, HIP, Machine, config, count, stop};
-use crate::support::Server;
 
 /// The logprobs of enough decode steps for a graph to be replayed, and the server's whole log.
 fn decode(server: Server) -> (Vec<f64>, String) {

@@ -13,6 +13,3 @@ mod reloading;
 mod replicas;
 mod serving;
 mod shim;
-#[path = "../server/support/mod.rs"]
-#[expect(dead_code, unused_imports, reason = "the other suite uses the rest")]
-mod support;

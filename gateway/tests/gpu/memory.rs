@@ -1,10 +1,10 @@
 //! What weights take of a GPU's memory, which the driver gives out in pages of 2 MiB.
 
+use roundhouse_testkit::Model;
 use serde_json::json;
 
 use crate::checkpoint::{self, logprobs};
 use crate::shim::{CUDA, Machine};
-use crate::support::Model;
 
 const LAYERS: usize = 24;
 /// Makes a layer's last matrix a little larger than half a page, and the one before it than a page.

@@ -1,9 +1,9 @@
 //! Reloads and upgrades, while the old engine holds its GPU's memory.
 
+use roundhouse_testkit::{Server, eventually, kill};
 use serde_json::json;
 
 use crate::shim::{CUDA, Machine, config, log_after, reload};
-use crate::support::{Server, eventually, kill};
 
 const SMALL_POOL: &str = "kv_cache_tokens = 256";
 const STAYS: &str = "the model has to stay on cuda:0";

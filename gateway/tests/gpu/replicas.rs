@@ -1,9 +1,9 @@
 //! Several GPUs in one process. The shim aborts if one's memory or handles are used with another.
 
+use roundhouse_testkit::eventually;
 use serde_json::json;
 
 use crate::shim::{CUDA, HIP, Machine, config, reload, stop};
-use crate::support::eventually;
 
 #[test]
 #[ignore = "needs a C++ compiler"]

@@ -1,10 +1,10 @@
 //! Requests that a GPU answers.
 
+use roundhouse_testkit::{Server, eventually};
 use serde_json::json;
 
 use crate::checkpoint::{logprobs, reported, save_as_fp8, scores};
 use crate::shim::{CUDA, HIP, Machine};
-use crate::support::{Server, eventually};
 
 #[track_caller]
 fn assert_close(got: &[f64], expected: &[f64], bound: f64) {

@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
+use roundhouse_testkit::{Server, eventually, roundhouse};
 use tempfile::TempDir;
 
 use crate::checkpoint;
-use crate::support::{Server, eventually, roundhouse};
 
 /// The first names that are looked for, so that they hide any real ones.
 pub const CUDA: &[&str] = &["libcuda.so", "libnvrtc.so", "libcublasLt.so"];

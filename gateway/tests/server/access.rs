@@ -2,9 +2,8 @@
 
 use std::io::Read;
 
+use roundhouse_testkit::*;
 use serde_json::json;
-
-use crate::support::*;
 
 const TENANTS: &str = "admin_key = 'admin'
 cors_origins = ['https://app.example/']

@@ -2,10 +2,10 @@
 
 use std::process::{Command, Stdio};
 
+use roundhouse_testkit::*;
 use serde_json::json;
 
 use crate::apis::Scripted;
-use crate::support::*;
 
 const SECRET: &str = "track-4711";
 

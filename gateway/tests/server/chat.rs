@@ -2,9 +2,8 @@
 
 use std::collections::HashSet;
 
+use roundhouse_testkit::*;
 use serde_json::{Value, json};
-
-use crate::support::*;
 
 const LINE_FEED: u32 = 10;
 

@@ -1,6 +1,5 @@
+use roundhouse_testkit::*;
 use serde_json::json;
-
-use crate::support::*;
 
 #[test]
 fn text_and_ids_one_or_many_give_the_same_choices() {

@@ -3,11 +3,11 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
+use roundhouse_testkit::*;
 use serde_json::{Value, json};
 
 use crate::engines::Kind;
 use crate::fleet::*;
-use crate::support::*;
 
 /// Its exit code and what it printed. `URL` stands for the server's.
 pub fn conformance(server: &Server, arguments: &[&str]) -> (u8, String) {

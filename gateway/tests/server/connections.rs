@@ -4,9 +4,8 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::sync::{Arc, Barrier};
 
+use roundhouse_testkit::*;
 use serde_json::json;
-
-use crate::support::*;
 
 /// Reads up to and including the first line that contains `text`.
 pub fn read_until(reader: &mut BufReader<TcpStream>, text: &str) {

@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
+use roundhouse_testkit::gguf_file::GgufFile;
+use roundhouse_testkit::reference::{self, differences, expected, write_adapter};
+use roundhouse_testkit::*;
 use serde_json::{Value, json};
 
 use crate::startup::assert_fails;
-use crate::support::gguf_file::GgufFile;
-use crate::support::reference::{self, differences, expected, write_adapter};
-use crate::support::*;
 
 fn serve(arguments: &[&str], write: impl FnOnce(&Path)) -> Server {
     let folder = tempfile::tempdir().unwrap();

@@ -3,11 +3,11 @@
 use std::path::Path;
 use std::process::Command;
 
+use roundhouse_testkit::{ENDS, Model, Server, merged};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::engines::{Engine, Kind};
-use crate::support::{ENDS, Model, Server, merged};
 
 /// What the model of a [`Fleet`] says after a line feed, a byte a token. Each token follows from the one before,
 /// so one that is lost or repeated shows.

@@ -5,12 +5,12 @@ use std::path::Path;
 use std::process::Command;
 use std::sync::{Arc, Mutex};
 
+use roundhouse_testkit::gguf_file::GgufFile;
+use roundhouse_testkit::*;
 use serde_json::json;
 use tempfile::TempDir;
 
 use crate::startup::assert_fails;
-use crate::support::gguf_file::GgufFile;
-use crate::support::*;
 
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 const LISTING: &str = "the list of files";

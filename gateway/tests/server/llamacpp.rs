@@ -3,9 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
+use roundhouse_testkit::*;
 use serde_json::{Value, json};
-
-use crate::support::*;
 
 fn event(json: Value) -> Vec<u8> {
     format!("data: {json}\r\n\r\n").into()

@@ -22,6 +22,5 @@ mod plugin;
 mod real;
 mod routing;
 mod startup;
-mod support;
 mod teams;
 mod validation;

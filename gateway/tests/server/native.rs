@@ -1,8 +1,7 @@
 //! What only the native engine does itself: grammars, typical sampling and speculation.
 
+use roundhouse_testkit::*;
 use serde_json::{Value, json};
-
-use crate::support::*;
 
 fn schema(schema: Value) -> Value {
     json!({"response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": schema}}, "max_tokens": 400})

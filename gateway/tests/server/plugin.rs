@@ -3,12 +3,12 @@
 use std::fs;
 use std::path::PathBuf;
 
+use roundhouse_testkit::*;
 use serde_json::json;
 use tempfile::TempDir;
 
 use crate::fleet::*;
 use crate::startup::assert_fails;
-use crate::support::*;
 
 fn parrot(folder: &TempDir, flags: &[&str]) -> PathBuf {
     let library = folder.path().join("parrot.so");

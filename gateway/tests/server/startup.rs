@@ -4,10 +4,9 @@ use std::fs;
 use std::net::TcpListener;
 use std::process::Command;
 
+use roundhouse_testkit::*;
 use serde_json::json;
 use tempfile::TempDir;
-
-use crate::support::*;
 
 fn folder_with_model() -> TempDir {
     let folder = tempfile::tempdir().unwrap();

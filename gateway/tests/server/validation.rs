@@ -1,6 +1,5 @@
+use roundhouse_testkit::*;
 use serde_json::{Value, json};
-
-use crate::support::*;
 
 fn cases(table: Value) -> impl Iterator<Item = (Value, String, String)> {
     serde_json::from_value::<Vec<_>>(table).unwrap().into_iter()

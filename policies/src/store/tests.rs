@@ -3,7 +3,7 @@ use std::collections::BTreeMap;
 use roundhouse_api::Usage;
 
 use super::*;
-use crate::tests::{Stores, lately, on_every_store, servers};
+use crate::tests::{Stores, lately, on_every_store};
 use crate::{Day, Identity, Rules, SharedRules, Tenant};
 
 on_every_store!(
@@ -196,12 +196,12 @@ async fn on_store_servers_replicas_may_start_at_once_and_a_damaged_schema_is_ref
         ("DROP TABLE roundhouse_totals", "corrupt"),
         ("DROP TABLE roundhouse_schema", "already exists"),
     ] {
-        let url = servers::empty_postgres();
+        let url = roundhouse_testkit::store_servers::empty_postgres();
         Store::open(&url.parse().unwrap()).await.unwrap();
-        servers::psql(&url, damage);
-        let tables = servers::psql(&url, r"\dt");
+        roundhouse_testkit::store_servers::psql(&url, damage);
+        let tables = roundhouse_testkit::store_servers::psql(&url, r"\dt");
         let refusal = Store::open(&url.parse().unwrap()).await.err().expect(cause);
         assert!(format!("{refusal:#}").contains(cause), "{refusal:#}");
-        assert_eq!(servers::psql(&url, r"\dt"), tables);
+        assert_eq!(roundhouse_testkit::store_servers::psql(&url, r"\dt"), tables);
     }
 }

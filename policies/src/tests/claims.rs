@@ -7,7 +7,7 @@ mod on_store_servers {
     use crate::limits::memory::Memory;
     use crate::limits::redis::Redis;
     use crate::store::ServerUrl;
-    use crate::tests::servers::{empty_redis, redis_cli};
+    use roundhouse_testkit::store_servers::{empty_redis, redis_cli};
 
     async fn open(url: &str, lease_life: Duration) -> anyhow::Result<Redis> {
         Redis::open(&ServerUrl::parse(url, &["redis"]).unwrap(), lease_life).await

@@ -5,8 +5,6 @@ mod claims;
 mod filters;
 mod ledger;
 mod rates;
-#[allow(dead_code, reason = "the gateway's tests use the rest")]
-pub(crate) mod servers;
 
 use std::sync::Arc;
 
@@ -15,6 +13,7 @@ use roundhouse_api::{
     Caller, Error, ErrorKind, Event, FinishReason, MeteredEvents, Prompt, Reply, Request, RequestContext,
     RequestSize, Usage,
 };
+use roundhouse_testkit::store_servers;
 
 use crate::*;
 
@@ -59,7 +58,7 @@ impl Stores {
     }
 
     pub(crate) fn servers() -> Self {
-        let (store, limits) = (servers::empty_postgres(), servers::empty_redis());
+        let (store, limits) = (store_servers::empty_postgres(), store_servers::empty_redis());
         Self { store: store.parse().unwrap(), limits: limits.parse().unwrap(), _folder: None }
     }
 

@@ -8,6 +8,7 @@ use clap::ValueEnum;
 use http::StatusCode;
 use roundhouse_api::{Error, ErrorKind, Rates};
 use roundhouse_policies::{NewKey, Table};
+use roundhouse_protocols::{Body, Response};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tokio::task::block_in_place;
@@ -15,7 +16,6 @@ use tokio::time::timeout;
 
 use crate::PolicyState;
 use crate::report::{ReportFormat, UsageQuery, object};
-use roundhouse_protocols::{Body, Response};
 
 /// How long a report waits for this replica's latest usage to be written.
 const FLUSH_WAIT: Duration = Duration::from_secs(1);

@@ -4,13 +4,13 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use roundhouse_api::Error;
+use roundhouse_protocols::error_code;
+use roundhouse_protocols::{Body, Response};
 use serde_json::{Value, json};
 use tokio::task::block_in_place;
 
 use super::Call;
 use crate::audit_log::{AUDIT_TARGET, open_audit_log};
-use roundhouse_protocols::error_code;
-use roundhouse_protocols::{Body, Response};
 
 /// One action of an operator. Its line is written when it is dropped, so a caller cannot avoid that by hanging up.
 pub(super) struct AuditEntry {

@@ -2,10 +2,9 @@
 
 use std::process::Command;
 
+use roundhouse_testkit::*;
 use serde_json::json;
 use tempfile::TempDir;
-
-use crate::support::*;
 
 fn launcher(flags: &str, variables: &[(&str, &str)]) -> (Command, TempDir) {
     let folder = tempfile::tempdir().unwrap();

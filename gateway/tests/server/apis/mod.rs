@@ -10,11 +10,11 @@ mod tokens;
 mod tools;
 mod vectors;
 
+use roundhouse_testkit::*;
 use serde_json::{Value, json};
 
 use crate::engines::{Engine, Fault, Kind};
 use crate::fleet::{Fleet, backend};
-use crate::support::*;
 
 /// Shows tools, calls and reasoning as Qwen's does.
 const TEMPLATE: &str = "{% for tool in tools or [] %}[{{ tool.function.name }}]{% endfor %}\

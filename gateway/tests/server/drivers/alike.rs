@@ -1,11 +1,11 @@
 //! A reply depends on the model and the request, and not on the engine.
 
+use roundhouse_testkit::*;
 use serde_json::{Value, json};
 
 use crate::engines::Fault;
 use crate::engines::Kind::{self, *};
 use crate::fleet::*;
-use crate::support::*;
 
 type Send = fn(&Server, Value) -> Reply;
 

@@ -3,13 +3,13 @@
 use std::fs;
 use std::net::TcpListener;
 
+use roundhouse_testkit::*;
 use serde_json::{Value, json};
 
 use crate::engines::Engine;
 use crate::engines::Kind::{self, *};
 use crate::fleet::*;
 use crate::startup::assert_fails;
-use crate::support::*;
 
 fn serve(arguments: &[&str]) -> Server {
     let folder = tempfile::tempdir().unwrap();

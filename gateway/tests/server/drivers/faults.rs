@@ -1,10 +1,10 @@
 //! What goes wrong between the gateway and an engine, on every driver.
 
+use roundhouse_testkit::*;
 use serde_json::json;
 
 use crate::engines::{Engine, Fault, Kind};
 use crate::fleet::*;
-use crate::support::*;
 
 /// Each kind in a thread of its own, since several of these wait for timeouts.
 fn each(engines: &[(Kind, Engine)], check: impl Fn(Kind, &Engine) + Sync) {

@@ -4,11 +4,11 @@ use std::io::{Read, Write};
 use std::net::TcpListener;
 use std::sync::Arc;
 
+use roundhouse_testkit::*;
 use serde_json::json;
 
 use crate::engines::{Fault, Kind};
 use crate::fleet::*;
-use crate::support::*;
 
 /// A03, A14
 #[test]

@@ -1,11 +1,11 @@
 //! What is left to the engine: without a tokenizer, with images, and as the operator says.
 
+use roundhouse_testkit::*;
 use serde_json::json;
 
 use crate::engines::Engine;
 use crate::engines::Kind::*;
 use crate::fleet::*;
-use crate::support::*;
 
 /// A02, A10, E02
 #[test]

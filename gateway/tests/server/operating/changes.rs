@@ -4,10 +4,10 @@ use std::io::BufReader;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Barrier};
 
+use roundhouse_testkit::*;
 use serde_json::json;
 
 use crate::connections::read_until;
-use crate::support::*;
 
 const STREAMS: usize = 500;
 

@@ -2,10 +2,9 @@
 
 use std::path::Path;
 
+use roundhouse_testkit::*;
 use serde_json::{Value, json};
 use tempfile::TempDir;
-
-use crate::support::*;
 
 /// What a piece of a config may take for granted.
 const REST: &str = "backends = { old = { driver = 'vllm', url = 'http://127.0.0.1:1' }, new = { driver = 'vllm', url = 'http://127.0.0.1:1' } }

@@ -2,12 +2,12 @@
 
 use std::io::BufReader;
 
+use roundhouse_testkit::*;
 use serde_json::{Value, json};
 
 use crate::connections::read_until;
 use crate::engines::{Fault, Kind};
 use crate::fleet::{Fleet, backend};
-use crate::support::*;
 
 fn admin(server: &mut Server, method: &str, path: &str) -> Value {
     let key = server.key.replace("admin");

@@ -2,9 +2,8 @@
 
 use std::io::{Read, Write};
 
+use roundhouse_testkit::*;
 use serde_json::{Value, json};
-
-use crate::support::*;
 
 const ROUTES: &str = "/v1/chat/completions /v1/completions /v1/responses /v1/embeddings /v1/rerank /v1/messages \
     /v1/messages/count_tokens /tokenize /detokenize / /invocations /generate /generate_stream /chat_tokenize /api/chat \

@@ -3,11 +3,11 @@
 use std::io::Write;
 use std::sync::{Arc, Mutex};
 
+use roundhouse_testkit::*;
 use serde_json::{Value, json};
 
 use crate::engines::{Fault, Kind};
 use crate::fleet::*;
-use crate::support::*;
 
 const TRACE: &str = "0af7651916cd43dd8448eb211c80319c";
 

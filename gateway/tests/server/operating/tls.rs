@@ -2,13 +2,12 @@
 
 use std::sync::Arc;
 
+use roundhouse_testkit::*;
 use rustls::pki_types::CertificateDer;
 use serde_json::json;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio_rustls::client::TlsStream;
-
-use crate::support::*;
 
 /// Writes a new certificate and its key, as Windows would save them.
 fn renew(folder: &std::path::Path) -> CertificateDer<'static> {

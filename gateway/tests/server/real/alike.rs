@@ -1,11 +1,11 @@
 //! Real engines beside the native one, on the same weights.
 
+use roundhouse_testkit::*;
 use serde_json::{Value, json};
 
 use super::in_front_of;
 use super::processes::Process;
 use super::reference::cases;
-use crate::support::*;
 
 /// Sends one set of requests, valid and not, to both. `model` may refuse only the parameters in `lacking`;
 /// one with a `~` before it means something else there, and is not compared.

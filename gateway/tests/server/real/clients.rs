@@ -2,9 +2,10 @@
 
 use std::process::Command;
 
+use roundhouse_testkit::*;
+
 use super::processes::Process;
 use super::{SMOL, given, serve};
-use crate::support::*;
 
 fn run(script: &str, url: String) {
     let script = format!("{}/tests/server/real/{script}", env!("CARGO_MANIFEST_DIR"));

@@ -3,10 +3,11 @@
 use std::sync::mpsc;
 use std::time::Duration;
 
+use roundhouse_testkit::*;
+
 use super::processes::Process;
 use super::{SMOL, given, serve};
 use crate::conforming::failures;
-use crate::support::*;
 
 fn assert_conforms(server: &Server, arguments: &[&str]) {
     eventually("the engine answers", || server.metric("backend_engines", "") == 1.0);

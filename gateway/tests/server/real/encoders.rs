@@ -1,10 +1,10 @@
 //! Two real encoders, against what `encoders.py` had sentence-transformers compute.
 
+use roundhouse_testkit::{Reply, Server, merged};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::serve;
-use crate::support::{Reply, Server, merged};
 
 #[derive(Deserialize)]
 struct Expected {

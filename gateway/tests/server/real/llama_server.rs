@@ -2,12 +2,12 @@
 
 use std::io::{BufRead, BufReader};
 
+use roundhouse_testkit::*;
 use serde_json::json;
 
 use super::processes::Process;
 use super::{SMOL, in_front_of};
 use crate::fleet::*;
-use crate::support::*;
 
 #[test]
 #[ignore = "needs SmolLM2, LLAMA_SERVER and SMOL_GGUF"]

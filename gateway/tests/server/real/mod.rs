@@ -13,7 +13,7 @@ mod templates;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::support::{Server, eventually};
+use roundhouse_testkit::{Server, eventually};
 
 const SMOL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 

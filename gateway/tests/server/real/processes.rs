@@ -4,10 +4,10 @@ use std::net::{TcpListener, TcpStream};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 
+use roundhouse_testkit::eventually;
 use tempfile::TempDir;
 
 use super::given;
-use crate::support::eventually;
 
 pub struct Process {
     child: Child,
@@ -71,7 +71,7 @@ impl Process {
 /// This is `kill -9`, for Ollama's runner too.
 impl Drop for Process {
     fn drop(&mut self) {
-        crate::support::kill("-9", format!("-{}", self.child.id()));
+        roundhouse_testkit::kill("-9", format!("-{}", self.child.id()));
         let _ = self.child.wait();
     }
 }

@@ -1,11 +1,11 @@
 //! SmolLM2 against what transformers computes in float32.
 
 use roundhouse_native::Isa;
+use roundhouse_testkit::Server;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{SMOL, given, serve, shared};
-use crate::support::Server;
 
 #[derive(Deserialize)]
 pub struct Case {

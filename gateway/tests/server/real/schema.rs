@@ -1,11 +1,11 @@
 //! Requests and replies against OpenAI's and TGI's own descriptions of their APIs.
 
+use roundhouse_testkit::*;
 use serde_json::{Value, json};
 
 use super::shared;
 use crate::apis::responses::respond;
 use crate::apis::{Scripted, TURN, tools};
-use crate::support::*;
 
 fn specification() -> Value {
     let mut specification: Value = serde_json::from_str(&shared("specs/openai.json")).unwrap();

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use roundhouse_testkit::*;
 use serde_json::json;
 
 use crate::engines::{Engine, Fault, Kind};
 use crate::fleet::*;
-use crate::support::*;
 
 const NAMES: [&str; 4] = ["a", "b", "c", "d"];
 

@@ -1,10 +1,10 @@
 //! A reply whose engine fails goes on elsewhere, wherever that can be right.
 
+use roundhouse_testkit::*;
 use serde_json::json;
 
 use crate::engines::{Fault, Kind};
 use crate::fleet::*;
-use crate::support::*;
 
 #[test]
 fn a_reply_goes_on_from_any_engine_and_any_token_and_is_charged_once() {

@@ -4,11 +4,11 @@ use std::fs;
 use std::net::TcpListener;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
+use roundhouse_testkit::*;
 use serde_json::json;
 
 use crate::engines::{Engine, Kind};
 use crate::fleet::*;
-use crate::support::*;
 
 /// Ends the load however the test ends.
 struct Load<'a>(&'a AtomicBool);

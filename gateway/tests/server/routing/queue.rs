@@ -3,9 +3,8 @@
 use std::io::Read;
 use std::net::TcpStream;
 
+use roundhouse_testkit::*;
 use serde_json::json;
-
-use crate::support::*;
 
 /// A backend of one seat, which a request of the tenant `a` holds.
 struct Full {

@@ -1,10 +1,10 @@
 //! A backend on trial: as a shadow, and as a canary.
 
+use roundhouse_testkit::*;
 use serde_json::json;
 
 use crate::engines::{Engine, Fault, Kind};
 use crate::fleet::*;
-use crate::support::*;
 
 /// TGI is the old backend, and vLLM, with `model`, the new.
 fn swap(model: Model, trial: &str) -> (Server, Engine, Engine) {

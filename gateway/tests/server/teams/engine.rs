@@ -4,9 +4,8 @@ use std::io::{Read, Write};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
+use roundhouse_testkit::{Fake, finished, token};
 use serde_json::{Value, json};
-
-use crate::support::{Fake, finished, token};
 
 pub const PROMPT_TOKENS: u64 = 10;
 

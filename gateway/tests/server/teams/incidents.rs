@@ -4,7 +4,12 @@ use super::*;
 
 const TOP: &str = "audit_log = 'audit.jsonl'\ntenants = { a.keys = ['key-a'], b.keys = ['key-b'] }";
 
-impl Server {
+/// Calls the admin API.
+trait Operator {
+    fn order(&self, method: &str, path: &str) -> Reply;
+}
+
+impl Operator for Server {
     fn order(&self, method: &str, path: &str) -> Reply {
         self.with("admin", method, &format!("/admin/{path}"), Value::Null)
     }

@@ -9,8 +9,6 @@ mod oidc;
 mod on_store_servers;
 mod rates;
 mod reload;
-#[path = "../../../../policies/src/tests/servers.rs"]
-mod servers;
 mod stores;
 mod usage;
 
@@ -18,11 +16,11 @@ use std::io::{BufRead, BufReader};
 use std::net::TcpStream;
 use std::process::{Command, ExitStatus};
 
+use roundhouse_testkit::*;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use self::engine::{Ending, Engine};
-use crate::support::*;
 
 /// One config, its store and its engine, which outlive the replicas that serve them.
 struct Site {
@@ -90,8 +88,26 @@ impl Site {
     }
 }
 
-impl Server {
+/// What these tests do to a server, as its tenants and as its operator.
+trait TeamsClient {
     /// An empty key is none.
+    fn with(&self, key: &str, method: &str, path: &str, body: Value) -> Reply;
+    fn admin(&self, path: &str) -> Reply;
+    /// Ten tokens of prompt, for a reply that stops by itself after `output`.
+    fn ask(&self, key: &str, output: u32, fields: Value) -> Reply;
+    /// Sends a request for a stream, and reads nothing.
+    fn stream(&self, key: &str, body: Value) -> Stream;
+    /// A stream that has had `tokens`, and gets no more.
+    fn stalled(&self, key: &str, tokens: u32) -> Stream;
+    /// The sum of the series whose line starts with `roundhouse_NAME`.
+    fn gauge(&self, name: &str) -> f64;
+    /// Spends the rest of a budget, and says how much that was. Under 11 tokens cannot be spent.
+    fn rest(&self, key: &str) -> u64;
+    fn stop(self, signal: &str) -> ExitStatus;
+    fn reload(&self);
+}
+
+impl TeamsClient for Server {
     fn with(&self, key: &str, method: &str, path: &str, body: Value) -> Reply {
         self.request(method, path, &[("authorization", &format!("Bearer {key}"))], body.to_string())
     }
@@ -100,12 +116,10 @@ impl Server {
         self.with("admin", "GET", path, Value::Null)
     }
 
-    /// Ten tokens of prompt, for a reply that stops by itself after `output`.
     fn ask(&self, key: &str, output: u32, fields: Value) -> Reply {
         self.with(key, "POST", "/v1/completions", merged(engine::body(output, Ending::Stops), fields))
     }
 
-    /// Sends a request for a stream, and reads nothing.
     fn stream(&self, key: &str, body: Value) -> Stream {
         let body = merged(body, json!({"stream": true})).to_string();
         let head =
@@ -113,21 +127,18 @@ impl Server {
         Stream(BufReader::new(self.send(&format!("{head}content-length: {}\r\n\r\n{body}", body.len()))))
     }
 
-    /// A stream that has had `tokens`, and gets no more.
     fn stalled(&self, key: &str, tokens: u32) -> Stream {
         let mut stream = self.stream(key, engine::body(tokens, Ending::Stalls));
         assert_eq!(stream.read(tokens), tokens);
         stream
     }
 
-    /// The sum of the series whose line starts with `roundhouse_NAME`.
     fn gauge(&self, name: &str) -> f64 {
         let text = self.admin("/metrics").ok().text;
         let lines = text.lines().filter(|line| line.starts_with(&format!("roundhouse_{name}")));
         lines.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
     }
 
-    /// Spends the rest of a budget, and says how much that was. Under 11 tokens cannot be spent.
     fn rest(&self, key: &str) -> u64 {
         let reply = self.ask(key, 10_000, json!({}));
         if reply.status == 429 {

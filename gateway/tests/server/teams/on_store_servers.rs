@@ -1,6 +1,7 @@
 //! Replicas that share PostgreSQL and Redis. `.ci/stores` provides those.
 
-use super::servers::*;
+use roundhouse_testkit::store_servers::*;
+
 use super::*;
 use crate::startup::assert_fails;
 

@@ -5,12 +5,12 @@ mod service;
 
 use std::io::Read;
 
+use roundhouse_testkit::{ENDS, Model, merged, says};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::Engine;
 use super::Kind::{self, *};
-use crate::support::{ENDS, Model, merged, says};
 
 /// What follows a line feed: "an", a character of four tokens, " gate", and the end.
 const REPLY: [u32; 7] = [256, 0xf0, 0x9f, 0x9a, 0x82, 258, ENDS[0]];

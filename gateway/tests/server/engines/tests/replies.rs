@@ -1,12 +1,12 @@
 //! What the stand-ins stream, and what they refuse.
 
+use roundhouse_testkit::{ENDS, merged};
 use serde_json::{Value, json};
 
 use super::{REPLY, chat, each, lowest, post};
 use crate::engines::Fault;
 use crate::engines::Kind::{self, *};
 use crate::engines::fields::items;
-use crate::support::{ENDS, merged};
 
 #[test]
 fn stand_ins_stream_text_in_their_own_forms() {

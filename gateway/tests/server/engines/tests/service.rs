@@ -3,12 +3,12 @@
 use std::io::Write;
 use std::net::TcpStream;
 
+use roundhouse_testkit::eventually;
 use serde_json::json;
 
 use super::{agent, each, folder, lowest, post};
 use crate::engines::Kind::{self, *};
 use crate::engines::{Engine, Fault};
-use crate::support::eventually;
 
 #[test]
 fn stand_ins_give_their_context_and_load() {

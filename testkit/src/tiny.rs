@@ -20,6 +20,12 @@ pub struct Tiny {
     pub shards: usize,
 }
 
+impl Default for Tiny {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
 impl Tiny {
     pub fn new() -> Self {
         let config = json!({

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
+use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 
 use serde_json::{Value, json};
@@ -10,9 +11,17 @@ use tempfile::TempDir;
 
 use super::{Fake, Model, merged, says};
 
+/// The binary that Cargo has built for this test. A test that is run by hand finds it above its own folder.
+fn binary() -> PathBuf {
+    match std::env::var_os("CARGO_BIN_EXE_roundhouse") {
+        Some(path) => path.into(),
+        None => std::env::current_exe().unwrap().parent().unwrap().with_file_name("roundhouse"),
+    }
+}
+
 /// The binary, kept from the hub and from the user's cache.
 pub fn roundhouse(folder: &TempDir) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_roundhouse"));
+    let mut command = Command::new(binary());
     command.current_dir(folder).env("HF_HUB_OFFLINE", "1").env("HF_HUB_CACHE", folder.path().join("cache"));
     command
 }

@@ -1,5 +1,7 @@
 //! The settings of `driver = "native"`. Each key is also a flag, and is declared only here.
 
+mod succession;
+
 use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
@@ -7,9 +9,11 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use roundhouse_native::{ADAPTER_FILES, Isa, KvCacheType, Options, Placement, Quantize};
+use roundhouse_native::{ADAPTER_FILES, Isa, KvCacheType, Options, Placement, PreviousDevice, Quantize};
 use serde::{Deserialize, Deserializer};
 
+use self::succession::DeviceClaim;
+use super::{DeviceUse, DevicesInUse, Driver, OpenedBackend};
 use crate::hub::Source;
 use crate::syntax::{Text, parsed};
 
@@ -67,9 +71,14 @@ pub struct NativeSettings {
     #[serde(default, deserialize_with = "by_name")]
     pub adapters: Vec<Adapter>,
     #[arg(skip)]
-    pub(super) max_concurrent: Option<NonZeroUsize>,
+    max_concurrent: Option<NonZeroUsize>,
+    /// The device of the backend that this one takes over from.
+    #[arg(skip)]
+    #[serde(skip)]
+    previous_device: Option<PreviousDevice>,
 }
 
+/// A LoRA adapter: the name that it is served under, and its folder or Hugging Face id.
 #[derive(Clone, PartialEq)]
 pub struct Adapter {
     pub name: String,
@@ -95,9 +104,65 @@ fn by_name<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<Adapter>, D::Error
     Ok(table.into_iter().map(|(name, source)| Adapter { name, source: source.0 }).collect())
 }
 
+/// Tells each native backend which device it takes over. `folders` has their models, and `backends` has to
+/// have all of the config's, changed or not.
+pub fn keep_devices(
+    backends: &mut BTreeMap<String, Driver>,
+    folders: &BTreeMap<String, PathBuf>,
+    in_use: &DevicesInUse,
+) {
+    let claims = folders.iter().filter_map(|(name, folder)| match &backends[name] {
+        Driver::Native(settings) => Some(settings.claim(name, folder)),
+        _ => None,
+    });
+    for (name, device) in in_use.assign_to_successors(claims) {
+        if let Some(Driver::Native(settings)) = backends.get_mut(&name) {
+            settings.previous_device = Some(device);
+        }
+    }
+}
+
 impl NativeSettings {
+    pub(super) fn source(&self, base: &Path) -> Result<Source> {
+        Source::find(&self.model.0, base)
+    }
+
+    /// Checks what takes no download and no loading, and says what will be loaded.
+    pub(super) fn check(&self, base: &Path) -> Result<String> {
+        let path = self.source(base)?.local_model()?;
+        self.options().check(path.as_deref())?;
+        for (name, folder) in self.local_adapters(base)? {
+            roundhouse_native::check_adapter(&name, &folder)?;
+        }
+        Ok(match path {
+            Some(path) => path.display().to_string(),
+            None => format!("{} from the hub or its cache", self.model.0),
+        })
+    }
+
+    /// Downloads the model and its adapters if need be, and returns the model's folder or GGUF file.
+    pub(super) async fn fetch(&self, base: &Path) -> Result<PathBuf> {
+        let source = self.source(base)?;
+        self.fetch_adapters(base).await?;
+        source.model(roundhouse_native::check_config).await
+    }
+
+    /// Loads the model in `folder`. This blocks.
+    pub(super) fn open(&self, name: &str, base: &Path, folder: Option<&Path>) -> Result<OpenedBackend> {
+        let folder = folder.context("the model has not been fetched")?;
+        let (backend, device) = roundhouse_native::load(folder, self.options(), &self.local_adapters(base)?)?;
+        let mut opened = OpenedBackend::single(backend, self.max_concurrent);
+        opened.settings.is_local = true;
+        opened.device = DeviceUse::new(&self.claim(name, folder), device);
+        Ok(opened)
+    }
+
+    fn claim<'a>(&self, name: &'a str, folder: &'a Path) -> DeviceClaim<'a> {
+        DeviceClaim { backend: name, model: folder, device: self.device.unwrap_or_default() }
+    }
+
     /// Downloads those that are on the hub, unless they are in its cache.
-    pub(super) async fn fetch_adapters(&self, base: &Path) -> Result<()> {
+    async fn fetch_adapters(&self, base: &Path) -> Result<()> {
         for Adapter { name, source } in &self.adapters {
             let fetched = async { Source::find(source, base)?.fetch_files(&ADAPTER_FILES).await };
             fetched.await.with_context(|| format!("the adapter `{name}`"))?;
@@ -106,7 +171,7 @@ impl NativeSettings {
     }
 
     /// The name and the folder of each that is on this machine.
-    pub(super) fn local_adapters(&self, base: &Path) -> Result<Vec<(String, PathBuf)>> {
+    fn local_adapters(&self, base: &Path) -> Result<Vec<(String, PathBuf)>> {
         let mut found = Vec::new();
         for Adapter { name, source } in &self.adapters {
             let folder = Source::find(source, base)
@@ -136,7 +201,7 @@ impl NativeSettings {
     pub fn options(&self) -> Options {
         Options {
             device: self.device,
-            previous_device: None,
+            previous_device: self.previous_device,
             quantize: self.quantize,
             threads: self.threads,
             isa: self.isa,

@@ -1,18 +1,20 @@
+//! What the tests of several crates share: tiny models, a scripted engine, the binary as a running server,
+//! and the stores' servers. It depends on no crate of ours, so it cannot share a mistake with one.
+
 mod fake;
-#[path = "../../../../engine-core/tests/engine/gguf_file.rs"]
 pub mod gguf_file;
 mod model;
-#[path = "../../../../engine-core/tests/engine/reference.rs"]
 pub mod reference;
 mod server;
-#[path = "../../../../engine-core/tests/engine/tiny.rs"]
-mod tiny;
+pub mod store_servers;
+pub mod tiny;
 
 use std::time::{Duration, Instant};
 
+use serde_json::{Value, json};
+
 pub use fake::{Fake, Script, finished, saying, token};
 pub use model::*;
-use serde_json::{Value, json};
 pub use server::{Reply, Server, roundhouse};
 
 /// Waits for something that another process does. The limit only keeps a failure from hanging.
