@@ -1,8 +1,8 @@
 use std::num::NonZeroUsize;
 
 use roundhouse_engine::{Ending, Engine, Job, Load, Options, Refusal, Sampler};
+use roundhouse_testkit::tiny::{HIDDEN, Tiny, VOCABULARY};
 
-use crate::tiny::{HIDDEN, Tiny, VOCABULARY};
 use crate::{Reply, engine, job, read, run, start};
 
 fn with(options: Options) -> Engine {

@@ -3,10 +3,9 @@
 use std::collections::BTreeMap;
 
 use roundhouse_engine::{Encoder, Options, Placement, Refusal, Text};
+use roundhouse_testkit::tiny::Tiny;
 use serde::Deserialize;
 use serde_json::{Value, json};
-
-use crate::tiny::Tiny;
 
 #[derive(Deserialize)]
 struct Case {

@@ -4,9 +4,9 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use roundhouse_engine::{Engine, Isa, Job, KvCacheType, Options, Quantize};
+use roundhouse_testkit::reference::{self, differences, expected};
 use serde_json::json;
 
-use crate::reference::{self, differences, expected};
 use crate::{Reply, job, read, run, start};
 
 const MODELS: [&str; 10] = [

@@ -1,8 +1,8 @@
 //! The engine against Llama's formulas, written out in double precision.
 
 use roundhouse_engine::{Isa, Job, Options};
+use roundhouse_testkit::tiny::Tiny;
 
-use crate::tiny::Tiny;
 use crate::{job, run, start};
 
 /// The logprobs after each token.

@@ -5,11 +5,11 @@ use std::path::Path;
 
 use roundhouse_engine::{Engine, Options, Quantize, gguf_files};
 use roundhouse_kernels::Dtype;
+use roundhouse_testkit::gguf_file::GgufFile;
+use roundhouse_testkit::reference;
 use serde_json::{Value, json};
 
 use crate::families::{CONVERTED, assert_agrees, assert_near, exact, scores};
-use crate::gguf_file::GgufFile;
-use crate::reference;
 use crate::{Tiny, assert_fails, job, run};
 
 fn file(name: &str) -> GgufFile {

@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use roundhouse_engine::{Engine, Options, gguf_files};
+use roundhouse_testkit::gguf_file::{GgufFile, byte_tokens};
+use roundhouse_testkit::reference::{self, differences};
 use serde_json::json;
 
 use crate::families::{exact, scores};
-use crate::gguf_file::{GgufFile, byte_tokens};
-use crate::reference::{self, differences};
 use crate::{Tiny, assert_fails};
 
 /// Mixed scripts, code and whitespace, between bars.

@@ -3,10 +3,10 @@ use std::io::Write;
 use std::path::Path;
 
 use roundhouse_engine::{Engine, Isa, Options};
+use roundhouse_testkit::tiny::Tiny;
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
-use crate::tiny::Tiny;
 use crate::{Reply, job, run, start};
 
 /// The tiny model with `changes` to its config; a null there is written, and "absent" removes a key.

@@ -3,11 +3,11 @@
 use std::num::NonZeroUsize;
 
 use roundhouse_engine::{Engine, Job, Options, Quantize, Refusal};
+use roundhouse_testkit::gguf_file::GgufFile;
+use roundhouse_testkit::reference::{self, differences, expected, write_adapter};
 use serde_json::json;
 
 use crate::families::{assert_agrees, assert_independent, exact, scores};
-use crate::gguf_file::GgufFile;
-use crate::reference::{self, differences, expected, write_adapter};
 use crate::{Tiny, assert_fails, job, run};
 
 /// Each with its base.

@@ -5,16 +5,13 @@ mod encoders;
 mod families;
 mod formula;
 mod gguf;
-mod gguf_file;
 mod llamacpp;
 mod loading;
 mod lora;
-mod reference;
 mod sampling;
-mod tiny;
 
 use roundhouse_engine::{Drawn, Ending, Engine, Job, Options, Output, Outputs, Sampler};
-use tiny::{Tiny, VOCABULARY};
+use roundhouse_testkit::tiny::{Tiny, VOCABULARY};
 
 fn start(model: &Tiny, options: Options) -> anyhow::Result<Engine> {
     let folder = tempfile::tempdir()?;
