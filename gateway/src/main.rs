@@ -56,7 +56,9 @@ fn run(cli: Cli) -> Result<()> {
                 clap_complete::generate(shell, &mut Cli::command(), "roundhouse", &mut script);
                 Ok(std::io::stdout().write_all(&script)?)
             }
-            Command::Schema => Ok(std::io::stdout().write_all(config::SCHEMA.as_bytes())?),
+            Command::Schema => {
+                Ok(std::io::stdout().write_all(format!("{:#}\n", config::schema()).as_bytes())?)
+            }
             #[cfg(feature = "native")]
             Command::Doctor(arguments) => tokio::task::spawn_blocking(|| arguments.run()).await?,
             #[cfg(feature = "native")]

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use roundhouse_api::Usage;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 const BILLION: i64 = 1_000_000_000;
@@ -30,12 +31,17 @@ impl fmt::Display for Money {
 }
 
 /// For a million tokens.
-#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Price {
+    /// Of the prompt
+    #[schemars(with = "f64", range(min = 0))]
     pub input: Money,
-    /// `None` is the same as `input`.
+    /// Of its cached part
+    #[schemars(with = "Option<f64>", range(min = 0))]
     pub cached_input: Option<Money>,
+    /// Of the reply
+    #[schemars(with = "f64", range(min = 0))]
     pub output: Money,
 }
 

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::num::NonZeroU32;
-use std::str::FromStr;
 use std::sync::Arc;
 
 use roundhouse_api::{Caller, Rates};
@@ -50,7 +49,9 @@ pub struct Budget {
 }
 
 /// What becomes of a reply that the rest of a budget may not cover.
-#[derive(Clone, Copy, Default, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq, strum::EnumString)]
+#[strum(serialize_all = "kebab-case", ascii_case_insensitive)]
+#[strum(parse_err_ty = String, parse_err_fn = OnBudgetEnd::unknown_name)]
 pub enum OnBudgetEnd {
     #[default]
     Truncate,
@@ -58,16 +59,9 @@ pub enum OnBudgetEnd {
     Warn,
 }
 
-impl FromStr for OnBudgetEnd {
-    type Err = &'static str;
-
-    fn from_str(word: &str) -> Result<Self, Self::Err> {
-        match word.to_ascii_lowercase().as_str() {
-            "truncate" => Ok(Self::Truncate),
-            "refuse" => Ok(Self::Refuse),
-            "warn" => Ok(Self::Warn),
-            _ => Err("`on_budget_end` must be \"truncate\", \"refuse\" or \"warn\""),
-        }
+impl OnBudgetEnd {
+    fn unknown_name(_: &str) -> String {
+        "`on_budget_end` must be \"truncate\", \"refuse\" or \"warn\"".into()
     }
 }
 

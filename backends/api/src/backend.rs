@@ -30,7 +30,9 @@ pub trait Backend: Send + Sync {
 }
 
 /// How much of the work around the model is left to the engine.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString, strum::IntoStaticStr)]
+#[strum(serialize_all = "kebab-case", ascii_case_insensitive)]
+#[strum(parse_err_ty = String, parse_err_fn = Level::unknown_name)]
 pub enum Level {
     Tokens,
     /// It tokenizes too.
@@ -41,22 +43,11 @@ pub enum Level {
 
 impl Level {
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Tokens => "tokens",
-            Self::Text => "text",
-            Self::Chat => "chat",
-        }
+        self.into()
     }
-}
 
-impl std::str::FromStr for Level {
-    type Err = &'static str;
-
-    fn from_str(word: &str) -> Result<Self, Self::Err> {
-        let found = [Self::Tokens, Self::Text, Self::Chat]
-            .into_iter()
-            .find(|level| word.eq_ignore_ascii_case(level.name()));
-        found.ok_or("`level` must be \"tokens\", \"text\" or \"chat\"")
+    fn unknown_name(_: &str) -> String {
+        "`level` must be \"tokens\", \"text\" or \"chat\"".into()
     }
 }
 

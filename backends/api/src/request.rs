@@ -3,6 +3,7 @@
 use std::num::NonZeroU32;
 use std::sync::Arc;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
@@ -21,11 +22,14 @@ pub struct Caller {
 }
 
 /// Limits on requests and tokens a minute, and on requests at once. `None` is no limit.
-#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, JsonSchema, PartialEq)]
 #[serde(deny_unknown_fields)]
 pub struct Rates {
+    /// Requests in a minute
     pub requests_per_minute: Option<NonZeroU32>,
+    /// Prompt and output tokens in a minute
     pub tokens_per_minute: Option<NonZeroU32>,
+    /// Requests open at once
     pub max_concurrent: Option<NonZeroU32>,
 }
 

@@ -1,3 +1,4 @@
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::Error;
@@ -50,15 +51,29 @@ impl Sampling {
 }
 
 /// The values that a request, or a model's defaults, set.
-#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(description = "Sampling values")]
 pub struct SamplingOverrides {
+    /// 0 is greedy
+    #[schemars(range(min = 0, max = 2))]
     pub temperature: Option<f64>,
+    /// Keeps this share of the probability
+    #[schemars(range(min = 0, max = 1))]
     pub top_p: Option<f64>,
+    /// 0 keeps every token
     pub top_k: Option<u32>,
+    /// Relative to the likeliest token
+    #[schemars(range(min = 0, max = 1))]
     pub min_p: Option<f64>,
+    /// Counts the output
+    #[schemars(range(min = -2, max = 2))]
     pub presence_penalty: Option<f64>,
+    /// Counts the output
+    #[schemars(range(min = -2, max = 2))]
     pub frequency_penalty: Option<f64>,
+    /// Counts the prompt and the output
+    #[schemars(range(min = 0.01, max = 100))]
     pub repetition_penalty: Option<f64>,
 }
 

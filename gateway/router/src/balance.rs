@@ -10,25 +10,22 @@ use crate::affinity::PrefixMatch;
 const MEMORY: f64 = 16.0;
 
 /// How a model chooses among its endpoints that have a free slot.
-#[derive(Clone, Copy, Default, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq, strum::EnumString)]
+#[strum(serialize_all = "kebab-case", ascii_case_insensitive)]
+#[strum(parse_err_ty = String, parse_err_fn = Balance::unknown_name)]
 pub enum Balance {
     /// The engine that has seen most of the prompt, unless it has more than its share of the work.
     #[default]
     Affinity,
+    #[strum(serialize = "round-robin", serialize = "round_robin")]
     RoundRobin,
+    #[strum(serialize = "least-load", serialize = "least_load")]
     LeastLoad,
 }
 
-impl std::str::FromStr for Balance {
-    type Err = &'static str;
-
-    fn from_str(word: &str) -> Result<Self, Self::Err> {
-        match word.to_ascii_lowercase().replace('_', "-").as_str() {
-            "affinity" => Ok(Self::Affinity),
-            "round-robin" => Ok(Self::RoundRobin),
-            "least-load" => Ok(Self::LeastLoad),
-            _ => Err("`balance` must be \"affinity\", \"round-robin\" or \"least-load\""),
-        }
+impl Balance {
+    fn unknown_name(_: &str) -> String {
+        "`balance` must be \"affinity\", \"round-robin\" or \"least-load\"".into()
     }
 }
 

@@ -51,7 +51,7 @@ impl UsageQuery {
             return Err(Error::invalid("limit", "is only for a list of requests"));
         }
         let by = self.by.as_deref().unwrap_or("tenant").split(',').filter(|word| !word.trim().is_empty());
-        let by: Vec<Dimension> = by.map(|word| read("by", word)).collect::<Result<_, _>>()?;
+        let by: Vec<Dimension> = by.map(|word| read("by", word.trim())).collect::<Result<_, _>>()?;
         store.usage(&self.selection()?, &by).await
     }
 

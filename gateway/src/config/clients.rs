@@ -3,13 +3,14 @@
 use std::num::NonZeroUsize;
 
 use roundhouse_protocols::{ImageHost, TgiLimits};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::Text;
 
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Deserialize, JsonSchema)]
 #[serde(try_from = "Text")]
-pub struct ImageHostEntry(pub ImageHost);
+pub struct ImageHostEntry(#[schemars(with = "String")] pub ImageHost);
 
 impl TryFrom<Text> for ImageHostEntry {
     type Error = &'static str;
@@ -20,12 +21,16 @@ impl TryFrom<Text> for ImageHostEntry {
 }
 
 /// `[tgi]`. The first three hold on TGI's own routes, and the last for every generation.
-#[derive(Clone, Copy, Default, Deserialize)]
+#[derive(Clone, Copy, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct TgiEntry {
+    /// On its routes
     pub max_best_of: Option<Within<1, 128>>,
+    /// On its routes
     pub max_stop_sequences: Option<Within<0, 64>>,
+    /// On its routes
     pub max_top_n_tokens: Option<Within<0, 20>>,
+    /// Open generations, through any API
     pub max_concurrent_requests: Option<NonZeroUsize>,
 }
 
@@ -41,8 +46,9 @@ impl TgiEntry {
 }
 
 /// A count from `LEAST` to `MOST`.
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Copy, Deserialize, JsonSchema)]
 #[serde(try_from = "usize")]
+#[schemars(extend("minimum" = LEAST, "maximum" = MOST))]
 pub struct Within<const LEAST: usize, const MOST: usize>(usize);
 
 impl<const LEAST: usize, const MOST: usize> TryFrom<usize> for Within<LEAST, MOST> {

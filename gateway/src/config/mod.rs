@@ -4,6 +4,7 @@ mod clients;
 mod discovery;
 mod models;
 mod operation;
+mod schema;
 mod server;
 mod tenants;
 #[cfg(all(test, feature = "native"))]
@@ -16,6 +17,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use roundhouse_policies::{LimitsUrl, OnOutage, Price, StoreUrl};
+use schemars::JsonSchema;
 use serde::Deserialize;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue, Deserializer, ValueDeserializer};
@@ -24,46 +26,79 @@ use self::clients::{ImageHostEntry, TgiEntry};
 pub use self::discovery::{UnknownEngine, UrlFlags};
 pub use self::models::ModelEntry;
 pub use self::operation::{TlsEntry, TracesEntry};
+pub use self::schema::schema;
 use self::tenants::{OidcEntry, TenantEntry};
 use crate::drivers::Driver;
 use crate::syntax::{self, Address, ConfigError, Text, parsed};
 
-/// A test holds it to the keys that are read here.
-pub const SCHEMA: &str = include_str!("schema.json");
-
 /// A config file, or the command line that stands for one.
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+#[schemars(description = "roundhouse.toml", extend("required" = ["backends", "models"]))]
 pub struct Config {
+    /// An address and a port
     pub listen: Address,
+    /// Serves /metrics and /health without a key
     pub metrics_listen: Option<Address>,
+    /// Serves HTTPS, with HTTP/2
     pub tls: Option<TlsEntry>,
+    /// Takes HTTP/2 without TLS
     pub h2c: bool,
+    /// Sends OpenTelemetry spans
     pub traces: Option<TracesEntry>,
+    /// A file of what is done through the admin API
     pub audit_log: Option<Text>,
+    /// Opens the admin API and the dashboard
+    #[schemars(with = "Option<String>")]
     pub admin_key: Option<Spanned<Text>>,
+    /// In requests
     #[serde(deserialize_with = "parsed")]
+    #[schemars(with = "Option<String>", extend("examples" = ["ignore", "refuse"]))]
     pub unknown_fields: Option<UnknownFields>,
+    /// Of one request
     pub max_body_bytes: NonZeroUsize,
+    /// Of all requests that wait
     pub max_queued_bytes: NonZeroUsize,
+    /// Cuts off a client that does not read
     pub write_timeout_seconds: NonZeroU32,
+    /// How long SIGTERM waits for open requests
     pub drain_seconds: u32,
+    /// Origins that may call from a browser
+    #[schemars(with = "Vec<String>")]
     pub cors_origins: Vec<Spanned<Text>>,
+    /// Hosts whose URLs are passed on as images
     pub image_hosts: Vec<ImageHostEntry>,
+    /// TGI's limits
     pub tgi: TgiEntry,
+    /// For keys and usage: sqlite://PATH or postgres://...
     #[serde(deserialize_with = "parsed")]
+    #[schemars(with = "Option<String>")]
     pub store: Option<StoreUrl>,
+    /// For several replicas: redis://...
     #[serde(deserialize_with = "parsed")]
+    #[schemars(with = "Option<String>")]
     pub limits: Option<LimitsUrl>,
+    /// What requests get meanwhile
     #[serde(deserialize_with = "parsed")]
+    #[schemars(with = "Option<String>", extend("examples" = ["serve", "refuse"]))]
     pub on_store_outage: Option<OnOutage>,
+    /// How long single requests are kept
     pub usage_retention_days: NonZeroU32,
+    /// The tenant of callers without a key
+    #[schemars(with = "Option<String>")]
     anonymous_tenant: Option<Spanned<String>>,
+    /// Takes an issuer's tokens as keys
+    #[schemars(with = "Option<OidcEntry>")]
     oidc: Option<Spanned<OidcEntry>>,
-    /// Each is read by its own driver, after the rest.
+    /// Engines, by name
+    // Each is read by its own driver, after the rest.
     #[serde(deserialize_with = "read_later")]
     pub backends: BTreeMap<String, Driver>,
+    /// Models, by name
+    #[schemars(with = "BTreeMap<String, ModelEntry>")]
     pub models: BTreeMap<String, Spanned<ModelEntry>>,
+    /// Tenants, by name
+    #[schemars(with = "BTreeMap<String, TenantEntry>")]
     pub tenants: BTreeMap<String, Spanned<TenantEntry>>,
     /// What relative paths start from.
     #[serde(skip)]
@@ -114,21 +149,17 @@ impl Default for Config {
     }
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, strum::EnumString)]
+#[strum(serialize_all = "kebab-case", ascii_case_insensitive)]
+#[strum(parse_err_ty = String, parse_err_fn = UnknownFields::unknown_name)]
 pub enum UnknownFields {
     Ignore,
     Refuse,
 }
 
-impl std::str::FromStr for UnknownFields {
-    type Err = &'static str;
-
-    fn from_str(word: &str) -> Result<Self, Self::Err> {
-        match word.to_ascii_lowercase().as_str() {
-            "ignore" => Ok(Self::Ignore),
-            "refuse" => Ok(Self::Refuse),
-            _ => Err("`unknown_fields` must be \"ignore\" or \"refuse\""),
-        }
+impl UnknownFields {
+    fn unknown_name(_: &str) -> String {
+        "`unknown_fields` must be \"ignore\" or \"refuse\"".into()
     }
 }
 

@@ -7,6 +7,7 @@ use std::path::Path;
 use roundhouse_adapt::{CallFormat, Defaults, Settings};
 use roundhouse_api::Level;
 use roundhouse_router::Balance;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use toml::Spanned;
 
@@ -17,54 +18,95 @@ use crate::drivers::Driver;
 
 const MAX_RETRIES: u32 = 100;
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+#[schemars(description = "A name that clients ask for", extend("required" = ["backends"]))]
 pub struct ModelEntry {
+    /// They share the load
+    #[schemars(with = "Vec<String>")]
     pub backends: Vec<Spanned<String>>,
+    /// Used in order when those fail
+    #[schemars(with = "Vec<String>")]
     pub fallbacks: Vec<Spanned<String>>,
+    /// Each backend's share
+    #[schemars(with = "BTreeMap<String, NonZeroU32>")]
     pub weights: BTreeMap<Spanned<String>, NonZeroU32>,
+    /// How a backend is chosen
     #[serde(deserialize_with = "parsed")]
+    #[schemars(with = "Option<String>")]
     pub balance: Option<Balance>,
+    /// Further attempts
+    #[schemars(range(max = 100))]
     pub retries: Option<u32>,
+    /// How often another engine may take over a reply
+    #[schemars(range(max = 100))]
     pub continuations: Option<u32>,
+    /// Other backends that have the same weights
+    #[schemars(with = "Vec<String>")]
     pub same_model: Vec<Spanned<String>>,
+    /// Mirrors requests
     pub shadow: Option<ShadowEntry>,
+    /// A backend on trial
     pub canary: Option<CanaryEntry>,
+    /// A folder, a GGUF file or a Hugging Face id
     pub tokenizer: Option<Text>,
+    /// A Jinja file to use instead of the model's
     pub chat_template: Option<Text>,
+    /// What engines are sent
     #[serde(deserialize_with = "parsed")]
+    #[schemars(with = "Option<String>", extend("examples" = ["tokens", "text", "chat"]))]
     pub level: Option<Level>,
+    /// A LoRA adapter's name
     pub adapter: Option<String>,
+    /// Lets messages spell control tokens
     pub allow_control_tokens: bool,
+    /// Takes ids as the input of embeddings
     pub allow_token_ids: bool,
+    /// How the model writes calls
     #[serde(deserialize_with = "parsed")]
+    #[schemars(with = "Option<String>")]
+    #[schemars(extend("examples" = ["hermes", "qwen_xml", "llama3", "mistral", "harmony", "plain"]))]
     pub tool_format: Option<CallFormat>,
+    /// False leaves reasoning in the content
     pub separate_reasoning: Option<bool>,
+    /// Lowers the context
     pub max_total_tokens: Option<NonZeroUsize>,
+    /// The longest prompt
     pub max_input_tokens: Option<NonZeroUsize>,
     #[serde(deserialize_with = "crate::syntax::defaults")]
+    #[schemars(with = "super::schema::DefaultsSchema")]
     pub defaults: Option<Defaults>,
+    /// Unknown request fields to pass to the engine
     pub forward_fields: Vec<String>,
+    /// For a million tokens
     pub price: Option<super::Price>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ShadowEntry {
+    /// Where to
+    #[schemars(with = "String")]
     pub backend: Spanned<String>,
+    /// Of the requests
     pub share: Fraction,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct CanaryEntry {
+    /// Its name
+    #[schemars(with = "String")]
     pub backend: Spanned<String>,
+    /// Its share of conversations
     pub weight: Fraction,
+    /// Above this it is withdrawn
     pub max_error_rate: Option<Fraction>,
 }
 
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Copy, Deserialize, JsonSchema)]
 #[serde(try_from = "f64")]
+#[schemars(extend("minimum" = 0, "maximum" = 1))]
 pub struct Fraction(pub f64);
 
 impl TryFrom<f64> for Fraction {

@@ -5,24 +5,31 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result};
 use http::{HeaderMap, HeaderName, HeaderValue};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::Text;
 use super::models::Fraction;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct TlsEntry {
+    /// The chain, in PEM
     pub certificate: Text,
+    /// Its private key, in PEM
     pub key: Text,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct TracesEntry {
+    /// A collector's OTLP/HTTP address
     pub endpoint: Collector,
+    /// Of the requests that have no traceparent
     pub share: Option<Fraction>,
+    /// Of the spans' resource
     pub service_name: Option<Text>,
+    /// Sent to the collector
     #[serde(default)]
     headers: BTreeMap<String, Text>,
 }
@@ -38,9 +45,9 @@ impl TracesEntry {
 }
 
 /// The URL that takes spans, given as that or as its collector's root.
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(try_from = "Text")]
-pub struct Collector(pub reqwest::Url);
+pub struct Collector(#[schemars(with = "String")] pub reqwest::Url);
 
 impl FromStr for Collector {
     type Err = &'static str;

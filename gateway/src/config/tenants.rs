@@ -1,10 +1,12 @@
 //! `[tenants.NAME]` and `[oidc]`: who may call, and how much.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, HashSet};
 use std::num::NonZeroU32;
 
 use roundhouse_api::Rates;
 use roundhouse_policies::{BorrowedFallbacks, Budget, Key, Money, OidcSettings, OnBudgetEnd, Rules, Tenant};
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 use toml::Spanned;
@@ -13,57 +15,103 @@ use super::models::Fraction;
 use super::validate::look_up;
 use super::{Config, ConfigError, Text, parsed};
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+#[schemars(description = "A team")]
 pub struct TenantEntry {
+    /// Literal, or ${NAME} from the environment
+    #[schemars(with = "Vec<KeyEntry>")]
     keys: Vec<Spanned<KeyEntry>>,
+    /// Those that it may use; all by default
+    #[schemars(with = "Option<Vec<String>>")]
     models: Option<Vec<Spanned<String>>>,
+    /// For a request that names none
+    #[schemars(with = "Option<String>")]
     default_model: Option<Spanned<String>>,
+    /// Requests in a minute
     requests_per_minute: Option<NonZeroU32>,
+    /// Prompt and output tokens in a minute
     tokens_per_minute: Option<NonZeroU32>,
+    /// Requests open at once
     max_concurrent: Option<NonZeroU32>,
+    /// Limits
     per_key: Rates,
+    /// Rates for one model
+    #[schemars(with = "BTreeMap<String, Rates>")]
     per_model: BTreeMap<Spanned<String>, Rates>,
+    /// A budget, by UTC
     tokens_per_day: Option<u64>,
+    /// A budget, by UTC
     tokens_per_month: Option<u64>,
+    /// A budget, at the models' prices
+    #[schemars(with = "Option<f64>", range(min = 0))]
     cost_per_day: Option<Money>,
+    /// A budget, at the models' prices
+    #[schemars(with = "Option<f64>", range(min = 0))]
     cost_per_month: Option<Money>,
+    /// What becomes of a reply that a budget may not cover
     #[serde(deserialize_with = "parsed")]
+    #[schemars(with = "Option<String>", extend("examples" = ["truncate", "refuse", "warn"]))]
     on_budget_end: Option<OnBudgetEnd>,
+    /// Tenants of one group share cached prefixes
     cache_group: Option<String>,
+    /// Its share of full backends
     weight: Option<NonZeroU32>,
+    /// Its requests that may wait
     max_queued: Option<u32>,
+    /// How long they may
     queue_timeout_seconds: Option<NonZeroU32>,
+    /// Writes a sample of its prompts to a file
     pub capture: Option<CaptureEntry>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct CaptureEntry {
+    /// Appended to
     pub file: Text,
+    /// Of its requests
     pub share: Option<Fraction>,
+    /// The file's largest size
     pub max_bytes: Option<u64>,
+}
+
+/// A key with its own name and rates
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct NamedKey {
+    /// The secret
+    key: Text,
+    /// What reports call it
+    name: Option<String>,
+    /// Requests in a minute
+    requests_per_minute: Option<NonZeroU32>,
+    /// Prompt and output tokens in a minute
+    tokens_per_minute: Option<NonZeroU32>,
+    /// Requests open at once
+    max_concurrent: Option<NonZeroU32>,
 }
 
 /// The key alone, or a table with its name and its own rates.
 struct KeyEntry(Key);
 
+impl JsonSchema for KeyEntry {
+    fn schema_name() -> Cow<'static, str> {
+        "KeyEntry".into()
+    }
+
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
+        json_schema!({"anyOf": [{"type": "string"}, generator.subschema_for::<NamedKey>()]})
+    }
+}
+
 impl<'de> Deserialize<'de> for KeyEntry {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        #[derive(Deserialize)]
-        #[serde(deny_unknown_fields)]
-        struct Named {
-            key: Text,
-            name: Option<String>,
-            requests_per_minute: Option<NonZeroU32>,
-            tokens_per_minute: Option<NonZeroU32>,
-            max_concurrent: Option<NonZeroU32>,
-        }
         let table = match toml::Value::deserialize(input)? {
             toml::Value::Table(table) => table,
             key => toml::Table::from_iter([("key".to_owned(), key)]),
         };
-        let Named { key, name, requests_per_minute, tokens_per_minute, max_concurrent } =
+        let NamedKey { key, name, requests_per_minute, tokens_per_minute, max_concurrent } =
             table.try_into().map_err(|error| D::Error::custom(ConfigError::from(error).1))?;
         Ok(Self(Key {
             secret: key.0,
@@ -73,12 +121,18 @@ impl<'de> Deserialize<'de> for KeyEntry {
     }
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct OidcEntry {
+    /// Its URL
+    #[schemars(with = "String")]
     issuer: Spanned<Text>,
+    /// What tokens must be for
     audience: Text,
+    /// The claim that names the tenant
     tenant_claim: Option<String>,
+    /// Where its keys are
+    #[schemars(with = "Option<String>")]
     jwks_url: Option<Spanned<Text>>,
 }
 

@@ -6,6 +6,7 @@ mod native;
 mod plugin;
 mod remote;
 
+use std::borrow::Cow;
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -18,7 +19,9 @@ use roundhouse_api::{Backend, Level};
 pub use roundhouse_native::MAX_STEP_TOKENS;
 use roundhouse_remote::{DIALECTS, Dialect};
 use roundhouse_router::{BackendFactory, PoolSettings};
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::Deserialize;
+use serde_json::{Value, json};
 use toml::Spanned;
 use toml::de::ValueDeserializer;
 
@@ -45,6 +48,33 @@ pub enum Driver {
     Native(NativeSettings),
     Remote(&'static Dialect, Box<RemoteSettings>),
     Plugin(PluginSettings),
+}
+
+impl JsonSchema for Driver {
+    fn schema_name() -> Cow<'static, str> {
+        "Driver".into()
+    }
+
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
+        let dialects = json!({"enum": Vec::from_iter(DIALECTS.map(|dialect| dialect.name))});
+        let drivers = [
+            #[cfg(feature = "native")]
+            with_driver_key(generator.subschema_for::<NativeSettings>(), json!({"const": "native"})),
+            with_driver_key(generator.subschema_for::<RemoteSettings>(), dialects),
+            with_driver_key(generator.subschema_for::<PluginSettings>(), json!({"const": "plugin"})),
+        ];
+        json_schema!({"anyOf": drivers})
+    }
+}
+
+/// Adds the key that selects a driver to the schema of its settings, which are read without it.
+fn with_driver_key(settings: Schema, driver: Value) -> Value {
+    let mut schema = settings.to_value();
+    schema["properties"]["driver"] = driver;
+    if let Some(required) = schema["required"].as_array_mut() {
+        required.insert(0, "driver".into());
+    }
+    schema
 }
 
 pub fn dialect(name: &str) -> Option<&'static Dialect> {

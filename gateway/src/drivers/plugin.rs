@@ -7,19 +7,28 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use roundhouse_plugin::Plugin;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{OpenedBackend, with_deadlines};
 use crate::syntax::Text;
 
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(description = "A driver in a shared library")]
 pub struct PluginSettings {
+    /// Its file
     library: Text,
+    /// Passed to it as text
     #[serde(default)]
+    #[schemars(with = "BTreeMap<String, String>")]
+    #[schemars(extend("additionalProperties" = {"type": ["string", "number", "boolean"]}))]
     options: BTreeMap<String, Scalar>,
+    /// Sequences on one engine at once; the rest wait in the fair queue
     max_concurrent: Option<NonZeroUsize>,
+    /// The longest wait for a first token
     first_token_timeout_seconds: Option<NonZeroU32>,
+    /// The longest wait between tokens
     next_token_timeout_seconds: Option<NonZeroU32>,
 }
 

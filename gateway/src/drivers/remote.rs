@@ -8,35 +8,57 @@ use std::sync::Arc;
 use anyhow::Result;
 use roundhouse_remote::{Access, Dialect, Endpoint, RENAMABLE, Remote, Settings, Url};
 use roundhouse_router::PoolSettings;
+use schemars::JsonSchema;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
 use super::{OpenedBackend, seconds, with_deadlines};
 use crate::syntax::Text;
 
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(description = "An engine over HTTP")]
 pub struct RemoteSettings {
+    /// The server's root
     #[serde(deserialize_with = "url")]
+    #[schemars(with = "String")]
     url: Url,
+    /// Its name there
     pub model: Option<Text>,
+    /// Sent as a bearer token
     pub api_key: Option<Text>,
+    /// Sent with every request
     #[serde(default)]
     headers: BTreeMap<String, Text>,
+    /// Certificates in PEM, to trust
     ca_file: Option<Text>,
+    /// What stands before /chat/completions
     api_prefix: Option<Text>,
+    /// Renames, adds or switches off a field
     #[serde(default, deserialize_with = "fields")]
+    #[schemars(with = "BTreeMap<String, String>")]
+    #[schemars(extend("additionalProperties" = {"type": ["string", "boolean"]}))]
     fields: Vec<(String, Option<String>)>,
+    /// Lowers the engine's context
     pub context: Option<NonZeroUsize>,
+    /// Whether it is sent images
     images: Option<bool>,
+    /// More LoRA adapters that it has
     #[serde(default)]
     adapters: Vec<String>,
+    /// Whether each address of its host name is an engine
     pool: Option<bool>,
+    /// Sequences on one engine at once; the rest wait in the fair queue
     max_concurrent: Option<NonZeroUsize>,
+    /// Between health probes
     pub probe_seconds: Option<NonZeroU32>,
+    /// The longest wait for a connection
     connect_timeout_seconds: Option<NonZeroU32>,
+    /// The default of the two waits for tokens
     timeout_seconds: Option<NonZeroU32>,
+    /// The longest wait for a first token
     first_token_timeout_seconds: Option<NonZeroU32>,
+    /// The longest wait between tokens
     next_token_timeout_seconds: Option<NonZeroU32>,
 }
 

@@ -5,12 +5,14 @@ use std::str::FromStr;
 
 use roundhouse_adapt::Defaults;
 use roundhouse_api::SamplingOverrides;
+use schemars::JsonSchema;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
 /// A string in which each `${NAME}` is replaced from the environment.
-#[derive(Clone, Default, Deserialize, PartialEq)]
+#[derive(Clone, Default, Deserialize, JsonSchema, PartialEq)]
 #[serde(try_from = "String")]
+#[schemars(description = "")]
 pub struct Text(pub String);
 
 impl TryFrom<String> for Text {
@@ -38,7 +40,7 @@ pub fn parsed<'de, D: Deserializer<'de>, T: FromStr<Err: std::fmt::Display>>(
     Text::deserialize(input)?.0.parse().map(Some).map_err(D::Error::custom)
 }
 
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Copy, Deserialize, JsonSchema)]
 #[serde(try_from = "Text")]
 pub struct Address(pub SocketAddr);
 

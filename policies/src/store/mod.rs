@@ -11,7 +11,6 @@ mod sqlite;
 #[cfg(test)]
 mod tests;
 
-use std::str::FromStr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
@@ -34,26 +33,20 @@ use self::sql::{Lane, Row, Sql, Statement};
 use self::sqlite::Sqlite;
 
 /// What becomes of new requests while a store is down, slow or full.
-#[derive(Clone, Copy, Default, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq, strum::EnumString)]
+#[strum(serialize_all = "kebab-case", ascii_case_insensitive)]
+#[strum(parse_err_ty = String, parse_err_fn = OnOutage::unknown_name)]
 pub enum OnOutage {
     #[default]
     Serve,
     Refuse,
 }
 
-impl FromStr for OnOutage {
-    type Err = &'static str;
-
-    fn from_str(word: &str) -> Result<Self, Self::Err> {
-        match word.to_ascii_lowercase().as_str() {
-            "serve" => Ok(Self::Serve),
-            "refuse" => Ok(Self::Refuse),
-            _ => Err("`on_store_outage` must be \"serve\" or \"refuse\""),
-        }
-    }
-}
-
 impl OnOutage {
+    fn unknown_name(_: &str) -> String {
+        "`on_store_outage` must be \"serve\" or \"refuse\"".into()
+    }
+
     /// Whether to go on without the store of `what`.
     pub(crate) fn tolerate(self, what: &str) -> Result<(), Error> {
         if self == Self::Serve { Ok(()) } else { Err(outage(what)) }

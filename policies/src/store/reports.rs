@@ -1,7 +1,5 @@
 //! Reading the ledger.
 
-use std::str::FromStr;
-
 use roundhouse_api::{Error, ErrorKind};
 
 use super::sql::{Lane, Row};
@@ -54,7 +52,10 @@ impl Grain {
     }
 }
 
-#[derive(Clone, Copy, PartialEq)]
+/// A column that a usage report can be grouped by.
+#[derive(Clone, Copy, PartialEq, strum::EnumString, strum::IntoStaticStr)]
+#[strum(serialize_all = "kebab-case", ascii_case_insensitive)]
+#[strum(parse_err_ty = String, parse_err_fn = Dimension::unknown_name)]
 pub enum Dimension {
     Day,
     Tenant,
@@ -64,22 +65,11 @@ pub enum Dimension {
 
 impl Dimension {
     fn column(self) -> (&'static str, ColumnType) {
-        match self {
-            Self::Day => ("day", ColumnType::Day),
-            Self::Tenant => ("tenant", ColumnType::Text),
-            Self::Key => ("key", ColumnType::Text),
-            Self::Model => ("model", ColumnType::Text),
-        }
+        (self.into(), if self == Self::Day { ColumnType::Day } else { ColumnType::Text })
     }
-}
 
-impl FromStr for Dimension {
-    type Err = String;
-
-    fn from_str(word: &str) -> Result<Self, String> {
-        let all = [Self::Tenant, Self::Key, Self::Model, Self::Day];
-        let found = all.into_iter().find(|known| known.column().0.eq_ignore_ascii_case(word.trim()));
-        found.ok_or_else(|| format!("`{word:.40}` is not one of tenant, key, model, day"))
+    fn unknown_name(word: &str) -> String {
+        format!("`{word:.40}` is not one of tenant, key, model, day")
     }
 }
 

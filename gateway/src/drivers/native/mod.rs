@@ -10,6 +10,7 @@ use std::str::FromStr;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use roundhouse_native::{ADAPTER_FILES, Isa, KvCacheType, Options, Placement, PreviousDevice, Quantize};
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer};
 
 use self::succession::DeviceClaim;
@@ -17,60 +18,83 @@ use super::{DeviceUse, DevicesInUse, Driver, OpenedBackend};
 use crate::hub::Source;
 use crate::syntax::{Text, parsed};
 
-#[derive(Args, Clone, Default, Deserialize, PartialEq)]
+#[derive(Args, Clone, Default, Deserialize, JsonSchema, PartialEq)]
 #[serde(deny_unknown_fields)]
 #[group(id = "engine")]
 #[command(next_help_heading = "Engine")]
+#[schemars(description = "Roundhouse's own engine")]
 pub struct NativeSettings {
     #[arg(skip)]
+    #[schemars(description = "A folder, a GGUF file or a Hugging Face id")]
     pub model: Text,
     /// Where the model runs: auto, cpu, cuda or hip, or one GPU of several, such as cuda:1 [default: auto]
     #[arg(long)]
     #[serde(default, deserialize_with = "parsed")]
+    #[schemars(description = "Where the model runs")]
+    #[schemars(with = "Option<String>")]
+    #[schemars(extend("examples" = ["auto", "cpu", "cuda", "hip", "cuda:1", "hip:1"]))]
     device: Option<Placement>,
     /// Round float weights as they load: q8_0, q4_0, or fp8 on NVIDIA GPUs from Ada on
     #[arg(long, value_name = "FORMAT")]
     #[serde(default, deserialize_with = "parsed")]
+    #[schemars(description = "Rounds float weights as they load")]
+    #[schemars(with = "Option<String>", extend("examples" = ["q8_0", "q4_0", "fp8"]))]
     quantize: Option<Quantize>,
     /// Threads for the CPU kernels [default: all cores]
     #[arg(long, value_name = "N")]
+    #[schemars(description = "Threads for the CPU kernels")]
+    #[schemars(range(max = 1024))]
     threads: Option<NonZeroUsize>,
     /// Force an instruction set, such as scalar, avx2 or avx512 [default: the fastest here]
     #[arg(long)]
     #[serde(default, deserialize_with = "parsed")]
+    #[schemars(description = "Forces an instruction set")]
+    #[schemars(with = "Option<String>")]
     isa: Option<Isa>,
     /// How keys and values are stored: f16, or q8 in about half the memory [default: f16]
     #[arg(long, value_name = "TYPE")]
     #[serde(default, deserialize_with = "parsed")]
+    #[schemars(description = "How keys and values are stored")]
+    #[schemars(with = "Option<String>", extend("examples" = ["f16", "q8"]))]
     kv_cache_type: Option<KvCacheType>,
     /// Tokens that the KV pool holds, over all requests [default: 1 to 4 GiB's worth; on a GPU, what is free]
     #[arg(long, value_name = "N")]
+    #[schemars(description = "The KV pool, over all requests")]
     kv_cache_tokens: Option<NonZeroUsize>,
     /// Tokens computed in one step [default: 256; on a GPU, 2048]
     #[arg(long, value_name = "N")]
+    #[schemars(description = "Tokens computed in one step")]
     step_tokens: Option<NonZeroUsize>,
     /// Sequences that run at once [default: 64; on a GPU, 256]
     #[arg(long, value_name = "N")]
+    #[schemars(description = "Sequences in one step")]
     max_running: Option<NonZeroUsize>,
     /// Sequences that may wait beyond those; more get a 429 [default: 512]
     #[arg(long, value_name = "N")]
+    #[schemars(description = "Sequences that may wait beyond those")]
     max_queued: Option<usize>,
     /// Draft up to this many tokens from the prompt and the output, and verify them in one step [default: 0]
     #[arg(long, value_name = "N")]
+    #[schemars(description = "Tokens to draft in one step")]
     speculate: Option<usize>,
     /// On a GPU, launch every kernel on its own, and never replay a step as a graph
     #[arg(long)]
     #[serde(default, rename = "graphs", deserialize_with = "negated")]
+    #[schemars(description = "Whether a GPU replays decode steps as graphs")]
     no_graphs: bool,
     /// On a GPU, start no kernel before the previous one has ended
     #[arg(long)]
     #[serde(default, rename = "early_start", deserialize_with = "negated")]
+    #[schemars(description = "Whether a GPU may start a kernel before the previous one has ended")]
     no_early_start: bool,
     /// A LoRA adapter to serve under that name: a folder that PEFT saved, or a Hugging Face id. May be repeated
     #[arg(long = "lora", value_name = "NAME=FOLDER")]
     #[serde(default, deserialize_with = "by_name")]
+    #[schemars(description = "LoRA adapters by name: folders or Hugging Face ids")]
+    #[schemars(with = "BTreeMap<String, String>")]
     pub adapters: Vec<Adapter>,
     #[arg(skip)]
+    #[schemars(description = "Sequences on one engine at once; the rest wait in the fair queue")]
     max_concurrent: Option<NonZeroUsize>,
     /// The device of the backend that this one takes over from.
     #[arg(skip)]

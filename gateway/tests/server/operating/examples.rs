@@ -82,7 +82,7 @@ fn the_schema_has_exactly_the_keys_that_are_read() {
         (within(&model, "price"), "models.a.price."),
         (within(&model, "defaults/anyOf/1"), "models.a.defaults."),
         (within(&tenant, "capture"), "tenants.a.capture."),
-        ("/definitions/rates".into(), "tenants.a.per_key."),
+        (within(&tenant, "per_key"), "tenants.a.per_key."),
         (model, "models.a."),
         (tenant, "tenants.a."),
     ] {

@@ -1,99 +1,115 @@
-//! Sends spans to a collector, by OTLP over HTTP in JSON. No request ever waits for it.
+//! Sends spans to a collector in batches, by OTLP over HTTP in JSON. No request ever waits for it.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::Result;
-use http::HeaderValue;
-use http::header::CONTENT_TYPE;
-use serde_json::{Value, json};
+use async_trait::async_trait;
+use bytes::Bytes;
+use opentelemetry::KeyValue;
+use opentelemetry_http::{HttpClient, HttpError};
+use opentelemetry_otlp::{Protocol, RetryPolicy, WithExportConfig, WithHttpConfig};
+use opentelemetry_sdk::Resource;
+use opentelemetry_sdk::trace::{SpanData, SpanExporter};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{sleep, timeout};
 
 use super::TraceSettings;
 
-/// A span's kind, and its status.
-pub(super) const SERVER: u8 = 2;
-pub(super) const ERROR: u8 = 2;
-
-/// More are dropped.
+/// Spans beyond these are dropped.
 const MAX_WAITING: usize = 8192;
-const BATCH: usize = 1024;
+const MAX_BATCH: usize = 1024;
+/// After a batch that was not full, the next has this long to grow.
 const PAUSE: Duration = Duration::from_millis(250);
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 enum Message {
-    Span(String),
-    /// Dropped once all before it have been tried.
-    Flush(#[expect(dead_code)] oneshot::Sender<()>),
+    Span(Box<SpanData>),
+    /// The sender is dropped once all spans before it have been tried.
+    Flush(oneshot::Sender<()>),
 }
 
+/// The queue of the task that sends spans.
 #[derive(Clone)]
 pub(super) struct Exporter(mpsc::Sender<Message>);
 
 impl Exporter {
-    pub(super) fn start(entry: &TraceSettings) -> Result<Self> {
-        let mut headers = entry.headers.clone();
-        headers.entry(CONTENT_TYPE).or_insert(HeaderValue::from_static("application/json"));
-        let client = reqwest::Client::builder().default_headers(headers).timeout(PATIENCE).build()?;
-        let name = &entry.service_name;
-        let resource = json!({"attributes": attributes(json!({"service.name": name, "service.version": env!("CARGO_PKG_VERSION")}))});
-        let (url, (sender, mut messages)) = (entry.endpoint.clone(), mpsc::channel(MAX_WAITING));
-        tokio::spawn(async move {
-            let (mut batch, mut was_failing) = (Vec::new(), false);
-            while messages.recv_many(&mut batch, BATCH).await > 0 {
-                let spans = batch
-                    .iter()
-                    .filter_map(|it| if let Message::Span(span) = it { Some(&**span) } else { None });
-                let spans = Vec::from_iter(spans).join(",");
-                let scope = format!(r#"{{"scope":{{"name":"roundhouse"}},"spans":[{spans}]}}"#);
-                let body =
-                    format!(r#"{{"resourceSpans":[{{"resource":{resource},"scopeSpans":[{scope}]}}]}}"#);
-                if !spans.is_empty() {
-                    let failure = client
-                        .post(url.clone())
-                        .body(body)
-                        .send()
-                        .await
-                        .and_then(|it| it.error_for_status())
-                        .err();
-                    if let (false, Some(error)) =
-                        (std::mem::replace(&mut was_failing, failure.is_some()), failure)
-                    {
-                        tracing::warn!("spans are being lost: {}", error.without_url());
-                    }
-                }
-                if std::mem::take(&mut batch).len() < BATCH {
-                    sleep(PAUSE).await;
-                }
-            }
-        });
+    pub(super) fn start(settings: &TraceSettings) -> Result<Self> {
+        let client =
+            reqwest::Client::builder().default_headers(settings.headers.clone()).timeout(TIMEOUT).build()?;
+        let collector =
+            Collector { client, url: settings.endpoint.clone(), is_failing: AtomicBool::new(false) };
+        let mut otlp = opentelemetry_otlp::SpanExporter::builder()
+            .with_http()
+            .with_protocol(Protocol::HttpJson)
+            .with_endpoint(settings.endpoint.as_str())
+            .with_http_client(collector)
+            .with_retry_policy(RetryPolicy::disabled())
+            .build()?;
+        let resource = Resource::builder_empty()
+            .with_service_name(settings.service_name.clone())
+            .with_attribute(KeyValue::new("service.version", env!("CARGO_PKG_VERSION")));
+        otlp.set_resource(&resource.build());
+        let (sender, messages) = mpsc::channel(MAX_WAITING);
+        tokio::spawn(send_batches(otlp, messages));
         Ok(Self(sender))
     }
 
-    pub(super) fn send(&self, span: &Value) {
-        let _ = self.0.try_send(Message::Span(span.to_string()));
+    pub(super) fn send(&self, span: SpanData) {
+        let _ = self.0.try_send(Message::Span(Box::new(span)));
     }
 
     pub(super) async fn flush(&self) {
-        let (sender, sent) = oneshot::channel();
-        drop(
-            timeout(PATIENCE, async { (self.0.send(Message::Flush(sender)).await.is_ok(), sent.await) })
-                .await,
-        );
+        let (sender, tried) = oneshot::channel();
+        let flush = async {
+            let _ = self.0.send(Message::Flush(sender)).await;
+            let _ = tried.await;
+        };
+        let _ = timeout(TIMEOUT, flush).await;
     }
 }
 
-/// An object's fields as OTLP lists them. Nulls are left out.
-pub(super) fn attributes(object: Value) -> Value {
-    let fields = object.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
-    fields.map(|(key, value)| json!({"key": key, "value": typed(value)})).collect()
+async fn send_batches(otlp: opentelemetry_otlp::SpanExporter, mut messages: mpsc::Receiver<Message>) {
+    let mut batch = Vec::new();
+    while messages.recv_many(&mut batch, MAX_BATCH).await > 0 {
+        let is_full = batch.len() == MAX_BATCH;
+        let mut spans = Vec::new();
+        let mut flushes = Vec::new();
+        for message in batch.drain(..) {
+            match message {
+                Message::Span(span) => spans.push(*span),
+                Message::Flush(sender) => flushes.push(sender),
+            }
+        }
+        if !spans.is_empty() {
+            // `Collector` logs a failure.
+            let _ = otlp.export(spans).await;
+        }
+        drop(flushes);
+        if !is_full {
+            sleep(PAUSE).await;
+        }
+    }
 }
 
-fn typed(value: &Value) -> Value {
-    match value {
-        Value::Array(items) => json!({"arrayValue": {"values": Value::from_iter(items.iter().map(typed))}}),
-        Value::Number(number) if number.is_f64() => json!({"doubleValue": number}),
-        Value::Number(number) => json!({"intValue": number.to_string()}),
-        text => json!({"stringValue": text}),
+/// Posts the exporter's requests. It logs the first failure of a run without the URL, which may hold a password.
+#[derive(Debug)]
+struct Collector {
+    client: reqwest::Client,
+    url: reqwest::Url,
+    is_failing: AtomicBool,
+}
+
+#[async_trait]
+impl HttpClient for Collector {
+    async fn send_bytes(&self, request: http::Request<Bytes>) -> Result<http::Response<Bytes>, HttpError> {
+        let (head, body) = request.into_parts();
+        let sent = self.client.post(self.url.clone()).headers(head.headers).body(body).send().await;
+        let sent = sent.and_then(reqwest::Response::error_for_status).map_err(reqwest::Error::without_url);
+        let was_failing = self.is_failing.swap(sent.is_err(), Relaxed);
+        if !was_failing && let Err(error) = &sent {
+            tracing::warn!("spans are being lost: {error}");
+        }
+        Ok(http::Response::builder().status(sent?.status()).body(Bytes::new())?)
     }
 }

@@ -3,14 +3,16 @@
 mod export;
 
 use std::sync::Arc;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::SystemTime;
 
 use anyhow::Result;
 use async_trait::async_trait;
+use opentelemetry::trace::{SpanContext, SpanKind, Status, TraceFlags, TraceState};
+use opentelemetry::{InstrumentationScope, KeyValue, StringValue, Value};
+use opentelemetry_sdk::trace::SpanData;
 use roundhouse_api::{Ask, Error, Event, FinishReason, Prompt, Reply, Request, RequestContext, Trace, Usage};
 use roundhouse_policies::{Permit, Policy};
 use roundhouse_protocols::error_code;
-use serde_json::{Value, json};
 
 use self::export::Exporter;
 
@@ -48,101 +50,150 @@ impl Policy for Traces {
         _: &mut RequestContext,
     ) -> Result<Option<Box<dyn Permit>>, Error> {
         let Some((exporter, share)) = &self.0 else { return Ok(None) };
+        let Some(operation) = operation_name(request) else { return Ok(None) };
         let parent = request.trace.clone();
-        let operation = match (&request.ask, request.prompts.first()) {
-            _ if !parent.as_ref().map_or(fastrand::f64() < *share, |parent| parent.is_sampled) => {
-                return Ok(None);
-            }
-            (Ask::Generate, Some(Prompt::Chat(_))) => "chat",
-            (Ask::Generate, _) => "text_completion",
-            (Ask::Embed, _) => "embeddings",
-            (Ask::Rerank(_), _) => "rerank",
-            (Ask::Tokenize { .. }, _) => return Ok(None),
-        };
+        let is_sampled = parent.as_ref().map_or(fastrand::f64() < *share, |parent| parent.is_sampled);
+        if !is_sampled {
+            return Ok(None);
+        }
         let root = || Trace { id: fastrand::u128(1..), span: 0, is_sampled: true, state: None };
-        let own = Trace { span: fastrand::u64(1..), ..parent.as_deref().cloned().unwrap_or_else(root) };
-        let head = json!({
-            "traceId": format!("{:032x}", own.id), "spanId": format!("{:016x}", own.span),
-            "parentSpanId": parent.map(|parent| format!("{:016x}", parent.span)).unwrap_or_default(),
-            "name": format!("{operation} {}", request.model), "kind": export::SERVER,
-        });
-        request.trace = Some(Arc::new(own));
-        let sampling = request.sampling;
-        let attributes = json!({
-            "gen_ai.operation.name": operation, "gen_ai.provider.name": "roundhouse", "gen_ai.request.model": request.model,
-            "gen_ai.request.max_tokens": request.max_tokens, "gen_ai.request.temperature": sampling.temperature,
-            "gen_ai.request.top_p": sampling.top_p, "gen_ai.request.top_k": sampling.top_k.map(f64::from),
-            "gen_ai.request.presence_penalty": sampling.presence_penalty, "gen_ai.request.frequency_penalty": sampling.frequency_penalty,
-            "gen_ai.request.seed": request.seed.map(|seed| seed as i64), "gen_ai.request.choice.count": (request.n > 1).then_some(request.n),
-            "gen_ai.response.id": request.id, "roundhouse.tenant": request.caller.tenant, "error.type": "cancelled",
-        });
-        let (usage, reasons) = Default::default();
-        Ok(Some(Box::new(Span {
+        let parent = parent.as_deref().cloned().unwrap_or_else(root);
+        let own = Arc::new(Trace { span: fastrand::u64(1..), ..parent });
+        request.trace = Some(own.clone());
+        Ok(Some(Box::new(SpanPermit {
             exporter: exporter.clone(),
-            head,
-            attributes,
-            began: now(),
-            usage,
-            reasons,
+            trace: own,
+            parent_span: parent.span,
+            operation,
+            model: request.model.clone(),
+            attributes: request_attributes(request, operation),
+            began: SystemTime::now(),
+            usage: Usage::default(),
+            finish_reasons: Vec::new(),
+            error: Some("cancelled"),
         })))
     }
 }
 
-pub struct Span {
-    exporter: Exporter,
-    head: Value,
-    attributes: Value,
-    /// Since 1970.
-    began: Duration,
-    usage: Usage,
-    reasons: Vec<&'static str>,
+/// `None` for a request that no engine sees.
+fn operation_name(request: &Request) -> Option<&'static str> {
+    match (&request.ask, request.prompts.first()) {
+        (Ask::Generate, Some(Prompt::Chat(_))) => Some("chat"),
+        (Ask::Generate, _) => Some("text_completion"),
+        (Ask::Embed, _) => Some("embeddings"),
+        (Ask::Rerank(_), _) => Some("rerank"),
+        (Ask::Tokenize { .. }, _) => None,
+    }
 }
 
-fn now() -> Duration {
-    UNIX_EPOCH.elapsed().unwrap_or_default()
+fn request_attributes(request: &Request, operation: &'static str) -> Vec<KeyValue> {
+    let sampling = request.sampling;
+    let attributes: [(&'static str, Option<Value>); _] = [
+        ("gen_ai.operation.name", Some(operation.into())),
+        ("gen_ai.provider.name", Some("roundhouse".into())),
+        ("gen_ai.request.model", Some(request.model.clone().into())),
+        ("gen_ai.request.max_tokens", request.max_tokens.map(integer)),
+        ("gen_ai.request.temperature", sampling.temperature.map(Value::F64)),
+        ("gen_ai.request.top_p", sampling.top_p.map(Value::F64)),
+        ("gen_ai.request.top_k", sampling.top_k.map(|top_k| Value::F64(top_k.into()))),
+        ("gen_ai.request.presence_penalty", sampling.presence_penalty.map(Value::F64)),
+        ("gen_ai.request.frequency_penalty", sampling.frequency_penalty.map(Value::F64)),
+        ("gen_ai.request.seed", request.seed.map(|seed| Value::I64(seed as i64))),
+        ("gen_ai.request.choice.count", (request.n > 1).then(|| integer(request.n))),
+        ("gen_ai.response.id", Some(request.id.clone().into())),
+        ("roundhouse.tenant", Some(request.caller.tenant.clone().into())),
+    ];
+    attributes.into_iter().filter_map(|(key, value)| Some(KeyValue::new(key, value?))).collect()
+}
+
+fn integer(count: usize) -> Value {
+    Value::I64(count.try_into().unwrap_or(i64::MAX))
+}
+
+/// The span of one request, which is sent when this is dropped.
+struct SpanPermit {
+    exporter: Exporter,
+    trace: Arc<Trace>,
+    /// It is 0 if the trace begins here.
+    parent_span: u64,
+    operation: &'static str,
+    model: String,
+    attributes: Vec<KeyValue>,
+    began: SystemTime,
+    usage: Usage,
+    finish_reasons: Vec<StringValue>,
+    error: Option<&'static str>,
+}
+
+impl SpanPermit {
+    fn set(&mut self, key: &'static str, value: impl Into<Value>) {
+        self.attributes.push(KeyValue::new(key, value));
+    }
 }
 
 #[async_trait]
-impl Permit for Span {
+impl Permit for SpanPermit {
     fn accepted(&mut self, reply: &Reply) {
-        self.attributes["gen_ai.response.model"] = self.attributes["gen_ai.request.model"].clone();
-        self.attributes["roundhouse.backend"] = json!(reply.backend);
-        self.attributes["roundhouse.queue_time"] = reply.delays.queueing.as_secs_f64().into();
+        self.set("gen_ai.response.model", self.model.clone());
+        self.set("roundhouse.backend", reply.backend.clone());
+        self.set("roundhouse.queue_time", reply.delays.queueing.as_secs_f64());
     }
 
     fn observe(&mut self, event: &Event, usage: Usage) {
-        let before = self.usage.output_tokens;
-        self.usage = usage;
-        if before == 0 && self.usage.output_tokens > 0 {
-            self.attributes["roundhouse.time_to_first_token"] =
-                now().saturating_sub(self.began).as_secs_f64().into();
+        if self.usage.output_tokens == 0 && usage.output_tokens > 0 {
+            self.set(
+                "roundhouse.time_to_first_token",
+                self.began.elapsed().unwrap_or_default().as_secs_f64(),
+            );
         }
+        self.usage = usage;
         if let Event::Finished { reason, .. } = event {
-            self.reasons.push(match reason {
+            let reason = match reason {
                 FinishReason::Stop | FinishReason::StopString(_) => "stop",
                 FinishReason::ToolCalls => "tool_calls",
                 FinishReason::Length => "length",
                 FinishReason::ContentFilter => "content_filter",
-            });
+            };
+            self.finish_reasons.push(reason.into());
         }
     }
 
     async fn end(&mut self, error: Option<&Error>) {
-        self.attributes["error.type"] = error.map(|error| error_code(error.kind)).into();
+        self.error = error.map(|error| error_code(error.kind));
     }
 }
 
-impl Drop for Span {
+impl Drop for SpanPermit {
     fn drop(&mut self) {
-        let (mut span, attributes) = (self.head.take(), &mut self.attributes);
-        attributes["gen_ai.usage.input_tokens"] = self.usage.prompt_tokens.into();
-        attributes["gen_ai.usage.cache_read.input_tokens"] = self.usage.cached_tokens.into();
-        attributes["gen_ai.usage.output_tokens"] = self.usage.output_tokens.into();
-        attributes["gen_ai.response.finish_reasons"] = json!(self.reasons);
-        span["status"] = json!({"code": if attributes["error.type"].is_null() { 0 } else { export::ERROR }});
-        span["attributes"] = export::attributes(attributes.take());
-        span["startTimeUnixNano"] = self.began.as_nanos().to_string().into();
-        span["endTimeUnixNano"] = now().as_nanos().to_string().into();
-        self.exporter.send(&span);
+        self.set("gen_ai.usage.input_tokens", integer(self.usage.prompt_tokens));
+        self.set("gen_ai.usage.cache_read.input_tokens", integer(self.usage.cached_tokens));
+        self.set("gen_ai.usage.output_tokens", integer(self.usage.output_tokens));
+        let finish_reasons = std::mem::take(&mut self.finish_reasons);
+        self.set("gen_ai.response.finish_reasons", Value::Array(finish_reasons.into()));
+        if let Some(error) = self.error {
+            self.set("error.type", error);
+        }
+        let Trace { id, span, .. } = *self.trace;
+        self.exporter.send(SpanData {
+            span_context: SpanContext::new(
+                id.into(),
+                span.into(),
+                TraceFlags::SAMPLED,
+                false,
+                TraceState::NONE,
+            ),
+            parent_span_id: self.parent_span.into(),
+            parent_span_is_remote: self.parent_span != 0,
+            span_kind: SpanKind::Server,
+            name: format!("{} {}", self.operation, self.model).into(),
+            start_time: self.began,
+            end_time: SystemTime::now(),
+            attributes: std::mem::take(&mut self.attributes),
+            dropped_attributes_count: 0,
+            events: Default::default(),
+            links: Default::default(),
+            status: if self.error.is_some() { Status::error("") } else { Status::Unset },
+            instrumentation_scope: InstrumentationScope::builder("roundhouse").build(),
+        });
     }
 }
