@@ -1,5 +1,6 @@
 //! A black-box test, comparison and benchmark of any OpenAI-style server.
 
+mod args;
 mod bench;
 mod checks;
 mod cli;
@@ -25,9 +26,10 @@ pub fn run(
     out: &mut dyn Write,
     errors: &mut dyn Write,
 ) -> u8 {
-    let dial: &cli::Dial = &|root, keep_alive| Ok(Arc::new(wire::Http::new(root, keep_alive)?));
+    let connector: &crate::args::Connector =
+        &|root, keep_alive| Ok(Arc::new(wire::Http::new(root, keep_alive)?));
     match tokio::runtime::Runtime::new() {
-        Ok(runtime) => runtime.block_on(cli::run(args, dial, out, errors)),
+        Ok(runtime) => runtime.block_on(cli::run(args, connector, out, errors)),
         Err(error) => cli::give_up(&error.into(), errors),
     }
 }

@@ -4,17 +4,18 @@ use std::io::Write;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use roundhouse_kernels::{BLOCK_TOKENS, Batch, Cpu, Device, Draw, Dtype, Gpu, Sampler, Variant};
+use roundhouse_kernels::{BLOCK_TOKENS, Batch, Cpu, Device, Dtype, Gpu, SampleRequest, Sampler, Variant};
 
 use crate::config::Config;
-use crate::load::{free_beside, free_on_gpu};
+use crate::config::shapes;
 use crate::models::{Llama, Model};
+use crate::options::memory::{free_beside, free_on_gpu};
 use crate::weights::Weights;
-use crate::{Options, Quantize, shapes};
+use crate::{Options, Quantize};
 
 /// Each measurement stops at this many runs, or once it has three and has taken this long.
 const RUNS: usize = 30;
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIME_LIMIT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy)]
 struct Step {
@@ -234,20 +235,20 @@ impl Bench<'_> {
 
 /// As in the engine, a GPU is given the next step before this one is waited for.
 fn time_step(model: &mut impl Model, batch: &Batch, sampler: &Sampler, runs: usize) -> Result<f64> {
-    let draw = Draw::plain(sampler, 0.5);
-    let (draws, mut drawn, mut under_way) =
-        (vec![draw; batch.wanted.len()], vec![None; batch.wanted.len()], false);
+    let draw = SampleRequest::plain(sampler, 0.5);
+    let (sample_requests, mut sampled, mut under_way) =
+        (vec![draw; batch.logits_indices.len()], vec![None; batch.logits_indices.len()], false);
     let seconds = median_seconds(runs, || {
         model.forward(batch);
-        if !model.start_sample(&draws) {
-            return model.sample(&draws, &mut drawn);
+        if !model.start_sample(&sample_requests) {
+            return model.sample(&sample_requests, &mut sampled);
         }
-        if std::mem::replace(&mut under_way, true) { model.finish_sample(&mut drawn) } else { Ok(()) }
+        if std::mem::replace(&mut under_way, true) { model.finish_sample(&mut sampled) } else { Ok(()) }
     })?;
     if under_way {
-        model.finish_sample(&mut drawn)?;
+        model.finish_sample(&mut sampled)?;
     }
-    anyhow::ensure!(drawn.iter().all(Option::is_some), "the model's output was not a number");
+    anyhow::ensure!(sampled.iter().all(Option::is_some), "the model's output was not a number");
     Ok(seconds)
 }
 
@@ -255,7 +256,7 @@ fn time_step(model: &mut impl Model, batch: &Batch, sampler: &Sampler, runs: usi
 fn median_seconds(runs: usize, mut work: impl FnMut() -> Result<()>) -> Result<f64> {
     work()?;
     let mut times: Vec<Duration> = Vec::new();
-    while times.len() < runs && (times.len() < 3 || times.iter().sum::<Duration>() < PATIENCE) {
+    while times.len() < runs && (times.len() < 3 || times.iter().sum::<Duration>() < TIME_LIMIT) {
         let start = Instant::now();
         work()?;
         times.push(start.elapsed());

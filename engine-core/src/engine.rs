@@ -6,20 +6,20 @@ use std::thread::{self, JoinHandle, Thread};
 use anyhow::{Result, anyhow};
 use tokio::sync::Semaphore;
 
-use crate::guide::{Maskers, Masks};
+use crate::guide::{MaskWorkers, Masks};
 use crate::models::Model;
-use crate::scheduler::{Capacity, Scheduler};
+use crate::scheduler::{Scheduler, SchedulerConfig};
 use crate::sequence::{CHANNEL, Sequence};
 use crate::worker::Worker;
-use crate::{Guide, Job, Outputs, Placement};
+use crate::{Guide, Job, Limits, Load, Outputs, Placement, SubmitError};
 
 pub struct Engine {
     limits: Limits,
     pub(crate) device: Placement,
     pub(crate) adapters: Vec<String>,
-    /// Bounded by `places`.
+    /// Bounded by `permits`.
     arrivals: mpsc::Sender<Sequence>,
-    places: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
     load: Arc<Mutex<Load>>,
     /// After `arrivals`, so that the worker wakes to find that channel closed.
     worker: WakeOnDrop,
@@ -41,49 +41,15 @@ impl Drop for WakeOnDrop {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
-pub struct Limits {
-    pub vocabulary: usize,
-    /// The longest sequence: the model's window, or the KV pool if that is smaller.
-    pub context: usize,
-    pub kv_tokens: usize,
-    /// Sequences in one step.
-    pub running: usize,
-    /// Running and waiting together.
-    pub sequences: usize,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Load {
-    pub running: usize,
-    pub waiting: usize,
-    /// Room held by sequences; prefixes that are only cached do not count.
-    pub kv_tokens: usize,
-    pub preemptions: u64,
-    /// Tokens that were computed on a guess, and those of them that were right.
-    pub drafted: u64,
-    pub confirmed: u64,
-}
-
-#[derive(Debug, PartialEq)]
-pub enum Refusal {
-    EmptyPrompt,
-    UnknownToken(u32),
-    UnknownAdapter,
-    TooLong,
-    QueueFull,
-    Stopped,
-}
-
 impl Engine {
-    pub(crate) fn start(model: impl Model, capacity: Capacity, limits: Limits) -> Result<Self> {
+    pub(crate) fn start(model: impl Model, capacity: SchedulerConfig, limits: Limits) -> Result<Self> {
         let mut secret = [0; 32];
         getrandom::fill(&mut secret).map_err(|error| anyhow!("the system has no random numbers: {error}"))?;
         let ((arrivals, inbox), load) = (mpsc::channel(), Arc::<Mutex<Load>>::default());
         let worker = Worker {
             model,
             scheduler: Scheduler::new(capacity),
-            maskers: Maskers::spawn()?,
+            mask_workers: MaskWorkers::spawn()?,
             arrivals: inbox,
             load: load.clone(),
             secret,
@@ -93,9 +59,9 @@ impl Engine {
                 tracing::error!("the engine has stopped: {error:#}");
             }
         })?;
-        let places = Arc::new(Semaphore::new(limits.sequences.min(Semaphore::MAX_PERMITS)));
+        let permits = Arc::new(Semaphore::new(limits.sequences.min(Semaphore::MAX_PERMITS)));
         let worker = WakeOnDrop { thread: worker.thread().clone(), handle: Some(worker), join: false };
-        Ok(Self { limits, device: Placement::Cpu, adapters: Vec::new(), arrivals, places, load, worker })
+        Ok(Self { limits, device: Placement::Cpu, adapters: Vec::new(), arrivals, permits, load, worker })
     }
 
     /// Makes dropping the engine wait for its thread. A GPU's libraries take themselves apart when the
@@ -124,31 +90,31 @@ impl Engine {
             .then(|| *self.load.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
-    pub fn submit(&self, job: Job) -> Result<Outputs, Refusal> {
+    pub fn submit(&self, job: Job) -> Result<Outputs, SubmitError> {
         self.submit_guided(job, None)
     }
 
     /// With a guide, a stop token can be drawn only where it lets the text end, and the job stops when the
     /// text is complete, even short of `min_tokens`.
-    pub fn submit_guided(&self, mut job: Job, guide: Option<Box<dyn Guide>>) -> Result<Outputs, Refusal> {
+    pub fn submit_guided(&self, mut job: Job, guide: Option<Box<dyn Guide>>) -> Result<Outputs, SubmitError> {
         let biased = job.sampler.logit_bias.iter().map(|(token, _)| token);
         let mut tokens = job.prompt.iter().chain(&job.stop_tokens).chain(&job.banned_tokens).chain(biased);
         if let Some(token) = tokens.find(|token| **token as usize >= self.limits.vocabulary) {
-            return Err(Refusal::UnknownToken(*token));
+            return Err(SubmitError::UnknownToken(*token));
         }
         if job.adapter.is_some_and(|adapter| usize::from(adapter) >= self.adapters.len()) {
-            return Err(Refusal::UnknownAdapter);
+            return Err(SubmitError::UnknownAdapter);
         }
         if job.prompt.is_empty() {
-            return Err(Refusal::EmptyPrompt);
+            return Err(SubmitError::EmptyPrompt);
         }
-        let room = self.limits.context.checked_sub(job.prompt.len()).ok_or(Refusal::TooLong)?;
+        let room = self.limits.context.checked_sub(job.prompt.len()).ok_or(SubmitError::TooLong)?;
         job.max_tokens = job.max_tokens.min(room);
 
-        let place = self.places.clone().try_acquire_owned().map_err(|_| Refusal::QueueFull)?;
+        let permit = self.permits.clone().try_acquire_owned().map_err(|_| SubmitError::QueueFull)?;
         let (sender, receiver) = tokio::sync::mpsc::channel(CHANNEL);
         let masks = guide.map(|guide| Masks::new(guide, &job, self.limits.vocabulary));
-        self.arrivals.send(Sequence::new(job, masks, sender, place)).map_err(|_| Refusal::Stopped)?;
+        self.arrivals.send(Sequence::new(job, masks, sender, permit)).map_err(|_| SubmitError::Stopped)?;
         let worker = self.worker.thread.clone();
         worker.unpark();
         Ok(Outputs { receiver, worker })
@@ -157,10 +123,10 @@ impl Engine {
 
 #[cfg(test)]
 mod tests {
-    use roundhouse_kernels::{Batch, Draw, Drawn, Sampler};
+    use roundhouse_kernels::{Batch, SampleRequest, SampledToken, Sampler};
 
     use super::*;
-    use crate::{Ending, Output};
+    use crate::{EndReason, Output};
 
     const PANICS: u32 = 1;
     const LOSES_THE_DEVICE: u32 = 2;
@@ -176,9 +142,9 @@ mod tests {
             assert!(!batch.tokens.contains(&PANICS));
             self.lost = batch.tokens.contains(&LOSES_THE_DEVICE);
         }
-        fn sample(&mut self, _: &[Draw], out: &mut [Option<Drawn>]) -> Result<()> {
+        fn sample(&mut self, _: &[SampleRequest], out: &mut [Option<SampledToken>]) -> Result<()> {
             anyhow::ensure!(!self.lost, "the device is lost");
-            out.fill(Some(Drawn::default()));
+            out.fill(Some(SampledToken::default()));
             Ok(())
         }
     }
@@ -188,7 +154,7 @@ mod tests {
         let limits = Limits { vocabulary: 3, context: 320, kv_tokens: 640, running: 1, sequences: 4 };
         Engine::start(
             Faulty::default(),
-            Capacity { blocks: 40, step_tokens: 8, sequences: 1, draft: 0 },
+            SchedulerConfig { blocks: 40, step_tokens: 8, sequences: 1, draft: 0 },
             limits,
         )
         .unwrap()
@@ -210,7 +176,7 @@ mod tests {
         }
     }
 
-    async fn ending(mut outputs: Outputs) -> Ending {
+    async fn ending(mut outputs: Outputs) -> EndReason {
         loop {
             if let Output::Ended(ending) = outputs.next().await {
                 return ending;
@@ -222,8 +188,8 @@ mod tests {
     async fn a_panicking_step_fails_its_own_jobs_and_the_rest_go_on() {
         let engine = engine();
         let [before, bad, after] = [0, PANICS, 0].map(|token| engine.submit(job(token)).unwrap());
-        assert_eq!(ending(bad).await, Ending::Failed("a step of the engine failed"));
-        assert_eq!([ending(before).await, ending(after).await], [Ending::Length; 2]);
+        assert_eq!(ending(bad).await, EndReason::Failed("a step of the engine failed"));
+        assert_eq!([ending(before).await, ending(after).await], [EndReason::Length; 2]);
         assert_eq!(engine.current_load(), Some(Load::default()));
     }
 
@@ -232,11 +198,11 @@ mod tests {
         let engine = engine();
         for outputs in [0, LOSES_THE_DEVICE].map(|token| engine.submit(job(token)).unwrap()).into_iter().rev()
         {
-            assert_eq!(ending(outputs).await, Ending::Failed("the engine has stopped"));
+            assert_eq!(ending(outputs).await, EndReason::Failed("the engine has stopped"));
         }
         while engine.current_load().is_some() {
             thread::yield_now();
         }
-        assert_eq!(engine.submit(job(0)).err(), Some(Refusal::Stopped));
+        assert_eq!(engine.submit(job(0)).err(), Some(SubmitError::Stopped));
     }
 }

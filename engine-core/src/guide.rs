@@ -11,16 +11,16 @@ use crate::Job;
 /// A place in a grammar. It is never shown a stop token.
 pub trait Guide: Send {
     /// Sets the bit of each token that may come next, and clears the others.
-    fn allow(&mut self, mask: &mut [u32]) -> Standing;
+    fn allow(&mut self, mask: &mut [u32]) -> GrammarState;
     /// Moves past a token that was allowed.
-    fn advance(&mut self, token: u32) -> Standing;
+    fn advance(&mut self, token: u32) -> GrammarState;
     /// A copy, to try a draft on.
     fn fork(&self) -> Box<dyn Guide>;
 }
 
 /// How the text so far stands with its grammar.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Standing {
+pub enum GrammarState {
     Open,
     /// It is whole, and may also go on.
     MayEnd,
@@ -30,7 +30,7 @@ pub enum Standing {
     Stuck,
 }
 
-impl Standing {
+impl GrammarState {
     fn goes_on(self) -> bool {
         matches!(self, Self::Open | Self::MayEnd)
     }
@@ -46,7 +46,7 @@ pub(crate) struct Masks {
     position: usize,
     draft: Vec<u32>,
     bits: Vec<u32>,
-    standings: Vec<Standing>,
+    states: Vec<GrammarState>,
 }
 
 impl Masks {
@@ -59,7 +59,7 @@ impl Masks {
             position: 0,
             draft: Vec::new(),
             bits: Vec::new(),
-            standings: Vec::new(),
+            states: Vec::new(),
         }
     }
 
@@ -69,28 +69,28 @@ impl Masks {
     }
 
     /// `None` for a draw that scores the prompt, or that follows a part of the draft that cannot be drawn.
-    pub(crate) fn at(&self, position: usize) -> Option<(&[u32], Standing)> {
+    pub(crate) fn at(&self, position: usize) -> Option<(&[u32], GrammarState)> {
         let row = position.checked_sub(self.position)?;
-        let standing = *self.standings.get(row)?;
-        Some((&self.bits[row * self.words..][..self.words], standing))
+        let state = *self.states.get(row)?;
+        Some((&self.bits[row * self.words..][..self.words], state))
     }
 
     fn compute(&mut self) {
-        self.standings.clear();
+        self.states.clear();
         self.bits.resize((self.draft.len() + 1) * self.words, 0);
         let mut ahead: Option<Box<dyn Guide>> = None;
         for (row, mask) in self.bits.chunks_mut(self.words).enumerate() {
-            let standing = ahead.as_mut().unwrap_or(&mut self.guide).allow(mask);
-            let may_end = matches!(standing, Standing::MayEnd | Standing::Complete);
-            if standing == Standing::Stuck {
+            let state = ahead.as_mut().unwrap_or(&mut self.guide).allow(mask);
+            let may_end = matches!(state, GrammarState::MayEnd | GrammarState::Complete);
+            if state == GrammarState::Stuck {
                 mask.fill(0);
             }
             self.stop_tokens.iter().for_each(|token| set(mask, *token, may_end));
             self.banned_tokens.iter().for_each(|token| set(mask, *token, false));
-            self.standings.push(match (mask.iter().any(|word| *word != 0), may_end) {
-                (true, _) => standing,
-                (false, true) => Standing::Complete,
-                (false, false) => Standing::Stuck,
+            self.states.push(match (mask.iter().any(|word| *word != 0), may_end) {
+                (true, _) => state,
+                (false, true) => GrammarState::Complete,
+                (false, false) => GrammarState::Stuck,
             });
 
             let Some(&token) = self.draft.get(row) else { return };
@@ -111,14 +111,14 @@ fn set(mask: &mut [u32], token: u32, allowed: bool) {
 }
 
 /// The threads that compute masks. Their queues hold at most one step's sequences.
-pub(crate) struct Maskers {
+pub(crate) struct MaskWorkers {
     work: mpsc::Sender<(usize, Masks)>,
     /// `None` if the guide panicked.
     done: mpsc::Receiver<(usize, Option<Masks>)>,
     under_way: usize,
 }
 
-impl Maskers {
+impl MaskWorkers {
     pub(crate) fn spawn() -> Result<Self> {
         let ((work, inbox), (outbox, done)) = (mpsc::channel::<(usize, Masks)>(), mpsc::channel());
         let inbox = Arc::new(Mutex::new(inbox));

@@ -2,7 +2,7 @@
 
 use std::thread::Thread;
 
-use roundhouse_kernels::{Drawn, Sampler};
+use roundhouse_kernels::{SampledToken, Sampler};
 use tokio::sync::mpsc;
 
 /// One sequence to generate.
@@ -33,15 +33,15 @@ pub enum Output {
     /// The prompt is computed. If it was scored, `scores` has every token but the first.
     Prefilled {
         cached_tokens: usize,
-        scores: Vec<Drawn>,
+        scores: Vec<SampledToken>,
     },
-    Token(Drawn),
+    Token(SampledToken),
     /// The last output of a job.
-    Ended(Ending),
+    Ended(EndReason),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Ending {
+pub enum EndReason {
     /// The last token was a stop token, or completed the grammar.
     Stop,
     Length,
@@ -71,7 +71,7 @@ impl Outputs {
     fn taken(&self, output: Option<Output>) -> Output {
         // The worker may be asleep because this channel was full.
         self.worker.unpark();
-        output.unwrap_or(Output::Ended(Ending::Failed("the engine has stopped")))
+        output.unwrap_or(Output::Ended(EndReason::Failed("the engine has stopped")))
     }
 }
 
@@ -80,4 +80,14 @@ impl Drop for Outputs {
         self.receiver.close();
         self.worker.unpark();
     }
+}
+
+#[derive(Debug, PartialEq)]
+pub enum SubmitError {
+    EmptyPrompt,
+    UnknownToken(u32),
+    UnknownAdapter,
+    TooLong,
+    QueueFull,
+    Stopped,
 }

@@ -1,11 +1,11 @@
 //! One job's progress: what to draw next, and when to end.
 
-use roundhouse_kernels::{Draw, Drawn};
+use roundhouse_kernels::{SampleRequest, SampledToken};
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 
-use crate::drafter::Drafter;
 use crate::guide::Masks;
-use crate::{Ending, Job, Output, Standing};
+use crate::proposer::NgramProposer;
+use crate::{EndReason, GrammarState, Job, Output};
 
 /// Outputs that a job may be ahead of its reader.
 pub(crate) const CHANNEL: usize = 64;
@@ -14,24 +14,24 @@ pub(crate) const CHANNEL: usize = 64;
 const OUTPUTS_UNDER_WAY: usize = 4;
 
 /// For penalties: tokens in ascending order, and how often each was generated.
-type Seen = Vec<(u32, u32)>;
+type TokenCounts = Vec<(u32, u32)>;
 
 pub(crate) struct Sequence {
     job: Job,
     sender: mpsc::Sender<Output>,
     /// Its place in the engine's bounded queue.
-    place: OwnedSemaphorePermit,
+    permit: OwnedSemaphorePermit,
     generated: usize,
-    seen: Option<Seen>,
+    seen: Option<TokenCounts>,
     /// What `seen` would be after each token of this step's draft.
-    seen_ahead: Vec<Seen>,
+    seen_ahead: Vec<TokenCounts>,
     /// Away while they are computed.
     masks: Option<Masks>,
-    pub(crate) drafter: Drafter,
+    pub(crate) proposer: NgramProposer,
     /// The banned tokens and the stop tokens.
     banned_early: Vec<u32>,
-    scores: Vec<Drawn>,
-    ending: Option<Ending>,
+    scores: Vec<SampledToken>,
+    ending: Option<EndReason>,
 }
 
 impl Sequence {
@@ -39,7 +39,7 @@ impl Sequence {
         mut job: Job,
         masks: Option<Masks>,
         sender: mpsc::Sender<Output>,
-        place: OwnedSemaphorePermit,
+        permit: OwnedSemaphorePermit,
     ) -> Self {
         let sampler = &job.sampler;
         let penalised =
@@ -56,12 +56,12 @@ impl Sequence {
         Self {
             job,
             sender,
-            place,
+            permit,
             generated: 0,
             seen,
             seen_ahead: Vec::new(),
             masks,
-            drafter: Drafter::default(),
+            proposer: NgramProposer::default(),
             banned_early,
             scores: Vec::new(),
             ending: None,
@@ -101,7 +101,7 @@ impl Sequence {
     /// computed and given back first.
     pub(crate) fn prepare(&mut self, draft: &[u32]) -> Option<Masks> {
         if let Some(seen) = &self.seen {
-            self.seen_ahead.resize_with(self.seen_ahead.len().max(draft.len()), Seen::new);
+            self.seen_ahead.resize_with(self.seen_ahead.len().max(draft.len()), TokenCounts::new);
             let mut before = seen;
             for (after, token) in self.seen_ahead.iter_mut().zip(draft) {
                 after.clone_from(before);
@@ -116,17 +116,17 @@ impl Sequence {
 
     pub(crate) fn give_back(&mut self, masks: Option<Masks>) {
         if masks.is_none() {
-            self.end(Ending::Stuck);
+            self.end(EndReason::Stuck);
         }
         self.masks = masks;
     }
 
     /// What to do with the logits at `position`.
-    pub(crate) fn draw(&self, position: usize) -> Draw<'_> {
+    pub(crate) fn sample_request(&self, position: usize) -> SampleRequest<'_> {
         let job = &self.job;
         let generated = (position + 1).saturating_sub(job.prompt.len());
         let ahead = generated.checked_sub(self.generated + 1).and_then(|row| self.seen_ahead.get(row));
-        Draw {
+        SampleRequest {
             sampler: &job.sampler,
             seen: ahead.or(self.seen.as_ref()).map_or(&[], Vec::as_slice),
             allowed: self.mask(position).map(|(mask, _)| mask),
@@ -137,60 +137,60 @@ impl Sequence {
         }
     }
 
-    fn mask(&self, position: usize) -> Option<(&[u32], Standing)> {
+    fn mask(&self, position: usize) -> Option<(&[u32], GrammarState)> {
         self.masks.as_ref()?.at(position)
     }
 
     /// Takes the result of that draw.
-    pub(crate) fn accept(&mut self, position: usize, drawn: Option<Drawn>, cached_tokens: usize) {
-        const NO_TOKEN: Ending =
-            Ending::Failed("the model's output was not a number, or no token was allowed");
+    pub(crate) fn accept(&mut self, position: usize, sampled: Option<SampledToken>, cached_tokens: usize) {
+        const NO_TOKEN: EndReason =
+            EndReason::Failed("the model's output was not a number, or no token was allowed");
         if self.ending.is_some() {
             return;
         }
         if position + 1 < self.job.prompt.len() {
-            return match drawn {
-                Some(drawn) => self.scores.push(drawn),
+            return match sampled {
+                Some(sampled) => self.scores.push(sampled),
                 None => self.end(NO_TOKEN),
             };
         }
-        let standing = self.mask(position).map_or(Standing::Open, |(_, standing)| standing);
-        if self.generated == 0 && (drawn.is_some() || standing == Standing::Complete) {
+        let state = self.mask(position).map_or(GrammarState::Open, |(_, state)| state);
+        if self.generated == 0 && (sampled.is_some() || state == GrammarState::Complete) {
             let scores = std::mem::take(&mut self.scores);
             self.send(Output::Prefilled { cached_tokens, scores });
         }
-        match drawn {
-            None => self.end(ending(standing).unwrap_or(NO_TOKEN)),
-            Some(drawn) if self.generated < self.job.max_tokens => self.emit(drawn),
+        match sampled {
+            None => self.end(ending(state).unwrap_or(NO_TOKEN)),
+            Some(sampled) if self.generated < self.job.max_tokens => self.emit(sampled),
             Some(_) => {}
         }
         if self.generated == self.job.max_tokens {
-            self.end(Ending::Length);
+            self.end(EndReason::Length);
         }
     }
 
-    fn emit(&mut self, drawn: Drawn) {
-        let token = drawn.token;
+    fn emit(&mut self, sampled: SampledToken) {
+        let token = sampled.token;
         self.generated += 1;
         if let Some(seen) = &mut self.seen {
             count(seen, token);
         }
-        self.send(Output::Token(drawn));
+        self.send(Output::Token(sampled));
         self.ending = if self.job.stop_tokens.contains(&token) {
-            Some(Ending::Stop)
+            Some(EndReason::Stop)
         } else {
             self.masks.as_mut().and_then(|masks| ending(masks.guide.advance(token)))
         };
     }
 
     /// The first ending holds.
-    pub(crate) fn end(&mut self, ending: Ending) {
+    pub(crate) fn end(&mut self, ending: EndReason) {
         self.ending.get_or_insert(ending);
     }
 
     /// Frees the job's place before announcing its end, so that a caller's next job finds room.
     pub(crate) fn close(self) {
-        drop(self.place);
+        drop(self.permit);
         if let Some(ending) = self.ending {
             let _ = self.sender.try_send(Output::Ended(ending));
         }
@@ -202,18 +202,18 @@ impl Sequence {
     }
 }
 
-fn count(seen: &mut Seen, token: u32) {
+fn count(seen: &mut TokenCounts, token: u32) {
     match seen.binary_search_by_key(&token, |(token, _)| *token) {
         Ok(index) => seen[index].1 += 1,
         Err(index) => seen.insert(index, (token, 1)),
     }
 }
 
-fn ending(standing: Standing) -> Option<Ending> {
-    match standing {
-        Standing::Open | Standing::MayEnd => None,
-        Standing::Complete => Some(Ending::Stop),
-        Standing::Stuck => Some(Ending::Stuck),
+fn ending(state: GrammarState) -> Option<EndReason> {
+    match state {
+        GrammarState::Open | GrammarState::MayEnd => None,
+        GrammarState::Complete => Some(EndReason::Stop),
+        GrammarState::Stuck => Some(EndReason::Stuck),
     }
 }
 

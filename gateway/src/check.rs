@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use roundhouse_adapt::Model;
-use roundhouse_api::{Conversation, Offer, Prompt};
+use roundhouse_api::{Capabilities, Conversation, Prompt};
 
 use crate::config::{Config, ModelEntry};
 use crate::drivers::{Driver, load_model};
@@ -86,42 +86,44 @@ async fn describe(config: &Config, name: &str, driver: &Driver, served: &[&Serve
     let members = pool.members()?;
     let up = Vec::from_iter(members.iter().filter(|member| member.answers()));
     let member = up.first().copied().or(members.first()).context("it has no engine")?;
-    let offer = member.offer()?;
+    let capabilities = member.capabilities()?;
     let at = if members.len() > 1 {
         format!(" at {} of its {} addresses", up.len(), members.len())
     } else {
         String::new()
     };
-    let context =
-        offer.context.map(|context| format!(", with a context of {context} tokens")).unwrap_or_default();
+    let context = capabilities
+        .context
+        .map(|context| format!(", with a context of {context} tokens"))
+        .unwrap_or_default();
     println!("backend `{name}`: answers{at}{context}");
 
-    if !offer.cache_salt && cache_groups(config, served) > 1 {
+    if !capabilities.cache_salt && cache_groups(config, served) > 1 {
         println!(
             "warning: `{name}` takes no cache salt, so tenants share its prefix cache, and one can tell from \
              cached tokens or timing how another's prompt began"
         );
     }
     for served in served {
-        compare(served, member, &offer).await;
+        compare(served, member, &capabilities).await;
     }
     Ok(())
 }
 
-async fn compare(Served { name, backend, model }: &Served<'_>, member: &Member, offer: &Offer) {
+async fn compare(Served { name, backend, model }: &Served<'_>, member: &Member, capabilities: &Capabilities) {
     let Some(model) = model else {
         return println!(
             "  model `{name}`: its tokenizer is not downloaded yet, so templates and defaults were not compared"
         );
     };
-    match model.level(&Prompt::Chat(Conversation::default()), offer) {
+    match model.level(&Prompt::Chat(Conversation::default()), capabilities) {
         Ok(level) => println!("  model `{name}`: at {} level", level.name()),
         Err(error) => println!("warning: for the model `{name}` on `{backend}`, {error}"),
     }
-    if !model.is_loaded(offer) {
+    if !model.is_loaded(capabilities) {
         println!("warning: `{backend}` does not have the adapter of the model `{name}`");
     }
-    for difference in model.differences(&*member.backend, offer).await {
+    for difference in model.differences(&*member.backend, capabilities).await {
         println!("warning: for the model `{name}`, `{backend}` {difference}");
     }
 }

@@ -117,10 +117,11 @@ impl Gateway {
     fn default_model(&self, request: &Request) -> Result<String, Error> {
         self.access.default_model(&request.caller).or_else(|unnamed| {
             let mut models = self.access.models(&request.caller);
-            let task = request.ask.task().or((models.len() > 1).then_some(Task::Generate));
+            let task = request.kind.task().or((models.len() > 1).then_some(Task::Generate));
             let fits = |route: &Arc<Route>| {
-                let facts = route.facts();
-                !facts.is_adapter && facts.task.zip(task).is_none_or(|(offered, asked)| offered == asked)
+                let model_info = route.model_info();
+                !model_info.is_adapter
+                    && model_info.task.zip(task).is_none_or(|(offered, asked)| offered == asked)
             };
             models.retain(|name| self.router.routes.get(name).is_some_and(fits));
             let place = models.iter().position(|name| name == "tgi" || models.len() == 1);

@@ -24,14 +24,14 @@ impl KvShape {
 
 /// How one layer attends.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Focus {
+pub struct AttentionParams {
     /// A token sees this many tokens, itself included. By default it sees all before it.
     pub window: Option<NonZeroUsize>,
     /// What scores are multiplied by. By default, one over the root of the head's size.
     pub scale: Option<f32>,
 }
 
-impl Focus {
+impl AttentionParams {
     /// The window, and the scale for scores in units of log 2.
     pub(crate) fn resolve(self, head_dim: usize) -> (usize, f32) {
         let scale = self.scale.unwrap_or((head_dim as f32).sqrt().recip());
@@ -47,7 +47,7 @@ pub struct Batch {
     /// The block tables of all spans, end to end.
     pub blocks: Vec<u32>,
     /// The rows whose logits are wanted, in ascending order.
-    pub wanted: Vec<u32>,
+    pub logits_indices: Vec<u32>,
     /// Rows whose token the host does not know yet, each with the draw of the previous step that yields
     /// it. Only after [`Device::start_sample`](crate::Device::start_sample).
     pub carried: Vec<(usize, usize)>,
@@ -60,7 +60,7 @@ pub struct Span {
     /// The position in the sequence of the first row.
     pub position: usize,
     /// Where in [`Batch::blocks`] the sequence's block table starts.
-    pub table: usize,
+    pub block_table_start: usize,
     /// Which of the model's adapters it uses.
     pub adapter: Option<u16>,
 }
@@ -70,22 +70,22 @@ impl Batch {
         self.tokens.clear();
         self.spans.clear();
         self.blocks.clear();
-        self.wanted.clear();
+        self.logits_indices.clear();
         self.carried.clear();
     }
 
-    /// Adds `tokens`, which start at `position`, and asks for the logits of the last `wanted`.
-    pub fn push(&mut self, tokens: &[u32], position: usize, table: &[u32], wanted: usize) {
+    /// Adds `tokens`, which start at `position`, and asks for the logits of the last `num_logits`.
+    pub fn push(&mut self, tokens: &[u32], position: usize, block_table: &[u32], num_logits: usize) {
         let rows = self.tokens.len()..self.tokens.len() + tokens.len();
-        self.wanted.extend((rows.end - wanted..rows.end).map(|row| row as u32));
-        self.spans.push(Span { rows, position, table: self.blocks.len(), adapter: None });
+        self.logits_indices.extend((rows.end - num_logits..rows.end).map(|row| row as u32));
+        self.spans.push(Span { rows, position, block_table_start: self.blocks.len(), adapter: None });
         self.tokens.extend_from_slice(tokens);
-        self.blocks.extend_from_slice(&table[..(position + tokens.len()).div_ceil(BLOCK_TOKENS)]);
+        self.blocks.extend_from_slice(&block_table[..(position + tokens.len()).div_ceil(BLOCK_TOKENS)]);
     }
 
     /// The position in its sequence of the token in `row`, and that sequence's block table.
     pub(crate) fn locate(&self, row: usize) -> (usize, &[u32]) {
         let span = &self.spans[self.spans.partition_point(|span| span.rows.end <= row)];
-        (span.position + row - span.rows.start, &self.blocks[span.table..])
+        (span.position + row - span.rows.start, &self.blocks[span.block_table_start..])
     }
 }

@@ -13,7 +13,7 @@ use crate::Dtype;
 pub(crate) const LEVELS: [u8; 16] = [1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241];
 
 #[derive(Clone, Copy)]
-pub(crate) struct Encoding {
+pub(crate) struct BlockLayout {
     /// In a block.
     pub(crate) values: usize,
     pub(crate) bytes: usize,
@@ -26,7 +26,7 @@ pub(crate) struct Encoding {
     pub(crate) bias: u8,
 }
 
-impl Encoding {
+impl BlockLayout {
     #[inline(always)]
     pub(crate) const fn has_offset(self) -> bool {
         self.zero == 0
@@ -40,7 +40,7 @@ impl Encoding {
 }
 
 impl Dtype {
-    pub(crate) const fn encoding(self) -> Option<Encoding> {
+    pub(crate) const fn encoding(self) -> Option<BlockLayout> {
         let (values, bytes, code_bits, zero, scale_bits, bias) = match self {
             Self::Bf16 | Self::F16 | Self::F32 => return None,
             Self::Q8_0 => (32, 34, 8, 128, 0, 0),
@@ -57,7 +57,7 @@ impl Dtype {
             Self::IQ4_XS => (256, 136, 4, 128, 6, 32),
         };
         let looks_up = matches!(self, Self::IQ4_NL | Self::IQ4_XS);
-        Some(Encoding { values, bytes, code_bits, looks_up, zero, scale_bits, bias })
+        Some(BlockLayout { values, bytes, code_bits, looks_up, zero, scale_bits, bias })
     }
 }
 
@@ -151,7 +151,7 @@ impl Block {
         }
     }
 
-    pub(crate) fn widen(&self, encoding: Encoding, out: &mut [f32]) {
+    pub(crate) fn widen(&self, encoding: BlockLayout, out: &mut [f32]) {
         let (size, factor, offset) = (encoding.group_values(), self.factor.to_f32(), self.offset.to_f32());
         for (group, (out, codes)) in
             out.chunks_mut(size).zip(self.codes.as_flattened().chunks(size)).enumerate()

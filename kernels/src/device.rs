@@ -2,11 +2,11 @@ use std::ops::Range;
 
 use anyhow::{Result, bail};
 
-use crate::{Batch, Draw, Drawn, Focus, KvShape, Tensor};
+use crate::{AttentionParams, Batch, KvShape, SampleRequest, SampledToken, Tensor};
 
 /// A row of a step that goes to an expert or an adapter, and how much of the result comes back.
 #[derive(Clone, Copy, Debug)]
-pub struct Pick {
+pub struct RoutedToken {
     pub row: u32,
     pub weight: f32,
 }
@@ -21,8 +21,8 @@ pub trait Device: Send + 'static {
     /// Activations: one row per token of a step.
     type Rows: Send;
     type KvPool: Send;
-    /// A list of [`Pick`]s.
-    type Picks: Send + Default;
+    /// A list of [`RoutedToken`]s.
+    type RoutedTokens: Send + Default;
 
     /// Bytes that could still be allocated.
     fn free_memory(&self) -> Result<u64>;
@@ -86,16 +86,16 @@ pub trait Device: Send + 'static {
         layer: usize,
         out: &mut Self::Rows,
     ) {
-        self.focused_attention(qkv, batch, kv, layer, Focus::default(), out);
+        self.attention_with(qkv, batch, kv, layer, AttentionParams::default(), out);
     }
     /// Like [`Device::attention`], with a window or a scale of the layer's own.
-    fn focused_attention(
+    fn attention_with(
         &mut self,
         qkv: &Self::Rows,
         batch: &Batch,
         kv: &Self::KvPool,
         layer: usize,
-        focus: Focus,
+        attention_params: AttentionParams,
         out: &mut Self::Rows,
     );
     /// SiLU of the first half of each row, times the second half.
@@ -106,26 +106,43 @@ pub trait Device: Send + 'static {
     fn add_bias(&mut self, x: &mut Self::Rows, bias: &Self::Rows);
     /// Replaces the first heads of each row by their RMS norms. `weights` has a row for each of them.
     fn norm_heads(&mut self, x: &mut Self::Rows, weights: &Self::Rows, epsilon: f32);
-    fn set_picks(&mut self, picks: impl Iterator<Item = Pick>, out: &mut Self::Picks);
-    /// Copies the rows of `x` that a `part` of `picks` names.
-    fn gather(&mut self, x: &Self::Rows, picks: &Self::Picks, part: Range<usize>, out: &mut Self::Rows);
+    fn set_routed_tokens(&mut self, routed: impl Iterator<Item = RoutedToken>, out: &mut Self::RoutedTokens);
+    /// Copies the rows of `x` that a `part` of `routed` names.
+    fn gather(
+        &mut self,
+        x: &Self::Rows,
+        routed: &Self::RoutedTokens,
+        part: Range<usize>,
+        out: &mut Self::Rows,
+    );
     /// The way back: adds each row of `x`, times its pick's weight, to the row that it was gathered from.
     /// The picks of a part are in ascending order of their rows.
-    fn scatter_add(&mut self, x: &Self::Rows, picks: &Self::Picks, part: Range<usize>, out: &mut Self::Rows);
+    fn scatter_add(
+        &mut self,
+        x: &Self::Rows,
+        routed: &Self::RoutedTokens,
+        part: Range<usize>,
+        out: &mut Self::Rows,
+    );
     /// Waits for float32 rows in the middle of a step, and copies them. After a fault they are zeros.
     fn read(&mut self, x: &Self::Rows, out: &mut Vec<f32>);
     /// Drops every row whose logits the batch does not want.
-    fn keep_wanted(&mut self, x: &mut Self::Rows, batch: &Batch);
+    fn keep_logits_rows(&mut self, x: &mut Self::Rows, batch: &Batch);
     /// Draws one token from each row of `logits`, which it overwrites. A row whose logits are not
     /// numbers yields `None`.
-    fn sample(&mut self, logits: &mut Self::Rows, draws: &[Draw], out: &mut [Option<Drawn>]) -> Result<()>;
+    fn sample(
+        &mut self,
+        logits: &mut Self::Rows,
+        sample_requests: &[SampleRequest],
+        out: &mut [Option<SampledToken>],
+    ) -> Result<()>;
     /// Submits the draws and returns at once, so that one more step can be submitted before
     /// [`Device::finish_sample`]. False, with nothing done, on a device that does not work on its own.
-    fn start_sample(&mut self, _logits: &mut Self::Rows, _draws: &[Draw]) -> bool {
+    fn start_sample(&mut self, _logits: &mut Self::Rows, _draws: &[SampleRequest]) -> bool {
         false
     }
     /// Waits for the oldest draws that were started.
-    fn finish_sample(&mut self, _out: &mut [Option<Drawn>]) -> Result<()> {
+    fn finish_sample(&mut self, _out: &mut [Option<SampledToken>]) -> Result<()> {
         bail!("no draws were started")
     }
     /// Copies rows to the host.

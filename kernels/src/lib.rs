@@ -7,13 +7,13 @@ mod blocks;
 pub mod check;
 mod cpu;
 mod device;
-mod draw;
 mod gpu;
+mod sampling;
 mod tensor;
 
-pub use batch::{BLOCK_TOKENS, Batch, Focus, KvShape, Span};
+pub use batch::{AttentionParams, BLOCK_TOKENS, Batch, KvShape, Span};
 pub use cpu::{Cpu, Isa};
-pub use device::{Device, Pick};
-pub use draw::{Draw, Drawn, MAX_TOP_LOGPROBS, Sampler};
+pub use device::{Device, RoutedToken};
 pub use gpu::{Api, Gpu, GpuId, NoGpu, Variant};
+pub use sampling::{MAX_TOP_LOGPROBS, SampleRequest, SampledToken, Sampler};
 pub use tensor::{Dtype, Tensor, widen_fp8};

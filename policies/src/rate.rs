@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use roundhouse_api::{Allowance, Error, ErrorKind, Event, Rates, Request, Standing, Usage};
+use roundhouse_api::{Error, ErrorKind, Event, QuotaReserver, RateLimitStatus, Rates, Request, Usage};
 
 use crate::limits::Lease;
 use crate::limits::claim::{Answer, Bucket, Claim, Counter, Verdict};
@@ -35,8 +35,8 @@ struct Admission {
     tokens: Vec<Limit>,
     /// The tokens in the buckets so far.
     charged: AtomicI64,
-    standing: Arc<Mutex<Standing>>,
-    outer: Option<Arc<dyn Allowance>>,
+    rate_limit_status: Arc<Mutex<RateLimitStatus>>,
+    outer: Option<Arc<dyn QuotaReserver>>,
 }
 
 impl Policy for Rate {
@@ -73,10 +73,10 @@ impl Policy for Rate {
             requests,
             tokens,
             charged: AtomicI64::new(0),
-            standing: request.standing.clone(),
-            outer: request.allowance.take(),
+            rate_limit_status: request.rate_limit_status.clone(),
+            outer: request.quota_reserver.take(),
         });
-        request.allowance = Some(admission.clone());
+        request.quota_reserver = Some(admission.clone());
         let mut seat = Seat { admission: admission.clone(), usage: Usage::default(), is_held: true };
         let buckets = buckets(&admission.requests, 1, 1).chain(buckets(&admission.tokens, 1, 0)).collect();
         let claim = Claim { counters: admission.seats(), buckets, ..Claim::default() };
@@ -120,8 +120,9 @@ impl Admission {
         let tightest = |levels: &[(&Bucket, i64)]| {
             levels.iter().map(|(bucket, level)| bucket.headroom(*level)).min_by_key(|room| room.remaining)
         };
-        let mut standing = locked(&self.standing);
-        (standing.requests, standing.tokens) = (tightest(requests).or(standing.requests), tightest(tokens));
+        let mut rate_limit_status = locked(&self.rate_limit_status);
+        (rate_limit_status.requests, rate_limit_status.tokens) =
+            (tightest(requests).or(rate_limit_status.requests), tightest(tokens));
         if answer.verdict != Verdict::Refused {
             return Ok(());
         }
@@ -162,7 +163,7 @@ impl std::fmt::Debug for Admission {
 }
 
 #[async_trait]
-impl Allowance for Admission {
+impl QuotaReserver for Admission {
     async fn reserve(&self, prompt_tokens: usize, output_tokens: usize) -> Result<(), Error> {
         if let Some(outer) = &self.outer {
             outer.reserve(prompt_tokens, output_tokens).await?;

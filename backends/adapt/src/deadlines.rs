@@ -7,7 +7,9 @@ use std::time::Duration;
 use async_stream::try_stream;
 use async_trait::async_trait;
 use futures::StreamExt;
-use roundhouse_api::{Backend, Encoding, Error, Generation, Habits, Offer, Output, Outputs, Status, Vectors};
+use roundhouse_api::{
+    Backend, Capabilities, Encoding, EngineDefaults, Error, Generation, Output, Outputs, Status, Vectors,
+};
 use tokio::time::{Instant, timeout};
 
 pub struct Deadlines {
@@ -52,7 +54,7 @@ impl Backend for Deadlines {
             .map_err(|_| Error::silent(self.first_token))?
     }
 
-    async fn habits(&self, offer: &Offer, greeting: &str) -> Habits {
-        self.backend.habits(offer, greeting).await
+    async fn engine_defaults(&self, capabilities: &Capabilities, greeting: &str) -> EngineDefaults {
+        self.backend.engine_defaults(capabilities, greeting).await
     }
 }

@@ -1,40 +1,21 @@
 //! Makes unlike backends alike.
 //!
-//! Engines differ most in what they do around the model. So that is done here, once: the chat
-//! template, tokenizing, defaults, the context check, tokens to text, stops, tool calls, reasoning,
-//! grammars, counts and several choices.
+//! Engines differ most in what they do around the model, so that work is done here, once:
 //!
-//! A [`Model`] reads a request into a [`Draft`] of its reply. The draft makes a [`Plan`] for any backend
-//! that can write it, or the rest of it if another has failed.
+//! - `preprocess` applies the chat template and the defaults, tokenizes, and compiles output constraints.
+//! - `postprocess` turns an engine's output into text, reasoning and tool calls, and finds stop strings.
+//! - `response` joins the two. A [`ResponseState`] holds a reply while it is generated. It makes a
+//!   [`PreparedRequest`] for any backend that can write the reply, or the rest of it after a failure, and
+//!   runs that as an [`Attempt`].
 
-mod chat;
-mod check;
-mod choice;
-mod course;
 mod deadlines;
-mod demands;
-mod draft;
-mod files;
-mod habits;
-mod inspect;
-mod model;
-mod parse;
-mod passages;
-mod plan;
-mod reading;
-mod resume;
-mod running;
-mod shield;
-mod stops;
-mod syntax;
-mod template;
-mod tokenizer;
-mod transcript;
+mod postprocess;
+mod preprocess;
+mod response;
 
 pub use deadlines::Deadlines;
-pub use draft::{Draft, Work};
-pub use files::TOKENIZER_FILES;
-pub use inspect::Facts;
-pub use model::{Defaults, Model, Settings};
-pub use plan::Plan;
-pub use syntax::CallFormat;
+pub use preprocess::files::TOKENIZER_FILES;
+pub use preprocess::inspect::ModelInfo;
+pub use preprocess::model::{Defaults, Model, Settings};
+pub use preprocess::syntax::CallFormat;
+pub use response::{Attempt, PreparedRequest, ResponseState};

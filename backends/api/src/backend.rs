@@ -22,8 +22,8 @@ pub trait Backend: Send + Sync {
     }
 
     /// What the engine does by itself with a conversation of one user message, `greeting`.
-    async fn habits(&self, _offer: &Offer, _greeting: &str) -> Habits {
-        Habits::default()
+    async fn engine_defaults(&self, _offer: &Capabilities, _greeting: &str) -> EngineDefaults {
+        EngineDefaults::default()
     }
 }
 
@@ -60,13 +60,13 @@ impl std::str::FromStr for Level {
 
 #[derive(Clone, Debug, Default)]
 pub struct Status {
-    pub offer: Arc<Offer>,
+    pub capabilities: Arc<Capabilities>,
     pub load: Option<Load>,
 }
 
 /// What an engine can do. `None` is what it does not say.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Offer {
+pub struct Capabilities {
     /// The model's name there.
     pub model: String,
     pub task: Option<Task>,
@@ -86,15 +86,15 @@ pub struct Offer {
     /// Keeps apart the cached prefixes of callers with different salts.
     pub cache_salt: bool,
     /// Reports the id of every token, even of one that ends inside a character.
-    pub every_id: bool,
+    pub reports_every_id: bool,
     /// Is better told of stop strings than hung up on at one.
-    pub wants_stops: bool,
+    pub prefers_stop_strings: bool,
     /// Its `repetition_penalty` counts the output alone.
     pub repetition_skips_prompt: bool,
     pub lacks_top_k: bool,
     /// At chat level it takes no `reasoning_effort`; no variables for its template.
-    pub lacks_effort: bool,
-    pub lacks_variables: bool,
+    pub lacks_reasoning_effort: bool,
+    pub lacks_template_kwargs: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -116,8 +116,8 @@ pub struct KvLoad {
 
 /// What an application gets from an engine directly, and would miss behind the gateway.
 #[derive(Clone, Debug, Default)]
-pub struct Habits {
-    pub prompt: Option<Rendering>,
+pub struct EngineDefaults {
+    pub prompt: Option<RenderedPrompt>,
     /// The sampling values that hold where a request gives none, and are not OpenAI's.
     pub defaults: SamplingOverrides,
     /// Those of the model's `generation_config.json` come before them.
@@ -126,7 +126,7 @@ pub struct Habits {
 
 /// As much as an engine tells of the prompt that its own template makes.
 #[derive(Clone, Debug)]
-pub enum Rendering {
+pub enum RenderedPrompt {
     Text(String),
     Tokens(Vec<u32>),
     Count(usize),

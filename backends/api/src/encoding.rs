@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::Offer;
+use crate::Capabilities;
 
 /// What a model is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,7 +14,7 @@ pub enum Task {
 
 #[derive(Clone, Debug)]
 pub struct Encoding {
-    pub offer: Arc<Offer>,
+    pub capabilities: Arc<Capabilities>,
     /// With one, each passage is scored against it. Without, each is embedded.
     pub query: Option<Arc<str>>,
     pub passages: Arc<[Passage]>,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use futures::stream::BoxStream;
 use serde_json::{Map, Value};
 
-use crate::{Constraint, Conversation, Error, FinishReason, Level, Offer, Sampling};
+use crate::{Capabilities, Constraint, Conversation, Error, FinishReason, Level, Sampling};
 
 #[derive(Clone, Debug)]
 pub enum Input {
@@ -25,10 +25,10 @@ impl Input {
     }
 }
 
-/// One sequence to generate. It fits its `offer`, and is cheap to clone.
+/// One sequence to generate. It fits its `capabilities`, and is cheap to clone.
 #[derive(Clone, Debug)]
 pub struct Generation {
-    pub offer: Arc<Offer>,
+    pub capabilities: Arc<Capabilities>,
     pub adapter: Option<Arc<str>>,
     pub input: Input,
     /// `None`, the rest of the context, is for a prompt that only the engine can count.
@@ -49,7 +49,7 @@ pub struct Generation {
     /// It binds the output from its first token.
     pub constraint: Option<Constraint>,
     /// The caller reads special tokens, so an engine that gives only text is to spell them.
-    pub spells_special: bool,
+    pub keep_special_tokens: bool,
     pub logprobs: Option<u8>,
     pub prompt_logprobs: bool,
     pub cache_salt: Arc<str>,
@@ -84,7 +84,7 @@ pub enum Output {
         scores: Vec<(Vec<u8>, Scores)>,
     },
     Reasoning(String),
-    Call(CallPiece),
+    Call(ToolCallDelta),
     /// The sequence's totals. They may come before its last tokens.
     Counted(Counts),
     /// Ends the stream, like `Finished`: the engine gave up by a rule of its own, and may be asked for the rest.
@@ -95,7 +95,7 @@ pub enum Output {
 
 /// A piece of a tool call, from an engine that parses them itself. Engines number and name them unreliably.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct CallPiece {
+pub struct ToolCallDelta {
     pub index: Option<usize>,
     pub id: String,
     pub name: String,

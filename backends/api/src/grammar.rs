@@ -36,7 +36,7 @@ impl Constraint {
 pub trait Vocabulary: Debug + Send + Sync {
     /// What each id spells, which may be part of a character. `None` is a token that leaves no text. This is
     /// slow: keep what is made of it for as long as the same `Arc` comes.
-    fn spellings(&self) -> Vec<Option<Vec<u8>>>;
+    fn token_bytes(&self) -> Vec<Option<Vec<u8>>>;
 
     /// The ids of a piece of a reply, as the tokenizer splits it. They may spell something else, or be none.
     fn ids(&self, text: &str) -> Vec<u32>;

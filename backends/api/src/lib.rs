@@ -14,13 +14,13 @@ mod request;
 mod sampling;
 mod trace;
 
-pub use backend::{Backend, Habits, KvLoad, Level, Load, Offer, Rendering, Status};
+pub use backend::{Backend, Capabilities, EngineDefaults, KvLoad, Level, Load, RenderedPrompt, Status};
 pub use conversation::{Conversation, Image, Message, Role, ToolCall, ToolChoice};
 pub use encoding::{Encoding, Passage, Task, Vectors};
 pub use error::{Error, ErrorKind};
 pub use event::{Delays, Event, Events, FinishReason, Logprob, Reply, TokenLogprobs, Tokenized, Usage};
-pub use generation::{Alternative, CallPiece, Counts, Generation, Input, Output, Outputs, Scores, Token};
+pub use generation::{Alternative, Counts, Generation, Input, Output, Outputs, Scores, Token, ToolCallDelta};
 pub use grammar::{Constraint, Grammar, Vocabulary};
-pub use request::{Allowance, Ask, Caller, Headroom, Prompt, Rates, Request, Standing};
+pub use request::{Caller, Headroom, Prompt, QuotaReserver, RateLimitStatus, Rates, Request, RequestKind};
 pub use sampling::{Sampling, SamplingOverrides};
 pub use trace::Trace;

@@ -32,7 +32,7 @@ pub struct Rates {
 
 /// Where a caller stands against its limits. The policies note it, for a reply's headers.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Standing {
+pub struct RateLimitStatus {
     pub requests: Option<Headroom>,
     pub tokens: Option<Headroom>,
     /// The setting of a budget that is spent, and only warns.
@@ -72,7 +72,7 @@ impl Prompt {
 
 /// What is to be done with the prompts.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub enum Ask {
+pub enum RequestKind {
     #[default]
     Generate,
     Embed,
@@ -84,7 +84,7 @@ pub enum Ask {
     },
 }
 
-impl Ask {
+impl RequestKind {
     /// `None` if any model will do.
     pub fn task(&self) -> Option<Task> {
         match self {
@@ -111,7 +111,7 @@ pub struct Request {
     /// The only backend to use, for an operator who tries it.
     pub pinned_backend: Option<String>,
     pub trace: Option<Arc<Trace>>,
-    pub ask: Ask,
+    pub kind: RequestKind,
     pub prompts: Vec<Prompt>,
     /// A text of more tokens, or of more than the context takes, is cut: a prompt keeps its end, and a
     /// passage its start.
@@ -136,18 +136,18 @@ pub struct Request {
     /// Report logprobs, with this many alternatives.
     pub logprobs: Option<u8>,
     /// Report each token in an event of its own.
-    pub itemise: bool,
+    pub token_events: bool,
     /// Start each choice with its prompt.
     pub echo: bool,
     /// Fields unknown to the gateway, which the operator has it pass to the engine.
     pub forwarded: Map<String, Value>,
-    pub allowance: Option<Arc<dyn Allowance>>,
-    pub standing: Arc<Mutex<Standing>>,
+    pub quota_reserver: Option<Arc<dyn QuotaReserver>>,
+    pub rate_limit_status: Arc<Mutex<RateLimitStatus>>,
 }
 
 /// Lets a policy refuse a request by its size, which only routing learns.
 #[async_trait]
-pub trait Allowance: Debug + Send + Sync {
+pub trait QuotaReserver: Debug + Send + Sync {
     /// Asked before each attempt, once the prompts are counted for its backend, and before it queues.
     /// An attempt replaces the one before it. `output_tokens` is the most that all choices can take.
     async fn reserve(&self, prompt_tokens: usize, output_tokens: usize) -> Result<(), Error>;

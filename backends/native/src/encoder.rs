@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use roundhouse_api::{
-    Backend, Encoding, Error, ErrorKind, Generation, Level, Load, Offer, Outputs, Passage, Status, Task,
-    Vectors,
+    Backend, Capabilities, Encoding, Error, ErrorKind, Generation, Level, Load, Outputs, Passage, Status,
+    Task, Vectors,
 };
-use roundhouse_engine::{Encoder, Refusal, Text};
+use roundhouse_engine::{Encoder, EncoderInput, SubmitError};
 
 pub(crate) struct NativeEncoder(pub(crate) Encoder);
 
@@ -23,7 +23,7 @@ fn failed() -> Error {
 impl Backend for NativeEncoder {
     async fn probe(&self) -> Result<Status, Error> {
         let (load, limits) = (self.0.current_load().ok_or_else(failed)?, self.0.limits());
-        let offer = Offer {
+        let capabilities = Capabilities {
             task: Some(if limits.scores { Task::Rerank } else { Task::Embed }),
             levels: vec![Level::Tokens],
             context: Some(limits.context),
@@ -32,10 +32,10 @@ impl Backend for NativeEncoder {
             max_sequences: Some(limits.jobs),
             // It keeps nothing of one caller's for another.
             cache_salt: true,
-            ..Offer::default()
+            ..Capabilities::default()
         };
         let load = Load { running: load.running, waiting: load.waiting, ..Load::default() };
-        Ok(Status { offer: offer.into(), load: Some(load) })
+        Ok(Status { capabilities: capabilities.into(), load: Some(load) })
     }
 
     fn accepts(&self, _: &Generation) -> Result<(), Error> {
@@ -47,15 +47,16 @@ impl Backend for NativeEncoder {
     }
 
     async fn encode(&self, job: Encoding) -> Result<Vectors, Error> {
-        let text = |passage: &Passage| Text { ids: passage.ids.clone(), second_part: passage.second_part };
+        let text =
+            |passage: &Passage| EncoderInput { ids: passage.ids.clone(), second_part: passage.second_part };
         let rows =
             self.0.encode(job.passages.iter().map(text).collect()).await.map_err(
                 |refusal| match refusal {
-                    Refusal::QueueFull => {
+                    SubmitError::QueueFull => {
                         let message = format!("the encoder is full, with {} requests", self.0.limits().jobs);
                         Error::new(ErrorKind::Overloaded, message).retry_after(Duration::from_secs(1))
                     }
-                    Refusal::Stopped => failed(),
+                    SubmitError::Stopped => failed(),
                     other => {
                         Error::new(ErrorKind::Invalid, format!("the encoder refused the request: {other:?}"))
                     }

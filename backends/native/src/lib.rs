@@ -10,10 +10,12 @@ use std::time::Duration;
 use async_stream::try_stream;
 use async_trait::async_trait;
 use roundhouse_api::{
-    Alternative, Backend, Error, ErrorKind, FinishReason, Generation, Input, KvLoad, Level, Load, Offer,
-    Output, Outputs, Scores, Status, Task, Token,
+    Alternative, Backend, Capabilities, Error, ErrorKind, FinishReason, Generation, Input, KvLoad, Level,
+    Load, Output, Outputs, Scores, Status, Task, Token,
 };
-use roundhouse_engine::{self as engine, Drawn, Encoder, Ending, Engine, Job, Refusal, Sampler};
+use roundhouse_engine::{
+    self as engine, Encoder, EndReason, Engine, Job, SampledToken, Sampler, SubmitError,
+};
 pub use roundhouse_engine::{
     ADAPTER_FILES, Depth, Isa, KvCacheType, MAX_STEP_TOKENS, Options, Placement, PreviousDevice, Quantize,
     bench, check_adapter, check_config, doctor, gguf_files,
@@ -52,17 +54,20 @@ struct Native(Engine, Grammars);
 impl Native {
     fn adapter(&self, name: &str) -> Result<u16, Error> {
         let place = self.0.adapters().iter().zip(0..).find(|(known, _)| *known == name);
-        place.map(|(_, place)| place).ok_or_else(|| self.refusal(Refusal::UnknownAdapter))
+        place.map(|(_, place)| place).ok_or_else(|| self.refusal(SubmitError::UnknownAdapter))
     }
 
-    fn refusal(&self, refusal: Refusal) -> Error {
+    fn refusal(&self, refusal: SubmitError) -> Error {
         match refusal {
-            Refusal::QueueFull => {
+            SubmitError::QueueFull => {
                 let message = format!("the engine is full, with {} sequences", self.0.limits().sequences);
                 Error::new(ErrorKind::Overloaded, message).retry_after(Duration::from_secs(1))
             }
-            Refusal::Stopped => Error::new(ErrorKind::Unavailable, "the engine has stopped"),
-            Refusal::EmptyPrompt | Refusal::UnknownToken(_) | Refusal::UnknownAdapter | Refusal::TooLong => {
+            SubmitError::Stopped => Error::new(ErrorKind::Unavailable, "the engine has stopped"),
+            SubmitError::EmptyPrompt
+            | SubmitError::UnknownToken(_)
+            | SubmitError::UnknownAdapter
+            | SubmitError::TooLong => {
                 Error::new(ErrorKind::Invalid, format!("the engine refused the request: {refusal:?}"))
             }
         }
@@ -73,9 +78,9 @@ impl Native {
 impl Backend for Native {
     async fn probe(&self) -> Result<Status, Error> {
         let engine::Load { running, waiting, kv_tokens, preemptions, drafted, confirmed } =
-            self.0.current_load().ok_or_else(|| self.refusal(Refusal::Stopped))?;
+            self.0.current_load().ok_or_else(|| self.refusal(SubmitError::Stopped))?;
         let limits = self.0.limits();
-        let offer = Offer {
+        let capabilities = Capabilities {
             task: Some(Task::Generate),
             levels: vec![Level::Tokens],
             context: Some(limits.context),
@@ -83,12 +88,15 @@ impl Backend for Native {
             slots: Some(limits.running),
             max_sequences: Some(limits.sequences),
             cache_salt: true,
-            every_id: true,
+            reports_every_id: true,
             adapters: self.0.adapters().to_vec(),
-            ..Offer::default()
+            ..Capabilities::default()
         };
         let kv = Some(KvLoad { tokens: kv_tokens, capacity: limits.kv_tokens, preemptions });
-        Ok(Status { offer: offer.into(), load: Some(Load { running, waiting, kv, drafted, confirmed }) })
+        Ok(Status {
+            capabilities: capabilities.into(),
+            load: Some(Load { running, waiting, kv, drafted, confirmed }),
+        })
     }
 
     fn accepts(&self, job: &Generation) -> Result<(), Error> {
@@ -106,20 +114,20 @@ impl Backend for Native {
         let submitted = self.0.submit_guided(job(generation, adapter)?, guide);
         let mut outputs = submitted.map_err(|refusal| self.refusal(refusal))?;
         Ok(Box::pin(try_stream! {
-            let ending = loop {
+            let reason = loop {
                 yield match outputs.next().await {
-                    engine::Output::Prefilled { cached_tokens, scores: drawn } => {
-                        Output::Prefilled { cached_tokens, scores: drawn.into_iter().filter_map(scores).collect() }
+                    engine::Output::Prefilled { cached_tokens, scores: sampled } => {
+                        Output::Prefilled { cached_tokens, scores: sampled.into_iter().filter_map(scores).collect() }
                     }
-                    engine::Output::Token(drawn) => Output::Token(Token::of_id(drawn.token, scores(drawn))),
-                    engine::Output::Ended(ending) => break ending,
+                    engine::Output::Token(sampled) => Output::Token(Token::of_id(sampled.token, scores(sampled))),
+                    engine::Output::Ended(reason) => break reason,
                 };
             };
-            yield Output::Finished(match ending {
-                Ending::Stop => FinishReason::Stop,
-                Ending::Length => FinishReason::Length,
-                Ending::Stuck => Err(Error::invalid(param, STUCK))?,
-                Ending::Failed(cause) => Err(Error::new(ErrorKind::Internal, cause))?,
+            yield Output::Finished(match reason {
+                EndReason::Stop => FinishReason::Stop,
+                EndReason::Length => FinishReason::Length,
+                EndReason::Stuck => Err(Error::invalid(param, STUCK))?,
+                EndReason::Failed(cause) => Err(Error::new(ErrorKind::Internal, cause))?,
             });
         }))
     }
@@ -155,7 +163,7 @@ fn job(generation: Generation, adapter: Option<u16>) -> Result<Job, Error> {
     })
 }
 
-fn scores(drawn: Drawn) -> Option<Scores> {
-    let top = drawn.top.into_iter().map(|(id, logprob)| Alternative::of_id(id, logprob));
-    Some(Scores { logprob: drawn.logprob?, top: top.collect() })
+fn scores(sampled: SampledToken) -> Option<Scores> {
+    let top = sampled.top.into_iter().map(|(id, logprob)| Alternative::of_id(id, logprob));
+    Some(Scores { logprob: sampled.logprob?, top: top.collect() })
 }

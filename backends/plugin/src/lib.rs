@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures::{StreamExt, stream};
-use roundhouse_api::{Backend, Error, ErrorKind, Generation, Level, Offer, Outputs, Status};
+use roundhouse_api::{Backend, Capabilities, Error, ErrorKind, Generation, Level, Outputs, Status};
 use tokio::sync::{Semaphore, mpsc};
 
 use crate::engine::Engine;
@@ -64,18 +64,18 @@ impl Backend for Plugin {
             status.ok_or_else(|| Error::new(ErrorKind::Timeout, "the driver's probe does not return"))??;
         self.can.store(status.can, Relaxed);
         let known = |count: u32| (count > 0).then_some(count as usize);
-        let offer = Offer {
+        let capabilities = Capabilities {
             levels: vec![Level::Tokens],
             context: known(status.context),
             vocabulary: known(status.vocabulary),
             slots: Some(known(status.slots).unwrap_or(DEFAULT_SLOTS)),
             cache_salt: status.can & abi::CAN_CACHE_SALT != 0,
-            every_id: true,
+            reports_every_id: true,
             lacks_top_k: status.can & abi::CAN_TOP_K == 0,
             task: Some(roundhouse_api::Task::Generate),
-            ..Offer::default()
+            ..Capabilities::default()
         };
-        Ok(Status { offer: offer.into(), load: None })
+        Ok(Status { capabilities: capabilities.into(), load: None })
     }
 
     fn accepts(&self, job: &Generation) -> Result<(), Error> {

@@ -1,24 +1,23 @@
-//! Backends over HTTP. What is particular to an engine is a [`Dialect`], one file each and mostly data;
-//! [`Remote`] speaks any of them.
+//! Backends over HTTP.
+//!
+//! - `transport` gets a request to a server and its reply back. It knows no engine.
+//! - `dialect` writes requests and reads replies as a [`Dialect`] describes them.
+//! - `engines` has one `Dialect` for each engine, mostly as data.
+//!
+//! [`Remote`] joins them into a `Backend`.
 
-mod body;
-mod client;
-mod connections;
 mod dialect;
-mod encode;
-mod endpoint;
 mod engines;
-mod grammar;
-mod probe;
-mod refusal;
+mod recognise;
 mod remote;
-mod stream;
 #[cfg(test)]
 mod tests;
+mod transport;
 
-pub use body::RENAMABLE;
 pub use dialect::Dialect;
-pub use endpoint::{Access, Endpoint, Url};
+pub use dialect::body::RENAMABLE;
+pub use dialect::probe::ModelCard;
 pub use engines::DIALECTS;
-pub use probe::{Card, recognise};
+pub use recognise::recognise;
 pub use remote::{Remote, Settings};
+pub use transport::{Upstream, UpstreamOptions, Url};

@@ -4,17 +4,18 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use async_trait::async_trait;
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use roundhouse_api::{
-    Backend, Encoding, Error, ErrorKind, Generation, Habits, Level, Offer, Outputs, Status, Vectors,
+    Backend, Capabilities, Encoding, EngineDefaults, Error, ErrorKind, Generation, Level, Outputs, Status,
+    Vectors,
 };
 use serde_json::json;
 
-use crate::body::Writer;
-use crate::client::Client;
-use crate::dialect::Names;
-use crate::probe::{self, Card};
-use crate::{Dialect, Endpoint, encode, stream};
+use crate::dialect::body::BodyWriter;
+use crate::dialect::client::Client;
+
+use crate::dialect::probe::{self, ModelCard};
+use crate::dialect::{Dialect, FieldNames, encode, stream, with_model};
+use crate::transport::Upstream;
 
 /// What the operator says of an engine, where the engine may not.
 #[derive(Clone, Default)]
@@ -31,27 +32,27 @@ pub struct Remote {
     client: Client,
     settings: Settings,
     /// For each form.
-    names: Vec<Names>,
+    names: Vec<FieldNames>,
     /// Saves describing a model again that the engine says is unchanged.
-    described: Mutex<Option<(Card, Arc<Offer>)>>,
+    described: Mutex<Option<(ModelCard, Arc<Capabilities>)>>,
 }
 
 impl Remote {
     /// `address` picks one of the machines that the URL's host stands for.
     pub fn new(
         dialect: &'static Dialect,
-        endpoint: Arc<Endpoint>,
+        upstream: Arc<Upstream>,
         address: Option<SocketAddr>,
         settings: Settings,
     ) -> Self {
-        let names = dialect.forms.iter().map(|form| Names::new(form, &settings.fields)).collect();
-        Self { client: Client::new(endpoint, dialect, address), settings, names, described: Mutex::default() }
+        let names = dialect.routes.iter().map(|route| FieldNames::new(route, &settings.fields)).collect();
+        Self { client: Client::new(upstream, dialect, address), settings, names, described: Mutex::default() }
     }
 
-    async fn offer(&self) -> Result<Arc<Offer>, Error> {
+    async fn capabilities(&self) -> Result<Arc<Capabilities>, Error> {
         let (client, dialect, settings) = (&self.client, self.client.dialect, &self.settings);
         let (cards, named) = ((dialect.list)(client).await?, settings.model.as_deref());
-        let unlisted = Card { name: named.unwrap_or_default().into(), ..Card::default() };
+        let unlisted = ModelCard { name: named.unwrap_or_default().into(), ..ModelCard::default() };
         let card = match probe::choose(dialect, &cards, named) {
             // Hosted APIs answer to more names than they list.
             Err(_) if named.is_some() && dialect.is_hosted() => &unlisted,
@@ -59,40 +60,40 @@ impl Remote {
             chosen => chosen?,
         };
         let described = || self.described.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some((_, offer)) =
+        if let Some((_, capabilities)) =
             described().as_ref().filter(|(known, _)| known == card && card.version.is_some())
         {
-            return Ok(offer.clone());
+            return Ok(capabilities.clone());
         }
 
         let base = cards.iter().find(|base| Some(&base.name) == card.base.as_ref()).unwrap_or(card);
         let adapters = cards.iter().filter(|other| other.base.is_some()).map(|adapter| adapter.name.clone());
         let chat_lacks = |name| {
-            self.names.iter().any(|names| names.form.level == Level::Chat && names.get(name).is_none())
+            self.names.iter().any(|names| names.route.level == Level::Chat && names.get(name).is_none())
         };
-        let mut offer = Offer {
+        let mut capabilities = Capabilities {
             model: card.name.clone(),
             adapters: adapters.chain(settings.adapters.clone()).collect(),
-            levels: dialect.forms.iter().map(|form| form.level).collect(),
+            levels: dialect.routes.iter().map(|route| route.level).collect(),
             context: base.context,
             vocabulary: base.vocabulary,
-            cache_salt: dialect.forms[0].fields.iter().any(|fields| fields.contains("cache_salt")),
-            every_id: dialect.every_id,
+            cache_salt: dialect.routes[0].fields.iter().any(|fields| fields.contains("cache_salt")),
+            reports_every_id: dialect.reports_every_id,
             lacks_top_k: self.names.iter().any(|names| names.get("top_k").is_none()),
-            lacks_effort: chat_lacks("reasoning_effort"),
-            lacks_variables: chat_lacks("chat_template_kwargs"),
-            ..Offer::default()
+            lacks_reasoning_effort: chat_lacks("reasoning_effort"),
+            lacks_template_kwargs: chat_lacks("chat_template_kwargs"),
+            ..Capabilities::default()
         };
-        (dialect.describe)(client, &mut offer).await?;
-        offer.context = offer.context.into_iter().chain(settings.context).min();
-        offer.images = settings.images.unwrap_or(offer.images);
-        Ok(described().insert((card.clone(), Arc::new(offer))).1.clone())
+        (dialect.describe)(client, &mut capabilities).await?;
+        capabilities.context = capabilities.context.into_iter().chain(settings.context).min();
+        capabilities.images = settings.images.unwrap_or(capabilities.images);
+        Ok(described().insert((card.clone(), Arc::new(capabilities))).1.clone())
     }
 
-    fn writer<'a>(&'a self, job: &'a Generation) -> Result<Writer<'a>, Error> {
-        let names = self.names.iter().find(|names| names.form.level == job.input.level());
+    fn writer<'a>(&'a self, job: &'a Generation) -> Result<BodyWriter<'a>, Error> {
+        let names = self.names.iter().find(|names| names.route.level == job.input.level());
         let names = names.ok_or_else(|| Error::new(ErrorKind::Internal, "the engine has no such level"))?;
-        Ok(Writer { names, job })
+        Ok(BodyWriter { names, job })
     }
 }
 
@@ -102,17 +103,17 @@ impl Backend for Remote {
         let (client, dialect) = (&self.client, self.client.dialect);
         let health = async {
             let Some(path) = dialect.health else { return Ok(()) };
-            client.ask(path, None).await.map(drop)
+            client.fetch(path, None).await.map(drop)
         };
-        let load = async { Ok(async { probe::load(client, dialect.gauges.as_ref()?).await }.await) };
-        let (offer, (), load) =
-            futures::try_join!(self.offer(), health, load).map_err(|error| match error.kind {
+        let load = async { Ok(async { probe::load(client, dialect.load_metrics.as_ref()?).await }.await) };
+        let (capabilities, (), load) =
+            futures::try_join!(self.capabilities(), health, load).map_err(|error| match error.kind {
                 // Whatever an engine makes of a probe, no caller is to blame or should slow down.
                 ErrorKind::Overloaded => Error { kind: ErrorKind::Unavailable, ..error },
                 kind if kind.is_callers_fault() => Error { kind: ErrorKind::BadBackend, ..error },
                 _ => error,
             })?;
-        Ok(Status { offer, load })
+        Ok(Status { capabilities, load })
     }
 
     fn accepts(&self, job: &Generation) -> Result<(), Error> {
@@ -121,28 +122,20 @@ impl Backend for Remote {
 
     async fn generate(&self, job: Generation) -> Result<Outputs, Error> {
         let writer = self.writer(&job)?;
-        let form = writer.names.form;
+        let route = writer.names.route;
         let lines = self
             .client
-            .lines(&with_model(form.path, &job.offer.model), writer.body()?, job.trace.as_deref())
+            .lines(&with_model(route.path, &job.capabilities.model), writer.body()?, job.trace.as_deref())
             .await?;
-        stream::outputs(self.client.clone(), form, job, lines).await
+        stream::outputs(self.client.clone(), route, job, lines).await
     }
 
     async fn encode(&self, job: Encoding) -> Result<Vectors, Error> {
         encode::encode(&self.client, &job).await
     }
 
-    async fn habits(&self, offer: &Offer, greeting: &str) -> Habits {
-        let chat = json!({"model": offer.model, "messages": [{"role": "user", "content": greeting}]});
-        (self.client.dialect.habits)(&self.client, offer, chat).await
-    }
-}
-
-pub(crate) fn with_model(path: &str, model: &str) -> String {
-    const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
-    match path.split_once("{model}") {
-        Some((before, after)) => format!("{before}{}{after}", utf8_percent_encode(model, RESERVED)),
-        None => path.into(),
+    async fn engine_defaults(&self, capabilities: &Capabilities, greeting: &str) -> EngineDefaults {
+        let chat = json!({"model": capabilities.model, "messages": [{"role": "user", "content": greeting}]});
+        (self.client.dialect.engine_defaults)(&self.client, capabilities, chat).await
     }
 }

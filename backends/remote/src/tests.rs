@@ -2,23 +2,25 @@
 
 use std::sync::Arc;
 
-use roundhouse_api::{Constraint, Conversation, Generation, Grammar, Input, Level, Message, Offer, Sampling};
+use roundhouse_api::{
+    Capabilities, Constraint, Conversation, Generation, Grammar, Input, Level, Message, Sampling,
+};
 use serde_json::{Value, json};
 
 use crate::DIALECTS;
-use crate::body::Writer;
-use crate::dialect::Form;
-use crate::dialect::Names;
-use crate::stream::Tally;
+use crate::dialect::FieldNames;
+use crate::dialect::RouteSpec;
+use crate::dialect::body::BodyWriter;
+use crate::dialect::stream::StreamState;
 
-fn forms() -> impl Iterator<Item = (&'static str, &'static Form)> {
-    DIALECTS.into_iter().flat_map(|dialect| dialect.forms.iter().map(|form| (dialect.name, form)))
+fn routes() -> impl Iterator<Item = (&'static str, &'static RouteSpec)> {
+    DIALECTS.into_iter().flat_map(|dialect| dialect.routes.iter().map(|route| (dialect.name, route)))
 }
 
 fn job(level: Level) -> Generation {
     Generation {
         trace: None,
-        offer: Arc::new(Offer { context: Some(64), ..Offer::default() }),
+        capabilities: Arc::new(Capabilities { context: Some(64), ..Capabilities::default() }),
         adapter: None,
         input: match level {
             Level::Tokens => Input::Tokens([1, 2].into()),
@@ -39,7 +41,7 @@ fn job(level: Level) -> Generation {
         logprobs: None,
         typical_p: None,
         constraint: None,
-        spells_special: false,
+        keep_special_tokens: false,
         prompt_logprobs: false,
         cache_salt: "".into(),
         forwarded: Arc::default(),
@@ -67,10 +69,10 @@ fn a_setting_changes_the_request_or_is_refused_whatever_else_is_set() {
         |job| job.logprobs = Some(2),
     ];
     let mut rng = fastrand::Rng::with_seed(1);
-    for (name, form) in forms() {
-        let body = |job: &Generation| Writer { names: &Names::new(form, &[]), job }.body().ok();
+    for (name, route) in routes() {
+        let body = |job: &Generation| BodyWriter { names: &FieldNames::new(route, &[]), job }.body().ok();
         for (number, change) in changes.iter().enumerate().cycle().take(200) {
-            let mut job = job(form.level);
+            let mut job = job(route.level);
             changes
                 .iter()
                 .enumerate()
@@ -81,7 +83,7 @@ fn a_setting_changes_the_request_or_is_refused_whatever_else_is_set() {
             assert!(
                 body(&job).is_none_or(|after| Some(after) != before),
                 "{name} {:?} drops setting {number}",
-                form.level
+                route.level
             );
         }
     }
@@ -114,14 +116,15 @@ fn no_event_makes_a_reader_panic() {
         "text_output": "a", "num_output_tokens": 1,
     });
     let mut rng = fastrand::Rng::with_seed(2);
-    for (name, form) in forms() {
-        let (job, mut tally) = (Generation { prompt_logprobs: true, ..job(form.level) }, Tally::default());
+    for (name, route) in routes() {
+        let (job, mut state) =
+            (Generation { prompt_logprobs: true, ..job(route.level) }, StreamState::default());
         let read = (0..300).filter(|round| {
             let mut event = event.clone();
             event["meta_info"]["completion_tokens"] = json!(round % 3);
             mutate(&mut event, &mut rng);
-            (form.read)(event.to_string().as_bytes(), &job, &mut tally).is_ok()
+            (route.read)(event.to_string().as_bytes(), &job, &mut state).is_ok()
         });
-        assert!((30..300).contains(&read.count()), "{name} {:?}", form.level);
+        assert!((30..300).contains(&read.count()), "{name} {:?}", route.level);
     }
 }

@@ -10,7 +10,7 @@ use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
-use super::measure::{Limits, Run, Sample};
+use super::measure::{BenchRun, Sample, Slo};
 use super::source::{Conversation, Source};
 use crate::output::progress;
 use crate::probe::user;
@@ -21,7 +21,7 @@ pub(super) const MAX_OPEN: usize = 10_000;
 
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub(super) enum Pace {
+pub(super) enum LoadPattern {
     Concurrency(usize),
     /// Requests a second.
     Rate(f64),
@@ -53,7 +53,7 @@ impl Target {
         Self { sender: Arc::new(Sender { client, source, takes_usage, takes_ignore_eos }), seed, started: 0 }
     }
 
-    pub(super) async fn run(&mut self, pace: Pace, requests: usize, limits: &Limits) -> Run {
+    pub(super) async fn run(&mut self, pace: LoadPattern, requests: usize, limits: &Slo) -> BenchRun {
         let turns = self.sender.source.turns();
         let conversations = requests.div_ceil(turns);
         // Given their number, Poisson arrivals fall evenly at random; so the mean rate is exactly the one asked for.
@@ -61,8 +61,8 @@ impl Target {
         let mut arrivals = Vec::from_iter((0..conversations).map(|_| random.f64()));
         arrivals.sort_by(f64::total_cmp);
         let (slots, span) = match pace {
-            Pace::Concurrency(slots) => (slots, None),
-            Pace::Rate(rate) => (MAX_OPEN, Some(Duration::from_secs_f64(requests as f64 / rate))),
+            LoadPattern::Concurrency(slots) => (slots, None),
+            LoadPattern::Rate(rate) => (MAX_OPEN, Some(Duration::from_secs_f64(requests as f64 / rate))),
         };
         let (slots, bar) = (Arc::new(Semaphore::new(slots)), progress(requests));
         let (start, mut tasks, mut samples) = (Instant::now(), JoinSet::new(), Vec::new());
@@ -85,7 +85,7 @@ impl Target {
         }
         samples.extend(tasks.join_all().await.into_iter().flatten());
         self.started += conversations;
-        Run::new(pace, &samples, start.elapsed().max(span.unwrap_or_default()), limits)
+        BenchRun::new(pace, &samples, start.elapsed().max(span.unwrap_or_default()), limits)
     }
 }
 

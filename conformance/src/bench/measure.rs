@@ -6,12 +6,12 @@ use std::time::Duration;
 use serde::Serialize;
 use tokio::time::Instant;
 
-use super::load::Pace;
-use crate::cli::positive;
+use super::load::LoadPattern;
+use crate::args::positive;
 use crate::wire::{Reply, excerpt};
 
 #[derive(Clone, Copy, Serialize, clap::Args)]
-pub(super) struct Limits {
+pub(super) struct Slo {
     /// A good request's most time to its first token
     #[arg(long, value_name = "MS", value_parser = positive)]
     pub(super) max_ttft: Option<f64>,
@@ -31,7 +31,7 @@ fn percent(text: &str) -> Result<f64, &'static str> {
     percent.ok_or("give a percentage from 1 to 100")
 }
 
-impl Limits {
+impl Slo {
     pub(super) fn any(&self) -> bool {
         self.max_ttft.or(self.max_tpot).or(self.max_e2e).is_some()
     }
@@ -91,7 +91,7 @@ impl Sample {
 }
 
 #[derive(Serialize)]
-pub(super) struct Spread {
+pub(super) struct Distribution {
     pub(super) mean: f64,
     pub(super) p50: f64,
     pub(super) p90: f64,
@@ -103,7 +103,7 @@ pub(super) struct Spread {
     pub(super) curve: Vec<f64>,
 }
 
-impl Spread {
+impl Distribution {
     fn of(values: impl Iterator<Item = f64>) -> Option<Self> {
         let mut values = Vec::from_iter(values);
         values.sort_by(f64::total_cmp);
@@ -123,9 +123,9 @@ pub(super) struct Failure {
 }
 
 #[derive(Serialize)]
-pub(super) struct Run {
+pub(super) struct BenchRun {
     #[serde(flatten)]
-    pub(super) pace: Pace,
+    pub(super) pace: LoadPattern,
     pub(super) seconds: f64,
     pub(super) requests: usize,
     pub(super) failed: usize,
@@ -141,18 +141,18 @@ pub(super) struct Run {
     pub(super) goodput: f64,
     pub(super) good_percent: f64,
     pub(super) met: bool,
-    pub(super) ttft_ms: Option<Spread>,
-    pub(super) itl_ms: Option<Spread>,
-    pub(super) tpot_ms: Option<Spread>,
-    pub(super) e2e_ms: Option<Spread>,
+    pub(super) ttft_ms: Option<Distribution>,
+    pub(super) itl_ms: Option<Distribution>,
+    pub(super) tpot_ms: Option<Distribution>,
+    pub(super) e2e_ms: Option<Distribution>,
 }
 
-impl Run {
+impl BenchRun {
     pub(super) fn new(
-        pace: Pace,
+        pace: LoadPattern,
         results: &[Result<Sample, String>],
         took: Duration,
-        limits: &Limits,
+        limits: &Slo,
     ) -> Self {
         let mut errors = BTreeMap::<String, Failure>::new();
         for error in results.iter().filter_map(|result| result.as_ref().err()) {
@@ -180,10 +180,10 @@ impl Run {
             goodput: good as f64 / seconds,
             good_percent,
             met: good_percent >= limits.attainment,
-            ttft_ms: Spread::of(samples().filter_map(|sample| sample.ttft)),
-            itl_ms: Spread::of(samples().flat_map(|sample| &sample.gaps).map(|gap| f64::from(*gap))),
-            tpot_ms: Spread::of(samples().filter_map(|sample| sample.tpot)),
-            e2e_ms: Spread::of(samples().map(|sample| sample.e2e)),
+            ttft_ms: Distribution::of(samples().filter_map(|sample| sample.ttft)),
+            itl_ms: Distribution::of(samples().flat_map(|sample| &sample.gaps).map(|gap| f64::from(*gap))),
+            tpot_ms: Distribution::of(samples().filter_map(|sample| sample.tpot)),
+            e2e_ms: Distribution::of(samples().map(|sample| sample.e2e)),
         }
     }
 }

@@ -10,13 +10,13 @@ use std::path::PathBuf;
 
 use anyhow::ensure;
 
-use crate::cli::{self, Connection, Dial, Second, positive, within};
+use crate::args::{self, Connection, Connector, SecondServer, positive, within};
 use crate::output::{Files, Terminal};
 use crate::wire::Root;
 use crate::workload;
-use load::{Pace, Target};
-use measure::Limits;
-use report::{Measured, Report};
+use load::{LoadPattern, Target};
+use measure::Slo;
+use report::{Report, ServerResults};
 use source::{Source, Synthetic};
 
 const MAX_REQUESTS: usize = 1_000_000;
@@ -30,7 +30,7 @@ pub(crate) struct Args {
     #[command(flatten)]
     connection: Connection,
     #[command(flatten)]
-    second: Second,
+    second: SecondServer,
     /// Your own requests, one a line: OpenAI's batch format, or bare bodies [default: synthetic]
     #[arg(long, value_name = "FILE", conflicts_with = "Synthetic")]
     workload: Option<PathBuf>,
@@ -52,7 +52,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "SECONDS", default_value_t = 30.0, value_parser = positive, requires = "sweep")]
     step_seconds: f64,
     #[command(flatten)]
-    limits: Limits,
+    limits: Slo,
     /// Repeats the synthetic prompts and the arrival times [default: random, so that no cache knows the prompts]
     #[arg(long)]
     seed: Option<u32>,
@@ -60,7 +60,11 @@ pub(crate) struct Args {
     files: Files,
 }
 
-pub(crate) async fn run(args: Args, dial: &Dial, terminal: &mut Terminal<'_>) -> anyhow::Result<bool> {
+pub(crate) async fn run(
+    args: Args,
+    connector: &Connector,
+    terminal: &mut Terminal<'_>,
+) -> anyhow::Result<bool> {
     ensure!(!args.sweep || args.limits.any(), "a sweep needs a limit: --max-ttft, --max-tpot or --max-e2e");
     let source = match &args.workload {
         Some(path) => Source::File(workload::load(path)?.into()),
@@ -71,17 +75,17 @@ pub(crate) async fn run(args: Args, dial: &Dial, terminal: &mut Terminal<'_>) ->
     let second = args.new_url.iter().map(|url| args.connection.second(url, &args.second));
     let mut targets = Vec::new();
     for server in [args.connection.server(&args.url)].into_iter().chain(second) {
-        targets.push(Target::new(cli::connect(dial, server?, true).await?, source.clone(), seed).await);
+        targets.push(Target::new(args::connect(connector, server?, true).await?, source.clone(), seed).await);
     }
     let mut report = Report { workload: source.describe(), seed, limits: args.limits, servers: Vec::new() };
     terminal.say(report.heading());
 
     for mut target in targets {
-        let mut measured = Measured::of(&target);
+        let mut measured = ServerResults::of(&target);
         if args.sweep {
             sweep::run(&mut target, &args, &mut measured, terminal).await;
         } else {
-            let pace = args.rate.map_or(Pace::Concurrency(args.concurrency), Pace::Rate);
+            let pace = args.rate.map_or(LoadPattern::Concurrency(args.concurrency), LoadPattern::Rate);
             measured.runs.push(target.run(pace, args.requests.unwrap_or(source.size()), &args.limits).await);
         }
         report.servers.push(measured);

@@ -3,11 +3,11 @@
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::load::{Pace, Target};
-use super::measure::{Limits, Run, Spread};
+use super::load::{LoadPattern, Target};
+use super::measure::{BenchRun, Distribution, Slo};
 use crate::output::{Line, Plot, Terminal};
 
-type Time = (&'static str, fn(&Run) -> &Option<Spread>, fn(&Limits) -> Option<f64>);
+type Time = (&'static str, fn(&BenchRun) -> &Option<Distribution>, fn(&Slo) -> Option<f64>);
 const TIMES: [Time; 4] = [
     ("time to first token", |run| &run.ttft_ms, |limits| limits.max_ttft),
     ("time between tokens", |run| &run.itl_ms, |_| None),
@@ -16,17 +16,17 @@ const TIMES: [Time; 4] = [
 ];
 
 #[derive(Serialize)]
-pub(super) struct Measured {
+pub(super) struct ServerResults {
     pub(super) url: String,
     model: String,
     pub(super) swept: bool,
     /// The highest of a sweep that met the limits.
     pub(super) highest_rate: Option<f64>,
     /// One, or a sweep's by rate.
-    pub(super) runs: Vec<Run>,
+    pub(super) runs: Vec<BenchRun>,
 }
 
-impl Measured {
+impl ServerResults {
     pub(super) fn of(target: &Target) -> Self {
         let client = &target.sender.client;
         let (url, model) = (client.server.root.to_string(), client.model.clone());
@@ -34,7 +34,7 @@ impl Measured {
     }
 
     /// The fastest run that met the limits, or else the gentlest.
-    pub(super) fn best(&self) -> &Run {
+    pub(super) fn best(&self) -> &BenchRun {
         self.runs.iter().rfind(|run| run.met).unwrap_or(&self.runs[0])
     }
 }
@@ -43,8 +43,8 @@ impl Measured {
 pub(super) struct Report {
     pub(super) workload: String,
     pub(super) seed: u32,
-    pub(super) limits: Limits,
-    pub(super) servers: Vec<Measured>,
+    pub(super) limits: Slo,
+    pub(super) servers: Vec<ServerResults>,
 }
 
 /// Three significant digits, or more for a large number.
@@ -66,7 +66,7 @@ impl Report {
 
     fn summary(&self) -> Vec<Vec<String>> {
         let mut rows = Vec::new();
-        let mut row = |name: &str, cell: &dyn Fn(&Measured, &Run) -> String| {
+        let mut row = |name: &str, cell: &dyn Fn(&ServerResults, &BenchRun) -> String| {
             let cells = self.servers.iter().map(|server| cell(server, server.best()));
             rows.push([name.to_owned()].into_iter().chain(cells).collect());
         };
@@ -79,8 +79,8 @@ impl Report {
             });
         }
         row("load", &|_, run| match run.pace {
-            Pace::Concurrency(open) => format!("{open} at a time, for {} s", figure(run.seconds)),
-            Pace::Rate(rate) => format!("{} a second, for {} s", figure(rate), figure(run.seconds)),
+            LoadPattern::Concurrency(open) => format!("{open} at a time, for {} s", figure(run.seconds)),
+            LoadPattern::Rate(rate) => format!("{} a second, for {} s", figure(rate), figure(run.seconds)),
         });
         row("requests", &|_, run| format!("{}, of which {} failed", run.requests, run.failed));
         row("mean tokens in, out", &|_, run| {
@@ -158,18 +158,18 @@ impl Report {
     }
 
     fn plots(&self) -> Vec<Plot> {
-        let lines = |line: &dyn Fn(&Measured) -> Line| Vec::from_iter(self.servers.iter().map(line));
+        let lines = |line: &dyn Fn(&ServerResults) -> Line| Vec::from_iter(self.servers.iter().map(line));
         let mut plots = Vec::new();
         for (name, spread, limit) in TIMES {
-            let curve = |server: &Measured| {
+            let curve = |server: &ServerResults| {
                 let times = spread(server.best()).iter().flat_map(|spread| &spread.curve);
                 times.enumerate().map(|(percent, time)| (percent as f64, *time)).collect()
             };
             plots.push(Plot::new(format!("{name}, ms"), "percentile", &lines(&curve), limit(&self.limits)));
         }
         if self.servers.iter().any(|server| server.swept) {
-            let mut by_rate = |title: String, value: &dyn Fn(&Run) -> Option<f64>, limit| {
-                let line = |server: &Measured| {
+            let mut by_rate = |title: String, value: &dyn Fn(&BenchRun) -> Option<f64>, limit| {
+                let line = |server: &ServerResults| {
                     server.runs.iter().filter_map(|run| Some((run.pace.rate(), value(run)?))).collect()
                 };
                 plots.push(Plot::new(title, "requests sent a second", &lines(&line), limit));

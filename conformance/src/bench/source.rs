@@ -6,7 +6,7 @@ use anyhow::ensure;
 use fastrand::Rng;
 use serde_json::{Value, json};
 
-use crate::cli::within;
+use crate::args::within;
 use crate::probe::user;
 use crate::wire::{CHAT, Client, Request};
 use crate::workload::Item;

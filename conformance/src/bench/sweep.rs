@@ -1,7 +1,7 @@
 //! Finds the highest rate that meets the limits: by doubling or halving, and then by bisection.
 
-use super::load::{Pace, Target};
-use super::report::{Measured, figure};
+use super::load::{LoadPattern, Target};
+use super::report::{ServerResults, figure};
 use super::{Args, MAX_REQUESTS};
 use crate::output::Terminal;
 
@@ -15,14 +15,14 @@ const MIN_REQUESTS: usize = 20;
 pub(super) async fn run(
     target: &mut Target,
     args: &Args,
-    measured: &mut Measured,
+    measured: &mut ServerResults,
     terminal: &mut Terminal<'_>,
 ) {
     let (mut rate, mut misses) = (args.rate.unwrap_or(1.0), None);
     for step in 0..MAX_STEPS {
         let requests =
             args.requests.unwrap_or(((rate * args.step_seconds) as usize).clamp(MIN_REQUESTS, MAX_REQUESTS));
-        let run = target.run(Pace::Rate(rate), requests, &args.limits).await;
+        let run = target.run(LoadPattern::Rate(rate), requests, &args.limits).await;
         let verdict = if run.met { "meets" } else { "misses" };
         terminal.say(format!(
             "{}: {} a second {verdict} the limits: {:.1}% good",
@@ -44,7 +44,7 @@ pub(super) async fn run(
     measured.swept = true;
 }
 
-impl Pace {
+impl LoadPattern {
     pub(super) fn rate(self) -> f64 {
         if let Self::Rate(rate) = self { rate } else { 0.0 }
     }

@@ -78,7 +78,7 @@ async fn frees(p: &Probe, leave: Leave) -> Outcome {
     left.unwrap_or(Ok(()))?;
     // So that the next request cannot overtake those that were dropped.
     sleep(Duration::from_millis(100)).await;
-    let after = p.client.patiently(&greedy.request).await.map_err(Halt::Failed)?;
+    let after = p.client.patiently(&greedy.request).await.map_err(NotPassed::Failed)?;
     p.blame(&greedy.request);
     assure!(after.is_ok(), "afterwards, {}", after.summary());
     let took = after.ended - after.sent;

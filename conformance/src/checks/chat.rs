@@ -109,7 +109,7 @@ async fn large_body(p: &Probe) -> Outcome {
     let request = padded.filled("          ", 500_000);
     let reply = p.send(&request).await?;
     if reply.status == 413 && shaped(&reply, "error", Loose).is_ok() {
-        return Err(Halt::Unsupported(reply.summary()));
+        return Err(NotPassed::Unsupported(reply.summary()));
     }
     served(&request, reply).map(drop)
 }

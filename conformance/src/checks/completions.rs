@@ -68,7 +68,7 @@ async fn echo(p: &Probe, stream: bool) -> Outcome {
     let said = p.ok(&greedy.request.with(json!({"echo": true, "stream": stream}))).await?.said();
     match said.strip_prefix(text(&greedy.request.json["prompt"])) {
         Some(rest) => p.same(&greedy, &greedy.text, rest).await,
-        None => Err(Halt::Failed(format!("{said:?}"))),
+        None => Err(NotPassed::Failed(format!("{said:?}"))),
     }
 }
 

@@ -44,7 +44,7 @@ pub(super) async fn overflows(p: &Probe, request: &Request, window: Option<usize
         let read = count(&reply, "prompt_tokens").or_else(|_| count(&reply, "input_tokens"));
         let read = read? + reply.count("cache_read_input_tokens").unwrap_or(0);
         need!(read < words as u64, "{words} words fit in the context; give its size with --context");
-        return Err(Halt::Failed(format!("status 200, with {read} prompt tokens for {words} words")));
+        return Err(NotPassed::Failed(format!("status 200, with {read} prompt tokens for {words} words")));
     }
     need!(reply.status != 413, "the body is refused before its tokens are counted; give --context");
     assure!(matches!(reply.status, 400 | 422), "{}", reply.summary());
@@ -60,7 +60,7 @@ async fn refuses(p: &Probe, request: Request) -> Outcome {
 async fn refusal(p: &Probe) -> Outcome<Rc<Reply>> {
     p.once(&p.chat(json!({}))).await?;
     match overflows(p, &one_message(p), p.window()).await {
-        Err(Halt::Failed(_)) => skip("a message past the context is not refused"),
+        Err(NotPassed::Failed(_)) => skip("a message past the context is not refused"),
         other => other,
     }
 }

@@ -65,7 +65,7 @@ async fn finish_reason(p: &Probe) -> Outcome {
 async fn no_default(p: &Probe) -> Outcome {
     p.default_limit()
         .await?
-        .map_or(Ok(()), |limit| Err(Halt::Failed(format!("`length` after {limit} tokens"))))
+        .map_or(Ok(()), |limit| Err(NotPassed::Failed(format!("`length` after {limit} tokens"))))
 }
 
 /// D08

@@ -33,7 +33,7 @@ async fn shape(p: &Probe) -> Outcome {
     let reply = p.once(&p.greedy(CHAT).await?.request.scored(5)).await?;
     let logprobs = &reply.json["choices"][0]["logprobs"];
     assure!(!items(&logprobs["content"]).is_empty(), "the logprobs {logprobs}");
-    crate::schema::validate("logprobs", Loose, logprobs).map_err(Halt::Failed)
+    crate::schema::validate("logprobs", Loose, logprobs).map_err(NotPassed::Failed)
 }
 
 async fn not_asked(p: &Probe) -> Outcome {
@@ -183,7 +183,7 @@ async fn completions(p: &Probe) -> Outcome {
     let logprobs = &reply.json["choices"][0]["logprobs"];
     let lengths = ["tokens", "token_logprobs", "top_logprobs"].map(|name| items(&logprobs[name]).len());
     assure!(lengths[0] > 0 && lengths == [lengths[0]; 3], "lists of {lengths:?} entries, in {logprobs}");
-    crate::schema::validate("text_logprobs", Loose, logprobs).map_err(Halt::Failed)
+    crate::schema::validate("text_logprobs", Loose, logprobs).map_err(NotPassed::Failed)
 }
 
 async fn offsets(p: &Probe) -> Outcome {

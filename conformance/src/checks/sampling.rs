@@ -81,7 +81,7 @@ async fn narrows(p: &Probe, fields: Value) -> Outcome {
     let mut verdict = Ok(());
     for _ in 0..3 {
         match p.repeats(&greedy, &request).await {
-            Err(Halt::Skipped(reason)) => verdict = Err(Halt::Skipped(reason)),
+            Err(NotPassed::Skipped(reason)) => verdict = Err(NotPassed::Skipped(reason)),
             other => drop(other?),
         }
     }
@@ -127,7 +127,7 @@ async fn moves(p: &Probe, name: &str, values: [f64; 2], should: impl Fn(&[Token]
         return skip("nothing changed, and no logprobs show that it had to");
     };
     p.blame(&request);
-    Err(Halt::Failed(format!("{said:?}, the same as without it")))
+    Err(NotPassed::Failed(format!("{said:?}, the same as without it")))
 }
 
 async fn penalty(p: &Probe, name: &str) -> Outcome {
@@ -157,7 +157,7 @@ async fn repetition_penalty(p: &Probe) -> Outcome {
 /// As [`biased`], for a check that only uses a bias to choose a token.
 pub(super) async fn steered(p: &Probe, id: u32) -> Outcome<Greedy> {
     match biased(p, id).await {
-        Err(Halt::Failed(_)) => skip("`logit_bias` does not work, so no token can be chosen"),
+        Err(NotPassed::Failed(_)) => skip("`logit_bias` does not work, so no token can be chosen"),
         other => other,
     }
 }

@@ -39,10 +39,10 @@ const LIMIT: u64 = 64;
 
 pub(super) fn fits(schema: &Value, said: &str) -> Outcome {
     let value =
-        serde_json::from_str(said).map_err(|_| Halt::Failed(format!("{said:?}, which is not JSON")))?;
+        serde_json::from_str(said).map_err(|_| NotPassed::Failed(format!("{said:?}, which is not JSON")))?;
     let validator = jsonschema::draft202012::new(schema).expect("the checks' schemas are valid");
     crate::schema::problems(&validator, &value)
-        .map_err(|problem| Halt::Failed(format!("{said:?}: {problem}")))
+        .map_err(|problem| NotPassed::Failed(format!("{said:?}: {problem}")))
 }
 
 fn object_of(property: Value) -> Value {

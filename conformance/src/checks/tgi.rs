@@ -26,7 +26,7 @@ async fn plain(p: &Probe) -> Outcome<Rc<Reply>> {
     let reply = p.send_once(&request("/generate", json!({}))).await?;
     // Other engines have a route of this name, for another dialect.
     if !reply.json["generated_text"].is_string() {
-        return Err(Halt::Unsupported(reply.summary()));
+        return Err(NotPassed::Unsupported(reply.summary()));
     }
     Ok(reply)
 }
@@ -68,7 +68,7 @@ async fn temperature(p: &Probe) -> Outcome {
     }
     let sampled = generate(p, json!({"do_sample": true, "temperature": 1.8})).await?;
     need!(said(&sampled) != said(&greedy), "samples do not vary, even at temperature 1.8");
-    Err(Halt::Failed(format!("four times {:?}", said(&greedy))))
+    Err(NotPassed::Failed(format!("four times {:?}", said(&greedy))))
 }
 
 /// D03, D08

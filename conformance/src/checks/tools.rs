@@ -52,7 +52,7 @@ async fn forced(p: &Probe, fields: Value) -> Outcome<Rc<Reply>> {
 
 /// As [`forced`], for the checks that only look at a call.
 async fn calling(p: &Probe, fields: Value) -> Outcome<Rc<Reply>> {
-    if let Err(Halt::Failed(_)) = forced(p, json!({})).await {
+    if let Err(NotPassed::Failed(_)) = forced(p, json!({})).await {
         let reply = p.once(&offering(p, fields)).await?;
         need!(!reply.first().calls.is_empty(), "no call can be forced, and the model made none");
         return Ok(reply);
@@ -99,7 +99,7 @@ async fn unknown_choice(p: &Probe) -> Outcome {
 
 async fn shape(p: &Probe) -> Outcome {
     let reply = calling(p, json!({})).await?;
-    crate::schema::validate("message", Loose, &reply.json["choices"][0]["message"]).map_err(Halt::Failed)
+    crate::schema::validate("message", Loose, &reply.json["choices"][0]["message"]).map_err(NotPassed::Failed)
 }
 
 async fn finish_reason(p: &Probe) -> Outcome {

@@ -71,7 +71,7 @@ async fn wide(p: &Probe, paths: &[&str]) -> Outcome<Greedy> {
                 _ => p.completion(json!({"prompt": run})),
             };
             let greedy = match p.yardstick(request.with(json!({"max_tokens": TOKENS}))).await {
-                Err(Halt::Unsupported(_)) => continue,
+                Err(NotPassed::Unsupported(_)) => continue,
                 greedy => greedy?,
             };
             if greedy.text.contains(is_wide) {

@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::Pair;
 use super::cause::Cause;
-use super::report::{Answer, Comparison, Likeness};
+use super::report::{Answer, Comparison, Similarity};
 use crate::wire::{
     Choice, Client, EMBEDDINGS, MODELS, Reply, Request, cosine, excerpt, items, lead_over, parting, vector,
     whole,
@@ -72,7 +72,9 @@ impl Pair {
             result,
             cause,
             differences,
-            curl: curl.filter(|line| result == Likeness::Different && line.len() <= MAX_CURL_BYTES).collect(),
+            curl: curl
+                .filter(|line| result == Similarity::Different && line.len() <= MAX_CURL_BYTES)
+                .collect(),
             old: Answer::of(old),
             new: Answer::of(new),
         })
@@ -83,9 +85,9 @@ impl Pair {
         item: &Item,
         both: &[Exchange; 2],
         found: &mut Vec<String>,
-    ) -> anyhow::Result<(Likeness, Option<Cause>)> {
+    ) -> anyhow::Result<(Similarity, Option<Cause>)> {
         let [old, new] = both.each_ref().map(|exchange| &exchange.reply);
-        let different = |cause| Ok((Likeness::Different, Some(cause)));
+        let different = |cause| Ok((Similarity::Different, Some(cause)));
         if old.status != new.status {
             let words = |reply: &Reply| {
                 if reply.is_ok() { String::new() } else { format!(" ({})", excerpt(&reply.message())) }
@@ -94,7 +96,7 @@ impl Pair {
             return different(self.why_status(item, both).await?);
         }
         if !old.is_ok() {
-            return Ok((Likeness::Same, None));
+            return Ok((Similarity::Same, None));
         }
         let sizes = [old, new].map(|reply| reply.count("prompt_tokens"));
         if sizes[0] != sizes[1] {
@@ -105,7 +107,7 @@ impl Pair {
         match sizes {
             [Some(a), Some(b)] if a != b => return different(self.why_size(item, both).await?),
             _ if sizes[0] != sizes[1] => return different(Cause::Reporting),
-            _ if !outputs_differ => return Ok((Likeness::Same, None)),
+            _ if !outputs_differ => return Ok((Similarity::Same, None)),
             _ if item.path == EMBEDDINGS => return different(Cause::Weights),
             _ if old.choices.len() != new.choices.len() => return different(Cause::Reporting),
             _ => {}
@@ -115,16 +117,16 @@ impl Pair {
         found.extend(lead.map(|lead| format!("where they part, the lead in logprob is {lead:.3}")));
         if lead.is_some_and(|lead| lead <= self.tolerance) {
             return Ok(if self.drifts(old, new) {
-                (Likeness::Different, Some(self.why_text(item, both).await?))
+                (Similarity::Different, Some(self.why_text(item, both).await?))
             } else {
-                (Likeness::Rounding, None)
+                (Similarity::Rounding, None)
             });
         }
         let again = send(&self.sides[0].client, &both[0].request).await?;
         let (first, second, other) = (output(old), output(&again), output(new));
         if again.is_ok() && first != second && parting(&first, &second) <= parting(&first, &other) {
             found.push("the old server differs as much from itself".to_owned());
-            return Ok((Likeness::Unstable, None));
+            return Ok((Similarity::Unstable, None));
         }
         different(self.why_text(item, both).await?)
     }

@@ -10,7 +10,7 @@ use std::path::PathBuf;
 
 use anyhow::ensure;
 
-use crate::cli::{self, Connection, Dial, Second, positive, within};
+use crate::args::{self, Connection, Connector, SecondServer, positive, within};
 use crate::output::{Files, Terminal, progress};
 use crate::probe::{Options, Probe};
 use crate::wire::Root;
@@ -26,7 +26,7 @@ pub(crate) struct Args {
     #[command(flatten)]
     connection: Connection,
     #[command(flatten)]
-    second: Second,
+    second: SecondServer,
     /// Your own requests, one a line: OpenAI's batch format, or bare bodies [default: built in]
     #[arg(long, value_name = "FILE")]
     workload: Option<PathBuf>,
@@ -53,7 +53,11 @@ struct Pair {
     max_tokens: u64,
 }
 
-pub(crate) async fn run(args: Args, dial: &Dial, terminal: &mut Terminal<'_>) -> anyhow::Result<bool> {
+pub(crate) async fn run(
+    args: Args,
+    connector: &Connector,
+    terminal: &mut Terminal<'_>,
+) -> anyhow::Result<bool> {
     let mut items = match &args.workload {
         Some(path) => workload::load(path)?,
         None => builtin::items(args.long_prompt),
@@ -61,8 +65,8 @@ pub(crate) async fn run(args: Args, dial: &Dial, terminal: &mut Terminal<'_>) ->
     items.truncate(args.requests.unwrap_or(usize::MAX));
     args.files.check()?;
     let options = Options { tolerance: args.tolerance, context: None, embedding_model: None };
-    let old = cli::connect(dial, args.connection.server(&args.old_url)?, false).await?;
-    let new = cli::connect(dial, args.connection.second(&args.new_url, &args.second)?, false).await?;
+    let old = args::connect(connector, args.connection.server(&args.old_url)?, false).await?;
+    let new = args::connect(connector, args.connection.second(&args.new_url, &args.second)?, false).await?;
     terminal.say(format!("old: {} at {}", old.model, args.old_url));
     terminal.say(format!("new: {} at {}", new.model, args.new_url));
     let sides = [old, new].map(|client| Probe::new(client, options.clone()));

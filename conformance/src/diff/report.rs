@@ -12,7 +12,7 @@ use crate::wire::Reply;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub(super) enum Likeness {
+pub(super) enum Similarity {
     Same,
     /// The texts part at a near tie.
     Rounding,
@@ -56,7 +56,7 @@ impl Answer {
 #[derive(Serialize)]
 pub(super) struct Comparison {
     pub(super) name: String,
-    pub(super) result: Likeness,
+    pub(super) result: Similarity,
     pub(super) cause: Option<Cause>,
     pub(super) differences: Vec<String>,
     pub(super) curl: Vec<String>,
@@ -123,7 +123,7 @@ impl Report {
         let causes = Vec::from_iter(of_requests.chain(of_defaults));
 
         let served = Vec::from_iter(requests.iter().filter(|request| request.served()));
-        let unstable = served.iter().filter(|request| request.result == Likeness::Unstable).count();
+        let unstable = served.iter().filter(|request| request.result == Similarity::Unstable).count();
         let verdict = match () {
             _ if !causes.is_empty() => Verdict::Different,
             _ if served.is_empty() || 2 * unstable > served.len() => Verdict::Inconclusive,
@@ -145,7 +145,7 @@ impl Report {
 
     pub(super) fn show(&self, terminal: &mut Terminal) {
         let [same, rounding, unstable, different] =
-            [Likeness::Same, Likeness::Rounding, Likeness::Unstable, Likeness::Different]
+            [Similarity::Same, Similarity::Rounding, Similarity::Unstable, Similarity::Different]
                 .map(|result| self.requests.iter().filter(|request| request.result == result).count());
         terminal.say("");
         terminal.say(format!("{same} same, {rounding} rounding, {unstable} unstable, {different} different"));

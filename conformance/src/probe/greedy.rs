@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use serde_json::json;
 
-use super::{Halt, Outcome, Probe, assure, need, skip, user};
+use super::{NotPassed, Outcome, Probe, assure, need, skip, user};
 use crate::wire::{CHAT, Reply, Request, lead_over, parting, whole};
 
 /// The length of the yardstick.
@@ -65,7 +65,7 @@ impl Probe {
             self.excuse(greedy, came).await?;
             self.trail.replace(trail);
         }
-        Err(Halt::Failed(format!("{came:?} in place of {expected:?}")))
+        Err(NotPassed::Failed(format!("{came:?} in place of {expected:?}")))
     }
 
     /// Skips the check if rounding can explain that `came` is not the yardstick's text.
@@ -110,7 +110,7 @@ impl Probe {
         for seed in 1..=3 {
             let request = greedy.request.with(json!({"temperature": 1.8, "seed": seed}));
             let reply = match self.once(&request).await {
-                Err(Halt::Unsupported(_)) => self.ok(&request.without("seed")).await?,
+                Err(NotPassed::Unsupported(_)) => self.ok(&request.without("seed")).await?,
                 reply => reply?,
             };
             if reply.said() != greedy.text {

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use serde_json::Value;
 
-use super::{Halt, Outcome, assure, need, skip};
+use super::{NotPassed, Outcome, assure, need, skip};
 use crate::schema::{self, Nulls};
 use crate::wire::{CHAT, COMPLETIONS, Reply, Request, excerpt, items};
 
@@ -16,19 +16,19 @@ pub(crate) fn count(reply: &Reply, name: &str) -> Outcome<u64> {
 pub(crate) fn shaped(reply: &Reply, shape: &'static str, nulls: Nulls) -> Outcome {
     if reply.events.is_empty() {
         assure!(reply.json.is_object(), "{}", reply.summary());
-        return schema::validate(shape, nulls, &reply.json).map_err(Halt::Failed);
+        return schema::validate(shape, nulls, &reply.json).map_err(NotPassed::Failed);
     }
-    reply.chunks().try_for_each(|chunk| schema::validate(shape, nulls, chunk)).map_err(Halt::Failed)
+    reply.chunks().try_for_each(|chunk| schema::validate(shape, nulls, chunk)).map_err(NotPassed::Failed)
 }
 
-pub(super) fn unsupported(reply: &Reply) -> Halt {
-    Halt::Unsupported(format!("status {}: {}", reply.status, excerpt(reply.message().trim())))
+pub(super) fn unsupported(reply: &Reply) -> NotPassed {
+    NotPassed::Unsupported(format!("status {}: {}", reply.status, excerpt(reply.message().trim())))
 }
 
 pub(crate) fn served(request: &Request, reply: Rc<Reply>) -> Outcome<Rc<Reply>> {
     if reply.is_ok() {
         if let Some(error) = reply.late_error() {
-            return Err(Halt::Failed(format!("status 200, then {}", excerpt(&error.to_string()))));
+            return Err(NotPassed::Failed(format!("status 200, then {}", excerpt(&error.to_string()))));
         }
         let generates = [CHAT, COMPLETIONS].contains(&request.path.as_str());
         assure!(!generates || !reply.choices.is_empty(), "no choice, in {}", reply.summary());
@@ -39,8 +39,10 @@ pub(crate) fn served(request: &Request, reply: Rc<Reply>) -> Outcome<Rc<Reply>> 
     match reply.status {
         404 | 405 | 501 => Err(unsupported(&reply)),
         400 | 422 if names_a_parameter(request, &reply) => Err(unsupported(&reply)),
-        400 | 422 => Err(Halt::Failed(format!("a refusal that names no parameter, {}", reply.summary()))),
-        _ => Err(Halt::Failed(reply.summary())),
+        400 | 422 => {
+            Err(NotPassed::Failed(format!("a refusal that names no parameter, {}", reply.summary())))
+        }
+        _ => Err(NotPassed::Failed(reply.summary())),
     }
 }
 

@@ -20,28 +20,28 @@ pub(crate) use limits::ROOMY;
 
 /// Why a check did not pass.
 #[derive(Clone, Debug)]
-pub(crate) enum Halt {
+pub(crate) enum NotPassed {
     /// What came in place of what the check states.
     Failed(String),
     Unsupported(String),
     Skipped(String),
 }
 
-impl Halt {
+impl NotPassed {
     pub(crate) fn reason(&self) -> &str {
         let (Self::Failed(reason) | Self::Unsupported(reason) | Self::Skipped(reason)) = self;
         reason
     }
 }
 
-pub(crate) type Outcome<T = ()> = Result<T, Halt>;
+pub(crate) type Outcome<T = ()> = Result<T, NotPassed>;
 
 /// Fails the check, saying what came.
 macro_rules! assure {
     ($holds:expr, $($came:tt)+) => {{
         let holds: bool = $holds;
         if !holds {
-            return Err($crate::probe::Halt::Failed(format!($($came)+)));
+            return Err($crate::probe::NotPassed::Failed(format!($($came)+)));
         }
     }};
 }
@@ -51,14 +51,14 @@ macro_rules! need {
     ($holds:expr, $($reason:tt)+) => {{
         let holds: bool = $holds;
         if !holds {
-            return Err($crate::probe::Halt::Skipped(format!($($reason)+)));
+            return Err($crate::probe::NotPassed::Skipped(format!($($reason)+)));
         }
     }};
 }
 pub(crate) use {assure, need};
 
 pub(crate) fn skip<T>(reason: &str) -> Outcome<T> {
-    Err(Halt::Skipped(reason.to_owned()))
+    Err(NotPassed::Skipped(reason.to_owned()))
 }
 
 #[derive(Clone)]
@@ -121,7 +121,7 @@ impl Probe {
     pub(crate) async fn send(&self, request: &Request) -> Outcome<Rc<Reply>> {
         let reply = self.client.patiently(request).await;
         self.blame(request);
-        let reply = reply.map_err(Halt::Failed)?;
+        let reply = reply.map_err(NotPassed::Failed)?;
         need!(reply.status != 429, "the server stayed rate limited: {}", excerpt(&reply.message()));
         Ok(Rc::new(reply))
     }
@@ -154,7 +154,7 @@ impl Probe {
     /// As [`Self::ok`], where a refusal is the very fault that the check looks for.
     pub(crate) async fn firm(&self, request: &Request) -> Outcome<Rc<Reply>> {
         self.ok(request).await.map_err(|halt| match halt {
-            Halt::Unsupported(refusal) => Halt::Failed(refusal),
+            NotPassed::Unsupported(refusal) => NotPassed::Failed(refusal),
             _ => halt,
         })
     }

@@ -8,12 +8,12 @@ use std::path::PathBuf;
 use anyhow::bail;
 use tokio::time::Instant;
 
+use crate::args::{self, Connection, Connector, positive, within};
 use crate::checks::Check;
-use crate::cli::{self, Connection, Dial, positive, within};
 use crate::output::{self, Files, Terminal, plain};
-use crate::probe::{Halt, Options, Probe};
+use crate::probe::{NotPassed, Options, Probe};
 use crate::wire::{MODELS, Request, Root, excerpt};
-use results::{Finding, Run, Status};
+use results::{Finding, Status, TestRun};
 use select::{Patterns, Selection};
 
 pub(crate) use results::{ReportArgs, report};
@@ -58,7 +58,11 @@ pub(crate) struct Args {
     junit: Option<PathBuf>,
 }
 
-pub(crate) async fn test(args: Args, dial: &Dial, terminal: &mut Terminal<'_>) -> anyhow::Result<bool> {
+pub(crate) async fn test(
+    args: Args,
+    connector: &Connector,
+    terminal: &mut Terminal<'_>,
+) -> anyhow::Result<bool> {
     let checks = args.selection.checks()?;
     let Some(url) = args.url.as_ref().filter(|_| !args.list) else {
         let row = |(id, check): &(String, &Check)| {
@@ -71,19 +75,19 @@ pub(crate) async fn test(args: Args, dial: &Dial, terminal: &mut Terminal<'_>) -
     args.files.check()?;
     args.junit.as_deref().map(output::writable).transpose()?;
     let mut server = args.connection.server(url)?;
-    server.other_key = cli::key(args.other_key.as_deref())?;
+    server.other_key = args::key(args.other_key.as_deref())?;
     let started = Instant::now();
     let options =
         Options { tolerance: args.tolerance, context: args.context, embedding_model: args.embedding_model };
-    let probe = Probe::new(cli::connect(dial, server, false).await?, options);
-    let mut run = Run::new(args.name, url.to_string(), &probe.client.model);
+    let probe = Probe::new(args::connect(connector, server, false).await?, options);
+    let mut run = TestRun::new(args.name, url.to_string(), &probe.client.model);
     terminal.say(format!("Testing {} at {url}: {} checks", run.model, checks.len()));
 
     let mut lost = None;
     for (place, (id, check)) in checks.iter().enumerate() {
         let began = Instant::now();
         let halt = match lost {
-            Some(_) => Some(Halt::Skipped("the server stopped answering".into())),
+            Some(_) => Some(NotPassed::Skipped("the server stopped answering".into())),
             None => (check.run)(&probe).await.err(),
         };
         let finding = finding(&probe, id, check, halt, known.matches(id), began);
@@ -109,15 +113,15 @@ fn finding(
     probe: &Probe,
     id: &str,
     check: &Check,
-    halt: Option<Halt>,
+    halt: Option<NotPassed>,
     known: bool,
     began: Instant,
 ) -> Finding {
     let status = match halt {
         None => Status::Passed,
-        Some(Halt::Failed(_)) => Status::Failed,
-        Some(Halt::Unsupported(_)) => Status::Unsupported,
-        Some(Halt::Skipped(_)) => Status::Skipped,
+        Some(NotPassed::Failed(_)) => Status::Failed,
+        Some(NotPassed::Unsupported(_)) => Status::Unsupported,
+        Some(NotPassed::Skipped(_)) => Status::Skipped,
     };
     let trail = probe.trail.take();
     let shown = if status == Status::Failed { &trail[trail.len().saturating_sub(CURL_LINES)..] } else { &[] };

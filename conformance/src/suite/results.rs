@@ -50,7 +50,7 @@ struct Summary {
 }
 
 #[derive(Default, Deserialize, Serialize)]
-pub(super) struct Run {
+pub(super) struct TestRun {
     name: String,
     url: String,
     pub(super) model: String,
@@ -87,7 +87,7 @@ impl Finding {
     }
 }
 
-impl Run {
+impl TestRun {
     pub(super) fn new(name: Option<String>, url: String, model: &str) -> Self {
         Self { name: plain(name.as_ref().unwrap_or(&url)), url, model: plain(model), ..Self::default() }
     }
@@ -130,7 +130,7 @@ impl Run {
 }
 
 /// A row for each check that any run has, and in it a cell for each run.
-fn rows(runs: &[Run]) -> Vec<(&Finding, Vec<Option<&Finding>>)> {
+fn rows(runs: &[TestRun]) -> Vec<(&Finding, Vec<Option<&Finding>>)> {
     let (mut rows, mut places) = (Vec::new(), HashMap::new());
     for (column, run) in runs.iter().enumerate() {
         for check in &run.checks {
@@ -144,7 +144,7 @@ fn rows(runs: &[Run]) -> Vec<(&Finding, Vec<Option<&Finding>>)> {
     rows
 }
 
-pub(super) fn write(files: &Files, json: &impl Serialize, runs: &[Run]) -> anyhow::Result<()> {
+pub(super) fn write(files: &Files, json: &impl Serialize, runs: &[TestRun]) -> anyhow::Result<()> {
     let rows = rows(runs);
     let groups = rows.chunk_by(|a, b| a.0.group == b.0.group);
     let groups = groups.map(|rows| (&rows[0].0.group, Vec::from_iter(rows.iter().map(|(_, cells)| cells))));
@@ -160,7 +160,7 @@ pub(crate) struct ReportArgs {
     files: Files,
 }
 
-fn load(path: &Path) -> anyhow::Result<Run> {
+fn load(path: &Path) -> anyhow::Result<TestRun> {
     let file = BufReader::new(std::fs::File::open(path)?.take(MAX_FILE_BYTES));
     serde_json::from_reader(file).context("it is not what `test --json` writes")
 }

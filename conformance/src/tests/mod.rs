@@ -44,12 +44,12 @@ fn run_with(line: &str, servers: &[Proxy], file: &str) -> Ran {
     let args =
         line.split_whitespace().map(|word| word.replace("./", &format!("{}/", folder.path().display())));
     let servers = servers.to_vec();
-    let dial: &cli::Dial =
+    let connector: &crate::args::Connector =
         &move |root, _| Ok(Arc::new(servers[usize::from(root.to_string().ends_with('2'))].clone()));
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
     let (mut out, mut errors) = (Vec::new(), Vec::new());
-    let code = runtime.block_on(cli::run(args, dial, &mut out, &mut errors));
+    let code = runtime.block_on(cli::run(args, connector, &mut out, &mut errors));
     let json = std::fs::read(folder.path().join("out.json"))
         .map_or(Value::Null, |json| serde_json::from_slice(&json).unwrap());
     let [out, errors] = [out, errors].map(|bytes| String::from_utf8(bytes).unwrap());

@@ -45,7 +45,7 @@ pub(crate) struct Client {
 }
 
 /// A reply that has begun. Dropping it hangs up.
-pub(crate) struct Open {
+pub(crate) struct OpenReply {
     pub(crate) reply: Reply,
     body: BoxStream<'static, Result<Bytes, String>>,
     parser: Parser,
@@ -101,7 +101,7 @@ impl Client {
         }
     }
 
-    pub(crate) async fn open(&self, request: &Request) -> Result<Open, String> {
+    pub(crate) async fn open(&self, request: &Request) -> Result<OpenReply, String> {
         let key = match request.key {
             Key::Own => self.server.key.clone(),
             Key::Other => self.server.other_key.clone(),
@@ -113,7 +113,7 @@ impl Client {
         let response =
             timeout_at(sent + timeout, self.transport.send(call)).await.map_err(|_| late(timeout))??;
         let reply = Reply::new(response.status, response.headers, sent);
-        Ok(Open { reply, body: response.body, parser: Parser::default(), values: 0, timeout })
+        Ok(OpenReply { reply, body: response.body, parser: Parser::default(), values: 0, timeout })
     }
 
     pub(crate) async fn send(&self, request: &Request) -> Result<Reply, String> {
@@ -153,7 +153,7 @@ impl Client {
     }
 }
 
-impl Open {
+impl OpenReply {
     /// Reads what comes next, and tells whether the reply goes on.
     pub(crate) async fn read(&mut self) -> Result<bool, String> {
         let reply = &mut self.reply;

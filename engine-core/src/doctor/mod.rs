@@ -10,12 +10,13 @@ use std::num::NonZeroUsize;
 use anyhow::{Result, bail, ensure};
 use roundhouse_kernels::check::large::{self, FarOffset, LacksMemory, WeightFormat};
 use roundhouse_kernels::check::{self, Finding, Scope};
-use roundhouse_kernels::{Api, Cpu, Device, Drawn, Dtype, Gpu, GpuId, Isa, NoGpu, Sampler, Variant};
+use roundhouse_kernels::{Api, Cpu, Device, Dtype, Gpu, GpuId, Isa, NoGpu, SampledToken, Sampler, Variant};
 
 use self::races::Workload;
 use crate::config::Config;
+use crate::config::shapes;
 use crate::weights::Weights;
-use crate::{Ending, Engine, Job, KvCacheType, Options, Output, Outputs, Placement, Quantize, shapes};
+use crate::{EndReason, Engine, Job, KvCacheType, Options, Output, Outputs, Placement, Quantize};
 
 /// The commonest two, one that is no power of two, and the largest.
 const HEAD_DIMS: [usize; 4] = [128, 64, 80, 256];
@@ -280,19 +281,19 @@ fn whole_model(
 
     let (mut got, mut expected) = (Vec::new(), Vec::new());
     for (job, outputs) in jobs.into_iter().zip(running) {
-        let drawn = read(outputs)?;
+        let sampled = read(outputs)?;
         ensure!(
-            drawn.len() == GENERATED + if job.score_prompt { job.prompt.len() - 1 } else { 0 },
+            sampled.len() == GENERATED + if job.score_prompt { job.prompt.len() - 1 } else { 0 },
             "positions are missing"
         );
-        let generated = drawn[drawn.len() - GENERATED..].iter().map(|drawn| drawn.token);
+        let generated = sampled[sampled.len() - GENERATED..].iter().map(|sampled| sampled.token);
         let prompt = job.prompt.iter().copied().chain(generated).collect();
         let scores = read(submit(&oracle, Job { prompt, max_tokens: 0, score_prompt: true, ..job })?)?;
-        let logprobs = |drawn: &Drawn| {
-            [drawn.logprob, drawn.top.first().map(|(_, best)| *best)].map(|x| x.unwrap_or(f32::NAN))
+        let logprobs = |sampled: &SampledToken| {
+            [sampled.logprob, sampled.top.first().map(|(_, best)| *best)].map(|x| x.unwrap_or(f32::NAN))
         };
-        got.extend(drawn.iter().flat_map(logprobs));
-        expected.extend(scores[scores.len() - drawn.len()..].iter().flat_map(logprobs));
+        got.extend(sampled.iter().flat_map(logprobs));
+        expected.extend(scores[scores.len() - sampled.len()..].iter().flat_map(logprobs));
     }
     let (operation, bound) = match (options.quantize, dtype) {
         (Some(Quantize::Fp8), _) => ("whole model, made FP8", 0.5),
@@ -304,13 +305,13 @@ fn whole_model(
 }
 
 /// The prompt's scores, then the generated tokens.
-fn read(mut outputs: Outputs) -> Result<Vec<Drawn>> {
+fn read(mut outputs: Outputs) -> Result<Vec<SampledToken>> {
     let mut all = Vec::new();
     loop {
         match outputs.wait() {
             Output::Prefilled { scores, .. } => all.extend(scores),
-            Output::Token(drawn) => all.push(drawn),
-            Output::Ended(Ending::Failed(cause)) => bail!("{cause}"),
+            Output::Token(sampled) => all.push(sampled),
+            Output::Ended(EndReason::Failed(cause)) => bail!("{cause}"),
             Output::Ended(_) => return Ok(all),
         }
     }

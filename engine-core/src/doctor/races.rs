@@ -3,12 +3,15 @@
 
 use anyhow::{Context, Result, bail};
 use roundhouse_kernels::check::{Finding, large};
-use roundhouse_kernels::{BLOCK_TOKENS, Batch, Draw, Drawn, Dtype, Gpu, MAX_TOP_LOGPROBS, Sampler, Variant};
+use roundhouse_kernels::{
+    BLOCK_TOKENS, Batch, Dtype, Gpu, MAX_TOP_LOGPROBS, SampleRequest, SampledToken, Sampler, Variant,
+};
 
+use crate::Options;
 use crate::config::Config;
+use crate::config::shapes;
 use crate::models::{Llama, Model};
 use crate::weights::Weights;
-use crate::{Options, shapes};
 
 /// A model, and the steps that it takes. The scheduler has no part in them, since its batches depend on timing.
 pub(super) struct Workload {
@@ -60,7 +63,7 @@ impl Workload {
         for (turn, variant) in (1..).zip(variants) {
             model.device.set_variant(variant);
             let got = self.run(&mut model, turn).with_context(|| format!("as {variant:?}"))?;
-            let differs = |(got, expected): &(&Drawn, &Drawn)| !bits(got).eq(bits(expected));
+            let differs = |(got, expected): &(&SampledToken, &SampledToken)| !bits(got).eq(bits(expected));
             let differing = got.iter().zip(&expected).filter(differs).count();
             let case =
                 format!("{name}, {variant:?} against Default: {differing} of {} draws differ", got.len());
@@ -78,7 +81,7 @@ impl Workload {
 
     /// Each `turn` uses the pool's blocks in another order, so that a key which is read too early is a wrong one,
     /// and not the same one from the turn before.
-    fn run(&self, model: &mut Llama<Gpu>, turn: usize) -> Result<Vec<Drawn>> {
+    fn run(&self, model: &mut Llama<Gpu>, turn: usize) -> Result<Vec<SampledToken>> {
         let pool = model.blocks;
         let mut blocks = (turn..).map(|block| (block % pool) as u32);
         let tables: Vec<Vec<u32>> = self
@@ -88,7 +91,7 @@ impl Workload {
             .collect();
         let mut rng = fastrand::Rng::with_seed(1);
         let mut token = || rng.u32(..self.config.vocabulary as u32);
-        let mut steps = Steps { model, under_way: None, drawn: Vec::new() };
+        let mut steps = Steps { model, under_way: None, sampled: Vec::new() };
 
         let (mut batch, mut lengths) = (Batch::default(), vec![0; self.prompts.len()]);
         for ((prompt, length), table) in self.prompts.iter().zip(&mut lengths).zip(&tables) {
@@ -118,7 +121,7 @@ impl Workload {
             }
         }
         steps.finish_oldest()?;
-        Ok(steps.drawn)
+        Ok(steps.sampled)
     }
 }
 
@@ -127,33 +130,34 @@ struct Steps<'a> {
     model: &'a mut Llama<Gpu>,
     /// The number of draws that have been started and not finished.
     under_way: Option<usize>,
-    drawn: Vec<Drawn>,
+    sampled: Vec<SampledToken>,
 }
 
 impl Steps<'_> {
     fn submit(&mut self, batch: &Batch) -> Result<()> {
         let greedy = Sampler::GREEDY;
         // Each logprob depends on all of its row's logits.
-        let draw = Draw { logprobs: Some(MAX_TOP_LOGPROBS as u8), ..Draw::plain(&greedy, 0.0) };
+        let draw =
+            SampleRequest { logprobs: Some(MAX_TOP_LOGPROBS as u8), ..SampleRequest::plain(&greedy, 0.0) };
         self.model.forward(batch);
-        self.model.start_sample(&vec![draw; batch.wanted.len()]);
+        self.model.start_sample(&vec![draw; batch.logits_indices.len()]);
         self.finish_oldest()?;
-        self.under_way = Some(batch.wanted.len());
+        self.under_way = Some(batch.logits_indices.len());
         Ok(())
     }
 
     fn finish_oldest(&mut self) -> Result<()> {
         let Some(count) = self.under_way.take() else { return Ok(()) };
-        let mut drawn = vec![None; count];
-        self.model.finish_sample(&mut drawn)?;
-        for drawn in drawn {
-            self.drawn.push(drawn.context("the model's output was not a number")?);
+        let mut sampled = vec![None; count];
+        self.model.finish_sample(&mut sampled)?;
+        for sampled in sampled {
+            self.sampled.push(sampled.context("the model's output was not a number")?);
         }
         Ok(())
     }
 }
 
-fn bits(drawn: &Drawn) -> impl Iterator<Item = u32> {
-    let top = drawn.top.iter().flat_map(|(token, logprob)| [*token, logprob.to_bits()]);
-    [drawn.token].into_iter().chain(drawn.logprob.map(f32::to_bits)).chain(top)
+fn bits(sampled: &SampledToken) -> impl Iterator<Item = u32> {
+    let top = sampled.top.iter().flat_map(|(token, logprob)| [*token, logprob.to_bits()]);
+    [sampled.token].into_iter().chain(sampled.logprob.map(f32::to_bits)).chain(top)
 }

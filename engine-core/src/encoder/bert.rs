@@ -5,10 +5,10 @@ use std::ops::Range;
 use anyhow::{Context, Result, bail};
 use roundhouse_kernels::{Batch, Cpu, Device, Dtype, Tensor};
 
-use super::Text;
+use super::EncoderInput;
 use super::config::{Config, Family};
 use super::pooling::Pooling;
-use crate::weights::{Stored, Weights};
+use crate::weights::{StoredTensor, Weights};
 
 type Matrix = <Cpu as Device>::Matrix;
 type Rows = <Cpu as Device>::Rows;
@@ -54,7 +54,7 @@ enum Head {
 
 impl Bert {
     /// Each text's embedding, or its one score from 0 to 1.
-    pub(super) fn encode(&mut self, texts: &[&Text]) -> Result<Vec<Vec<f32>>> {
+    pub(super) fn encode(&mut self, texts: &[&EncoderInput]) -> Result<Vec<Vec<f32>>> {
         let (words, places, spans) = self.lay_out(texts);
         let Self { cpu, x, delta, qkv, attended, inner, .. } = self;
         let Config { hidden, heads, epsilon, family, .. } = self.config;
@@ -66,8 +66,8 @@ impl Bert {
             cpu.matmul(x, &layer.qkv, qkv);
             cpu.whole_attention(qkv, &layer.qkv_bias, &spans, heads, attended);
             if reads_first_only && index + 1 == self.layers.len() {
-                cpu.keep_wanted(attended, &words);
-                cpu.keep_wanted(x, &words);
+                cpu.keep_logits_rows(attended, &words);
+                cpu.keep_logits_rows(x, &words);
             }
             cpu.matmul(attended, &layer.output, delta);
             cpu.add_layer_norm(x, delta, &layer.attention_norm, epsilon);
@@ -102,13 +102,13 @@ impl Bert {
     }
 
     /// The rows of `words`, those of `places`, and each text's part of them.
-    fn lay_out(&self, texts: &[&Text]) -> (Batch, Batch, Vec<Range<usize>>) {
+    fn lay_out(&self, texts: &[&EncoderInput]) -> (Batch, Batch, Vec<Range<usize>>) {
         let Config { positions, token_types, padding, .. } = self.config;
         let (mut words, mut places, mut spans) = (Batch::default(), Batch::default(), Vec::new());
         for text in texts {
             let (start, mut next) = (words.tokens.len(), padding.map_or(0, |padding| padding + 1));
             spans.push(start..start + text.ids.len());
-            words.wanted.push(start as u32);
+            words.logits_indices.push(start as u32);
             words.tokens.extend(&text.ids);
             places.tokens.extend(text.ids.iter().enumerate().map(|(index, id)| {
                 let position = if Some(*id) == padding { *id } else { next };
@@ -141,7 +141,7 @@ impl Bert {
             if token_types == 0 { vec![0.0; hidden] } else { table("token_type", token_types)?.values()? };
         let places =
             by_type.chunks(hidden).take(2).flat_map(|kind| by_position.iter().zip(kind.iter().cycle()));
-        let places = Stored::of_values(&Vec::from_iter(places.map(|(a, b)| a + b)), hidden);
+        let places = StoredTensor::of_values(&Vec::from_iter(places.map(|(a, b)| a + b)), hidden);
         let (words, places) = (load.cpu.matrix(&[&words])?, load.cpu.matrix(&[&places])?);
         let first_norm = load.norm(vec![0.0; hidden], &format!("{root}embeddings.LayerNorm"))?;
 

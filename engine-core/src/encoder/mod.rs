@@ -13,13 +13,13 @@ use anyhow::{Result, ensure};
 use self::bert::Bert;
 use self::config::Config;
 use self::queue::Queue;
-use crate::load::free_beside;
+use crate::options::memory::free_beside;
 use crate::weights::Weights;
-use crate::{Load, Options, Placement, Quantize, Refusal};
+use crate::{Load, Options, Placement, Quantize, SubmitError};
 
 /// All that the model reads of one text, its special tokens too.
 #[derive(Clone, Debug)]
-pub struct Text {
+pub struct EncoderInput {
     pub ids: Vec<u32>,
     /// The ids from here on have the second token type.
     pub second_part: usize,
@@ -90,16 +90,18 @@ impl Encoder {
     }
 
     /// Each text's embedding, or its one score from 0 to 1. Dropping the future cancels the job.
-    pub async fn encode(&self, texts: Vec<Text>) -> Result<Vec<Vec<f32>>, Refusal> {
-        for Text { ids, .. } in &texts {
+    pub async fn encode(&self, texts: Vec<EncoderInput>) -> Result<Vec<Vec<f32>>, SubmitError> {
+        for EncoderInput { ids, .. } in &texts {
             match ids.iter().max() {
-                None => return Err(Refusal::EmptyPrompt),
-                Some(id) if *id as usize >= self.limits.vocabulary => return Err(Refusal::UnknownToken(*id)),
-                Some(_) if ids.len() > self.limits.context => return Err(Refusal::TooLong),
+                None => return Err(SubmitError::EmptyPrompt),
+                Some(id) if *id as usize >= self.limits.vocabulary => {
+                    return Err(SubmitError::UnknownToken(*id));
+                }
+                Some(_) if ids.len() > self.limits.context => return Err(SubmitError::TooLong),
                 Some(_) => {}
             }
         }
-        self.queue.submit(texts)?.await.map_err(|_| Refusal::Stopped)
+        self.queue.submit(texts)?.await.map_err(|_| SubmitError::Stopped)
     }
 }
 

@@ -8,22 +8,22 @@ use std::thread::{self, JoinHandle};
 use anyhow::Result;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
-use super::{EncoderLimits, Text};
-use crate::Refusal;
+use super::{EncoderInput, EncoderLimits};
+use crate::SubmitError;
 
 type Vectors = Vec<Vec<f32>>;
 
 pub(super) struct Queue {
-    /// Bounded by `places`.
+    /// Bounded by `permits`.
     arrivals: mpsc::Sender<Job>,
-    places: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
     capacity: usize,
     thread: JoinHandle<()>,
 }
 
 struct Job {
-    place: OwnedSemaphorePermit,
-    texts: VecDeque<Text>,
+    permit: OwnedSemaphorePermit,
+    texts: VecDeque<EncoderInput>,
     vectors: Vectors,
     /// Dropped if a step fails.
     reply: oneshot::Sender<Vectors>,
@@ -34,7 +34,7 @@ impl Queue {
     pub(super) fn start(
         limits: EncoderLimits,
         step_tokens: usize,
-        mut encode: impl FnMut(&[&Text]) -> Result<Vectors> + Send + 'static,
+        mut encode: impl FnMut(&[&EncoderInput]) -> Result<Vectors> + Send + 'static,
     ) -> Result<Self> {
         let (arrivals, inbox) = mpsc::channel::<Job>();
         let thread = thread::Builder::new().name("encoder".into()).spawn(move || {
@@ -52,18 +52,18 @@ impl Queue {
             }
         })?;
         let capacity = limits.jobs.min(Semaphore::MAX_PERMITS);
-        Ok(Self { arrivals, places: Arc::new(Semaphore::new(capacity)), capacity, thread })
+        Ok(Self { arrivals, permits: Arc::new(Semaphore::new(capacity)), capacity, thread })
     }
 
     pub(super) fn jobs(&self) -> Option<usize> {
-        (!self.thread.is_finished()).then(|| self.capacity - self.places.available_permits())
+        (!self.thread.is_finished()).then(|| self.capacity - self.permits.available_permits())
     }
 
-    pub(super) fn submit(&self, texts: Vec<Text>) -> Result<oneshot::Receiver<Vectors>, Refusal> {
-        let place = self.places.clone().try_acquire_owned().map_err(|_| Refusal::QueueFull)?;
+    pub(super) fn submit(&self, texts: Vec<EncoderInput>) -> Result<oneshot::Receiver<Vectors>, SubmitError> {
+        let permit = self.permits.clone().try_acquire_owned().map_err(|_| SubmitError::QueueFull)?;
         let (reply, receiver) = oneshot::channel();
-        let job = Job { place, texts: texts.into(), vectors: Vec::new(), reply };
-        self.arrivals.send(job).map(|()| receiver).map_err(|_| Refusal::Stopped)
+        let job = Job { permit, texts: texts.into(), vectors: Vec::new(), reply };
+        self.arrivals.send(job).map(|()| receiver).map_err(|_| SubmitError::Stopped)
     }
 }
 
@@ -71,7 +71,7 @@ fn step(
     jobs: &mut VecDeque<Job>,
     running: usize,
     step_tokens: usize,
-    encode: &mut impl FnMut(&[&Text]) -> Result<Vectors>,
+    encode: &mut impl FnMut(&[&EncoderInput]) -> Result<Vectors>,
 ) {
     let (turns, mut tokens) = (jobs.len().min(running), 0);
     let rounds = jobs.iter().take(turns).map(|job| job.texts.len()).max().unwrap_or(0);
@@ -81,7 +81,7 @@ fn step(
             .enumerate()
             .filter_map(move |(owner, job)| Some((owner, job.texts.get(round)?)))
     });
-    let (owners, texts): (Vec<usize>, Vec<&Text>) = in_turn
+    let (owners, texts): (Vec<usize>, Vec<&EncoderInput>) = in_turn
         .take_while(|(_, text)| {
             tokens += text.ids.len();
             tokens <= step_tokens || tokens == text.ids.len()
@@ -103,7 +103,7 @@ fn step(
     for job in served {
         if job.texts.is_empty() {
             // Before the reply, so that the caller's next job finds room.
-            drop(job.place);
+            drop(job.permit);
             let _ = job.reply.send(job.vectors);
         } else if !failed {
             jobs.insert(end, job);
@@ -122,7 +122,7 @@ mod tests {
     fn queue(jobs: usize) -> (Queue, mpsc::Receiver<Vec<u32>>, mpsc::Sender<()>) {
         let ((tell, steps), (go, wait)) = (mpsc::channel(), mpsc::channel());
         let limits = EncoderLimits { scores: false, vocabulary: 100, context: 9, running: 2, jobs };
-        let encode = move |texts: &[&Text]| {
+        let encode = move |texts: &[&EncoderInput]| {
             let ids = Vec::from_iter(texts.iter().map(|text| text.ids[0]));
             let _ = (tell.send(ids.clone()), wait.recv());
             assert!(!ids.contains(&PANICS));
@@ -131,8 +131,8 @@ mod tests {
         (Queue::start(limits, 4, encode).unwrap(), steps, go)
     }
 
-    fn texts(ids: impl IntoIterator<Item = u32>, len: usize) -> Vec<Text> {
-        ids.into_iter().map(|id| Text { ids: vec![id; len], second_part: len }).collect()
+    fn texts(ids: impl IntoIterator<Item = u32>, len: usize) -> Vec<EncoderInput> {
+        ids.into_iter().map(|id| EncoderInput { ids: vec![id; len], second_part: len }).collect()
     }
 
     #[test]
@@ -141,7 +141,7 @@ mod tests {
         let corpus = queue.submit(texts(0..6, 2)).unwrap();
         assert_eq!(steps.recv().unwrap(), [0, 1]);
         let [dropped, query] = [20, 30].map(|id| queue.submit(texts([id], 1)).unwrap());
-        assert_eq!((queue.submit(vec![]).err(), queue.jobs()), (Some(Refusal::QueueFull), Some(3)));
+        assert_eq!((queue.submit(vec![]).err(), queue.jobs()), (Some(SubmitError::QueueFull), Some(3)));
         drop((dropped, go));
         assert_eq!(query.blocking_recv().unwrap(), [[30.0]]);
         assert_eq!(corpus.blocking_recv().unwrap().concat(), [0.0, 1.0, 2.0, 3.0, 4.0, 5.0]);

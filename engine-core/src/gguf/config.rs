@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::Gguf;
 use crate::config::Config;
-use crate::models::FAMILIES;
+use crate::config::FAMILIES;
 
 /// The field of transformers' config, its key after the architecture's name, and whether it must be there.
 const KEYS: [(&str, &str, bool); 13] = [

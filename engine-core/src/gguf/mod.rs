@@ -12,7 +12,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 
 use self::header::Header;
-pub(crate) use self::tensors::Naming;
+
 pub use self::tokenizer::gguf_files;
 use crate::config::Config;
 use crate::weights::Weights;

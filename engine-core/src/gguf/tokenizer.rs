@@ -35,7 +35,7 @@ const ENDS: [&str; 10] = [
 ];
 
 /// How a byte-level tokenizer cuts text into words.
-struct Splitting {
+struct PreTokenizer {
     /// Values of `tokenizer.ggml.pre`.
     names: &'static [&'static str],
     patterns: &'static [&'static str],
@@ -45,15 +45,15 @@ struct Splitting {
 }
 
 const GPT2: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)";
-static SPLITTINGS: [Splitting; 5] = [
-    Splitting {
+static PRE_TOKENIZERS: [PreTokenizer; 5] = [
+    PreTokenizer {
         names: &["llama-bpe", "llama3", "llama-v3"],
         patterns: &[
             r"'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
         ],
         like_llama3: true,
     },
-    Splitting {
+    PreTokenizer {
         names: &["qwen2", "deepseek-r1-qwen"],
         patterns: &[
             r"'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
@@ -61,7 +61,7 @@ static SPLITTINGS: [Splitting; 5] = [
         like_llama3: false,
     },
     // Mistral's own pattern knows the case of every letter. llama.cpp's, and so this, only that of ASCII.
-    Splitting {
+    PreTokenizer {
         names: &["tekken", "pixtral"],
         patterns: &[concat!(
             r"[^\r\n\p{L}\p{N}]?[\p{L}\p{M}&&[^a-z]]*[\p{L}\p{M}&&[^A-Z]]+|",
@@ -70,8 +70,12 @@ static SPLITTINGS: [Splitting; 5] = [
         )],
         like_llama3: true,
     },
-    Splitting { names: &["smollm", "starcoder", "refact"], patterns: &[r"\p{N}", GPT2], like_llama3: false },
-    Splitting { names: &["gpt-2"], patterns: &[GPT2], like_llama3: false },
+    PreTokenizer {
+        names: &["smollm", "starcoder", "refact"],
+        patterns: &[r"\p{N}", GPT2],
+        like_llama3: false,
+    },
+    PreTokenizer { names: &["gpt-2"], patterns: &[GPT2], like_llama3: false },
 ];
 
 /// The text of each file, by its name. It reads no tensor, so the model may be of any architecture and type.
@@ -160,15 +164,15 @@ impl<'a> Vocabulary<'a> {
         self.header.get(&format!("tokenizer.ggml.{name}")).as_bool().unwrap_or(default)
     }
 
-    fn splitting(&self) -> Option<&'static Splitting> {
+    fn pre_tokenizer(&self) -> Option<&'static PreTokenizer> {
         let name = self.header.get("tokenizer.ggml.pre").as_str()?;
-        SPLITTINGS.iter().find(|known| known.names.contains(&name))
+        PRE_TOKENIZERS.iter().find(|known| known.names.contains(&name))
     }
 
     /// The token in that role, if every prompt gets it.
     fn added(&self, role: &str) -> Option<(usize, &'a str)> {
         let usually_bos = self.header.get("tokenizer.ggml.model") == "llama"
-            || self.splitting().is_some_and(|splitting| splitting.like_llama3);
+            || self.pre_tokenizer().is_some_and(|pre_tokenizer| pre_tokenizer.like_llama3);
         self.special(role).filter(|_| self.switch(&format!("add_{role}_token"), role == "bos" && usually_bos))
     }
 
@@ -195,16 +199,16 @@ impl<'a> Vocabulary<'a> {
         let name = self.header.get("tokenizer.ggml.pre").as_str();
         let name =
             name.context("it names no pre-tokenizer (`tokenizer.ggml.pre`); convert the model again")?;
-        let splitting = self.splitting().with_context(|| {
-            let known = SPLITTINGS.each_ref().map(|known| known.names.join(", ")).join(", ");
+        let pre_tokenizer = self.pre_tokenizer().with_context(|| {
+            let known = PRE_TOKENIZERS.each_ref().map(|known| known.names.join(", ")).join(", ");
             format!("the pre-tokenizer `{name}` is not supported; these are: {known}")
         })?;
         let split = |pattern| json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
         let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
-        let steps = Vec::from_iter(splitting.patterns.iter().map(split).chain([bytes.clone()]));
+        let steps = Vec::from_iter(pre_tokenizer.patterns.iter().map(split).chain([bytes.clone()]));
         let stages = json!({"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}, "decoder": bytes,
             "normalizer": self.switch("normalizer.nfc", false).then(|| json!({"type": "NFC"}))});
-        let settings = json!({"type": "BPE", "ignore_merges": splitting.like_llama3});
+        let settings = json!({"type": "BPE", "ignore_merges": pre_tokenizer.like_llama3});
         let merges = self.header.texts("tokenizer.ggml.merges")?;
         self.write(stages, Bpe { settings, vocab: &self.ids, merges })
     }

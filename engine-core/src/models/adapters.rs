@@ -5,17 +5,17 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 
 use anyhow::Result;
-use roundhouse_kernels::{Batch, Device, Pick};
+use roundhouse_kernels::{Batch, Device, RoutedToken};
 
 use super::loader::Parts;
-use crate::lora::Lora;
-use crate::weights::Stored;
+use crate::weights::StoredTensor;
+use crate::weights::lora::Lora;
 
 /// A GPU's widths are multiples of this.
 const RANK_MULTIPLE: usize = 8;
 
 /// What one adapter adds to one matrix's product.
-pub(super) struct Update<D: Device> {
+pub(super) struct LoraWeights<D: Device> {
     down: D::Matrix,
     up: D::Matrix,
     /// Inputs, rank and outputs.
@@ -23,29 +23,29 @@ pub(super) struct Update<D: Device> {
 }
 
 /// Which rows use which adapter, and the working space of all layers.
-pub(super) struct Adapting<D: Device> {
+pub(super) struct LoraBatch<D: Device> {
     /// Each adapted row's adapter and number: for the whole batch, and then among the wanted rows.
     rows: Vec<(u16, u32)>,
     wanted_from: usize,
     only_wanted: bool,
-    picks: D::Picks,
+    routed: D::RoutedTokens,
     /// For each of an update's widths, rows of that size.
     space: [BTreeMap<usize, D::Rows>; 3],
 }
 
-impl<D: Device> Default for Adapting<D> {
+impl<D: Device> Default for LoraBatch<D> {
     fn default() -> Self {
         Self {
             rows: Vec::new(),
             wanted_from: 0,
             only_wanted: false,
-            picks: D::Picks::default(),
+            routed: D::RoutedTokens::default(),
             space: Default::default(),
         }
     }
 }
 
-impl<D: Device> Adapting<D> {
+impl<D: Device> LoraBatch<D> {
     /// One update for all `parts`: their first factors stacked, and their second along a diagonal.
     pub(super) fn load(
         &mut self,
@@ -55,7 +55,7 @@ impl<D: Device> Adapting<D> {
         parts: Parts,
         inputs: usize,
         tokens: usize,
-    ) -> Result<Option<Update<D>>> {
+    ) -> Result<Option<LoraWeights<D>>> {
         let factors =
             parts.iter().map(|(name, outputs)| lora.take(&format!("{module}.{name}"), *outputs, inputs));
         let factors = factors.collect::<Result<Vec<_>>>()?;
@@ -82,8 +82,8 @@ impl<D: Device> Adapting<D> {
                 entry.insert(device.narrow_rows(tokens, width)?);
             }
         }
-        let down = device.matrix(&[&Stored::of_values(&down, inputs)])?;
-        Ok(Some(Update { down, up: device.matrix(&[&Stored::of_values(&up, rank)])?, widths }))
+        let down = device.matrix(&[&StoredTensor::of_values(&down, inputs)])?;
+        Ok(Some(LoraWeights { down, up: device.matrix(&[&StoredTensor::of_values(&up, rank)])?, widths }))
     }
 
     pub(super) fn begin(&mut self, device: &mut D, batch: &Batch) {
@@ -99,25 +99,28 @@ impl<D: Device> Adapting<D> {
         if self.rows.is_empty() {
             return;
         }
-        for (place, wanted) in (0..).zip(&batch.wanted) {
+        for (place, wanted) in (0..).zip(&batch.logits_indices) {
             if let Ok(found) = self.rows[..self.wanted_from].binary_search_by_key(wanted, |(_, row)| *row) {
                 self.rows.push((self.rows[found].0, place));
             }
         }
         self.rows[..self.wanted_from].sort_unstable();
         self.rows[self.wanted_from..].sort_unstable();
-        device.set_picks(self.rows.iter().map(|&(_, row)| Pick { row, weight: 1.0 }), &mut self.picks);
+        device.set_routed_tokens(
+            self.rows.iter().map(|&(_, row)| RoutedToken { row, weight: 1.0 }),
+            &mut self.routed,
+        );
     }
 
     /// From here on in the step, there are only the rows whose logits are wanted.
-    pub(super) fn keep_wanted(&mut self) {
+    pub(super) fn keep_logits_rows(&mut self) {
         self.only_wanted = true;
     }
 
     pub(super) fn add(
         &mut self,
         device: &mut D,
-        updates: &[Option<Update<D>>],
+        updates: &[Option<LoraWeights<D>>],
         x: &D::Rows,
         out: &mut D::Rows,
     ) {
@@ -131,10 +134,10 @@ impl<D: Device> Adapting<D> {
             let [gathered, thin, added] = [(); 3].map(|()| {
                 spaces.next().and_then(|(space, width)| space.get_mut(&width)).expect("made with the update")
             });
-            device.gather(x, &self.picks, own.clone(), gathered);
+            device.gather(x, &self.routed, own.clone(), gathered);
             device.matmul(gathered, &update.down, thin);
             device.matmul(thin, &update.up, added);
-            device.scatter_add(added, &self.picks, own, out);
+            device.scatter_add(added, &self.routed, own, out);
         }
     }
 }

@@ -4,10 +4,10 @@
 //! ordinary matrices, in any format, and a row's sum is in the order of its experts whatever the batch.
 
 use anyhow::Result;
-use roundhouse_kernels::{Device, Pick};
+use roundhouse_kernels::{Device, RoutedToken};
 
 use super::loader::Loader;
-use crate::config::Mixture;
+use crate::config::MoeConfig;
 
 pub(super) struct Experts<D: Device> {
     router: D::Matrix,
@@ -23,18 +23,17 @@ pub(super) struct Routing<D: Device> {
     scores: Vec<f32>,
     ranking: Vec<u32>,
     /// By expert, then by row.
-    routes: Vec<(u32, Pick)>,
-    picks: D::Picks,
+    routes: Vec<(u32, RoutedToken)>,
+    routed: D::RoutedTokens,
     hidden: D::Rows,
     gate_up: D::Rows,
     gated: D::Rows,
 }
 
 impl<D: Device> Experts<D> {
-    pub(super) fn load(load: &mut Loader<D>, mlp: &str, mixture: &Mixture, hidden: usize) -> Result<Self> {
-        let (router, width) =
-            (load.exact(&format!("{mlp}.gate"), mixture.count, hidden)?, mixture.intermediate);
-        let matrices = (0..mixture.count).map(|index| {
+    pub(super) fn load(load: &mut Loader<D>, mlp: &str, moe: &MoeConfig, hidden: usize) -> Result<Self> {
+        let (router, width) = (load.exact(&format!("{mlp}.gate"), moe.count, hidden)?, moe.intermediate);
+        let matrices = (0..moe.count).map(|index| {
             let expert = format!("{mlp}.experts.{index}");
             let gate_up = load.matrix(&expert, &[("gate_proj", width), ("up_proj", width)], hidden)?;
             Ok([gate_up, load.matrix(&expert, &[("down_proj", hidden)], width)?])
@@ -47,33 +46,33 @@ impl<D: Device> Experts<D> {
         device.logits(x, &self.router, &mut work.logits);
         device.read(&work.logits, &mut work.scores);
         work.choose();
-        device.set_picks(work.routes.iter().map(|(_, pick)| *pick), &mut work.picks);
+        device.set_routed_tokens(work.routes.iter().map(|(_, routed_token)| *routed_token), &mut work.routed);
         let mut end = 0;
         for routes in work.routes.chunk_by(|a, b| a.0 == b.0) {
             let ([gate_up, down], own) = (&self.matrices[routes[0].0 as usize], end..end + routes.len());
             end = own.end;
-            device.gather(x, &work.picks, own.clone(), &mut work.hidden);
+            device.gather(x, &work.routed, own.clone(), &mut work.hidden);
             device.matmul(&work.hidden, gate_up, &mut work.gate_up);
             device.gated_silu(&work.gate_up, &mut work.gated);
             device.matmul(&work.gated, down, &mut work.hidden);
-            device.scatter_add(&work.hidden, &work.picks, own, residual);
+            device.scatter_add(&work.hidden, &work.routed, own, residual);
         }
     }
 }
 
 impl<D: Device> Routing<D> {
-    pub(super) fn new(device: &mut D, mixture: &Mixture, hidden: usize, tokens: usize) -> Result<Self> {
+    pub(super) fn new(device: &mut D, moe: &MoeConfig, hidden: usize, tokens: usize) -> Result<Self> {
         Ok(Self {
-            chosen: mixture.chosen,
-            normalised: mixture.normalised,
-            logits: device.rows(tokens, mixture.count)?,
-            scores: Vec::with_capacity(tokens * mixture.count),
-            ranking: (0..mixture.count as u32).collect(),
-            routes: Vec::with_capacity(tokens * mixture.chosen),
-            picks: D::Picks::default(),
+            chosen: moe.chosen,
+            normalised: moe.normalised,
+            logits: device.rows(tokens, moe.count)?,
+            scores: Vec::with_capacity(tokens * moe.count),
+            ranking: (0..moe.count as u32).collect(),
+            routes: Vec::with_capacity(tokens * moe.chosen),
+            routed: D::RoutedTokens::default(),
             hidden: device.narrow_rows(tokens, hidden)?,
-            gate_up: device.narrow_rows(tokens, 2 * mixture.intermediate)?,
-            gated: device.narrow_rows(tokens, mixture.intermediate)?,
+            gate_up: device.narrow_rows(tokens, 2 * moe.intermediate)?,
+            gated: device.narrow_rows(tokens, moe.intermediate)?,
         })
     }
 
@@ -92,9 +91,9 @@ impl<D: Device> Routing<D> {
                 false => scores.iter().copied().map(mass).sum(),
             };
             self.routes.extend(
-                best.iter().map(|expert| (*expert, Pick { row, weight: mass(score(expert)) / total })),
+                best.iter().map(|expert| (*expert, RoutedToken { row, weight: mass(score(expert)) / total })),
             );
         }
-        self.routes.sort_unstable_by_key(|(expert, pick)| (*expert, pick.row));
+        self.routes.sort_unstable_by_key(|(expert, routed_token)| (*expert, routed_token.row));
     }
 }

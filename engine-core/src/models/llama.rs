@@ -1,10 +1,10 @@
 //! Llama: RMS norm, rotary positions, grouped-query attention and a gated feed-forward. The other
-//! [families](super::families) are this, with parts that it leaves out.
+//! [families](crate::config::FAMILIES) are this, with parts that it leaves out.
 
 use anyhow::Result;
-use roundhouse_kernels::{Batch, Device, Draw, Drawn, Focus};
+use roundhouse_kernels::{AttentionParams, Batch, Device, SampleRequest, SampledToken};
 
-use super::adapters::Adapting;
+use super::adapters::LoraBatch;
 use super::experts::{Experts, Routing};
 use super::loader::{Linear, Loader};
 use super::{Layout, Model};
@@ -29,7 +29,7 @@ pub(crate) struct Llama<D: Device> {
     pub(crate) blocks: usize,
     rows: Activations<D>,
     routing: Option<Routing<D>>,
-    adapting: Adapting<D>,
+    lora_batch: LoraBatch<D>,
 }
 
 struct Rope<D: Device> {
@@ -43,7 +43,7 @@ struct Layer<D: Device> {
     /// A row for each query and key head.
     head_norms: Option<D::Rows>,
     rope: usize,
-    focus: Focus,
+    attention_params: AttentionParams,
     output: Linear<D>,
     mlp_norm: D::Rows,
     mlp: Mlp<D>,
@@ -69,7 +69,7 @@ struct Activations<D: Device> {
 
 impl<D: Device> Model for Llama<D> {
     fn forward(&mut self, batch: &Batch) {
-        let Self { device, rows: x, adapting, residual_epsilon: epsilon, .. } = self;
+        let Self { device, rows: x, lora_batch, residual_epsilon: epsilon, .. } = self;
         let post_norm = |device: &mut D, x: &mut Activations<D>, layer: &Layer<D>, which: usize| {
             if let Some(weights) = &layer.post_norms {
                 device.add_norm(&mut x.delta, None, &weights[which], self.epsilon, &mut x.normed);
@@ -77,7 +77,7 @@ impl<D: Device> Model for Llama<D> {
             }
         };
         device.begin(batch);
-        adapting.begin(device, batch);
+        lora_batch.begin(device, batch);
         device.embed(&self.embedding, batch, &mut x.residual);
         for rope in &mut self.ropes {
             device.rotations(&rope.frequencies, batch, &mut rope.rotations);
@@ -87,29 +87,29 @@ impl<D: Device> Model for Llama<D> {
         for (index, layer) in self.layers.iter().enumerate() {
             let delta = pending.then_some(&x.delta);
             device.add_norm(&mut x.residual, delta, &layer.attention_norm, *epsilon, &mut x.normed);
-            layer.qkv.apply(device, adapting, &x.normed, &mut x.qkv);
+            layer.qkv.apply(device, lora_batch, &x.normed, &mut x.qkv);
             if let Some(weights) = &layer.head_norms {
                 device.norm_heads(&mut x.qkv, weights, self.epsilon);
             }
             device.rope_and_store(&mut x.qkv, &self.ropes[layer.rope].rotations, batch, &mut self.kv, index);
-            device.focused_attention(&x.qkv, batch, &self.kv, index, layer.focus, &mut x.attended);
+            device.attention_with(&x.qkv, batch, &self.kv, index, layer.attention_params, &mut x.attended);
             if index + 1 == self.layers.len() {
                 // The last keys and values are stored; from here on a row only leads to its logits.
-                device.keep_wanted(&mut x.attended, batch);
-                device.keep_wanted(&mut x.residual, batch);
-                adapting.keep_wanted();
+                device.keep_logits_rows(&mut x.attended, batch);
+                device.keep_logits_rows(&mut x.residual, batch);
+                lora_batch.keep_logits_rows();
             }
-            layer.output.apply(device, adapting, &x.attended, &mut x.delta);
+            layer.output.apply(device, lora_batch, &x.attended, &mut x.delta);
             post_norm(device, x, layer, 0);
 
             device.add_norm(&mut x.residual, Some(&x.delta), &layer.mlp_norm, *epsilon, &mut x.normed);
             pending = matches!(layer.mlp, Mlp::Dense { .. });
             match (&layer.mlp, &mut self.routing) {
                 (Mlp::Dense { gate_up, down }, _) => {
-                    gate_up.apply(device, adapting, &x.normed, &mut x.gate_up);
+                    gate_up.apply(device, lora_batch, &x.normed, &mut x.gate_up);
                     let gated = if self.gelu { D::gated_gelu } else { D::gated_silu };
                     gated(device, &x.gate_up, &mut x.gated);
-                    down.apply(device, adapting, &x.gated, &mut x.delta);
+                    down.apply(device, lora_batch, &x.gated, &mut x.delta);
                     post_norm(device, x, layer, 1);
                 }
                 (Mlp::Sparse(experts), Some(routing)) => {
@@ -128,15 +128,15 @@ impl<D: Device> Model for Llama<D> {
         device.logits(&x.normed, self.head.as_ref().unwrap_or(&self.embedding), &mut x.logits);
     }
 
-    fn sample(&mut self, draws: &[Draw], out: &mut [Option<Drawn>]) -> Result<()> {
-        self.device.sample(&mut self.rows.logits, draws, out)
+    fn sample(&mut self, sample_requests: &[SampleRequest], out: &mut [Option<SampledToken>]) -> Result<()> {
+        self.device.sample(&mut self.rows.logits, sample_requests, out)
     }
 
-    fn start_sample(&mut self, draws: &[Draw]) -> bool {
-        self.device.start_sample(&mut self.rows.logits, draws)
+    fn start_sample(&mut self, sample_requests: &[SampleRequest]) -> bool {
+        self.device.start_sample(&mut self.rows.logits, sample_requests)
     }
 
-    fn finish_sample(&mut self, out: &mut [Option<Drawn>]) -> Result<()> {
+    fn finish_sample(&mut self, out: &mut [Option<SampledToken>]) -> Result<()> {
         self.device.finish_sample(out)
     }
 }
@@ -158,7 +158,7 @@ impl<D: Device> Llama<D> {
         let final_norm = load.norm("model.norm", hidden, 1.0)?;
         let head =
             (!config.tied_embeddings).then(|| load.table("lm_head", vocabulary, hidden)).transpose()?;
-        let (mut device, adapting) = load.finish()?;
+        let (mut device, lora_batch) = load.finish()?;
 
         let tokens = layout.step_tokens;
         // Where all layers have experts, no tensor has vouched for this size.
@@ -174,8 +174,7 @@ impl<D: Device> Llama<D> {
             gated: device.narrow_rows(tokens, intermediate)?,
             logits: device.rows(layout.sequences, vocabulary)?,
         };
-        let routing =
-            config.experts.as_ref().map(|mixture| Routing::new(&mut device, mixture, hidden, tokens));
+        let routing = config.experts.as_ref().map(|moe| Routing::new(&mut device, moe, hidden, tokens));
         let routing = routing.transpose()?;
         let ropes = [&config.frequencies].into_iter().chain(&config.local_frequencies).map(|frequencies| {
             let frequencies = device.upload(frequencies, kv.head_dim / 2)?;
@@ -196,7 +195,7 @@ impl<D: Device> Llama<D> {
             blocks,
             rows,
             routing,
-            adapting,
+            lora_batch,
         })
     }
 
@@ -219,7 +218,8 @@ impl<D: Device> Llama<D> {
 impl<D: Device> Layer<D> {
     fn load(load: &mut Loader<D>, config: &Config, index: usize) -> Result<Self> {
         let Config { family, hidden, intermediate, heads, kv, attention_bias, mlp_bias, .. } = *config;
-        let (queries, keys, focus) = (heads * kv.head_dim, kv.kv_heads * kv.head_dim, config.focus[index]);
+        let (queries, keys, attention_params) =
+            (heads * kv.head_dim, kv.kv_heads * kv.head_dim, config.attention_params[index]);
         let name = |module: &str| format!("model.layers.{index}.{module}");
         let (attention, mlp) = (name("self_attn"), name("mlp"));
 
@@ -241,12 +241,12 @@ impl<D: Device> Layer<D> {
                 .head_norms
                 .then(|| load.norms(&attention, head_norms, kv.head_dim))
                 .transpose()?,
-            rope: usize::from(focus.window.is_some() && config.local_frequencies.is_some()),
-            focus,
+            rope: usize::from(attention_params.window.is_some() && config.local_frequencies.is_some()),
+            attention_params,
             output: load.linear(&attention, &[("o_proj", hidden)], queries, attention_bias)?,
             mlp_norm: load.norm(&name(mlp_norm), hidden, 1.0)?,
-            mlp: match config.experts.as_ref().filter(|mixture| mixture.layers[index]) {
-                Some(mixture) => Mlp::Sparse(Experts::load(load, &mlp, mixture, hidden)?),
+            mlp: match config.experts.as_ref().filter(|moe| moe.layers[index]) {
+                Some(moe) => Mlp::Sparse(Experts::load(load, &mlp, moe, hidden)?),
                 None => Mlp::Dense {
                     gate_up: load.linear(&mlp, &gate_up, hidden, mlp_bias)?,
                     down: load.linear(&mlp, &[("down_proj", hidden)], intermediate, mlp_bias)?,

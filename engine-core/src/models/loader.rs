@@ -4,25 +4,31 @@ use anyhow::{Context, Result};
 use roundhouse_kernels::{Device, Dtype, Tensor};
 
 use super::Layout;
-use super::adapters::{Adapting, Update};
+use super::adapters::{LoraBatch, LoraWeights};
 use crate::config::Config;
-use crate::weights::{Stored, Weights};
+use crate::weights::{StoredTensor, Weights};
 
 /// A matrix, with what may be added to its product.
 pub(super) struct Linear<D: Device> {
     matrix: D::Matrix,
     bias: Option<D::Rows>,
     /// For each adapter.
-    updates: Vec<Option<Update<D>>>,
+    updates: Vec<Option<LoraWeights<D>>>,
 }
 
 impl<D: Device> Linear<D> {
-    pub(super) fn apply(&self, device: &mut D, adapting: &mut Adapting<D>, x: &D::Rows, out: &mut D::Rows) {
+    pub(super) fn apply(
+        &self,
+        device: &mut D,
+        lora_batch: &mut LoraBatch<D>,
+        x: &D::Rows,
+        out: &mut D::Rows,
+    ) {
         device.matmul(x, &self.matrix, out);
         if let Some(bias) = &self.bias {
             device.add_bias(out, bias);
         }
-        adapting.add(device, &self.updates, x, out);
+        lora_batch.add(device, &self.updates, x, out);
     }
 }
 
@@ -35,7 +41,7 @@ pub(super) struct Loader<D: Device> {
     layout: Layout,
     /// Gemma's norms are stored less one, except in GGUF.
     norm_offset: f32,
-    adapting: Adapting<D>,
+    lora_batch: LoraBatch<D>,
     /// The first matrix that could not be rounded to blocks.
     unrounded: Option<String>,
 }
@@ -43,7 +49,7 @@ pub(super) struct Loader<D: Device> {
 impl<D: Device> Loader<D> {
     pub(super) fn new(device: D, config: &Config, weights: Weights, layout: Layout) -> Self {
         let norm_offset = f32::from(config.family.gemma && !weights.is_gguf());
-        Self { device, weights, layout, norm_offset, adapting: Adapting::default(), unrounded: None }
+        Self { device, weights, layout, norm_offset, lora_batch: LoraBatch::default(), unrounded: None }
     }
 
     fn norm_values(&mut self, name: &str, len: usize, factor: f32) -> Result<Vec<f32>> {
@@ -65,7 +71,7 @@ impl<D: Device> Loader<D> {
         self.device.upload(&values, len)
     }
 
-    fn stored(&mut self, name: &str, shape: [usize; 2], blocks: Option<Dtype>) -> Result<Stored> {
+    fn stored(&mut self, name: &str, shape: [usize; 2], blocks: Option<Dtype>) -> Result<StoredTensor> {
         let stored = self.weights.take(&format!("{name}.weight"), &shape)?;
         let Some(blocks) = blocks else { return Ok(stored) };
         let rounded = stored.rounded(blocks).with_context(|| format!("cannot read `{name}`"))?;
@@ -117,13 +123,13 @@ impl<D: Device> Loader<D> {
         let bias = biased.then(|| self.device.upload(&bias, bias.len())).transpose()?;
         let updates = self.weights.adapters.iter_mut().map(|lora| {
             let update =
-                self.adapting.load(&mut self.device, lora, module, parts, inputs, self.layout.step_tokens);
+                self.lora_batch.load(&mut self.device, lora, module, parts, inputs, self.layout.step_tokens);
             update.with_context(|| format!("the adapter `{}`", lora.name))
         });
         Ok(Linear { matrix, bias, updates: updates.collect::<Result<_>>()? })
     }
 
-    pub(super) fn finish(mut self) -> Result<(D, Adapting<D>)> {
+    pub(super) fn finish(mut self) -> Result<(D, LoraBatch<D>)> {
         if let Some(name) = self.unrounded {
             tracing::warn!(
                 "`quantize` leaves matrices such as `{name}` as they are: their width is no multiple of 32"
@@ -132,7 +138,7 @@ impl<D: Device> Loader<D> {
         self.weights.discard("lm_head.weight");
         let adapters = std::mem::take(&mut self.weights.adapters);
         self.weights.finish()?;
-        adapters.iter().try_for_each(crate::lora::Lora::finish)?;
-        Ok((self.device, self.adapting))
+        adapters.iter().try_for_each(crate::weights::lora::Lora::finish)?;
+        Ok((self.device, self.lora_batch))
     }
 }

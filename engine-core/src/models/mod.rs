@@ -2,14 +2,12 @@
 
 mod adapters;
 mod experts;
-mod families;
 mod llama;
 mod loader;
 
 use anyhow::{Result, bail};
-pub(crate) use families::{FAMILIES, Family, Sliding};
 pub(crate) use llama::Llama;
-use roundhouse_kernels::{Batch, Draw, Drawn, Dtype};
+use roundhouse_kernels::{Batch, Dtype, SampleRequest, SampledToken};
 
 /// How a model is laid out on its device.
 #[derive(Clone, Copy)]
@@ -28,13 +26,13 @@ pub(crate) trait Model: Send + 'static {
     /// Stores the batch's keys and values, and computes the logits that it wants.
     fn forward(&mut self, batch: &Batch);
     /// Draws from those logits. An error means that the device is lost.
-    fn sample(&mut self, draws: &[Draw], out: &mut [Option<Drawn>]) -> Result<()>;
+    fn sample(&mut self, sample_requests: &[SampleRequest], out: &mut [Option<SampledToken>]) -> Result<()>;
     /// Starts those draws without waiting, if the device can; one more step may then be submitted.
-    fn start_sample(&mut self, _draws: &[Draw]) -> bool {
+    fn start_sample(&mut self, _draws: &[SampleRequest]) -> bool {
         false
     }
     /// Waits for the oldest draws that were started.
-    fn finish_sample(&mut self, _out: &mut [Option<Drawn>]) -> Result<()> {
+    fn finish_sample(&mut self, _out: &mut [Option<SampledToken>]) -> Result<()> {
         bail!("no draws were started")
     }
 }

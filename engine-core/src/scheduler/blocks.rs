@@ -3,36 +3,36 @@
 use std::collections::{BTreeMap, HashMap};
 
 /// Names a full block by its tokens and all that came before them.
-pub(super) type Digest = [u8; 32];
+pub(super) type BlockHash = [u8; 32];
 
 #[derive(Default)]
 struct Block {
-    holders: u32,
-    digest: Option<Digest>,
-    /// Its key in `idle`, while it is there.
+    ref_count: u32,
+    hash: Option<BlockHash>,
+    /// Its key in `evictable`, while it is there.
     released_at: u64,
 }
 
 #[derive(Default)]
-pub(super) struct Blocks {
+pub(super) struct BlockPool {
     capacity: usize,
     /// Grows as blocks are first used, so that memory is touched only when it is needed.
     blocks: Vec<Block>,
     /// Used before, and holding nothing of value.
     empty: Vec<u32>,
     /// Cached and held by nobody, least recently used first.
-    idle: BTreeMap<u64, u32>,
-    cached: HashMap<Digest, u32>,
+    evictable: BTreeMap<u64, u32>,
+    cached: HashMap<BlockHash, u32>,
     clock: u64,
 }
 
-impl Blocks {
+impl BlockPool {
     pub(super) fn new(capacity: usize) -> Self {
         Self { capacity, ..Self::default() }
     }
 
     pub(super) fn in_use(&self) -> usize {
-        self.blocks.len() - self.empty.len() - self.idle.len()
+        self.blocks.len() - self.empty.len() - self.evictable.len()
     }
 
     pub(super) fn available(&self) -> usize {
@@ -46,50 +46,50 @@ impl Blocks {
                 self.blocks.push(Block::default());
                 self.blocks.len() as u32 - 1
             }
-            None => self.idle.pop_first()?.1,
+            None => self.evictable.pop_first()?.1,
         };
         let block = &mut self.blocks[id as usize];
-        if let Some(evicted) = block.digest.take() {
+        if let Some(evicted) = block.hash.take() {
             self.cached.remove(&evicted);
         }
-        block.holders = 1;
+        block.ref_count = 1;
         Some(id)
     }
 
-    /// The cached blocks for as many of `digests` as there are, from the first on.
-    pub(super) fn find<'a>(&'a self, digests: &'a [Digest]) -> impl Iterator<Item = u32> + 'a {
-        digests.iter().map_while(|digest| self.cached.get(digest).copied())
+    /// The cached blocks for as many of `block_hashes` as there are, from the first on.
+    pub(super) fn find<'a>(&'a self, block_hashes: &'a [BlockHash]) -> impl Iterator<Item = u32> + 'a {
+        block_hashes.iter().map_while(|hash| self.cached.get(hash).copied())
     }
 
     pub(super) fn is_held(&self, id: u32) -> bool {
-        self.blocks[id as usize].holders > 0
+        self.blocks[id as usize].ref_count > 0
     }
 
-    pub(super) fn share(&mut self, id: u32) {
+    pub(super) fn acquire(&mut self, id: u32) {
         let block = &mut self.blocks[id as usize];
-        if block.holders == 0 {
-            self.idle.remove(&block.released_at);
+        if block.ref_count == 0 {
+            self.evictable.remove(&block.released_at);
         }
-        block.holders += 1;
+        block.ref_count += 1;
     }
 
     /// Makes a block that has just been filled findable, unless another holds the same already.
-    pub(super) fn publish(&mut self, id: u32, digest: Digest) {
-        if *self.cached.entry(digest).or_insert(id) == id {
-            self.blocks[id as usize].digest = Some(digest);
+    pub(super) fn publish(&mut self, id: u32, hash: BlockHash) {
+        if *self.cached.entry(hash).or_insert(id) == id {
+            self.blocks[id as usize].hash = Some(hash);
         }
     }
 
     /// Lets go of a sequence's blocks. Its tail is evicted first: without its head it cannot be found.
-    pub(super) fn release(&mut self, table: &mut Vec<u32>) {
-        for id in table.drain(..).rev() {
+    pub(super) fn release(&mut self, block_table: &mut Vec<u32>) {
+        for id in block_table.drain(..).rev() {
             let block = &mut self.blocks[id as usize];
-            block.holders -= 1;
-            if block.holders == 0 && block.digest.is_some() {
+            block.ref_count -= 1;
+            if block.ref_count == 0 && block.hash.is_some() {
                 self.clock += 1;
                 block.released_at = self.clock;
-                self.idle.insert(self.clock, id);
-            } else if block.holders == 0 {
+                self.evictable.insert(self.clock, id);
+            } else if block.ref_count == 0 {
                 self.empty.push(id);
             }
         }

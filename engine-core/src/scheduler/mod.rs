@@ -12,11 +12,11 @@ use std::ops::Range;
 
 use roundhouse_kernels::{BLOCK_TOKENS, Batch};
 
-use self::blocks::{Blocks, Digest};
+use self::blocks::{BlockHash, BlockPool};
 use self::slot::Slot;
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Capacity {
+pub(crate) struct SchedulerConfig {
     pub(crate) blocks: usize,
     pub(crate) step_tokens: usize,
     /// Sequences in a step, and rows of logits for tokens that are known.
@@ -25,7 +25,7 @@ pub(crate) struct Capacity {
     pub(crate) draft: usize,
 }
 
-impl Capacity {
+impl SchedulerConfig {
     /// The rows of logits that a model needs room for.
     pub(crate) fn logits(self) -> usize {
         (self.sequences + self.draft).min(self.step_tokens)
@@ -33,23 +33,23 @@ impl Capacity {
 }
 
 /// One sequence's part of a step.
-pub(crate) struct Share {
+pub(crate) struct ScheduledSequence {
     pub(crate) slot: usize,
     /// The positions that yield logits. It ends where the computed tokens do, and may be empty.
-    pub(crate) wanted: Range<usize>,
+    pub(crate) logits_positions: Range<usize>,
     /// This many tokens of the slot's draft come after them, and yield logits too.
     pub(crate) drafted: usize,
 }
 
 #[derive(Default)]
-pub(crate) struct Plan {
+pub(crate) struct SchedulerOutput {
     pub(crate) batch: Batch,
-    pub(crate) shares: Vec<Share>,
+    pub(crate) scheduled: Vec<ScheduledSequence>,
 }
 
 pub(crate) struct Scheduler<T> {
-    pub(crate) capacity: Capacity,
-    blocks: Blocks,
+    pub(crate) capacity: SchedulerConfig,
+    blocks: BlockPool,
     /// In the order of arrival.
     pub(crate) slots: Vec<Slot<T>>,
     arrivals: u64,
@@ -59,10 +59,10 @@ pub(crate) struct Scheduler<T> {
 }
 
 impl<T> Scheduler<T> {
-    pub(crate) fn new(capacity: Capacity) -> Self {
+    pub(crate) fn new(capacity: SchedulerConfig) -> Self {
         Self {
             capacity,
-            blocks: Blocks::new(capacity.blocks),
+            blocks: BlockPool::new(capacity.blocks),
             slots: Vec::new(),
             arrivals: 0,
             preemptions: 0,
@@ -71,15 +71,15 @@ impl<T> Scheduler<T> {
         }
     }
 
-    pub(crate) fn add(&mut self, tokens: Vec<u32>, wanted_from: usize, root: Digest, state: T) {
+    pub(crate) fn add(&mut self, tokens: Vec<u32>, logits_from: usize, root: BlockHash, state: T) {
         self.arrivals += 1;
-        self.slots.push(Slot::new(self.arrivals, tokens, wanted_from, root, state));
+        self.slots.push(Slot::new(self.arrivals, tokens, logits_from, root, state));
     }
 
     /// Takes out the sequences that are `done`, and frees their blocks.
     pub(crate) fn remove(&mut self, done: impl Fn(&T) -> bool) -> impl Iterator<Item = T> {
         self.slots.extract_if(.., move |slot| done(&slot.state)).map(|mut slot| {
-            self.blocks.release(&mut slot.table);
+            self.blocks.release(&mut slot.block_table);
             slot.state
         })
     }
@@ -102,16 +102,16 @@ impl<T> Scheduler<T> {
         self.blocks.in_use()
     }
 
-    pub(crate) fn plan(&mut self, plan: &mut Plan) {
-        plan.batch.clear();
-        plan.shares.clear();
+    pub(crate) fn schedule(&mut self, output: &mut SchedulerOutput) {
+        output.batch.clear();
+        output.scheduled.clear();
         let mut active = self.slots.iter().filter(|slot| slot.is_running() && !slot.paused).count();
         let mut admitting = true;
         // A guess never takes the row of a token that is known.
         let (spare, mut guesses) = (self.capacity.logits().saturating_sub(self.backlog()), 0);
         for index in 0..self.slots.len() {
-            let tokens_left = self.capacity.step_tokens - plan.batch.tokens.len();
-            let logits_left = self.capacity.sequences + guesses - plan.batch.wanted.len();
+            let tokens_left = self.capacity.step_tokens - output.batch.tokens.len();
+            let logits_left = self.capacity.sequences + guesses - output.batch.logits_indices.len();
             if tokens_left == 0 || logits_left == 0 {
                 break;
             }
@@ -119,7 +119,8 @@ impl<T> Scheduler<T> {
                 continue;
             }
             if !self.slots[index].is_running() {
-                if !admitting || active >= self.capacity.sequences || self.awaits_shared_prefix(index, plan) {
+                if !admitting || active >= self.capacity.sequences || self.awaits_shared_prefix(index, output)
+                {
                     continue;
                 }
                 // Nobody overtakes a sequence that waits for blocks, or a long one could wait for ever.
@@ -132,22 +133,28 @@ impl<T> Scheduler<T> {
             let slot = &self.slots[index];
             if slot.is_running() {
                 let known = slot.tokens.len();
-                let end = known.min(slot.computed + tokens_left).min(slot.wanted_from + logits_left);
-                let wanted = slot.wanted_from.min(end)..end;
+                let end =
+                    known.min(slot.num_computed_tokens + tokens_left).min(slot.logits_from + logits_left);
+                let logits_positions = slot.logits_from.min(end)..end;
                 // One that lost its blocks a moment ago has more to compute than the backlog said.
-                let rows = (spare - guesses).min(slot.computed + tokens_left - end);
+                let rows = (spare - guesses).min(slot.num_computed_tokens + tokens_left - end);
                 let drafted = if end == known { self.fit_draft(index, rows) } else { 0 };
                 guesses += drafted;
 
                 let slot = &mut self.slots[index];
                 slot.tokens.extend_from_slice(&slot.draft[..drafted]);
-                let tokens = &slot.tokens[slot.computed..end + drafted];
-                plan.batch.push(tokens, slot.computed, &slot.table, wanted.len() + drafted);
+                let tokens = &slot.tokens[slot.num_computed_tokens..end + drafted];
+                output.batch.push(
+                    tokens,
+                    slot.num_computed_tokens,
+                    &slot.block_table,
+                    logits_positions.len() + drafted,
+                );
                 slot.tokens.truncate(known);
-                if let Some(draw) = slot.awaited.filter(|_| end == known) {
-                    plan.batch.carried.push((plan.batch.tokens.len() - 1, draw));
+                if let Some(draw) = slot.pending_sample.filter(|_| end == known) {
+                    output.batch.carried.push((output.batch.tokens.len() - 1, draw));
                 }
-                plan.shares.push(Share { slot: index, wanted, drafted });
+                output.scheduled.push(ScheduledSequence { slot: index, logits_positions, drafted });
             }
         }
     }
@@ -156,17 +163,17 @@ impl<T> Scheduler<T> {
     fn fit_draft(&mut self, index: usize, rows: usize) -> usize {
         let slot = &mut self.slots[index];
         let (known, drafted) = (slot.tokens.len(), slot.draft.len().min(rows));
-        let missing = slot.table.len()..(known + drafted).div_ceil(BLOCK_TOKENS);
-        slot.table.extend(missing.map_while(|_| self.blocks.allocate()));
-        drafted.min(slot.table.len() * BLOCK_TOKENS - known)
+        let missing = slot.block_table.len()..(known + drafted).div_ceil(BLOCK_TOKENS);
+        slot.block_table.extend(missing.map_while(|_| self.blocks.allocate()));
+        drafted.min(slot.block_table.len() * BLOCK_TOKENS - known)
     }
 
     /// Records that the plan's tokens were computed, once all of them are known. The caller then pushes,
     /// or expects, the tokens it drew, and confirms those of the drafts, before it plans again.
-    pub(crate) fn commit(&mut self, plan: &Plan) {
-        for share in &plan.shares {
-            self.drafted += share.drafted as u64;
-            self.mark_computed(share.slot, share.wanted.end);
+    pub(crate) fn commit(&mut self, output: &SchedulerOutput) {
+        for scheduled in &output.scheduled {
+            self.drafted += scheduled.drafted as u64;
+            self.mark_computed(scheduled.slot, scheduled.logits_positions.end);
         }
     }
 
@@ -174,7 +181,7 @@ impl<T> Scheduler<T> {
     /// pushed. If so it counts as computed.
     pub(crate) fn confirm(&mut self, index: usize, position: usize, token: u32) -> bool {
         let slot = &self.slots[index];
-        let right = slot.computed == position && slot.tokens[position..] == [token];
+        let right = slot.num_computed_tokens == position && slot.tokens[position..] == [token];
         if right {
             self.confirmed += 1;
             self.mark_computed(index, position + 1);
@@ -184,54 +191,55 @@ impl<T> Scheduler<T> {
 
     fn mark_computed(&mut self, index: usize, end: usize) {
         let slot = &mut self.slots[index];
-        for block in slot.computed / BLOCK_TOKENS..end / BLOCK_TOKENS {
-            self.blocks.publish(slot.table[block], slot.digests[block]);
+        for block in slot.num_computed_tokens / BLOCK_TOKENS..end / BLOCK_TOKENS {
+            self.blocks.publish(slot.block_table[block], slot.block_hashes[block]);
         }
-        (slot.computed, slot.wanted_from) = (end, slot.wanted_from.max(end));
+        (slot.num_computed_tokens, slot.logits_from) = (end, slot.logits_from.max(end));
     }
 
-    fn reusable(&self, index: usize) -> &[Digest] {
+    fn reusable(&self, index: usize) -> &[BlockHash] {
         let slot = &self.slots[index];
-        &slot.digests[..slot.wanted_from / BLOCK_TOKENS]
+        &slot.block_hashes[..slot.logits_from / BLOCK_TOKENS]
     }
 
     /// Whether this step already computes the sequence's next block for another, as it does for the
     /// choices of one request. A step later, that block is in the cache.
-    fn awaits_shared_prefix(&self, index: usize, plan: &Plan) -> bool {
+    fn awaits_shared_prefix(&self, index: usize, output: &SchedulerOutput) -> bool {
         let reusable = self.reusable(index);
         let block = self.blocks.find(reusable).count();
-        let computes_it = |share: &Share| {
-            let other = &self.slots[share.slot];
-            other.computed < (block + 1) * BLOCK_TOKENS && other.digests.get(block) == Some(&reusable[block])
+        let computes_it = |scheduled: &ScheduledSequence| {
+            let other = &self.slots[scheduled.slot];
+            other.num_computed_tokens < (block + 1) * BLOCK_TOKENS
+                && other.block_hashes.get(block) == Some(&reusable[block])
         };
-        block < reusable.len() && plan.shares.iter().any(computes_it)
+        block < reusable.len() && output.scheduled.iter().any(computes_it)
     }
 
     /// Gives a waiting sequence blocks for all its known tokens, from the cache where it can.
     fn admit(&mut self, index: usize) -> bool {
-        let mut table: Vec<u32> = self.blocks.find(self.reusable(index)).collect();
+        let mut block_table: Vec<u32> = self.blocks.find(self.reusable(index)).collect();
         loop {
-            let shared = table.iter().filter(|id| self.blocks.is_held(**id)).count();
+            let shared = block_table.iter().filter(|id| self.blocks.is_held(**id)).count();
             if self.slots[index].blocks_needed() - shared <= self.blocks.available() {
                 break;
             }
             let Some(victim) = self.paused_holder() else { return false };
             self.preempt(victim);
         }
-        table.iter().for_each(|id| self.blocks.share(*id));
+        block_table.iter().for_each(|id| self.blocks.acquire(*id));
         let slot = &mut self.slots[index];
-        slot.computed = table.len() * BLOCK_TOKENS;
-        slot.cached.get_or_insert(slot.computed);
-        table.extend((table.len()..slot.blocks_needed()).map_while(|_| self.blocks.allocate()));
-        slot.table = table;
+        slot.num_computed_tokens = block_table.len() * BLOCK_TOKENS;
+        slot.num_cached_tokens.get_or_insert(slot.num_computed_tokens);
+        block_table.extend((block_table.len()..slot.blocks_needed()).map_while(|_| self.blocks.allocate()));
+        slot.block_table = block_table;
         true
     }
 
     /// Finds room for a running sequence's newest token. False if the sequence itself had to yield.
     fn grow(&mut self, index: usize) -> bool {
-        while self.slots[index].table.len() < self.slots[index].blocks_needed() {
+        while self.slots[index].block_table.len() < self.slots[index].blocks_needed() {
             if let Some(id) = self.blocks.allocate() {
-                self.slots[index].table.push(id);
+                self.slots[index].block_table.push(id);
                 continue;
             }
             let youngest = || self.slots.iter().rposition(Slot::is_running).unwrap_or(index);
@@ -250,7 +258,7 @@ impl<T> Scheduler<T> {
 
     /// Frees a sequence's blocks. It keeps its tokens, and later recomputes what the cache has lost.
     fn preempt(&mut self, index: usize) {
-        self.blocks.release(&mut self.slots[index].table);
+        self.blocks.release(&mut self.slots[index].block_table);
         self.preemptions += 1;
     }
 }

@@ -2,7 +2,7 @@
 
 use roundhouse_kernels::BLOCK_TOKENS;
 
-use super::blocks::Digest;
+use super::blocks::BlockHash;
 
 /// A sequence, and the caller's `state` for it. It must fit in the pool on its own.
 pub(crate) struct Slot<T> {
@@ -15,86 +15,87 @@ pub(crate) struct Slot<T> {
     pub(crate) draft: Vec<u32>,
     pub(super) tokens: Vec<u32>,
     /// The last token is only a stand-in, for the result of this draw of the step that is running.
-    pub(super) awaited: Option<usize>,
-    pub(super) computed: usize,
+    pub(super) pending_sample: Option<usize>,
+    pub(super) num_computed_tokens: usize,
     /// The first position whose logits are still wanted. Nothing from there on is taken from the cache.
-    pub(super) wanted_from: usize,
+    pub(super) logits_from: usize,
     /// Empty while the sequence waits.
-    pub(super) table: Vec<u32>,
+    pub(super) block_table: Vec<u32>,
     /// The key of the first digest; sequences with different roots share nothing.
-    root: Digest,
-    pub(super) digests: Vec<Digest>,
-    pub(super) cached: Option<usize>,
+    root: BlockHash,
+    pub(super) block_hashes: Vec<BlockHash>,
+    pub(super) num_cached_tokens: Option<usize>,
 }
 
 impl<T> Slot<T> {
-    pub(super) fn new(id: u64, tokens: Vec<u32>, wanted_from: usize, root: Digest, state: T) -> Self {
+    pub(super) fn new(id: u64, tokens: Vec<u32>, logits_from: usize, root: BlockHash, state: T) -> Self {
         let mut slot = Self {
             state,
             id,
             paused: false,
             draft: Vec::new(),
             tokens,
-            awaited: None,
-            computed: 0,
-            wanted_from,
-            table: Vec::new(),
+            pending_sample: None,
+            num_computed_tokens: 0,
+            logits_from,
+            block_table: Vec::new(),
             root,
-            digests: Vec::new(),
-            cached: None,
+            block_hashes: Vec::new(),
+            num_cached_tokens: None,
         };
-        slot.digest_full_blocks();
+        slot.hash_full_blocks();
         slot
     }
 
     /// Its state, and the tokens that are known.
     pub(crate) fn parts(&mut self) -> (&mut T, &[u32]) {
-        (&mut self.state, &self.tokens[..self.tokens.len() - usize::from(self.awaited.is_some())])
+        (&mut self.state, &self.tokens[..self.tokens.len() - usize::from(self.pending_sample.is_some())])
     }
 
     /// Tokens that it has yet to compute, unless the cache has them.
     pub(crate) fn backlog(&self) -> usize {
-        self.tokens.len() - if self.is_running() { self.computed } else { 0 }
+        self.tokens.len() - if self.is_running() { self.num_computed_tokens } else { 0 }
     }
 
     /// Tokens that the cache held when the sequence first ran.
-    pub(crate) fn cached(&self) -> usize {
-        self.cached.unwrap_or(0)
+    pub(crate) fn num_cached_tokens(&self) -> usize {
+        self.num_cached_tokens.unwrap_or(0)
     }
 
     /// Lets the next step be planned before the token that it goes on from is known.
     pub(crate) fn expect(&mut self, draw: usize) {
         self.tokens.push(0);
-        self.awaited = Some(draw);
+        self.pending_sample = Some(draw);
     }
 
     /// Adds a token, or fills in the one that is expected.
     pub(crate) fn push(&mut self, token: u32) {
-        if self.awaited.take().is_some() {
+        if self.pending_sample.take().is_some() {
             self.tokens.pop();
         }
         self.tokens.push(token);
-        self.digest_full_blocks();
+        self.hash_full_blocks();
     }
 
     pub(crate) fn is_expecting(&self) -> bool {
-        self.awaited.is_some()
+        self.pending_sample.is_some()
     }
 
     /// Whether all its logits have been computed, and no token has been added since.
     pub(crate) fn is_exhausted(&self) -> bool {
-        self.wanted_from == self.tokens.len()
+        self.logits_from == self.tokens.len()
     }
 
-    fn digest_full_blocks(&mut self) {
-        for block in &self.tokens.as_chunks::<BLOCK_TOKENS>().0[self.digests.len()..] {
-            let parent = self.digests.last().unwrap_or(&self.root);
-            self.digests.push(blake3::keyed_hash(parent, block.map(u32::to_le_bytes).as_flattened()).into());
+    fn hash_full_blocks(&mut self) {
+        for block in &self.tokens.as_chunks::<BLOCK_TOKENS>().0[self.block_hashes.len()..] {
+            let parent = self.block_hashes.last().unwrap_or(&self.root);
+            self.block_hashes
+                .push(blake3::keyed_hash(parent, block.map(u32::to_le_bytes).as_flattened()).into());
         }
     }
 
     pub(super) fn is_running(&self) -> bool {
-        !self.table.is_empty()
+        !self.block_table.is_empty()
     }
 
     pub(super) fn blocks_needed(&self) -> usize {

@@ -17,7 +17,7 @@ struct Simulated {
 struct Simulation {
     scheduler: Scheduler<Simulated>,
     pool: Vec<[u64; BLOCK_TOKENS]>,
-    plan: Plan,
+    output: SchedulerOutput,
 }
 
 fn kv(tenant: u8, tokens: &[u32]) -> impl Iterator<Item = u64> {
@@ -35,8 +35,8 @@ fn next_token(kv: u64) -> u32 {
 
 impl Simulation {
     fn new(blocks: usize, step_tokens: usize, sequences: usize) -> Self {
-        let scheduler = Scheduler::new(Capacity { blocks, step_tokens, sequences, draft: 0 });
-        Self { scheduler, pool: vec![[0; BLOCK_TOKENS]; blocks], plan: Plan::default() }
+        let scheduler = Scheduler::new(SchedulerConfig { blocks, step_tokens, sequences, draft: 0 });
+        Self { scheduler, pool: vec![[0; BLOCK_TOKENS]; blocks], output: SchedulerOutput::default() }
     }
 
     fn add(&mut self, tenant: u8, prompt: Vec<u32>, new: usize, scored: bool) {
@@ -56,18 +56,25 @@ impl Simulation {
 
     /// Runs a step, checks that every sequence would read its own KV, and returns the tokens computed.
     fn step(&mut self) -> usize {
-        self.scheduler.plan(&mut self.plan);
-        let (Plan { batch, shares }, capacity) = (&self.plan, self.scheduler.capacity);
-        assert!(batch.tokens.len() <= capacity.step_tokens && batch.wanted.len() <= capacity.logits());
-        assert!(shares.iter().map(|share| share.wanted.len()).sum::<usize>() <= capacity.sequences);
+        self.scheduler.schedule(&mut self.output);
+        let (SchedulerOutput { batch, scheduled }, capacity) = (&self.output, self.scheduler.capacity);
+        assert!(
+            batch.tokens.len() <= capacity.step_tokens && batch.logits_indices.len() <= capacity.logits()
+        );
+        assert!(
+            scheduled.iter().map(|scheduled| scheduled.logits_positions.len()).sum::<usize>()
+                <= capacity.sequences
+        );
         let cell = |span: &Span, position: usize| {
-            (batch.blocks[span.table + position / BLOCK_TOKENS] as usize, position % BLOCK_TOKENS)
+            (batch.blocks[span.block_table_start + position / BLOCK_TOKENS] as usize, position % BLOCK_TOKENS)
         };
         for check in [false, true] {
-            for (share, span) in shares.iter().zip(&batch.spans) {
-                let slot = &self.scheduler.slots[share.slot];
+            for (scheduled, span) in scheduled.iter().zip(&batch.spans) {
+                let slot = &self.scheduler.slots[scheduled.slot];
                 assert!(!slot.paused && !span.rows.is_empty());
-                let tokens = [&slot.tokens[..share.wanted.end], &slot.draft[..share.drafted]].concat();
+                let tokens =
+                    [&slot.tokens[..scheduled.logits_positions.end], &slot.draft[..scheduled.drafted]]
+                        .concat();
                 assert_eq!(batch.tokens[span.rows.clone()], tokens[span.position..]);
                 for (position, value) in kv(slot.state.tenant, &tokens).enumerate() {
                     let (block, place) = cell(span, position);
@@ -79,15 +86,18 @@ impl Simulation {
                 }
             }
         }
-        self.scheduler.commit(&self.plan);
-        for (share, span) in shares.iter().zip(&batch.spans) {
-            let draft = std::mem::take(&mut self.scheduler.slots[share.slot].draft);
-            for position in share.wanted.start..share.wanted.end + share.drafted {
-                let guess = position.checked_sub(share.wanted.end).map(|index| draft[index]);
-                if guess.is_some_and(|guess| !self.scheduler.confirm(share.slot, position, guess)) {
+        self.scheduler.commit(&self.output);
+        for (scheduled, span) in scheduled.iter().zip(&batch.spans) {
+            let draft = std::mem::take(&mut self.scheduler.slots[scheduled.slot].draft);
+            for position in
+                scheduled.logits_positions.start..scheduled.logits_positions.end + scheduled.drafted
+            {
+                let guess = position.checked_sub(scheduled.logits_positions.end).map(|index| draft[index]);
+                if guess.is_some_and(|guess| !self.scheduler.confirm(scheduled.slot, position, guess)) {
                     continue;
                 }
-                let (slot, (block, place)) = (&mut self.scheduler.slots[share.slot], cell(span, position));
+                let (slot, (block, place)) =
+                    (&mut self.scheduler.slots[scheduled.slot], cell(span, position));
                 assert_eq!(position, slot.state.next_logits, "logits were lost or repeated");
                 slot.state.next_logits += 1;
                 if position + 1 == slot.tokens.len() {
@@ -103,14 +113,14 @@ impl Simulation {
     }
 
     fn finish(&mut self) -> usize {
-        let mut computed = 0;
+        let mut num_computed_tokens = 0;
         while !self.scheduler.slots.is_empty() {
             let step = self.step();
             assert!(step > 0, "the scheduler is stuck");
-            computed += step;
+            num_computed_tokens += step;
         }
         assert_eq!(self.scheduler.blocks_in_use(), 0);
-        computed
+        num_computed_tokens
     }
 }
 
@@ -163,7 +173,7 @@ fn a_draft_takes_only_rows_that_no_known_token_wants() {
         (prompt > 0).then(|| simulation.add(0, vec![2; prompt], 1, false));
         simulation.scheduler.slots[0].draft = vec![0; 8];
         simulation.step();
-        Vec::from_iter(simulation.plan.batch.spans.iter().map(|span| span.rows.len()))
+        Vec::from_iter(simulation.output.batch.spans.iter().map(|span| span.rows.len()))
     };
     assert_eq!([rows(1, 0), rows(2, 6), rows(2, 200)], [vec![9], vec![4, 6], vec![1, 31]]);
 }
@@ -178,11 +188,11 @@ fn simultaneous_copies_of_a_prompt_compute_it_once() {
 #[test]
 fn the_least_recently_used_prefix_is_evicted() {
     let mut simulation = Simulation::new(3, 512, 8);
-    let computed = [1, 2, 1, 3, 1, 2].map(|token| {
+    let num_computed_tokens = [1, 2, 1, 3, 1, 2].map(|token| {
         simulation.add(0, vec![token; BLOCK_TOKENS + 1], 1, false);
         simulation.finish()
     });
-    assert_eq!(computed, [17, 17, 1, 17, 1, 17]);
+    assert_eq!(num_computed_tokens, [17, 17, 1, 17, 1, 17]);
 }
 
 #[test]
@@ -193,7 +203,7 @@ fn a_long_prompt_does_not_stop_others_decoding() {
     for _ in 0..6 {
         simulation.step();
         assert_eq!(
-            simulation.plan.batch.spans.iter().map(|span| span.rows.len()).collect::<Vec<_>>(),
+            simulation.output.batch.spans.iter().map(|span| span.rows.len()).collect::<Vec<_>>(),
             [1, 31]
         );
     }

@@ -3,6 +3,8 @@
 //! Tensors are read with `pread` and not mapped: the device copies them anyway, and a file that
 //! shrinks meanwhile is then an error, not a signal.
 
+mod gguf_naming;
+pub(crate) mod lora;
 mod safetensors;
 mod stored;
 
@@ -13,18 +15,18 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use roundhouse_kernels::Dtype;
 
+pub(crate) use self::gguf_naming::GgufNaming;
+use self::lora::Lora;
 pub(crate) use self::safetensors::text_name;
 use self::stored::Source;
-pub(crate) use self::stored::Stored;
-use crate::gguf::Naming;
-use crate::lora::Lora;
+pub(crate) use self::stored::StoredTensor;
 
 /// The tensors of a model that have not been taken yet.
 #[derive(Clone, Default)]
 pub(crate) struct Weights {
     /// By their names in the files.
     tensors: BTreeMap<String, Entry>,
-    gguf: Option<Naming>,
+    gguf: Option<GgufNaming>,
     /// Makes up whatever is asked for instead.
     random: Option<(Dtype, fastrand::Rng)>,
     /// What is loaded over them.
@@ -49,7 +51,7 @@ impl Entry {
 }
 
 impl Weights {
-    pub(crate) fn of_gguf(naming: Naming) -> Self {
+    pub(crate) fn of_gguf(naming: GgufNaming) -> Self {
         Self { gguf: Some(naming), ..Self::default() }
     }
 
@@ -117,10 +119,10 @@ impl Weights {
     }
 
     /// Takes a matrix, or a vector as a matrix of one row.
-    pub(crate) fn take(&mut self, name: &str, given: &[usize]) -> Result<Stored> {
+    pub(crate) fn take(&mut self, name: &str, given: &[usize]) -> Result<StoredTensor> {
         let mut shape = if let [rows, columns] = *given { (rows, columns) } else { (1, given[0]) };
         if let Some((dtype, rng)) = &mut self.random {
-            return Ok(Stored::random(*dtype, shape, given.len() == 1, rng));
+            return Ok(StoredTensor::random(*dtype, shape, given.len() == 1, rng));
         }
         let name = self.name_in_file(name);
         let entry = self.tensors.remove(&name).with_context(|| format!("the weights lack `{name}`"))?;
@@ -140,7 +142,7 @@ impl Weights {
             ensure!(!dtype.is_quantised(), "`{name}` is {dtype:?}, and must be a float");
             shape = (given[0], 1);
         }
-        Ok(Stored {
+        Ok(StoredTensor {
             source: Source::File { file: entry.file, offset: entry.offset, interleaved },
             dtype,
             shape,

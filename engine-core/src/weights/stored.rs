@@ -15,7 +15,7 @@ const RANDOM_STARTS: usize = 65_537;
 const ROUNDED_AT_ONCE: usize = 1 << 16;
 
 #[derive(Clone)]
-pub(crate) struct Stored {
+pub(crate) struct StoredTensor {
     pub(super) source: Source,
     pub(super) dtype: Dtype,
     pub(super) shape: (usize, usize),
@@ -35,7 +35,7 @@ pub(super) enum Source {
     Random(Vec<u8>),
 }
 
-impl Stored {
+impl StoredTensor {
     pub(super) fn random(dtype: Dtype, shape: (usize, usize), vector: bool, rng: &mut fastrand::Rng) -> Self {
         let (centre, size) = if vector { (1.0, 0.2) } else { (0.0, (3.0 / shape.1 as f32).sqrt()) };
         let mut bytes = vec![0; (RANDOM_STARTS + shape.1) * dtype.bytes()];
@@ -112,7 +112,7 @@ impl Stored {
     }
 }
 
-impl Tensor for Stored {
+impl Tensor for StoredTensor {
     fn dtype(&self) -> Dtype {
         self.dtype
     }

@@ -12,18 +12,18 @@ use std::sync::mpsc::{Receiver, TryRecvError};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::Result;
-use roundhouse_kernels::{BLOCK_TOKENS, Draw, Drawn};
+use roundhouse_kernels::{BLOCK_TOKENS, SampleRequest, SampledToken};
 
-use crate::guide::Maskers;
+use crate::guide::MaskWorkers;
 use crate::models::Model;
-use crate::scheduler::{Plan, Scheduler, Share};
+use crate::scheduler::{ScheduledSequence, Scheduler, SchedulerOutput};
 use crate::sequence::Sequence;
-use crate::{Ending, Load};
+use crate::{EndReason, Load};
 
 pub(crate) struct Worker<M> {
     pub(crate) model: M,
     pub(crate) scheduler: Scheduler<Sequence>,
-    pub(crate) maskers: Maskers,
+    pub(crate) mask_workers: MaskWorkers,
     pub(crate) arrivals: Receiver<Sequence>,
     pub(crate) load: Arc<Mutex<Load>>,
     /// Keys the prefix cache's digests, so that nobody can construct a collision.
@@ -34,7 +34,7 @@ pub(crate) struct Worker<M> {
 #[derive(Default)]
 struct Pending {
     rows: Vec<Row>,
-    drawn: Vec<Option<Drawn>>,
+    sampled: Vec<Option<SampledToken>>,
     on_device: bool,
 }
 
@@ -48,21 +48,21 @@ struct Row {
 impl<M: Model> Worker<M> {
     /// Returns when the engine is dropped, or with an error when the device is lost.
     pub(crate) fn run(mut self) -> Result<()> {
-        let (mut plan, mut pending) = (Plan::default(), Pending::default());
+        let (mut output, mut pending) = (SchedulerOutput::default(), Pending::default());
         while self.take_arrivals() {
             let over: Vec<Sequence> = self.scheduler.remove(Sequence::is_over).collect();
             for slot in &mut self.scheduler.slots {
                 slot.paused = slot.state.reader_is_behind() || slot.is_exhausted();
             }
             let drafting = self.draft();
-            self.scheduler.plan(&mut plan);
+            self.scheduler.schedule(&mut output);
             self.publish_load();
-            for (span, share) in plan.batch.spans.iter_mut().zip(&plan.shares) {
-                span.adapter = self.scheduler.slots[share.slot].state.job().adapter;
+            for (span, scheduled) in output.batch.spans.iter_mut().zip(&output.scheduled) {
+                span.adapter = self.scheduler.slots[scheduled.slot].state.job().adapter;
             }
             over.into_iter().for_each(Sequence::close);
-            if !plan.shares.is_empty() {
-                self.step(&plan, &mut pending)?;
+            if !output.scheduled.is_empty() {
+                self.step(&output, &mut pending)?;
                 if drafting || !pending.on_device {
                     self.deliver(&mut pending)?;
                 }
@@ -86,8 +86,8 @@ impl<M: Model> Worker<M> {
             // An adapter changes the keys and values, so its blocks are its own.
             let owner = format!("{:?} {}", job.adapter, job.cache_salt);
             let root = blake3::keyed_hash(&self.secret, owner.as_bytes()).into();
-            let wanted_from = if job.score_prompt { 0 } else { job.prompt.len() - 1 };
-            self.scheduler.add(job.prompt.clone(), wanted_from, root, sequence);
+            let logits_from = if job.score_prompt { 0 } else { job.prompt.len() - 1 };
+            self.scheduler.add(job.prompt.clone(), logits_from, root, sequence);
         }
     }
 
@@ -104,7 +104,7 @@ impl<M: Model> Worker<M> {
             draft.clear();
             if !slot.paused && slot.backlog() == 1 {
                 let (known, (sequence, tokens)) = (!slot.is_expecting(), slot.parts());
-                let guess = sequence.drafter.draft(tokens, most.min(sequence.room_for_draft()), batch);
+                let guess = sequence.proposer.draft(tokens, most.min(sequence.room_for_draft()), batch);
                 drafting |= !guess.is_empty();
                 draft.extend(guess.iter().filter(|_| known));
             }
@@ -113,84 +113,90 @@ impl<M: Model> Worker<M> {
         drafting
     }
 
-    fn step(&mut self, plan: &Plan, pending: &mut Pending) -> Result<()> {
+    fn step(&mut self, output: &SchedulerOutput, pending: &mut Pending) -> Result<()> {
         if !pending.on_device {
-            self.prepare_draws(plan);
+            self.prepare_sampling(output);
         }
-        let forwarded = catch_unwind(AssertUnwindSafe(|| self.model.forward(&plan.batch)));
+        let forwarded = catch_unwind(AssertUnwindSafe(|| self.model.forward(&output.batch)));
         if pending.on_device {
             // Masks and penalties need the last step's tokens. The device has this step to work on meanwhile.
             self.deliver(pending)?;
-            self.prepare_draws(plan);
+            self.prepare_sampling(output);
         }
-        while let Some((slot, masks)) = self.maskers.next()? {
+        while let Some((slot, masks)) = self.mask_workers.next()? {
             self.scheduler.slots[slot].state.give_back(masks);
         }
 
         let rows = || {
-            plan.shares.iter().flat_map(|share| {
-                (share.wanted.start..share.wanted.end + share.drafted).map(move |position| (share, position))
+            output.scheduled.iter().flat_map(|scheduled| {
+                (scheduled.logits_positions.start..scheduled.logits_positions.end + scheduled.drafted)
+                    .map(move |position| (scheduled, position))
             })
         };
         let sample = || {
-            let draw = |(share, position): (&Share, _)| self.scheduler.slots[share.slot].state.draw(position);
-            let draws: Vec<Draw> = rows().map(draw).collect();
-            if self.model.start_sample(&draws) {
+            let sample_request = |(scheduled, position): (&ScheduledSequence, _)| {
+                self.scheduler.slots[scheduled.slot].state.sample_request(position)
+            };
+            let sample_requests: Vec<SampleRequest> = rows().map(sample_request).collect();
+            if self.model.start_sample(&sample_requests) {
                 return Ok(true);
             }
-            pending.drawn.resize(draws.len(), None);
-            self.model.sample(&draws, &mut pending.drawn).map(|()| false)
+            pending.sampled.resize(sample_requests.len(), None);
+            self.model.sample(&sample_requests, &mut pending.sampled).map(|()| false)
         };
         let Ok(started) = forwarded.and_then(|()| catch_unwind(AssertUnwindSafe(sample))) else {
             // Nothing is committed, so no half-written block can enter the cache.
-            for share in &plan.shares {
-                self.scheduler.slots[share.slot].state.end(Ending::Failed("a step of the engine failed"));
+            for scheduled in &output.scheduled {
+                self.scheduler.slots[scheduled.slot]
+                    .state
+                    .end(EndReason::Failed("a step of the engine failed"));
             }
             return Ok(());
         };
         pending.on_device = started?;
-        self.scheduler.commit(plan);
-        for (draw, (share, position)) in rows().enumerate() {
-            let slot = &mut self.scheduler.slots[share.slot];
-            let guess = position.checked_sub(share.wanted.end).map(|index| slot.draft[index]);
+        self.scheduler.commit(output);
+        for (sample_request, (scheduled, position)) in rows().enumerate() {
+            let slot = &mut self.scheduler.slots[scheduled.slot];
+            let guess = position.checked_sub(scheduled.logits_positions.end).map(|index| slot.draft[index]);
             pending.rows.push(Row { sequence: slot.id, position, guess });
             if guess.is_none() && slot.state.goes_on_after(position) {
-                slot.expect(draw);
+                slot.expect(sample_request);
             }
         }
         Ok(())
     }
 
-    fn prepare_draws(&mut self, plan: &Plan) {
-        for share in &plan.shares {
-            let slot = &mut self.scheduler.slots[share.slot];
+    fn prepare_sampling(&mut self, output: &SchedulerOutput) {
+        for scheduled in &output.scheduled {
+            let slot = &mut self.scheduler.slots[scheduled.slot];
             if !slot.state.is_over()
-                && share.wanted.contains(&slot.state.next_position())
-                && let Some(masks) = slot.state.prepare(&slot.draft[..share.drafted])
+                && scheduled.logits_positions.contains(&slot.state.next_position())
+                && let Some(masks) = slot.state.prepare(&slot.draft[..scheduled.drafted])
             {
-                self.maskers.start(share.slot, masks);
+                self.mask_workers.start(scheduled.slot, masks);
             }
         }
     }
 
     fn deliver(&mut self, pending: &mut Pending) -> Result<()> {
         if std::mem::take(&mut pending.on_device) {
-            pending.drawn.resize(pending.rows.len(), None);
-            self.model.finish_sample(&mut pending.drawn)?;
+            pending.sampled.resize(pending.rows.len(), None);
+            self.model.finish_sample(&mut pending.sampled)?;
         }
-        for (Row { sequence, position, guess }, drawn) in pending.rows.drain(..).zip(pending.drawn.drain(..))
+        for (Row { sequence, position, guess }, sampled) in
+            pending.rows.drain(..).zip(pending.sampled.drain(..))
         {
             let Some(index) = self.scheduler.find(sequence) else { continue };
             if guess.is_some_and(|guess| !self.scheduler.confirm(index, position, guess)) {
                 continue;
             }
             let slot = &mut self.scheduler.slots[index];
-            let awaited = slot.is_expecting() && position + 1 >= slot.state.job().prompt.len();
-            if awaited || slot.state.goes_on_after(position) {
+            let pending_sample = slot.is_expecting() && position + 1 >= slot.state.job().prompt.len();
+            if pending_sample || slot.state.goes_on_after(position) {
                 // After a draw that failed, the device has gone on from token zero.
-                slot.push(drawn.as_ref().map_or(0, |drawn| drawn.token));
+                slot.push(sampled.as_ref().map_or(0, |sampled| sampled.token));
             }
-            slot.state.accept(position, drawn, slot.cached());
+            slot.state.accept(position, sampled, slot.num_cached_tokens());
         }
         Ok(())
     }

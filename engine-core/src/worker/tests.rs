@@ -4,42 +4,44 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use roundhouse_kernels::{Batch, Cpu, Dtype, Sampler};
 
 use super::*;
+use crate::config::shapes;
 use crate::models::{Layout, Llama};
-use crate::scheduler::Capacity;
+use crate::scheduler::SchedulerConfig;
 use crate::weights::Weights;
-use crate::{Engine, Guide, Job, Limits, Options, Output, Standing, shapes};
+use crate::{Engine, GrammarState, Guide, Job, Limits, Options, Output};
 
 /// The CPU, posing as a device that works on its own: it holds its draws back until they are asked for.
 struct Ahead {
     model: Llama<Cpu>,
-    started: VecDeque<Vec<Option<Drawn>>>,
+    started: VecDeque<Vec<Option<SampledToken>>>,
     carried: Arc<AtomicUsize>,
 }
 
 impl Model for Ahead {
     fn forward(&mut self, batch: &Batch) {
         let mut tokens = batch.tokens.clone();
-        for (row, draw) in &batch.carried {
-            tokens[*row] = self.started.back().unwrap()[*draw].as_ref().unwrap().token;
+        for (row, sample_request) in &batch.carried {
+            tokens[*row] = self.started.back().unwrap()[*sample_request].as_ref().unwrap().token;
         }
         self.carried.fetch_add(batch.carried.len(), Ordering::Relaxed);
-        let (spans, blocks, wanted) = (batch.spans.clone(), batch.blocks.clone(), batch.wanted.clone());
-        self.model.forward(&Batch { tokens, spans, blocks, wanted, carried: Vec::new() });
+        let (spans, blocks, logits_indices) =
+            (batch.spans.clone(), batch.blocks.clone(), batch.logits_indices.clone());
+        self.model.forward(&Batch { tokens, spans, blocks, logits_indices, carried: Vec::new() });
     }
 
-    fn sample(&mut self, _: &[Draw], _: &mut [Option<Drawn>]) -> Result<()> {
+    fn sample(&mut self, _: &[SampleRequest], _: &mut [Option<SampledToken>]) -> Result<()> {
         unreachable!()
     }
 
-    fn start_sample(&mut self, draws: &[Draw]) -> bool {
-        let mut drawn = vec![None; draws.len()];
-        self.model.sample(draws, &mut drawn).unwrap();
-        self.started.push_back(drawn);
+    fn start_sample(&mut self, sample_requests: &[SampleRequest]) -> bool {
+        let mut sampled = vec![None; sample_requests.len()];
+        self.model.sample(sample_requests, &mut sampled).unwrap();
+        self.started.push_back(sampled);
         assert!(self.started.len() <= 2);
         true
     }
 
-    fn finish_sample(&mut self, out: &mut [Option<Drawn>]) -> Result<()> {
+    fn finish_sample(&mut self, out: &mut [Option<SampledToken>]) -> Result<()> {
         out.clone_from_slice(&self.started.pop_front().unwrap());
         Ok(())
     }
@@ -48,7 +50,7 @@ impl Model for Ahead {
 fn start<M: Model>(draft: usize, wrap: impl FnOnce(Llama<Cpu>) -> M) -> Engine {
     let (config, capacity) = (
         shapes::config(shapes::TINY).unwrap(),
-        Capacity { blocks: 12, step_tokens: 24, sequences: 6, draft },
+        SchedulerConfig { blocks: 12, step_tokens: 24, sequences: 6, draft },
     );
     let cpu = Options { threads: 1.try_into().ok(), ..Options::default() }.cpu().unwrap();
     let layout =
@@ -77,28 +79,28 @@ impl Chain {
         (200..300).contains(&token) && !(token + self.last).is_multiple_of(3)
     }
 
-    fn standing(&self) -> Standing {
+    fn state(&self) -> GrammarState {
         match self.length {
-            0 => Standing::Complete,
-            1..4 => Standing::MayEnd,
-            _ => Standing::Open,
+            0 => GrammarState::Complete,
+            1..4 => GrammarState::MayEnd,
+            _ => GrammarState::Open,
         }
     }
 }
 
 impl Guide for Chain {
-    fn allow(&mut self, mask: &mut [u32]) -> Standing {
+    fn allow(&mut self, mask: &mut [u32]) -> GrammarState {
         mask.fill(0);
         (0..300)
             .filter(|token| self.allows(*token))
             .for_each(|token| mask[token as usize / 32] |= 1 << (token % 32));
-        self.standing()
+        self.state()
     }
 
-    fn advance(&mut self, token: u32) -> Standing {
+    fn advance(&mut self, token: u32) -> GrammarState {
         assert!(self.allows(token));
         (self.last, self.length) = (token, self.length - 1);
-        self.standing()
+        self.state()
     }
 
     fn fork(&self) -> Box<dyn Guide> {
@@ -120,7 +122,7 @@ fn outputs(engine: &Engine, jobs: &[Job], together: usize) -> Vec<Vec<Output>> {
                 other => other,
             });
         }
-        assert!(matches!(all.last(), Some(Output::Ended(Ending::Stop | Ending::Length))), "{all:?}");
+        assert!(matches!(all.last(), Some(Output::Ended(EndReason::Stop | EndReason::Length))), "{all:?}");
         all
     };
     jobs.chunks(together).flat_map(|jobs| jobs.iter().map(submit).collect::<Vec<_>>()).map(read).collect()

@@ -1,6 +1,6 @@
 use std::num::NonZeroUsize;
 
-use roundhouse_engine::{Ending, Engine, Job, Load, Options, Refusal, Sampler};
+use roundhouse_engine::{EndReason, Engine, Job, Load, Options, Sampler, SubmitError};
 
 use crate::tiny::{HIDDEN, Tiny, VOCABULARY};
 use crate::{Reply, engine, job, read, run, start};
@@ -31,7 +31,7 @@ async fn assert_same_as_alone(engine: &Engine, jobs: &[Job]) {
     let alone = with(Options { threads: NonZeroUsize::new(1), ..Options::default() });
     for (job, running) in jobs.iter().zip(running) {
         let reply = running.await.unwrap();
-        assert_eq!((reply.tokens.len(), reply.ending), (job.max_tokens, Ending::Length));
+        assert_eq!((reply.tokens.len(), reply.ending), (job.max_tokens, EndReason::Length));
         assert_eq!(Reply { cached: 0, ..reply }, run(&alone, job).await);
     }
 }
@@ -90,7 +90,7 @@ async fn different_salts_share_no_cached_tokens() {
 #[tokio::test]
 async fn a_prompt_beyond_the_pool_is_refused_and_the_next_is_served() {
     let engine = with(Options { kv_cache_tokens: NonZeroUsize::new(512), ..Options::default() });
-    assert_eq!(engine.submit(job(1, 900, 1)).err(), Some(Refusal::TooLong));
+    assert_eq!(engine.submit(job(1, 900, 1)).err(), Some(SubmitError::TooLong));
     assert_eq!(run(&engine, &job(2, 500, 9999)).await.tokens.len(), 12);
 }
 
@@ -99,13 +99,13 @@ async fn a_prompt_beyond_the_pool_is_refused_and_the_next_is_served() {
 async fn a_bad_job_is_refused_while_the_batch_goes_on() {
     let (engine, beyond) = (engine(), VOCABULARY as u32);
     let good = engine.submit(job(1, 5, 100)).unwrap();
-    assert_eq!(engine.submit(job(1, 0, 1)).err(), Some(Refusal::EmptyPrompt));
+    assert_eq!(engine.submit(job(1, 0, 1)).err(), Some(SubmitError::EmptyPrompt));
     for bad in [
         Job { prompt: vec![1, beyond], ..job(1, 1, 1) },
         Job { stop_tokens: vec![beyond], ..job(1, 1, 1) },
         Job { sampler: Sampler { logit_bias: vec![(beyond, 1.0)], ..Sampler::GREEDY }, ..job(1, 1, 1) },
     ] {
-        assert_eq!(engine.submit(bad).err(), Some(Refusal::UnknownToken(beyond)));
+        assert_eq!(engine.submit(bad).err(), Some(SubmitError::UnknownToken(beyond)));
     }
     assert_eq!(read(good).await.tokens.len(), 100);
 }
@@ -119,7 +119,7 @@ async fn nan_logits_fail_one_job_and_leave_no_trace() {
     let bad = Job { prompt: [vec![1; 32], vec![7, 1]].concat(), ..good.clone() };
     let poisoned = start(&model, Options::default()).unwrap();
     let [bad, beside] = [bad, good.clone()].map(|job| poisoned.submit(job).unwrap());
-    assert!(matches!(read(bad).await.ending, Ending::Failed(_)));
+    assert!(matches!(read(bad).await.ending, EndReason::Failed(_)));
     assert_eq!(read(beside).await.tokens, run(&engine(), &good).await.tokens);
 }
 
@@ -129,7 +129,7 @@ async fn dropping_the_outputs_frees_the_place_and_the_blocks() {
     let engine =
         with(Options { max_running: NonZeroUsize::new(1), max_queued: Some(1), ..Options::default() });
     let [mut running, queued] = [1, 2].map(|seed| engine.submit(job(seed, 50, 4000)).unwrap());
-    assert_eq!(engine.submit(job(3, 1, 1)).err(), Some(Refusal::QueueFull));
+    assert_eq!(engine.submit(job(3, 1, 1)).err(), Some(SubmitError::QueueFull));
     running.next().await;
     wait_for(&engine, |load| load.running + load.waiting == 2 && load.kv_tokens > 0);
     drop((queued, running));

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use roundhouse_engine::{Encoder, Options, Placement, Refusal, Text};
+use roundhouse_engine::{Encoder, EncoderInput, Options, Placement, SubmitError};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -45,8 +45,8 @@ fn modules(kinds: &[&str], pooling: Value) -> [(&'static str, Value); 2] {
     [("modules.json", kinds.iter().map(module).collect()), ("1_Pooling/config.json", pooling)]
 }
 
-fn text() -> Text {
-    Text { ids: [5, 9, 1, 200].into_iter().chain(30..45).collect(), second_part: 7 }
+fn text() -> EncoderInput {
+    EncoderInput { ids: [5, 9, 1, 200].into_iter().chain(30..45).collect(), second_part: 7 }
 }
 
 fn assert_close(got: &[f32], expected: &[f32]) {
@@ -65,7 +65,7 @@ async fn each_family_matches_transformers_with_the_same_bits_in_any_batch() {
         assert_eq!(encoder.limits().scores, expected.len() == 1);
         let alone = encoder.encode(vec![text()]).await.unwrap();
         assert_close(&alone[0], &expected);
-        let other = |len: usize| Text { ids: vec![7; len], second_part: 1 };
+        let other = |len: usize| EncoderInput { ids: vec![7; len], second_part: 1 };
         let many = (1..=encoder.limits().context).flat_map(|len| [other(len), text()]);
         let vectors = encoder.encode(many.collect()).await.unwrap();
         assert!(vectors.chunks(2).all(|pair| pair[0] != alone[0] && pair[1] == alone[0]));
@@ -93,11 +93,11 @@ async fn older_files_give_the_same_pooling_and_their_own_limit() {
     assert_eq!(bare.encode(vec![text()]).await.unwrap(), [&pooled[12..]]);
 
     for (ids, refusal) in [
-        (vec![], Refusal::EmptyPrompt),
-        (vec![270], Refusal::UnknownToken(270)),
-        (vec![1; 20], Refusal::TooLong),
+        (vec![], SubmitError::EmptyPrompt),
+        (vec![270], SubmitError::UnknownToken(270)),
+        (vec![1; 20], SubmitError::TooLong),
     ] {
-        assert_eq!(encoder.encode(vec![text(), Text { ids, second_part: 0 }]).await, Err(refusal));
+        assert_eq!(encoder.encode(vec![text(), EncoderInput { ids, second_part: 0 }]).await, Err(refusal));
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::num::NonZeroUsize;
 
-use roundhouse_engine::{Engine, Job, Options, Quantize, Refusal};
+use roundhouse_engine::{Engine, Job, Options, Quantize, SubmitError};
 use serde_json::json;
 
 use crate::families::{assert_agrees, assert_independent, exact, scores};
@@ -49,7 +49,7 @@ async fn each_adapter_agrees_with_peft_and_leaves_the_base_as_it_is() {
         assert!(differences(&expected(name), &expected(base))[0] > 0.1);
         assert_eq!(
             engine.submit(Job { adapter: Some(1), ..job(1, 1, 1) }).err(),
-            Some(Refusal::UnknownAdapter)
+            Some(SubmitError::UnknownAdapter)
         );
     }
 }

@@ -13,7 +13,7 @@ mod reference;
 mod sampling;
 mod tiny;
 
-use roundhouse_engine::{Drawn, Ending, Engine, Job, Options, Output, Outputs, Sampler};
+use roundhouse_engine::{EndReason, Engine, Job, Options, Output, Outputs, SampledToken, Sampler};
 use tiny::{Tiny, VOCABULARY};
 
 fn start(model: &Tiny, options: Options) -> anyhow::Result<Engine> {
@@ -53,9 +53,9 @@ fn job(seed: u64, prompt_len: usize, max_tokens: usize) -> Job {
 #[derive(Debug, PartialEq)]
 struct Reply {
     cached: usize,
-    scores: Vec<Drawn>,
-    tokens: Vec<Drawn>,
-    ending: Ending,
+    scores: Vec<SampledToken>,
+    tokens: Vec<SampledToken>,
+    ending: EndReason,
 }
 
 impl Reply {

@@ -1,6 +1,6 @@
 use std::collections::HashSet;
 
-use roundhouse_engine::{Ending, Job, Sampler};
+use roundhouse_engine::{EndReason, Job, Sampler};
 
 use crate::{engine, job, run};
 
@@ -16,7 +16,7 @@ async fn a_stop_token_ends_the_job_but_not_before_min_tokens() {
         .await;
         assert_eq!(
             (reply.ids().iter().position(|id| *id == 9), reply.ending),
-            (Some(min_tokens), Ending::Stop)
+            (Some(min_tokens), EndReason::Stop)
         );
         assert_eq!(reply.tokens.len(), min_tokens + 1);
     }
@@ -58,6 +58,6 @@ async fn a_cached_prompt_is_still_scored_whole() {
     let (engine, scored) = (engine(), Job { score_prompt: true, ..job(1, 200, 0) });
     let cold = run(&engine, &scored).await;
     assert_eq!(cold.scores.iter().map(|drawn| drawn.token).collect::<Vec<_>>(), scored.prompt[1..]);
-    assert_eq!((cold.tokens.len(), cold.ending), (0, Ending::Length));
+    assert_eq!((cold.tokens.len(), cold.ending), (0, EndReason::Length));
     assert_eq!(run(&engine, &scored).await, cold);
 }

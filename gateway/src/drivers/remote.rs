@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
-use roundhouse_remote::{Access, Dialect, Endpoint, RENAMABLE, Remote, Settings, Url};
+use roundhouse_remote::{Dialect, RENAMABLE, Remote, Settings, Upstream, UpstreamOptions, Url};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
@@ -81,15 +81,15 @@ impl RemoteSettings {
     }
 
     /// Relative paths start from `base`.
-    pub fn endpoint(&self, base: &Path) -> Result<Arc<Endpoint>> {
-        let access = Access {
+    pub fn endpoint(&self, base: &Path) -> Result<Arc<Upstream>> {
+        let access = UpstreamOptions {
             key: self.api_key.clone().map(|key| key.0),
             headers: self.headers.iter().map(|(name, value)| (name.clone(), value.0.clone())).collect(),
             ca_file: self.ca_file.as_ref().map(|file| base.join(&file.0)),
             prefix: self.api_prefix.clone().map(|prefix| prefix.0),
             connect_timeout: seconds(self.connect_timeout_seconds, 5),
         };
-        Endpoint::new(self.url.clone(), access)
+        Upstream::new(self.url.clone(), access)
     }
 
     pub(super) fn open(self, dialect: &'static Dialect, base: &Path) -> Result<(PoolSettings, Opener)> {

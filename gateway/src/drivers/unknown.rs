@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use roundhouse_api::{ErrorKind, Level};
-use roundhouse_remote::{Card, Dialect, recognise};
+use roundhouse_remote::{Dialect, ModelCard, recognise};
 use toml::Spanned;
 
 use super::remote::RemoteSettings;
@@ -80,7 +80,7 @@ impl UnknownEngine {
         }
     }
 
-    fn config(&self, dialect: &'static Dialect, mut cards: Vec<Card>) -> Result<Config> {
+    fn config(&self, dialect: &'static Dialect, mut cards: Vec<ModelCard>) -> Result<Config> {
         let all = Vec::from_iter(cards.iter().map(|card| card.name.clone())).join(", ");
         if let Some(Text(wanted)) = &self.settings.model {
             cards.retain(|card| card.is_called(wanted));

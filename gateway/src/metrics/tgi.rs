@@ -11,7 +11,7 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
-use roundhouse_api::{Ask, Delays, Error, ErrorKind, Event, Reply, Request, Usage};
+use roundhouse_api::{Delays, Error, ErrorKind, Event, Reply, Request, RequestKind, Usage};
 use roundhouse_policies::{Flow, Permit, Policy};
 
 const FAILURES: [&str; 3] = ["validation", "overloaded", "generation"];
@@ -105,7 +105,7 @@ impl Policy for TgiMetrics {
     type Permit = Watch;
 
     async fn admit(&self, request: &mut Request) -> Result<Option<Watch>, Error> {
-        if request.ask != Ask::Generate {
+        if request.kind != RequestKind::Generate {
             return Ok(None);
         }
         self.series.requests.inc();

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
-use roundhouse_api::{Backend, Error, ErrorKind, Load, Offer};
+use roundhouse_api::{Backend, Capabilities, Error, ErrorKind, Load};
 use tokio::sync::Notify;
 
 use super::affinity::Index;
@@ -31,7 +31,7 @@ pub struct Member {
 #[derive(Default)]
 struct State {
     /// The last that it made, which stands while it does not answer.
-    offer: Option<Arc<Offer>>,
+    capabilities: Option<Arc<Capabilities>>,
     load: Option<Load>,
     /// Its sequences that did not come from this gateway.
     foreign: usize,
@@ -64,11 +64,11 @@ impl Member {
             Ok(status) => {
                 let theirs = status.load.map_or(0, |load| load.running + load.waiting);
                 (state.load, state.foreign) = (status.load, theirs.saturating_sub(seated.max(self.seated())));
-                let before = state.offer.replace(status.offer.clone());
+                let before = state.capabilities.replace(status.capabilities.clone());
                 if before.is_none() && earlier.is_some() {
                     tracing::info!(backend, address, "the engine has come up");
                 }
-                before.as_ref() != Some(&status.offer)
+                before.as_ref() != Some(&status.capabilities)
             }
             Err(error) => {
                 state.load = None;
@@ -79,7 +79,7 @@ impl Member {
             }
         };
         // One that has never answered is only late, and serves as soon as it does.
-        let is_known = state.offer.is_some();
+        let is_known = state.capabilities.is_some();
         drop(state);
         if is_known {
             self.note(if answer.is_ok() { Sign::Answered } else { Sign::MissedProbe });
@@ -116,20 +116,20 @@ impl Member {
     }
 
     /// Or why it has never made one.
-    pub fn offer(&self) -> Result<Arc<Offer>, Error> {
+    pub fn capabilities(&self) -> Result<Arc<Capabilities>, Error> {
         let state = lock(&self.state);
         let unasked = || Error::new(ErrorKind::Unavailable, "the engine has not answered yet");
-        state.offer.clone().ok_or_else(|| state.failure.clone().unwrap_or_else(unasked))
+        state.capabilities.clone().ok_or_else(|| state.failure.clone().unwrap_or_else(unasked))
     }
 
     pub fn is_in_rotation(&self) -> bool {
         let state = lock(&self.state);
-        state.offer.is_some() && state.health.is_in()
+        state.capabilities.is_some() && state.health.is_in()
     }
 
     pub fn answers(&self) -> bool {
         let state = lock(&self.state);
-        state.offer.is_some() && state.failure.is_none()
+        state.capabilities.is_some() && state.failure.is_none()
     }
 
     /// As its last probe had it.
@@ -159,7 +159,7 @@ impl Member {
     }
 
     pub fn capacity(&self) -> Option<usize> {
-        self.max_concurrent.or_else(|| lock(&self.state).offer.as_ref()?.slots)
+        self.max_concurrent.or_else(|| lock(&self.state).capabilities.as_ref()?.slots)
     }
 
     pub(super) fn free_seats(&self) -> usize {

@@ -23,7 +23,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use anyhow::{Context, Result};
 use futures::future::join_all;
-use roundhouse_api::{Ask, Error, ErrorKind, Reply, Request};
+use roundhouse_api::{Error, ErrorKind, Reply, Request, RequestKind};
 use roundhouse_policies::Tenant;
 use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
@@ -170,7 +170,7 @@ impl Router {
     pub async fn serve(self: Arc<Self>, request: Request, whereabouts: Whereabouts) -> Result<Reply, Error> {
         let unrouted = || Error::new(ErrorKind::Internal, "the model has no backend");
         let route = self.routes.get(&request.model).ok_or_else(unrouted)?.clone();
-        if let Ask::Tokenize { .. } = request.ask {
+        if let RequestKind::Tokenize { .. } = request.kind {
             return route.tokenize(request).await;
         }
         let mut journey = Journey::new(self.clone(), route.clone(), Arc::new(request), false);

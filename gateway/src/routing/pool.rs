@@ -136,7 +136,7 @@ impl Pool {
     fn watch(&self, member: &Arc<Member>) {
         let every = self.settings.probe_every;
         let wait = move |member: &Member| {
-            if member.offer().is_ok() { every } else { every.min(Duration::from_secs(1)) }
+            if member.capabilities().is_ok() { every } else { every.min(Duration::from_secs(1)) }
         };
         let (mut next, member) = (wait(member), Arc::downgrade(member));
         tokio::spawn(async move {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use futures::{StreamExt, TryStreamExt};
-use roundhouse_api::{Ask, Error, ErrorKind, Event, FinishReason, Reply, Request, Usage};
+use roundhouse_api::{Error, ErrorKind, Event, FinishReason, Reply, Request, RequestKind, Usage};
 use tokio::sync::{Semaphore, oneshot};
 
 use super::journey::Journey;
@@ -64,7 +64,7 @@ pub(super) struct Mirror(oneshot::Sender<Summary>);
 impl Mirror {
     /// `live` has just been accepted.
     pub(super) fn start(router: &Arc<Router>, route: &Arc<Route>, live: &Journey) -> Option<Self> {
-        let is_traffic = live.request.ask == Ask::Generate && live.request.pinned_backend.is_none();
+        let is_traffic = live.request.kind == RequestKind::Generate && live.request.pinned_backend.is_none();
         let (target, _) = route
             .shadow
             .as_ref()

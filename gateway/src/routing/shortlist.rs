@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use roundhouse_adapt::{Draft, Model, Plan};
-use roundhouse_api::{Error, ErrorKind, Offer, Request};
+use roundhouse_adapt::{Model, PreparedRequest, ResponseState};
+use roundhouse_api::{Capabilities, Error, ErrorKind, Request};
 
 use super::Member;
 use super::route::Target;
@@ -12,15 +12,15 @@ use super::route::Target;
 pub(super) struct Listed {
     pub(super) target: Target,
     pub(super) member: Arc<Member>,
-    pub(super) offer: Arc<Offer>,
+    pub(super) capabilities: Arc<Capabilities>,
     pub(super) draft: usize,
-    pub(super) plan: Arc<Plan>,
+    pub(super) plan: Arc<PreparedRequest>,
 }
 
 impl Listed {
     /// Whether an engine runs the same weights as this one.
-    fn is_same_model(&self, target: &Target, offer: &Offer) -> bool {
-        let is_namesake = !offer.model.is_empty() && offer.model == self.offer.model;
+    fn is_same_model(&self, target: &Target, capabilities: &Capabilities) -> bool {
+        let is_namesake = !capabilities.model.is_empty() && capabilities.model == self.capabilities.model;
         let is_known =
             (target.is_the_model && self.target.is_the_model) || Arc::ptr_eq(&target.pool, &self.target.pool);
         Arc::ptr_eq(&target.model, &self.target.model) && (is_known || is_namesake)
@@ -42,7 +42,7 @@ pub(super) struct Shortlist {
     /// In order of preference. Those of one tier share the load.
     tiers: Vec<Vec<Target>>,
     /// One for each tokenizer that has been needed, since a fallback may be another model.
-    pub(super) drafts: Vec<(Arc<Model>, Draft)>,
+    pub(super) drafts: Vec<(Arc<Model>, ResponseState)>,
     /// Engines by id, and whether each may be asked again.
     tried: Vec<(u64, bool)>,
     /// The context of an engine that found the prompt too long.
@@ -99,16 +99,18 @@ impl Shortlist {
             Arc::default()
         });
         // An engine that is still starting says nothing of a pool that has others.
-        if members.iter().all(|member| member.offer().is_err()) {
+        if members.iter().all(|member| member.capabilities().is_err()) {
             members
                 .iter()
                 .take(1)
-                .filter_map(|member| member.offer().err())
+                .filter_map(|member| member.capabilities().err())
                 .for_each(|error| self.note(error));
         }
-        let mut last: Option<(Arc<Offer>, Arc<Plan>)> = None;
+        let mut last: Option<(Arc<Capabilities>, Arc<PreparedRequest>)> = None;
         for member in members.iter() {
-            let Some(offer) = member.offer().ok().filter(|offer| target.model.is_loaded(offer)) else {
+            let Some(capabilities) =
+                member.capabilities().ok().filter(|capabilities| target.model.is_loaded(capabilities))
+            else {
                 continue;
             };
             let is_due = match self.tried.iter().rfind(|(id, _)| *id == member.id) {
@@ -116,15 +118,15 @@ impl Shortlist {
                 None => round == if member.is_in_rotation() { Round::Fresh } else { Round::Ejected },
             };
             if !is_due
-                || offer.context.is_some_and(|context| context <= self.too_small)
-                || begun.is_some_and(|begun| !begun.is_same_model(target, &offer))
+                || capabilities.context.is_some_and(|context| context <= self.too_small)
+                || begun.is_some_and(|begun| !begun.is_same_model(target, &capabilities))
             {
                 continue;
             }
             let draft = self.draft(&target.model).await?;
-            let plan = match last.take().filter(|(earlier, _)| *earlier == offer) {
+            let plan = match last.take().filter(|(earlier, _)| *earlier == capabilities) {
                 Some((_, plan)) => plan,
-                None => match self.drafts[draft].1.plan(&*member.backend, &offer) {
+                None => match self.drafts[draft].1.prepare(&*member.backend, &capabilities) {
                     Ok(plan) => Arc::new(plan),
                     Err(error) if error.kind.is_backend_specific() || target.is_canary => {
                         self.note(error);
@@ -133,8 +135,8 @@ impl Shortlist {
                     Err(error) => return Err(error),
                 },
             };
-            last = Some((offer.clone(), plan.clone()));
-            listed.push(Listed { target: target.clone(), member: member.clone(), offer, draft, plan });
+            last = Some((capabilities.clone(), plan.clone()));
+            listed.push(Listed { target: target.clone(), member: member.clone(), capabilities, draft, plan });
         }
         Ok(())
     }
@@ -145,11 +147,12 @@ impl Shortlist {
         }
         let targets = self.tiers.iter().flatten().filter(|target| Arc::ptr_eq(&target.model, model));
         let members = targets.flat_map(|target| target.pool.members().unwrap_or_default().to_vec());
-        let mut offers = Vec::from_iter(members.filter_map(|member| member.offer().ok()));
+        let mut offers = Vec::from_iter(members.filter_map(|member| member.capabilities().ok()));
         offers.dedup();
         // A draft is large, and an open stream seldom needs a second.
         self.drafts.reserve_exact(1);
-        self.drafts.push((model.clone(), Draft::new(model.clone(), self.request.clone(), &offers).await?));
+        self.drafts
+            .push((model.clone(), ResponseState::new(model.clone(), self.request.clone(), &offers).await?));
         Ok(self.drafts.len() - 1)
     }
 
@@ -161,7 +164,7 @@ impl Shortlist {
             return;
         }
         if error.kind == ErrorKind::ContextLength {
-            self.too_small = self.too_small.max(listed.offer.context.unwrap_or(0));
+            self.too_small = self.too_small.max(listed.capabilities.context.unwrap_or(0));
             let alike = listed.target.pool.members().unwrap_or_default();
             self.tried.extend(alike.iter().map(|member| (member.id, false)));
         }

@@ -5,7 +5,7 @@ use futures::stream::BoxStream;
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue, StatusCode};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
-use roundhouse_api::Standing;
+use roundhouse_api::RateLimitStatus;
 use serde::Serialize;
 
 pub struct Response {
@@ -44,10 +44,10 @@ impl Response {
     }
 
     /// OpenAI's headers for rates, whichever API replies.
-    pub(super) fn with_standing(mut self, standing: Standing) -> Self {
+    pub(super) fn with_rate_limit_status(mut self, rate_limit_status: RateLimitStatus) -> Self {
         for (headroom, [limit, remaining, reset]) in [
             (
-                standing.requests,
+                rate_limit_status.requests,
                 [
                     "x-ratelimit-limit-requests",
                     "x-ratelimit-remaining-requests",
@@ -55,7 +55,7 @@ impl Response {
                 ],
             ),
             (
-                standing.tokens,
+                rate_limit_status.tokens,
                 ["x-ratelimit-limit-tokens", "x-ratelimit-remaining-tokens", "x-ratelimit-reset-tokens"],
             ),
         ] {
@@ -64,7 +64,7 @@ impl Response {
             self.headers.insert(remaining, headroom.remaining.into());
             self = self.with(reset, span(headroom.reset));
         }
-        match standing.spent_budget {
+        match rate_limit_status.spent_budget {
             Some(setting) => self.with("x-roundhouse-budget-spent", setting),
             None => self,
         }

@@ -136,9 +136,11 @@ impl App {
             Route::Admin(route) => Box::pin(route.respond(self, call)).await,
             Route::Post(caller, post, trace) => {
                 let origin = Request { id: call.id.to_owned(), caller, trace, ..Request::default() };
-                let standing = origin.standing.clone();
+                let rate_limit_status = origin.rate_limit_status.clone();
                 let response = post.answer(gateway?, settings, origin, call.body).await;
-                Ok(response.with_standing(standing.lock().map(|standing| *standing).unwrap_or_default()))
+                Ok(response.with_rate_limit_status(
+                    rate_limit_status.lock().map(|rate_limit_status| *rate_limit_status).unwrap_or_default(),
+                ))
             }
         }
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::Result;
-use roundhouse_api::{Ask, Error, Event, FinishReason, Prompt, Reply, Request, Trace, Usage};
+use roundhouse_api::{Error, Event, FinishReason, Prompt, Reply, Request, RequestKind, Trace, Usage};
 use roundhouse_policies::{Flow, Permit, Policy};
 use serde_json::{Value, json};
 
@@ -37,15 +37,15 @@ impl Policy for Traces {
     async fn admit(&self, request: &mut Request) -> Result<Option<Box<Span>>, Error> {
         let Some((exporter, share)) = &self.0 else { return Ok(None) };
         let parent = request.trace.clone();
-        let operation = match (&request.ask, request.prompts.first()) {
+        let operation = match (&request.kind, request.prompts.first()) {
             _ if !parent.as_ref().map_or(fastrand::f64() < *share, |parent| parent.is_sampled) => {
                 return Ok(None);
             }
-            (Ask::Generate, Some(Prompt::Chat(_))) => "chat",
-            (Ask::Generate, _) => "text_completion",
-            (Ask::Embed, _) => "embeddings",
-            (Ask::Rerank(_), _) => "rerank",
-            (Ask::Tokenize { .. }, _) => return Ok(None),
+            (RequestKind::Generate, Some(Prompt::Chat(_))) => "chat",
+            (RequestKind::Generate, _) => "text_completion",
+            (RequestKind::Embed, _) => "embeddings",
+            (RequestKind::Rerank(_), _) => "rerank",
+            (RequestKind::Tokenize { .. }, _) => return Ok(None),
         };
         let root = || Trace { id: fastrand::u128(1..), span: 0, is_sampled: true, state: None };
         let own = Trace { span: fastrand::u64(1..), ..parent.as_deref().cloned().unwrap_or_else(root) };

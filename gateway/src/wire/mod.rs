@@ -18,7 +18,7 @@ mod vectors;
 
 use std::time::Instant;
 
-use roundhouse_api::{Ask, Caller, Error, Request};
+use roundhouse_api::{Caller, Error, Request, RequestKind};
 
 pub use self::errors::{Family, error_code};
 use self::fields::Fields;
@@ -121,12 +121,13 @@ impl Post {
             reading.unknown.clear();
             gateway.shared.tgi.count_invalid();
         })?;
-        let Request { id, caller, standing, trace, pinned_backend, .. } = origin;
-        let mut request = Request { id, caller, standing, trace, pinned_backend, ..request };
+        let Request { id, caller, rate_limit_status, trace, pinned_backend, .. } = origin;
+        let mut request = Request { id, caller, rate_limit_status, trace, pinned_backend, ..request };
         let route = gateway.route(&mut request)?;
         reading.apply(&route, &mut request)?;
 
-        let choices = if request.ask == Ask::Generate { request.prompts.len() * request.n } else { 0 };
+        let choices =
+            if request.kind == RequestKind::Generate { request.prompts.len() * request.n } else { 0 };
         let mut head =
             Head::new(request.id.clone(), request.model.clone(), unix_time(), began, route, choices);
         let encoder = match encoder {

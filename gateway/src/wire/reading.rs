@@ -90,16 +90,18 @@ impl<'a> Reading<'a> {
         }
 
         let ([prompt], false) = (&mut request.prompts[..], self.wishes.is_empty()) else { return Ok(()) };
-        let (facts, Prompt::Chat(chat)) = (route.facts_for(prompt), prompt) else { return Ok(()) };
+        let (model_info, Prompt::Chat(chat)) = (route.model_info_for(prompt), prompt) else { return Ok(()) };
         for (path, wish) in std::mem::take(&mut self.wishes) {
             let thinks = !matches!(wish, Wish::Effort("none") | Wish::Thinking(false));
-            if facts.has_switch {
+            if model_info.has_thinking_switch {
                 chat.template_variables.entry("enable_thinking").or_insert(thinks.into());
             }
             match wish {
-                Wish::Effort(effort) if facts.has_effort => chat.reasoning_effort = Some(effort.into()),
+                Wish::Effort(effort) if model_info.has_reasoning_effort => {
+                    chat.reasoning_effort = Some(effort.into())
+                }
                 Wish::Effort(_) if thinks => self.hints.extend(path),
-                _ if facts.has_switch || facts.thinks == Some(thinks) => {}
+                _ if model_info.has_thinking_switch || model_info.thinks == Some(thinks) => {}
                 _ => self.hints.extend(path),
             }
         }

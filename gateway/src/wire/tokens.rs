@@ -1,6 +1,6 @@
 //! `/tokenize` and `/detokenize`. TGI, vLLM and llama.cpp each have their own fields there, which tell them apart.
 
-use roundhouse_api::{Ask, Prompt, Request, Tokenized};
+use roundhouse_api::{Prompt, Request, RequestKind, Tokenized};
 use serde_json::{Value, json};
 
 use super::body::MAX_VALUES;
@@ -38,7 +38,7 @@ pub(super) fn tokenize(fields: &mut Fields, reading: &mut Reading) -> Decoded {
         let with_piece = |(id, piece)| json!({"id": id, "piece": piece});
         let tokens = if has_pieces { ids.iter().zip(pieces()).map(with_piece).collect() } else { json!(ids) };
         let strings = has_strings.then(|| Value::from_iter(pieces()));
-        json!({"count": ids.len(), "max_model_len": head.route.facts().context, "tokens": tokens, "token_strs": strings})
+        json!({"count": ids.len(), "max_model_len": head.route.model_info().context, "tokens": tokens, "token_strs": strings})
     });
     Ok((request, encoder))
 }
@@ -61,11 +61,17 @@ pub(super) fn chat_tokenize(fields: &mut Fields, reading: &mut Reading) -> Decod
 
 /// The request for the tokens of another's prompt.
 pub(super) fn counting(request: Request) -> Request {
-    Request { ask: Ask::Tokenize { adds_special: false }, n: 1, ..request }
+    Request { kind: RequestKind::Tokenize { adds_special: false }, n: 1, ..request }
 }
 
 fn asking(model: String, prompt: Prompt, adds_special: bool) -> Request {
-    Request { model, ask: Ask::Tokenize { adds_special }, prompts: vec![prompt], n: 1, ..Request::default() }
+    Request {
+        model,
+        kind: RequestKind::Tokenize { adds_special },
+        prompts: vec![prompt],
+        n: 1,
+        ..Request::default()
+    }
 }
 
 fn pieces(tokenized: &Tokenized) -> impl Iterator<Item = &str> {

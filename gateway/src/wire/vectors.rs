@@ -2,7 +2,7 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use roundhouse_api::{Ask, Error, Prompt, Request};
+use roundhouse_api::{Error, Prompt, Request, RequestKind};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -42,7 +42,8 @@ enum Embedding {
 }
 
 pub(super) fn embeddings(fields: &mut Fields, _: &mut Reading) -> Decoded {
-    let request = Request { ask: Ask::Embed, prompts: inputs(fields.require("input")?)?, ..shared(fields)? };
+    let request =
+        Request { kind: RequestKind::Embed, prompts: inputs(fields.require("input")?)?, ..shared(fields)? };
     let is_base64 =
         fields.get("encoding_format", |field| field.one_of(&[("float", false), ("base64", true)]))?;
     let dimensions = fields.count("dimensions", 1)?;
@@ -75,7 +76,7 @@ pub(super) fn rerank(fields: &mut Fields, reading: &mut Reading) -> Decoded {
         fields.require("text")?.string().inspect(|_| fields.finish(&mut reading.unknown))
     })?;
     let prompts = documents.iter().cloned().map(Prompt::Text).collect();
-    let request = Request { ask: Ask::Rerank(query.string()?.into()), prompts, ..shared(fields)? };
+    let request = Request { kind: RequestKind::Rerank(query.string()?.into()), prompts, ..shared(fields)? };
     let most = fields.count("top_n", 0)?.filter(|most| *most > 0).unwrap_or(MAX_TEXTS);
     let repeats = fields.get("return_documents", Field::boolean)?.unwrap_or(true);
     let encoder = Encoder::json(move |head, whole| {

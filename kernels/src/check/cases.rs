@@ -3,7 +3,9 @@
 use anyhow::Result;
 
 use super::values::{Values, noise};
-use crate::{BLOCK_TOKENS, Batch, Device, Draw, Dtype, Focus, KvShape, Pick, Sampler, Tensor};
+use crate::{
+    AttentionParams, BLOCK_TOKENS, Batch, Device, Dtype, KvShape, RoutedToken, SampleRequest, Sampler, Tensor,
+};
 
 /// A batch whose tokens count up from zero. Each span is a position and a number of tokens; the
 /// sequences' blocks lie interleaved and backwards.
@@ -43,10 +45,10 @@ pub(super) fn embed_and_keep<D: Device>(
 ) -> Result<Vec<f32>> {
     let mut batch = in_order(rows);
     batch.tokens.reverse();
-    batch.wanted = (0..rows as u32).filter(|row| row % 3 != 1).collect();
+    batch.logits_indices = (0..rows as u32).filter(|row| row % 3 != 1).collect();
     let mut x = embedded(device, &Values::noise(dtype, rows, width, 1.0), &batch)?;
     let all = device.download(&x)?;
-    device.keep_wanted(&mut x, &batch);
+    device.keep_logits_rows(&mut x, &batch);
     Ok([all, device.download(&x)?].concat())
 }
 
@@ -117,15 +119,15 @@ pub(super) fn gather_and_scatter<D: Device>(
     let x = narrow(device, &Values::noise(dtype, rows, width, 1.0))?;
     let (mut sums, mut gathered) =
         (device.upload(&noise(rows * width, 2.0), width)?, device.narrow_rows(rows, width)?);
-    let (mut picks, mut results) = (D::Picks::default(), Vec::new());
+    let (mut routed, mut results) = (D::RoutedTokens::default(), Vec::new());
     let list = (0..rows as u32).chain((0..rows as u32).step_by(2));
-    device.set_picks(
-        list.zip(1u8..).map(|(row, place)| Pick { row, weight: f32::from(place) / 8.0 }),
-        &mut picks,
+    device.set_routed_tokens(
+        list.zip(1u8..).map(|(row, place)| RoutedToken { row, weight: f32::from(place) / 8.0 }),
+        &mut routed,
     );
     for part in [0..rows, rows..rows + rows.div_ceil(2)] {
-        device.gather(&x, &picks, part.clone(), &mut gathered);
-        device.scatter_add(&gathered, &picks, part, &mut sums);
+        device.gather(&x, &routed, part.clone(), &mut gathered);
+        device.scatter_add(&gathered, &routed, part, &mut sums);
     }
     device.read(&sums, &mut results);
     Ok(results)
@@ -189,7 +191,7 @@ pub(super) struct Heads {
     pub(super) kv: usize,
     pub(super) dim: usize,
     pub(super) eight_bit: bool,
-    pub(super) focus: Focus,
+    pub(super) attention_params: AttentionParams,
 }
 
 /// Stores each sequence's earlier tokens in one step, and attends to them from its new ones in the next.
@@ -223,7 +225,7 @@ pub(super) fn attention<D: Device>(
     let batch = batch(spans.iter().copied(), blocks_each);
     let qkv = store(device, &batch)?;
     let mut out = device.narrow_rows(batch.tokens.len(), heads.queries * heads.dim)?;
-    device.focused_attention(&qkv, &batch, &kv, 1, heads.focus, &mut out);
+    device.attention_with(&qkv, &batch, &kv, 1, heads.attention_params, &mut out);
     device.download(&out)
 }
 
@@ -246,30 +248,32 @@ pub(super) fn sample<D: Device>(device: &mut D, vocabulary: usize) -> Result<Vec
         Sampler { logit_bias: vec![(ranked[6], 5.0), (0, -1.0), (ranked[6], 5.0)], ..Sampler::GREEDY },
     ];
     let seen = [(ranked[0], 3), (ranked[1], 0), (ranked[2], 1)];
-    let plain = |sampler, random| Draw { seen: &seen, ..Draw::plain(sampler, random) };
+    let plain = |sampler, random| SampleRequest { seen: &seen, ..SampleRequest::plain(sampler, random) };
     let (mut mask, nothing) = (vec![u32::MAX; vocabulary.div_ceil(32)], vec![0; vocabulary.div_ceil(32)]);
     ranked.iter().step_by(2).for_each(|token| mask[*token as usize / 32] ^= 1 << (token % 32));
-    let mut draws: Vec<Draw> = samplers.iter().map(|sampler| plain(sampler, 0.97)).collect();
-    draws.extend(samplers[1..6].iter().map(|sampler| plain(sampler, 0.41)));
+    let mut sample_requests: Vec<SampleRequest> =
+        samplers.iter().map(|sampler| plain(sampler, 0.97)).collect();
+    sample_requests.extend(samplers[1..6].iter().map(|sampler| plain(sampler, 0.41)));
     // So many tokens stay that no shortlist holds them.
     let wide =
         [(2000, 1.0), (0, 0.99), (3000, 0.95)].map(|(top_k, top_p)| Sampler { top_k, top_p, ..warm() });
-    draws.extend(wide.iter().map(|sampler| plain(sampler, 0.7)));
+    sample_requests.extend(wide.iter().map(|sampler| plain(sampler, 0.7)));
     let typical = [0.3, 0.8].map(|typical_p| Sampler { top_k: 12, typical_p, ..warm() });
-    draws.extend(typical.iter().flat_map(|sampler| [0.13, 0.58, 0.9].map(|random| plain(sampler, random))));
-    draws.extend([
-        Draw { logprobs: Some(20), banned: &ranked[..2], ..plain(&samplers[8], 0.5) },
-        Draw { logprobs: Some(0), forced: Some(3), ..plain(&samplers[0], 0.5) },
-        Draw { logprobs: Some(3), banned: &ranked[..1], ..plain(&samplers[0], 0.5) },
-        Draw { allowed: Some(&mask), logprobs: Some(3), seen: &[], ..plain(&samplers[0], 0.5) },
-        Draw { allowed: Some(&mask), banned: &ranked[1..2], ..plain(&samplers[5], 0.6) },
-        Draw { allowed: Some(&nothing), ..plain(&samplers[1], 0.5) },
-        Draw { banned: &ranked, ..plain(&samplers[1], 0.5) },
+    sample_requests
+        .extend(typical.iter().flat_map(|sampler| [0.13, 0.58, 0.9].map(|random| plain(sampler, random))));
+    sample_requests.extend([
+        SampleRequest { logprobs: Some(20), banned: &ranked[..2], ..plain(&samplers[8], 0.5) },
+        SampleRequest { logprobs: Some(0), forced: Some(3), ..plain(&samplers[0], 0.5) },
+        SampleRequest { logprobs: Some(3), banned: &ranked[..1], ..plain(&samplers[0], 0.5) },
+        SampleRequest { allowed: Some(&mask), logprobs: Some(3), seen: &[], ..plain(&samplers[0], 0.5) },
+        SampleRequest { allowed: Some(&mask), banned: &ranked[1..2], ..plain(&samplers[5], 0.6) },
+        SampleRequest { allowed: Some(&nothing), ..plain(&samplers[1], 0.5) },
+        SampleRequest { banned: &ranked, ..plain(&samplers[1], 0.5) },
     ]);
-    let mut logits = row.repeat(draws.len());
+    let mut logits = row.repeat(sample_requests.len());
     // A tie, a token that is impossible, and two rows that cannot be drawn from.
     for special in [row[ranked[0] as usize], f32::NEG_INFINITY, f32::INFINITY, f32::NAN] {
-        draws.push(Draw { logprobs: Some(8), ..plain(&samplers[0], 0.5) });
+        sample_requests.push(SampleRequest { logprobs: Some(8), ..plain(&samplers[0], 0.5) });
         logits.extend(
             row.iter()
                 .enumerate()
@@ -277,8 +281,8 @@ pub(super) fn sample<D: Device>(device: &mut D, vocabulary: usize) -> Result<Vec
         );
     }
 
-    let (mut logits, mut drawn) = (device.upload(&logits, vocabulary)?, vec![None; draws.len()]);
-    device.sample(&mut logits, &draws, &mut drawn)?;
+    let (mut logits, mut drawn) = (device.upload(&logits, vocabulary)?, vec![None; sample_requests.len()]);
+    device.sample(&mut logits, &sample_requests, &mut drawn)?;
     let numbers = drawn.into_iter().flat_map(|drawn| {
         let Some(drawn) = drawn else { return vec![-1.0] };
         let top = drawn.top.into_iter().flat_map(|(token, logprob)| [token as f32, logprob]);

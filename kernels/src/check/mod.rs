@@ -12,7 +12,7 @@ use anyhow::{Context, Result};
 use self::cases::{Heads, Kind};
 pub use self::values::tame_blocks;
 use self::values::{Blocks, Values};
-use crate::{Cpu, Device, Dtype, Focus, Isa};
+use crate::{AttentionParams, Cpu, Device, Dtype, Isa};
 
 /// What to check.
 pub struct Scope<'a> {
@@ -171,7 +171,7 @@ pub fn operations<D: Device>(device: &mut D, scope: &Scope) -> Result<Vec<Findin
         [(8, 2, decode), (3, 1, mixed), (2, 2, &mixed[2..]), (18, 1, &[(530, 1)])].map(|shape| (dim, shape))
     }) {
         let (heads, case) = (
-            Heads { queries, kv, dim, eight_bit: false, focus: Focus::default() },
+            Heads { queries, kv, dim, eight_bit: false, attention_params: AttentionParams::default() },
             format!("{queries} and {kv} heads of {dim}, {spans:?}"),
         );
         compare!(
@@ -184,14 +184,17 @@ pub fn operations<D: Device>(device: &mut D, scope: &Scope) -> Result<Vec<Findin
     }
 
     let spans = &[(300, 1), (5, 1), (37, 70), (45, 3)][..];
-    let windowed = Focus { window: NonZeroUsize::new(21), scale: Some(0.07) };
+    let windowed = AttentionParams { window: NonZeroUsize::new(21), scale: Some(0.07) };
     let variations =
         scope.head_dims.iter().map(|dim| ("attention in a window", *dim, false, windowed, 2.0 * rounding));
     // A value that is rounded another way first can land on the next code.
-    let eight_bit =
-        scope.head_dims.iter().map(|dim| ("attention, 8-bit KV", *dim, true, Focus::default(), 0.02));
-    for (operation, dim, eight_bit, focus, bound) in variations.chain(eight_bit) {
-        let (heads, case) = (Heads { queries: 4, kv: 2, dim, eight_bit, focus }, format!("heads of {dim}"));
+    let eight_bit = scope
+        .head_dims
+        .iter()
+        .map(|dim| ("attention, 8-bit KV", *dim, true, AttentionParams::default(), 0.02));
+    for (operation, dim, eight_bit, attention_params, bound) in variations.chain(eight_bit) {
+        let (heads, case) =
+            (Heads { queries: 4, kv: 2, dim, eight_bit, attention_params }, format!("heads of {dim}"));
         compare!(operation, bound, Some(4 * dim), case, attention(dtype, heads, spans));
     }
 

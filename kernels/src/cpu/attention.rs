@@ -12,7 +12,7 @@ use super::pool::Disjoint;
 use super::segment::{self, SEGMENT_TOKENS, Segment, WORKING_LEN};
 use super::simd::{LANES, MAX_TILE_ROWS, tile_rows_of, vectorised};
 use super::{Cpu, Rows, lock, scratch};
-use crate::{Batch, Focus};
+use crate::{AttentionParams, Batch};
 
 const TILE_QUERIES: usize = 96;
 /// With fewer tiles than this for each thread, their segments are shared out too.
@@ -30,7 +30,7 @@ struct Tile {
 }
 
 #[derive(Default)]
-pub(super) struct Plan {
+pub(super) struct Workspace {
     tiles: Vec<Tile>,
     /// The same, with one segment each.
     pieces: Vec<Tile>,
@@ -57,14 +57,14 @@ pub(super) fn attention(
     batch: &Batch,
     kv: &KvPool,
     layer: usize,
-    focus: Focus,
+    attention_params: AttentionParams,
     out: &mut Rows,
 ) {
-    let Cpu { isa, pool, buffers, plan: Plan { tiles, pieces, partials }, .. } = cpu;
+    let Cpu { isa, pool, buffers, workspace: Workspace { tiles, pieces, partials }, .. } = cpu;
     let (isa, shape) = (*isa, kv.layout.shape);
     assert_eq!(qkv.width, out.width + 2 * shape.kv_heads * shape.head_dim);
     let ((window, scale), group) =
-        (focus.resolve(shape.head_dim), out.width / shape.head_dim / shape.kv_heads);
+        (attention_params.resolve(shape.head_dim), out.width / shape.head_dim / shape.kv_heads);
     let (partial, out) = (segment::partial_len(kv.layout), Disjoint::new(out.resize(batch.tokens.len())));
     let attention = &Attention { qkv, batch, kv, layer, window, scale, group, partial, out };
 
@@ -156,10 +156,10 @@ impl Attention<'_> {
             seen[index] = self.seen(tile.span, query);
         }
 
-        let table = &self.batch.blocks[self.batch.spans[tile.span].table..];
-        let table = &table[..seen[count - 1].end.div_ceil(crate::BLOCK_TOKENS)];
+        let block_table = &self.batch.blocks[self.batch.spans[tile.span].block_table_start..];
+        let block_table = &block_table[..seen[count - 1].end.div_ceil(crate::BLOCK_TOKENS)];
         for index in tile.segments.clone() {
-            let segment = Segment { head: self.kv.head(self.layer, tile.kv_head), table, index };
+            let segment = Segment { head: self.kv.head(self.layer, tile.kv_head), block_table, index };
             let bands = queries.chunks(height * query_len).zip(seen[..count].chunks(height));
             for ((queries, seen), merged) in bands.zip(merged.chunks_mut(height * self.partial)) {
                 if index == tile.segments.start {

@@ -147,7 +147,7 @@ pub(super) fn rope_and_store(
         for first in range.filter(|row| starts_block(*row)) {
             let rest = (first + 1..batch.tokens.len()).take_while(|row| !starts_block(*row));
             for row in std::iter::once(first).chain(rest) {
-                let (position, table) = batch.locate(row);
+                let (position, block_table) = batch.locate(row);
                 // SAFETY: one thread takes all the rows of a block, and a block that is being
                 // written belongs to one sequence.
                 let (row, rotation) = (unsafe { rows.slice(row * width, width) }, rotations.row(row));
@@ -155,7 +155,7 @@ pub(super) fn rope_and_store(
                 rotate(isa, rotated, rotation);
                 let keys = &rotated[rotated.len() - values.len()..];
                 for (head, (key, value)) in keys.chunks(head_dim).zip(values.chunks(head_dim)).enumerate() {
-                    let (block, place) = (table[position / BLOCK_TOKENS], layout.locate(layer, head));
+                    let (block, place) = (block_table[position / BLOCK_TOKENS], layout.locate(layer, head));
                     assert!((block as usize) < layout.blocks);
                     // SAFETY: as above.
                     let [keys, values] = [0, 1]

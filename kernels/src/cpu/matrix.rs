@@ -16,7 +16,7 @@ use std::sync::{Arc, OnceLock};
 
 use anyhow::Result;
 
-use super::memory::{Arena, Promise, Region};
+use super::memory::{Arena, Region, Reservation};
 use super::packer::Packer;
 use super::quantised::strips::{self, STRIP, STRIP_PANELS};
 use super::simd::LANES;
@@ -81,7 +81,7 @@ impl Part {
             return Ok(Self { shape, packed: Arc::new(region.into()), source: Arc::new([]) });
         };
         let part = Self { shape, packed: Arc::default(), source: source.clone() };
-        let (packed, promise) = (part.packed.clone(), Promise::new(size_of_val(region.words())));
+        let (packed, promise) = (part.packed.clone(), Reservation::new(size_of_val(region.words())));
         packer.later(move || {
             shape.pack(&source, 0, &mut Vec::new(), region.words_mut())?;
             packed.get_or_init(|| region);

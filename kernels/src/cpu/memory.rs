@@ -19,16 +19,16 @@ pub(super) fn available() -> Result<u64> {
 static PROMISED: AtomicU64 = AtomicU64::new(0);
 
 /// Memory that is about to be touched, and that the system still counts as free.
-pub(super) struct Promise(u64);
+pub(super) struct Reservation(u64);
 
-impl Promise {
+impl Reservation {
     pub(super) fn new(bytes: usize) -> Self {
         PROMISED.fetch_add(bytes as u64, Relaxed);
         Self(bytes as u64)
     }
 }
 
-impl Drop for Promise {
+impl Drop for Reservation {
     fn drop(&mut self) {
         PROMISED.fetch_sub(self.0, Relaxed);
     }
@@ -94,7 +94,7 @@ mod tests {
 
     #[test]
     fn promised_memory_is_not_available() {
-        let promise = Promise::new(1 << 50);
+        let promise = Reservation::new(1 << 50);
         assert_eq!(available().unwrap(), 0);
         drop(promise);
         assert!(available().unwrap() > 0);

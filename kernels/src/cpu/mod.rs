@@ -32,7 +32,7 @@ use self::kv::KvPool;
 use self::matrix::Matrix;
 use self::packer::Packer;
 use self::pool::{Disjoint, Pool};
-use crate::{Batch, Device, Draw, Drawn, Focus, KvShape, Pick, Tensor};
+use crate::{AttentionParams, Batch, Device, KvShape, RoutedToken, SampleRequest, SampledToken, Tensor};
 
 pub struct Cpu {
     isa: Supported,
@@ -40,7 +40,7 @@ pub struct Cpu {
     arena: memory::Arena,
     packer: Packer,
     packed: Vec<f32>,
-    plan: attention::Plan,
+    workspace: attention::Workspace,
     /// Working space for each thread.
     buffers: Vec<Mutex<Vec<f32>>>,
 }
@@ -53,7 +53,7 @@ impl Cpu {
             arena: memory::Arena::default(),
             packer: Packer::new(threads.get().div_ceil(2)),
             packed: Vec::new(),
-            plan: attention::Plan::default(),
+            workspace: attention::Workspace::default(),
             buffers: (0..threads.get()).map(|_| Mutex::default()).collect(),
         })
     }
@@ -106,7 +106,7 @@ impl Device for Cpu {
     type Matrix = Matrix;
     type Rows = Rows;
     type KvPool = KvPool;
-    type Picks = Vec<Pick>;
+    type RoutedTokens = Vec<RoutedToken>;
 
     fn free_memory(&self) -> Result<u64> {
         memory::available()
@@ -181,16 +181,16 @@ impl Device for Cpu {
         kv::rope_and_store(self.isa, &mut self.pool, qkv, rotations, batch, kv, layer);
     }
 
-    fn focused_attention(
+    fn attention_with(
         &mut self,
         qkv: &Rows,
         batch: &Batch,
         kv: &KvPool,
         layer: usize,
-        focus: Focus,
+        attention_params: AttentionParams,
         out: &mut Rows,
     ) {
-        attention::attention(self, qkv, batch, kv, layer, focus, out);
+        attention::attention(self, qkv, batch, kv, layer, attention_params, out);
     }
 
     fn gated_silu(&mut self, x: &Rows, out: &mut Rows) {
@@ -220,28 +220,28 @@ impl Device for Cpu {
         });
     }
 
-    fn set_picks(&mut self, picks: impl Iterator<Item = Pick>, out: &mut Vec<Pick>) {
+    fn set_routed_tokens(&mut self, routed: impl Iterator<Item = RoutedToken>, out: &mut Vec<RoutedToken>) {
         out.clear();
-        out.extend(picks);
+        out.extend(routed);
     }
 
-    fn gather(&mut self, x: &Rows, picks: &Vec<Pick>, part: Range<usize>, out: &mut Rows) {
+    fn gather(&mut self, x: &Rows, routed: &Vec<RoutedToken>, part: Range<usize>, out: &mut Rows) {
         assert_eq!(x.width, out.width);
-        let picks = &picks[part];
-        self.pool.each_chunk(out.resize(picks.len()), x.width, |row, out, _| {
-            out.copy_from_slice(x.row(picks[row].row as usize));
+        let routed = &routed[part];
+        self.pool.each_chunk(out.resize(routed.len()), x.width, |row, out, _| {
+            out.copy_from_slice(x.row(routed[row].row as usize));
         });
     }
 
-    fn scatter_add(&mut self, x: &Rows, picks: &Vec<Pick>, part: Range<usize>, out: &mut Rows) {
-        let (picks, width) = (&picks[part], out.width);
-        assert!((x.len, x.width) == (picks.len(), width) && picks.is_sorted_by(|a, b| a.row < b.row));
+    fn scatter_add(&mut self, x: &Rows, routed: &Vec<RoutedToken>, part: Range<usize>, out: &mut Rows) {
+        let (routed, width) = (&routed[part], out.width);
+        assert!((x.len, x.width) == (routed.len(), width) && routed.is_sorted_by(|a, b| a.row < b.row));
         let out = Disjoint::new(out.values_mut());
-        self.pool.run(picks.len(), |rows, _| {
+        self.pool.run(routed.len(), |rows, _| {
             for row in rows {
                 // SAFETY: no two picks name one row.
-                let out = unsafe { out.slice(picks[row].row as usize * width, width) };
-                rowwise::add_scaled(out, x.row(row), picks[row].weight);
+                let out = unsafe { out.slice(routed[row].row as usize * width, width) };
+                rowwise::add_scaled(out, x.row(row), routed[row].weight);
             }
         });
     }
@@ -251,22 +251,27 @@ impl Device for Cpu {
         out.extend_from_slice(x.values());
     }
 
-    fn keep_wanted(&mut self, x: &mut Rows, batch: &Batch) {
+    fn keep_logits_rows(&mut self, x: &mut Rows, batch: &Batch) {
         let (width, values) = (x.width, x.values_mut());
-        for (to, from) in batch.wanted.iter().map(|row| *row as usize).enumerate() {
+        for (to, from) in batch.logits_indices.iter().map(|row| *row as usize).enumerate() {
             values.copy_within(from * width..(from + 1) * width, to * width);
         }
-        x.len = batch.wanted.len();
+        x.len = batch.logits_indices.len();
     }
 
-    fn sample(&mut self, logits: &mut Rows, draws: &[Draw], out: &mut [Option<Drawn>]) -> Result<()> {
-        assert_eq!([draws.len(), out.len()], [logits.len; 2]);
+    fn sample(
+        &mut self,
+        logits: &mut Rows,
+        sample_requests: &[SampleRequest],
+        out: &mut [Option<SampledToken>],
+    ) -> Result<()> {
+        assert_eq!([sample_requests.len(), out.len()], [logits.len; 2]);
         let (isa, width, buffers) = (self.isa, logits.width, &self.buffers);
         let logits = Disjoint::new(logits.values_mut());
         self.pool.each_chunk(out, 1, |row, out, thread| {
             // SAFETY: each row is handed out once.
             let logits = unsafe { logits.slice(row * width, width) };
-            out[0] = sample::sample(isa, logits, &draws[row], &mut lock(&buffers[thread]));
+            out[0] = sample::sample(isa, logits, &sample_requests[row], &mut lock(&buffers[thread]));
         });
         self.packer.check()
     }

@@ -2,17 +2,17 @@
 
 use super::scratch;
 use super::simd::{LANES, Simd, vectorised};
-use crate::{Draw, Drawn, MAX_TOP_LOGPROBS};
+use crate::{MAX_TOP_LOGPROBS, SampleRequest, SampledToken};
 
 /// Below this temperature a draw is greedy.
 const COLD: f32 = 1e-5;
 
 vectorised! {
     /// `None` if the logits are not numbers, or no token is left to draw.
-    pub(super) fn sample<S>(logits: &mut [f32], draw: &Draw, buffer: &mut Vec<f32>) -> Option<Drawn> {
+    pub(super) fn sample<S>(logits: &mut [f32], draw: &SampleRequest, buffer: &mut Vec<f32>) -> Option<SampledToken> {
         let largest = largest::<S>(logits)?;
         let Some(alternatives) = draw.logprobs else {
-            return Some(Drawn { token: choose::<S>(logits, draw)?, ..Drawn::default() });
+            return Some(SampledToken { token: choose::<S>(logits, draw)?, ..SampledToken::default() });
         };
         let copy = scratch(buffer, logits.len());
         copy.copy_from_slice(logits);
@@ -21,12 +21,12 @@ vectorised! {
         let token = choose::<S>(copy, draw)?;
         let mut top = likeliest(logits, MAX_TOP_LOGPROBS.min(alternatives.into()));
         top.iter_mut().for_each(|(_, logit)| *logit = *logit - largest - log_total);
-        Some(Drawn { token, logprob: Some(logits[token as usize] - largest - log_total), top })
+        Some(SampledToken { token, logprob: Some(logits[token as usize] - largest - log_total), top })
     }
 }
 
 #[inline(always)]
-fn choose<S: Simd>(logits: &mut [f32], draw: &Draw) -> Option<u32> {
+fn choose<S: Simd>(logits: &mut [f32], draw: &SampleRequest) -> Option<u32> {
     if draw.forced.is_some() {
         return draw.forced;
     }
@@ -84,7 +84,7 @@ fn choose<S: Simd>(logits: &mut [f32], draw: &Draw) -> Option<u32> {
     token
 }
 
-fn adjust(logits: &mut [f32], draw: &Draw) {
+fn adjust(logits: &mut [f32], draw: &SampleRequest) {
     let sampler = draw.sampler;
     for &(token, bias) in &sampler.logit_bias {
         logits[token as usize] += bias;

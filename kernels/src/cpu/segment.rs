@@ -36,7 +36,7 @@ pub(super) fn query_len(head_dim: usize) -> usize {
 pub(super) struct Segment<'a> {
     pub(super) head: Head<'a>,
     /// The sequence's blocks.
-    pub(super) table: &'a [u32],
+    pub(super) block_table: &'a [u32],
     pub(super) index: usize,
 }
 
@@ -75,13 +75,13 @@ fn attend_by<S: Ints, const P: usize>(
     working: &mut [f32],
     out: &mut [f32],
 ) {
-    let (Segment { head, table, index }, rows) = (segment, seen.len());
+    let (Segment { head, block_table, index }, rows) = (segment, seen.len());
     let (len, first) = (partial_len(head.layout), (seen[0].start / LANES).max(index * SEGMENT_BLOCKS));
     let end = seen[rows - 1].end.div_ceil(LANES).min((index + 1) * SEGMENT_BLOCKS);
     if first >= end {
         return out.fill(0.0);
     }
-    let (blocks, ahead) = (&table[first..end], &table[end.min(table.len() - 1)..]);
+    let (blocks, ahead) = (&block_table[first..end], &block_table[end.min(block_table.len() - 1)..]);
     let (working, product) = (working.as_chunks_mut().0, Product::<P> { head, blocks, ahead });
     let (scales, queries) = band.split_at(rows);
 

@@ -11,7 +11,7 @@ use super::program::{self, Program};
 use super::queue::{Owned, Queue};
 use super::transfer::{Feed, Scratch};
 use super::{Gpu, ROW_THREADS, Rows, Variant, padded};
-use crate::{BLOCK_TOKENS, Batch, Dtype, Focus, KvShape};
+use crate::{AttentionParams, BLOCK_TOKENS, Batch, Dtype, KvShape};
 
 const _: () = assert!(BLOCK_TOKENS == 16);
 
@@ -145,7 +145,7 @@ impl Tiles {
                 Tile {
                     row: span.rows.start as u32,
                     position: span.position as u32,
-                    table: span.table as u32,
+                    table: span.block_table_start as u32,
                     first_query: first as u32,
                     queries: (end - first) as u32,
                     end_key: (span.position + end.div_ceil(group)) as u32,
@@ -240,7 +240,7 @@ impl Gpu {
         batch: &Batch,
         kv: &KvPool,
         layer: usize,
-        focus: Focus,
+        attention_params: AttentionParams,
         out: &Rows,
     ) -> Result<()> {
         let (KvShape { kv_heads, head_dim, .. }, group) = (kv.shape, kv.group(qkv));
@@ -273,8 +273,8 @@ impl Gpu {
             [group as u64, kv_heads as u64],
         );
         // Every layer has the same tiles: the kernels skip the keys that a window hides.
-        let (window, scale) = focus.resolve(head_dim);
-        let focus = u64::from(scale.to_bits()) << 32 | window.min(i32::MAX as usize) as u64;
+        let (window, scale) = attention_params.resolve(head_dim);
+        let attention_params = u64::from(scale.to_bits()) << 32 | window.min(i32::MAX as usize) as u64;
         for (kind, list, count, height) in
             [(1, wide, tiles.wide.len(), wide_queries), (0, narrow, tiles.narrow.len(), NARROW_QUERIES)]
         {
@@ -289,7 +289,7 @@ impl Gpu {
                 heads[1],
                 partials,
                 out.view(),
-                focus,
+                attention_params,
             ];
             queue.launch(kernel, [count * kv_heads, warps], &arguments);
         }

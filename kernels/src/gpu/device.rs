@@ -6,15 +6,18 @@ use anyhow::{Result, ensure};
 
 use super::attention::KvPool;
 use super::matrix::Matrix;
-use super::picks::Picks;
+use super::routed::RoutedTokens;
 use super::{Gpu, ROW_THREADS, Rows, Step, column_blocks, padded};
-use crate::{BLOCK_TOKENS, Batch, Device, Draw, Drawn, Dtype, Focus, KvShape, Pick, Tensor};
+use crate::{
+    AttentionParams, BLOCK_TOKENS, Batch, Device, Dtype, KvShape, RoutedToken, SampleRequest, SampledToken,
+    Tensor,
+};
 
 impl Device for Gpu {
     type Matrix = Matrix;
     type Rows = Rows;
     type KvPool = KvPool;
-    type Picks = Picks;
+    type RoutedTokens = RoutedTokens;
 
     fn free_memory(&self) -> Result<u64> {
         self.queue.free_memory()
@@ -69,10 +72,10 @@ impl Device for Gpu {
             words[slots + row] =
                 table[position / BLOCK_TOKENS] * BLOCK_TOKENS as u32 + (position % BLOCK_TOKENS) as u32;
         }
-        words[wanted..][..batch.wanted.len()].copy_from_slice(&batch.wanted);
+        words[wanted..][..batch.logits_indices.len()].copy_from_slice(&batch.logits_indices);
         words.extend_from_slice(&batch.blocks);
 
-        let only_decodes = [batch.spans.len(), batch.wanted.len()] == [batch.tokens.len(); 2];
+        let only_decodes = [batch.spans.len(), batch.logits_indices.len()] == [batch.tokens.len(); 2];
         let begun = self.queue.begin_step(only_decodes);
         let sent =
             begun.and_then(|()| self.batch.send(&mut self.queue, [tokens, positions, slots, wanted, blocks]));
@@ -131,17 +134,17 @@ impl Device for Gpu {
         self.store(qkv, rotations, kv, layer);
     }
 
-    fn focused_attention(
+    fn attention_with(
         &mut self,
         qkv: &Rows,
         batch: &Batch,
         kv: &KvPool,
         layer: usize,
-        focus: Focus,
+        attention_params: AttentionParams,
         out: &mut Rows,
     ) {
         out.resize(qkv.len);
-        let outcome = self.attend(qkv, batch, kv, layer, focus, out);
+        let outcome = self.attend(qkv, batch, kv, layer, attention_params, out);
         self.queue.note(outcome);
     }
 
@@ -173,19 +176,19 @@ impl Device for Gpu {
         self.queue.launch(self.kernels.norm_heads, grid, &arguments);
     }
 
-    fn set_picks(&mut self, picks: impl Iterator<Item = Pick>, out: &mut Picks) {
-        let outcome = self.send_picks(picks, out);
+    fn set_routed_tokens(&mut self, routed: impl Iterator<Item = RoutedToken>, out: &mut RoutedTokens) {
+        let outcome = self.send_picks(routed, out);
         self.queue.note(outcome);
     }
 
-    fn gather(&mut self, x: &Rows, picks: &Picks, part: Range<usize>, out: &mut Rows) {
+    fn gather(&mut self, x: &Rows, routed: &RoutedTokens, part: Range<usize>, out: &mut Rows) {
         out.resize(part.len());
-        self.move_rows(self.kernels.gather, x, picks, part, out);
+        self.move_rows(self.kernels.gather, x, routed, part, out);
     }
 
-    fn scatter_add(&mut self, x: &Rows, picks: &Picks, part: Range<usize>, out: &mut Rows) {
+    fn scatter_add(&mut self, x: &Rows, routed: &RoutedTokens, part: Range<usize>, out: &mut Rows) {
         assert_eq!(x.len, part.len());
-        self.move_rows(self.kernels.scatter_add, x, picks, part, out);
+        self.move_rows(self.kernels.scatter_add, x, routed, part, out);
     }
 
     fn read(&mut self, x: &Rows, out: &mut Vec<f32>) {
@@ -196,26 +199,33 @@ impl Device for Gpu {
         self.queue.note(outcome);
     }
 
-    fn keep_wanted(&mut self, x: &mut Rows, batch: &Batch) {
-        x.resize(batch.wanted.len());
-        if let Some(first) = batch.wanted.iter().enumerate().position(|(to, from)| to != *from as usize) {
+    fn keep_logits_rows(&mut self, x: &mut Rows, batch: &Batch) {
+        x.resize(batch.logits_indices.len());
+        if let Some(first) =
+            batch.logits_indices.iter().enumerate().position(|(to, from)| to != *from as usize)
+        {
             let arguments = [x.view(), self.step.wanted, first as u64, x.len as u64, x.width as u64];
-            self.queue.launch(self.kernels.keep_wanted, [1, column_blocks(x.width)], &arguments);
+            self.queue.launch(self.kernels.keep_logits_rows, [1, column_blocks(x.width)], &arguments);
         }
     }
 
-    fn sample(&mut self, logits: &mut Rows, draws: &[Draw], out: &mut [Option<Drawn>]) -> Result<()> {
-        self.start_sample(logits, draws);
+    fn sample(
+        &mut self,
+        logits: &mut Rows,
+        sample_requests: &[SampleRequest],
+        out: &mut [Option<SampledToken>],
+    ) -> Result<()> {
+        self.start_sample(logits, sample_requests);
         self.finish_sample(out)
     }
 
-    fn start_sample(&mut self, logits: &mut Rows, draws: &[Draw]) -> bool {
-        let outcome = self.sampling.start(&mut self.queue, logits, draws);
+    fn start_sample(&mut self, logits: &mut Rows, sample_requests: &[SampleRequest]) -> bool {
+        let outcome = self.sampling.start(&mut self.queue, logits, sample_requests);
         self.queue.note(outcome);
         true
     }
 
-    fn finish_sample(&mut self, out: &mut [Option<Drawn>]) -> Result<()> {
+    fn finish_sample(&mut self, out: &mut [Option<SampledToken>]) -> Result<()> {
         self.sampling.finish(&mut self.queue, out)
     }
 

@@ -17,7 +17,7 @@ pub(super) struct RowKernels {
     pub(super) norm_heads: Kernel,
     pub(super) gather: Kernel,
     pub(super) scatter_add: Kernel,
-    pub(super) keep_wanted: Kernel,
+    pub(super) keep_logits_rows: Kernel,
     pub(super) quantize: Kernel,
     pub(super) rescale: Kernel,
 }
@@ -35,7 +35,7 @@ impl RowKernels {
             norm_heads: by_row("norm_heads")?,
             gather: by_row("gather")?,
             scatter_add: by_row("scatter_add")?,
-            keep_wanted: by_row("keep_wanted")?,
+            keep_logits_rows: by_row("keep_wanted")?,
             quantize: by_row("quantize")?,
             rescale: by_row("rescale")?,
         })

@@ -8,7 +8,7 @@ use super::driver::Kernel;
 use super::queue::{Owned, Queue};
 use super::rows::{MAX_ROWS, Rows};
 use super::transfer::{Feed, Staging, Ticket};
-use crate::{Draw, Drawn, MAX_TOP_LOGPROBS};
+use crate::{MAX_TOP_LOGPROBS, SampleRequest, SampledToken};
 
 pub(super) const THREADS: usize = 1024;
 /// The sizes of the structures in `sample.cu`.
@@ -38,27 +38,32 @@ impl Sampling {
         })
     }
 
-    pub(super) fn start(&mut self, queue: &mut Queue, logits: &Rows, draws: &[Draw]) -> Result<()> {
-        assert!(logits.wide && draws.len() == logits.len && self.started.len() < 2);
+    pub(super) fn start(
+        &mut self,
+        queue: &mut Queue,
+        logits: &Rows,
+        sample_requests: &[SampleRequest],
+    ) -> Result<()> {
+        assert!(logits.wide && sample_requests.len() == logits.len && self.started.len() < 2);
         // The device starts on the step while the draws are written down.
         queue.flush()?;
         self.feed.words.clear();
-        self.feed.words.resize(draws.len() * DRAW_WORDS, 0);
-        for (index, draw) in draws.iter().enumerate() {
+        self.feed.words.resize(sample_requests.len() * DRAW_WORDS, 0);
+        for (index, draw) in sample_requests.iter().enumerate() {
             assert!(draw.allowed.is_none_or(|allowed| allowed.len() == logits.width.div_ceil(32)));
-            let words = self.encode(draw, draws.len() * DRAW_WORDS);
+            let words = self.encode(draw, sample_requests.len() * DRAW_WORDS);
             self.feed.words[index * DRAW_WORDS..][..DRAW_WORDS].copy_from_slice(&words);
         }
-        let [list, edits] = self.feed.send(queue, [0, draws.len() * DRAW_WORDS])?;
+        let [list, edits] = self.feed.send(queue, [0, sample_requests.len() * DRAW_WORDS])?;
         let arguments = [logits.memory.handle, logits.width as u64, list, edits, self.results.handle];
-        queue.launch(self.kernel, [draws.len(), 1], &arguments);
-        let bytes = draws.len() * RESULT_WORDS * size_of::<u32>();
+        queue.launch(self.kernel, [sample_requests.len(), 1], &arguments);
+        let bytes = sample_requests.len() * RESULT_WORDS * size_of::<u32>();
         self.started.push_back(self.staging.request(queue, self.results.handle, bytes)?);
         Ok(())
     }
 
     /// Also appends the draw's mask and edits to those that begin at the word `first_edit`.
-    fn encode(&mut self, draw: &Draw, first_edit: usize) -> [u32; DRAW_WORDS] {
+    fn encode(&mut self, draw: &SampleRequest, first_edit: usize) -> [u32; DRAW_WORDS] {
         let sampler = draw.sampler;
         // Threads apply the biases side by side, so a token may have only one.
         self.biases.clone_from(&sampler.logit_bias);
@@ -95,7 +100,7 @@ impl Sampling {
         ]
     }
 
-    pub(super) fn finish(&mut self, queue: &mut Queue, out: &mut [Option<Drawn>]) -> Result<()> {
+    pub(super) fn finish(&mut self, queue: &mut Queue, out: &mut [Option<SampledToken>]) -> Result<()> {
         queue.flush()?;
         let ticket = self.started.pop_front().context("no draws were started")?;
         let results: &[[u32; RESULT_WORDS]] =
@@ -103,7 +108,7 @@ impl Sampling {
         assert_eq!(results.len(), out.len());
         for ([token, outcome, logprob, alternatives, top @ ..], out) in results.iter().zip(out) {
             let top = top.as_chunks().0.iter().take(*alternatives as usize);
-            *out = (*outcome > 0).then(|| Drawn {
+            *out = (*outcome > 0).then(|| SampledToken {
                 token: *token,
                 logprob: (*outcome == 2).then_some(f32::from_bits(*logprob)),
                 top: top.map(|[token, logprob]| (*token, f32::from_bits(*logprob))).collect(),

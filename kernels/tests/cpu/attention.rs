@@ -1,4 +1,4 @@
-use roundhouse_kernels::{BLOCK_TOKENS, Batch, Cpu, Device, Focus, Isa, KvShape};
+use roundhouse_kernels::{AttentionParams, BLOCK_TOKENS, Batch, Cpu, Device, Isa, KvShape};
 
 use crate::{assert_agrees, cpu, noise};
 
@@ -8,16 +8,19 @@ struct Heads {
     kv: usize,
     dim: usize,
     eight_bit: bool,
-    focus: Focus,
+    attention_params: AttentionParams,
 }
 
 impl Heads {
     fn new(queries: usize, kv: usize, dim: usize) -> Self {
-        Self { queries, kv, dim, eight_bit: false, focus: Focus::default() }
+        Self { queries, kv, dim, eight_bit: false, attention_params: AttentionParams::default() }
     }
 
     fn within(self, window: usize) -> Self {
-        Self { focus: Focus { window: window.try_into().ok(), scale: Some(0.3) }, ..self }
+        Self {
+            attention_params: AttentionParams { window: window.try_into().ok(), scale: Some(0.3) },
+            ..self
+        }
     }
 
     fn in_eight_bits(self) -> Self {
@@ -50,7 +53,7 @@ impl Heads {
             let mut out = cpu.rows(batch.tokens.len(), self.queries * self.dim).unwrap();
             cpu.rotations(&frequencies, &batch, &mut rotations);
             cpu.rope_and_store(&mut rows, &rotations, &batch, &mut kv, 1);
-            cpu.focused_attention(&rows, &batch, &kv, 1, self.focus, &mut out);
+            cpu.attention_with(&rows, &batch, &kv, 1, self.attention_params, &mut out);
             results.extend(&cpu.download(&out).unwrap()[neighbour * self.queries * self.dim..]);
         }
         results
@@ -75,8 +78,9 @@ impl Heads {
         {
             let (query, shared) = (rotated(token, index), index / (self.queries / self.kv));
             let score = |key: &Vec<f32>| query.iter().zip(key).map(|(q, k)| q * k).sum::<f32>();
-            let first = self.focus.window.map_or(0, |window| (token + 1).saturating_sub(window.get()));
-            let scale = self.focus.scale.unwrap_or(1.0 / (self.dim as f32).sqrt());
+            let first =
+                self.attention_params.window.map_or(0, |window| (token + 1).saturating_sub(window.get()));
+            let scale = self.attention_params.scale.unwrap_or(1.0 / (self.dim as f32).sqrt());
             let weights =
                 Vec::from_iter(keys[shared][first..=token].iter().map(|key| (score(key) * scale).exp()));
             let value = |t: usize, d: usize| head(t, self.queries + self.kv + shared)[d];

@@ -114,7 +114,7 @@ pub fn embed_returns_the_stored_rows(isa: Isa) {
         cpu.embed(&table, &batch, &mut out);
         let expected = tokens.map(|token| stored.values()[token as usize * width..][..width].to_vec());
         assert_eq!(cpu.download(&out).unwrap(), expected.concat());
-        cpu.keep_wanted(&mut out, &batch);
+        cpu.keep_logits_rows(&mut out, &batch);
         assert_eq!(cpu.download(&out).unwrap(), expected[2..].concat());
     }
 }

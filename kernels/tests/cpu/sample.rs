@@ -1,12 +1,12 @@
-use roundhouse_kernels::{Cpu, Device, Draw, Drawn, Isa, Sampler};
+use roundhouse_kernels::{Cpu, Device, Isa, SampleRequest, SampledToken, Sampler};
 
 use crate::{assert_agrees, cpu, noise};
 
-fn plain(sampler: &Sampler) -> Draw<'_> {
-    Draw::plain(sampler, 0.5)
+fn plain(sampler: &Sampler) -> SampleRequest<'_> {
+    SampleRequest::plain(sampler, 0.5)
 }
 
-fn draw(cpu: &mut Cpu, logits: &[f32], draw: Draw) -> Drawn {
+fn draw(cpu: &mut Cpu, logits: &[f32], draw: SampleRequest) -> SampledToken {
     let (mut logits, mut out) = (cpu.upload(logits, logits.len()).unwrap(), [None]);
     cpu.sample(&mut logits, &[draw], &mut out).unwrap();
     out[0].take().unwrap()
@@ -22,7 +22,7 @@ pub fn logprobs_agree(isa: Isa) {
     // The bias decides the token, but the logprobs stay the model's own.
     let sampler = Sampler { logit_bias: vec![(77, 100.0)], temperature: 0.5, ..Sampler::GREEDY };
     let kernel = |mut cpu: Cpu| {
-        let drawn = draw(&mut cpu, &logits, Draw { logprobs: Some(3), ..plain(&sampler) });
+        let drawn = draw(&mut cpu, &logits, SampleRequest { logprobs: Some(3), ..plain(&sampler) });
         let all = [(drawn.token, drawn.logprob.unwrap())].into_iter().chain(drawn.top);
         all.flat_map(|(token, logprob)| [token as f32, logprob]).collect()
     };
@@ -51,11 +51,11 @@ pub fn filters_keep_the_right_tokens_in_the_right_shares(isa: Isa) {
         // Of the three that are left, the second and then the first are nearest.
         (Sampler { top_p: 0.75, typical_p: 0.45, ..warm() }, [4, 3, 0, 0]),
     ] {
-        let draws = 2 * shares.iter().sum::<usize>();
+        let sample_requests = 2 * shares.iter().sum::<usize>();
         let mut counts = [0; 531];
-        for i in 0..draws {
-            let random = (i as f64 + 0.5) / draws as f64;
-            counts[draw(&mut cpu, &logits, Draw { random, ..plain(&sampler) }).token as usize] += 1;
+        for i in 0..sample_requests {
+            let random = (i as f64 + 0.5) / sample_requests as f64;
+            counts[draw(&mut cpu, &logits, SampleRequest { random, ..plain(&sampler) }).token as usize] += 1;
         }
         assert_eq!(tokens.map(|token| counts[token]), shares.map(|share| 2 * share), "{sampler:?}");
     }
@@ -80,15 +80,18 @@ pub fn penalties_bias_and_bans_move_the_choice(isa: Isa) {
         ),
     ] {
         assert_eq!(
-            draw(&mut cpu, &logits, Draw { seen, banned, ..plain(&sampler) }).token,
+            draw(&mut cpu, &logits, SampleRequest { seen, banned, ..plain(&sampler) }).token,
             token,
             "{sampler:?}"
         );
     }
     let biased = Sampler { logit_bias: vec![(0, 100.0)], ..Sampler::GREEDY };
-    assert_eq!(draw(&mut cpu, &logits, Draw { allowed: Some(&[0b100]), ..plain(&biased) }).token, 2);
+    assert_eq!(draw(&mut cpu, &logits, SampleRequest { allowed: Some(&[0b100]), ..plain(&biased) }).token, 2);
     let repetition = Sampler { repetition_penalty: 3.0, ..Sampler::GREEDY };
-    assert_eq!(draw(&mut cpu, &[-1.0, -2.0], Draw { seen: &[(0, 0)], ..plain(&repetition) }).token, 1);
+    assert_eq!(
+        draw(&mut cpu, &[-1.0, -2.0], SampleRequest { seen: &[(0, 0)], ..plain(&repetition) }).token,
+        1
+    );
 }
 
 pub fn extreme_settings_are_greedy(isa: Isa) {
@@ -99,7 +102,11 @@ pub fn extreme_settings_are_greedy(isa: Isa) {
     {
         let sampler = Sampler { temperature, top_p, min_p, ..Sampler::GREEDY };
         for random in [0.0, 0.5, 1.0 - f64::EPSILON] {
-            assert_eq!(draw(&mut cpu, &logits, Draw { random, ..plain(&sampler) }).token, 123, "{sampler:?}");
+            assert_eq!(
+                draw(&mut cpu, &logits, SampleRequest { random, ..plain(&sampler) }).token,
+                123,
+                "{sampler:?}"
+            );
         }
     }
 }
@@ -108,7 +115,7 @@ pub fn logits_that_are_not_numbers_fail_their_row_alone(isa: Isa) {
     let (mut cpu, sampler) = (cpu(isa, 2), Sampler::GREEDY);
     let rows = [[0.0, f32::NAN, 1.0], [0.0, f32::NEG_INFINITY, 1.0], [0.0, f32::INFINITY, 1.0]];
     let (mut logits, mut out) = (cpu.upload(rows.as_flattened(), 3).unwrap(), [None, None, None]);
-    cpu.sample(&mut logits, &[Draw { logprobs: Some(5), ..plain(&sampler) }; 3], &mut out).unwrap();
+    cpu.sample(&mut logits, &[SampleRequest { logprobs: Some(5), ..plain(&sampler) }; 3], &mut out).unwrap();
     assert_eq!(
         out.map(|drawn| drawn.map(|drawn| (drawn.token, drawn.top.len()))),
         [None, Some((2, 2)), None]

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use roundhouse_api::{Allowance, Error, ErrorKind, Event, Request, Standing, Usage};
+use roundhouse_api::{Error, ErrorKind, Event, QuotaReserver, RateLimitStatus, Request, Usage};
 use tokio::time::{Instant, sleep};
 
 use super::accounts::{Accounts, Line};
@@ -29,8 +29,8 @@ pub(super) struct Draw {
     /// `None` without a budget.
     lease: Option<Arc<Lease>>,
     progress: Mutex<Progress>,
-    standing: Arc<Mutex<Standing>>,
-    outer: Option<Arc<dyn Allowance>>,
+    rate_limit_status: Arc<Mutex<RateLimitStatus>>,
+    outer: Option<Arc<dyn QuotaReserver>>,
 }
 
 #[derive(Default)]
@@ -63,8 +63,8 @@ impl Draw {
             lines,
             accounts,
             progress: Mutex::default(),
-            standing: request.standing.clone(),
-            outer: request.allowance.take(),
+            rate_limit_status: request.rate_limit_status.clone(),
+            outer: request.quota_reserver.take(),
         }
     }
 
@@ -183,7 +183,7 @@ impl Draw {
         if let Some((line, _)) =
             self.lines.iter().zip(answer.counters).find(|(line, level)| level.spent >= line.limit)
         {
-            locked(&self.standing).spent_budget = Some(line.setting);
+            locked(&self.rate_limit_status).spent_budget = Some(line.setting);
             self.accounts.report_spent(&self.tenant, line);
         }
     }
@@ -196,7 +196,7 @@ impl std::fmt::Debug for Draw {
 }
 
 #[async_trait]
-impl Allowance for Draw {
+impl QuotaReserver for Draw {
     async fn reserve(&self, prompt_tokens: usize, output_tokens: usize) -> Result<(), Error> {
         if let Some(outer) = &self.outer {
             outer.reserve(prompt_tokens, output_tokens).await?;

@@ -34,7 +34,7 @@ impl Policy for Budgets {
         let rules = self.rules.current();
         let (tenant, price) = (rules.tenant(&request.caller)?, rules.price(&request.model));
         let draw = Arc::new(Draw::new(&tenant, price, request, self.accounts.clone(), &self.limits));
-        request.allowance = Some(draw.clone());
+        request.quota_reserver = Some(draw.clone());
         Ok(Some(Tab(Some(draw))))
     }
 }

@@ -91,9 +91,9 @@ async fn refuse_wants_the_whole_reply_covered_and_warn_stops_nothing(stores: Sto
     replica.rules.replace(rules(ending(OnBudgetEnd::Warn)));
     for warning in [None, Some("tokens_per_day")] {
         let request = request(10, 200);
-        let standing = request.standing.clone();
+        let rate_limit_status = request.rate_limit_status.clone();
         assert_eq!(replica.ask(request).await.unwrap().1, [Stop]);
-        assert_eq!(locked(&standing).spent_budget, warning);
+        assert_eq!(locked(&rate_limit_status).spent_budget, warning);
     }
 }
 

@@ -153,8 +153,8 @@ fn request(prompt: usize, output: usize) -> Request {
 /// Each choice has `min_tokens` tokens, and `seed` tokens of each prompt are cached. `stop` picks a mishap.
 async fn route(request: Request) -> Result<Reply, Error> {
     let (prompts, choices) = (request.prompts.iter().map(Prompt::weight), request.prompts.len() * request.n);
-    let allowance = request.allowance.as_ref().unwrap();
-    allowance.reserve(prompts.clone().sum(), choices * request.max_tokens.unwrap_or(1 << 20)).await?;
+    let quota_reserver = request.quota_reserver.as_ref().unwrap();
+    quota_reserver.reserve(prompts.clone().sum(), choices * request.max_tokens.unwrap_or(1 << 20)).await?;
     let cached_tokens = request.seed.unwrap_or(0) as usize;
     let mut events =
         Vec::from_iter(prompts.map(|prompt_tokens| Ok(Event::Prefilled { prompt_tokens, cached_tokens })));

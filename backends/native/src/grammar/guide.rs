@@ -6,10 +6,10 @@ use llguidance::api::{ParserLimits, StopReason, TopLevelGrammar};
 use llguidance::toktrie::{TokEnv, TokenizerEnv};
 use llguidance::{Matcher, ParserFactory};
 use roundhouse_api::Grammar;
-use roundhouse_engine::{Guide, Standing};
+use roundhouse_engine::{GrammarState, Guide};
 use serde_json::{Value, json};
 
-use super::reins::Position;
+use super::limits::JsonPosition;
 use super::schema;
 use super::tokens::Tokens;
 
@@ -36,12 +36,12 @@ impl Compiler {
         Ok(Self { factory, tokens })
     }
 
-    pub(super) fn compile(&self, grammar: &Grammar) -> Result<Place, String> {
+    pub(super) fn compile(&self, grammar: &Grammar) -> Result<GrammarCursor, String> {
         let regex = |source: &str| TopLevelGrammar::from_regex(&format!("(?:{source})"));
-        let position = matches!(grammar, Grammar::Object | Grammar::Schema(_)).then(Position::default);
+        let position = matches!(grammar, Grammar::Object | Grammar::Schema(_)).then(JsonPosition::default);
         let grammar = match grammar {
             Grammar::Object => json_of(json!({"type": "object"})),
-            Grammar::Schema(given) => json_of(schema::survey(given).map(|()| schema::tidied(given))?),
+            Grammar::Schema(given) => json_of(schema::check_cost(given).map(|()| schema::tidied(given))?),
             Grammar::Regex(source) => regex(source),
             Grammar::Choice(choices) => {
                 regex(&Vec::from_iter(choices.iter().map(|choice| regex_syntax::escape(choice))).join("|"))
@@ -54,7 +54,7 @@ impl Compiler {
             let begun = first.and_then(|first| matcher.clone().consume_token(first as u32));
             begun.map_err(|error| format!("no text can begin it ({})", cause(error)))?;
         }
-        Ok(Place { matcher, position, tokens: self.tokens.clone() })
+        Ok(GrammarCursor { matcher, position, tokens: self.tokens.clone() })
     }
 }
 
@@ -79,57 +79,57 @@ fn cause(error: anyhow::Error) -> String {
 }
 
 #[derive(Clone)]
-pub(super) struct Place {
+pub(super) struct GrammarCursor {
     matcher: Matcher,
     /// If the text is JSON.
-    position: Option<Position>,
+    position: Option<JsonPosition>,
     tokens: Arc<Tokens>,
 }
 
-impl Place {
+impl GrammarCursor {
     /// A copy that shares no automaton, so that one job can neither fill nor lock another's.
-    pub(super) fn apart(&self) -> Self {
+    pub(super) fn deep_clone(&self) -> Self {
         Self { matcher: self.matcher.deep_clone(), position: self.position, tokens: self.tokens.clone() }
     }
 
-    fn standing(&mut self) -> Standing {
+    fn state(&mut self) -> GrammarState {
         match self.matcher.stop_reason() {
             StopReason::NotStopped => match self.matcher.is_accepting() {
-                Ok(true) => Standing::MayEnd,
-                Ok(false) => Standing::Open,
-                Err(_) => Standing::Stuck,
+                Ok(true) => GrammarState::MayEnd,
+                Ok(false) => GrammarState::Open,
+                Err(_) => GrammarState::Stuck,
             },
-            StopReason::NoExtension => Standing::Complete,
-            _ => Standing::Stuck,
+            StopReason::NoExtension => GrammarState::Complete,
+            _ => GrammarState::Stuck,
         }
     }
 }
 
-impl Guide for Place {
-    fn allow(&mut self, mask: &mut [u32]) -> Standing {
-        let standing = self.standing();
+impl Guide for GrammarCursor {
+    fn allow(&mut self, mask: &mut [u32]) -> GrammarState {
+        let state = self.state();
         if let Ok(allowed) = self.matcher.compute_mask() {
             let allowed = &allowed.as_slice()[..mask.len()];
             mask.copy_from_slice(allowed);
-            let has_way = self.position.is_none_or(|position| self.tokens.reins.restrict(position, mask));
+            let has_way = self.position.is_none_or(|position| self.tokens.limits.restrict(position, mask));
             // The schema may need more digits or levels.
-            if standing == Standing::Open && !has_way {
+            if state == GrammarState::Open && !has_way {
                 mask.copy_from_slice(allowed);
             }
-            return standing;
+            return state;
         }
         mask.fill(0);
-        if matches!(standing, Standing::MayEnd | Standing::Complete) {
-            Standing::Complete
+        if matches!(state, GrammarState::MayEnd | GrammarState::Complete) {
+            GrammarState::Complete
         } else {
-            Standing::Stuck
+            GrammarState::Stuck
         }
     }
 
-    fn advance(&mut self, token: u32) -> Standing {
+    fn advance(&mut self, token: u32) -> GrammarState {
         let bytes = self.tokens.tok_trie().token(token).iter().copied();
-        self.position = self.position.map(|position| bytes.fold(position, Position::after));
-        self.matcher.consume_token(token).map_or(Standing::Stuck, |()| self.standing())
+        self.position = self.position.map(|position| bytes.fold(position, JsonPosition::after));
+        self.matcher.consume_token(token).map_or(GrammarState::Stuck, |()| self.state())
     }
 
     fn fork(&self) -> Box<dyn Guide> {

@@ -1,7 +1,7 @@
 //! From a request's grammar to a guide for the engine: compiled once, and on threads of its own.
 
 mod guide;
-mod reins;
+mod limits;
 mod schema;
 #[cfg(test)]
 mod tests;
@@ -14,7 +14,7 @@ use roundhouse_api::{Constraint, Error, ErrorKind, Grammar, Vocabulary};
 use roundhouse_engine::Guide;
 use tokio::sync::{OnceCell, Semaphore, oneshot};
 
-use self::guide::{Compiler, Place};
+use self::guide::{Compiler, GrammarCursor};
 use self::tokens::Tokens;
 
 /// Of the sources of the grammars that are kept. Each counts as at least `LEAST_BYTES`.
@@ -25,17 +25,17 @@ const COMPILATIONS: usize = 2;
 const STACK_BYTES: usize = 64 << 20;
 
 /// A grammar's start, or why it has none.
-type Compiled = Arc<OnceCell<Result<Place, String>>>;
+type Compiled = Arc<OnceCell<Result<GrammarCursor, String>>>;
 
 pub(crate) struct Grammars {
     /// The model's rows of logits, which may be more than its tokenizer has.
     rows: usize,
     /// One for each tokenizer that this engine is used with.
-    lexicons: Mutex<Vec<Arc<Lexicon>>>,
-    turns: Arc<Semaphore>,
+    tokenizer_caches: Mutex<Vec<Arc<TokenizerCache>>>,
+    permits: Arc<Semaphore>,
 }
 
-struct Lexicon {
+struct TokenizerCache {
     vocabulary: Weak<dyn Vocabulary>,
     compiler: OnceLock<Result<Compiler, String>>,
     /// Each with its key and size, the least recently used first.
@@ -45,7 +45,7 @@ struct Lexicon {
 /// Refuses what is quickly seen not to compile.
 pub(crate) fn check(constraint: &Constraint) -> Result<(), Error> {
     let Grammar::Schema(schema) = &*constraint.grammar else { return Ok(()) };
-    schema::survey(schema).map_err(|cause| refusal(constraint, &cause))
+    schema::check_cost(schema).map_err(|cause| refusal(constraint, &cause))
 }
 
 fn refusal(constraint: &Constraint, cause: &str) -> Error {
@@ -58,7 +58,7 @@ fn failure() -> Error {
 
 impl Grammars {
     pub(crate) fn new(rows: usize) -> Self {
-        Self { rows, lexicons: Mutex::default(), turns: Arc::new(Semaphore::new(COMPILATIONS)) }
+        Self { rows, tokenizer_caches: Mutex::default(), permits: Arc::new(Semaphore::new(COMPILATIONS)) }
     }
 
     /// Callers with different salts cannot tell by the time taken what the other has compiled.
@@ -69,18 +69,21 @@ impl Grammars {
     ) -> Result<Box<dyn Guide>, Error> {
         let vocabulary = constraint.vocabulary.clone();
         let vocabulary = vocabulary.ok_or_else(|| refusal(constraint, "the model has no tokenizer"))?;
-        let (lexicon, grammar) = (self.lexicon(&vocabulary), constraint.grammar.clone());
-        let finding = tokio::task::spawn_blocking(move || (lexicon.entry(&grammar, &salt), lexicon, grammar));
-        let (compiled, lexicon, grammar) = finding.await.map_err(|_| failure())?;
+        let (tokenizer_cache, grammar) = (self.tokenizer_cache(&vocabulary), constraint.grammar.clone());
+        let finding = tokio::task::spawn_blocking(move || {
+            (tokenizer_cache.entry(&grammar, &salt), tokenizer_cache, grammar)
+        });
+        let (compiled, tokenizer_cache, grammar) = finding.await.map_err(|_| failure())?;
 
         let rows = self.rows;
         let compile = move || {
-            let compiler = lexicon.compiler.get_or_init(|| Compiler::new(Tokens::new(&vocabulary, rows)));
+            let compiler =
+                tokenizer_cache.compiler.get_or_init(|| Compiler::new(Tokens::new(&vocabulary, rows)));
             compiler.as_ref()?.compile(&grammar)
         };
-        compiled.get_or_try_init(|| self.in_turn(compile)).await?;
+        compiled.get_or_try_init(|| self.on_compiler_thread(compile)).await?;
         let copying = tokio::task::spawn_blocking(move || {
-            compiled.get().map(|start| start.as_ref().map(Place::apart).map_err(String::clone))
+            compiled.get().map(|start| start.as_ref().map(GrammarCursor::deep_clone).map_err(String::clone))
         });
         match copying.await.ok().flatten().ok_or_else(failure)? {
             Ok(start) => Ok(Box::new(start)),
@@ -88,29 +91,36 @@ impl Grammars {
         }
     }
 
-    fn lexicon(&self, vocabulary: &Arc<dyn Vocabulary>) -> Arc<Lexicon> {
-        let mut lexicons = self.lexicons.lock().unwrap_or_else(PoisonError::into_inner);
+    fn tokenizer_cache(&self, vocabulary: &Arc<dyn Vocabulary>) -> Arc<TokenizerCache> {
+        let mut tokenizer_caches = self.tokenizer_caches.lock().unwrap_or_else(PoisonError::into_inner);
         let vocabulary = Arc::downgrade(vocabulary);
-        lexicons.retain(|lexicon| lexicon.vocabulary.strong_count() > 0);
-        lexicons.iter().find(|lexicon| lexicon.vocabulary.ptr_eq(&vocabulary)).cloned().unwrap_or_else(|| {
-            let lexicon =
-                Arc::new(Lexicon { vocabulary, compiler: OnceLock::new(), cache: Mutex::default() });
-            lexicons.push(lexicon.clone());
-            lexicon
-        })
+        tokenizer_caches.retain(|tokenizer_cache| tokenizer_cache.vocabulary.strong_count() > 0);
+        tokenizer_caches
+            .iter()
+            .find(|tokenizer_cache| tokenizer_cache.vocabulary.ptr_eq(&vocabulary))
+            .cloned()
+            .unwrap_or_else(|| {
+                let tokenizer_cache = Arc::new(TokenizerCache {
+                    vocabulary,
+                    compiler: OnceLock::new(),
+                    cache: Mutex::default(),
+                });
+                tokenizer_caches.push(tokenizer_cache.clone());
+                tokenizer_cache
+            })
     }
 
     /// The thread keeps its turn until it ends, even if the caller has left.
-    async fn in_turn<T: Send + 'static>(
+    async fn on_compiler_thread<T: Send + 'static>(
         &self,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> Result<T, Error> {
-        let turn = self.turns.clone().acquire_owned().await.map_err(|_| failure())?;
+        let permit = self.permits.clone().acquire_owned().await.map_err(|_| failure())?;
         let (sender, receiver) = oneshot::channel();
         let thread = std::thread::Builder::new().name("grammar".into()).stack_size(STACK_BYTES);
         let run = move || {
             let outcome = work();
-            drop(turn);
+            drop(permit);
             drop(sender.send(outcome));
         };
         thread.spawn(run).map_err(|_| failure())?;
@@ -118,7 +128,7 @@ impl Grammars {
     }
 }
 
-impl Lexicon {
+impl TokenizerCache {
     fn entry(&self, grammar: &Grammar, salt: &str) -> Compiled {
         // As text, because the order of a schema's properties counts here and not in its equality.
         let source = match grammar {

@@ -41,11 +41,11 @@ fn target<'a>(root: &'a Value, reference: &str) -> Option<&'a Value> {
 }
 
 /// Refuses, in time that is linear in the schema's text, what the compiler lacks or would choke on.
-pub(super) fn survey(schema: &Value) -> Result<(), String> {
-    Survey { root: schema, references: HashMap::new(), pairs: 0 }.cost(schema, 0).map(drop)
+pub(super) fn check_cost(schema: &Value) -> Result<(), String> {
+    CostEstimator { root: schema, references: HashMap::new(), pairs: 0 }.cost(schema, 0).map(drop)
 }
 
-struct Survey<'a> {
+struct CostEstimator<'a> {
     root: &'a Value,
     references: HashMap<&'a str, Cost>,
     /// Where two schemas hold at once, the compiler may copy all of one for each part of the other.
@@ -59,7 +59,7 @@ struct Cost {
     width: usize,
 }
 
-impl<'a> Survey<'a> {
+impl<'a> CostEstimator<'a> {
     fn cost(&mut self, schema: &'a Value, depth: usize) -> Result<Cost, String> {
         if depth > MAX_DEPTH {
             return Err(format!("it has over {MAX_DEPTH} levels"));

@@ -1,4 +1,4 @@
-use roundhouse_engine::Standing;
+use roundhouse_engine::GrammarState;
 use serde_json::{Value, json};
 
 use super::*;
@@ -11,7 +11,7 @@ const ROWS: usize = 300;
 struct Bytes;
 
 impl Vocabulary for Bytes {
-    fn spellings(&self) -> Vec<Option<Vec<u8>>> {
+    fn token_bytes(&self) -> Vec<Option<Vec<u8>>> {
         (0..=255).map(|byte| vec![byte]).chain(WORDS.map(Vec::from)).map(Some).chain([None]).collect()
     }
 
@@ -40,18 +40,18 @@ impl Bench {
 
     fn takes(&self, grammar: &Grammar, text: &str) -> bool {
         let mut guide = self.guide(grammar.clone(), "").unwrap();
-        let mut standing = guide.fork().allow(&mut [0; ROWS.div_ceil(32)]);
+        let mut state = guide.fork().allow(&mut [0; ROWS.div_ceil(32)]);
         for byte in text.bytes() {
-            if standing == Standing::Complete || !allowed(&mut *guide).contains(&byte.into()) {
+            if state == GrammarState::Complete || !allowed(&mut *guide).contains(&byte.into()) {
                 return false;
             }
-            standing = guide.advance(byte.into());
+            state = guide.advance(byte.into());
         }
-        matches!(standing, Standing::MayEnd | Standing::Complete)
+        matches!(state, GrammarState::MayEnd | GrammarState::Complete)
     }
 
     fn cached(&self) -> usize {
-        self.grammars.lexicon(&self.vocabulary).cache.lock().unwrap().len()
+        self.grammars.tokenizer_cache(&self.vocabulary).cache.lock().unwrap().len()
     }
 }
 
@@ -106,12 +106,12 @@ fn each_kind_of_grammar_takes_its_own_texts_and_no_others() {
 fn a_mask_has_tokens_that_span_json_tokens_and_none_that_spell_nothing() {
     let bench = Bench::new();
     let mut guide = bench.guide(Grammar::Object, "").unwrap();
-    "{\"a".bytes().for_each(|byte| assert_eq!(guide.advance(byte.into()), Standing::Open));
+    "{\"a".bytes().for_each(|byte| assert_eq!(guide.advance(byte.into()), GrammarState::Open));
     assert_eq!(Vec::from_iter(allowed(&mut *guide).into_iter().filter(|token| *token >= 0xf5)), [256, 258]);
     let mut fork = guide.fork();
     assert_eq!(
         [256, 258, 125].map(|token| fork.advance(token)),
-        [Standing::Open, Standing::Open, Standing::Complete]
+        [GrammarState::Open, GrammarState::Open, GrammarState::Complete]
     );
     assert!(allowed(&mut *guide).contains(&97));
 }
@@ -147,7 +147,7 @@ fn a_model_that_wants_only_digits_still_ends_its_value() {
             && text.len() < 300
         {
             text.push(token as u8 as char);
-            assert_ne!(guide.advance(token), Standing::Stuck, "{text}");
+            assert_ne!(guide.advance(token), GrammarState::Stuck, "{text}");
         }
         assert_eq!(text.len(), length, "{text}");
         assert!(serde_json::from_str::<Value>(&text).is_ok(), "{text}");
@@ -252,10 +252,11 @@ fn slow_compilations_hold_up_neither_the_runtime_nor_a_grammar_that_is_cached() 
     let gate = Arc::new(std::sync::Barrier::new(COMPILATIONS + 1));
     let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
     for (bench, gate) in std::iter::repeat_n((bench.clone(), gate.clone()), COMPILATIONS) {
-        runtime.spawn(async move { bench.grammars.in_turn(move || gate.wait().is_leader()).await });
+        runtime
+            .spawn(async move { bench.grammars.on_compiler_thread(move || gate.wait().is_leader()).await });
     }
     runtime.block_on(tokio::task::yield_now());
-    assert_eq!(bench.grammars.turns.available_permits(), 0);
+    assert_eq!(bench.grammars.permits.available_permits(), 0);
     bench.guide(Grammar::Object, "").unwrap();
     gate.wait();
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use llguidance::toktrie::{INVALID_TOKEN, TokRxInfo, TokTrie, TokenizerEnv};
 use roundhouse_api::Vocabulary;
 
-use super::reins::Reins;
+use super::limits::GrammarLimits;
 
 /// The trie has no room for longer tokens.
 const LONGEST_TOKEN: usize = 1000;
@@ -15,7 +15,7 @@ const LONGEST_DICTATION: usize = 1024;
 pub(super) struct Tokens {
     trie: TokTrie,
     vocabulary: Weak<dyn Vocabulary>,
-    pub(super) reins: Reins,
+    pub(super) limits: GrammarLimits,
 }
 
 impl Tokens {
@@ -23,14 +23,14 @@ impl Tokens {
         // The marker is never part of UTF-8. A token with no bytes is never allowed.
         let is_usable =
             |bytes: &Vec<u8>| bytes.len() <= LONGEST_TOKEN && !bytes.contains(&TokTrie::SPECIAL_TOKEN_MARKER);
-        let spellings = vocabulary.spellings().into_iter();
-        let mut words = Vec::from_iter(spellings.map(|bytes| bytes.filter(is_usable).unwrap_or_default()));
+        let token_bytes = vocabulary.token_bytes().into_iter();
+        let mut words = Vec::from_iter(token_bytes.map(|bytes| bytes.filter(is_usable).unwrap_or_default()));
         words.resize(rows, Vec::new());
         Self {
             // The end tokens differ from job to job, so the engine adds them to each mask.
             trie: TokTrie::from(&TokRxInfo::new(rows as u32, INVALID_TOKEN), &words),
             vocabulary: Arc::downgrade(vocabulary),
-            reins: Reins::new(&words),
+            limits: GrammarLimits::new(&words),
         }
     }
 }

@@ -1,11 +1,11 @@
 //! The events of `/v1/chat/completions`.
 
-use roundhouse_api::{Alternative, CallPiece, Counts, Error, FinishReason, Generation, Output, Scores};
+use roundhouse_api::{Alternative, Counts, Error, FinishReason, Generation, Output, Scores, ToolCallDelta};
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::client::parse;
-use crate::stream::{Chunk, Tally, finish_reason};
+use crate::dialect::client::parse;
+use crate::dialect::stream::{Chunk, StreamState, finish_reason};
 
 #[derive(Deserialize)]
 struct Event {
@@ -54,7 +54,7 @@ impl Call {
             Value::Null => String::new(),
             whole => whole.to_string(),
         };
-        Output::Call(CallPiece {
+        Output::Call(ToolCallDelta {
             index: self.index,
             id: self.id.unwrap_or_default(),
             name: name.unwrap_or_default(),
@@ -111,10 +111,10 @@ impl Usage {
     }
 }
 
-pub(super) fn read(event: &[u8], _: &Generation, _: &mut Tally) -> Result<Chunk, Error> {
+pub(super) fn read(event: &[u8], _: &Generation, _: &mut StreamState) -> Result<Chunk, Error> {
     let Event { choices, usage } = parse(event)?;
     if choices.is_none() && usage.is_none() {
-        return Err(crate::refusal::unexpected());
+        return Err(crate::dialect::refusal::unexpected());
     }
     let mut chunk = Chunk { counts: usage.map(Usage::counts).unwrap_or_default(), ..Chunk::default() };
     let Some(choice) = choices.into_iter().flatten().next() else { return Ok(chunk) };

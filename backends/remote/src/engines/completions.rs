@@ -5,8 +5,8 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::chat::{Entry, Usage, trim_end};
-use crate::client::parse;
-use crate::stream::{Chunk, Tally, finish_reason};
+use crate::dialect::client::parse;
+use crate::dialect::stream::{Chunk, StreamState, finish_reason};
 
 #[derive(Deserialize)]
 struct Event {
@@ -71,7 +71,7 @@ impl Columns {
     }
 }
 
-pub(super) fn read(event: &[u8], job: &Generation, tally: &mut Tally) -> Result<Chunk, Error> {
+pub(super) fn read(event: &[u8], job: &Generation, state: &mut StreamState) -> Result<Chunk, Error> {
     let Event { choices, usage, nvext } = parse(event)?;
     let choice = choices.into_iter().next().unwrap_or_default();
     let mut chunk = Chunk {
@@ -80,7 +80,7 @@ pub(super) fn read(event: &[u8], job: &Generation, tally: &mut Tally) -> Result<
         ..Chunk::default()
     };
     let mut scores = choice.logprobs.unwrap_or_default().rows(job);
-    if let (Input::Tokens(prompt), true) = (&job.input, job.prompt_logprobs && tally.events == 0) {
+    if let (Input::Tokens(prompt), true) = (&job.input, job.prompt_logprobs && state.events == 0) {
         chunk.prompt_scores =
             scores.drain(..prompt.len().min(scores.len())).skip(1).map(|row| row.1).collect();
     }

@@ -3,27 +3,27 @@
 use roundhouse_api::Level;
 use serde_json::json;
 
-use super::openai::{self, ENGINE, EXTRAS, MESSAGES, PROMPT, SAMPLING, model_habits, streamed};
-use crate::dialect::{Dialect, Form, Gauges, Sign};
-use crate::grammar;
+use super::openai::{self, ENGINE, EXTRAS, MESSAGES, PROMPT, SAMPLING, model_defaults, streamed};
+use crate::dialect::grammar;
+use crate::dialect::{Dialect, Fingerprint, LoadMetrics, RouteSpec};
 
 const OWN: &str = "cache_salt adapter=model";
 
-const CHAT: Form = Form {
+const CHAT: RouteSpec = RouteSpec {
     fields: &[MESSAGES, SAMPLING, EXTRAS, OWN, "chat_template_kwargs parallel_tool_calls"],
     limits: &[("stop", 32.0), ("stop_token_ids", 32.0), ("repetition_penalty", 2.0)],
     grammar: grammar::dynamo,
     ..openai::CHAT
 };
 
-const TEXT: Form = Form {
+const TEXT: RouteSpec = RouteSpec {
     fields: &[PROMPT, SAMPLING, EXTRAS, OWN, "skip_special_tokens"],
     limits: &[("stop", 32.0), ("stop_token_ids", 32.0), ("repetition_penalty", 2.0), ("top_logprobs", 5.0)],
     grammar: CHAT.grammar,
     ..openai::TEXT
 };
 
-const TOKENS: Form = Form {
+const TOKENS: RouteSpec = RouteSpec {
     level: Level::Tokens,
     ids: true,
     finish: |job, body| {
@@ -39,14 +39,14 @@ const TOKENS: Form = Form {
 pub(super) const DYNAMO: Dialect = Dialect {
     name: "dynamo",
     title: "Dynamo",
-    sign: Sign("/health", "/instances", None),
-    forms: &[TOKENS, TEXT, CHAT],
+    fingerprint: Fingerprint { path: "/health", pointer: "/instances", expected: None },
+    routes: &[TOKENS, TEXT, CHAT],
     one_model: false,
-    gauges: Some(Gauges {
+    load_metrics: Some(LoadMetrics {
         path: "/metrics",
         running: "dynamo_frontend_active_requests",
         waiting: "dynamo_frontend_queued_requests",
     }),
-    habits: model_habits,
+    engine_defaults: model_defaults,
     ..ENGINE
 };

@@ -4,9 +4,9 @@ use roundhouse_api::{Alternative, Counts, Error, Generation, Output, Scores, Tok
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::client::parse;
-use crate::refusal::unexpected;
-use crate::stream::{Chunk, Tally, finish_reason};
+use crate::dialect::client::parse;
+use crate::dialect::refusal::unexpected;
+use crate::dialect::stream::{Chunk, StreamState, finish_reason};
 
 #[derive(Deserialize)]
 struct Event {
@@ -28,7 +28,7 @@ struct Meta {
     output_top_logprobs: Option<Vec<Option<Vec<Score>>>>,
 }
 
-pub(super) fn read(event: &[u8], _: &Generation, tally: &mut Tally) -> Result<Chunk, Error> {
+pub(super) fn read(event: &[u8], _: &Generation, state: &mut StreamState) -> Result<Chunk, Error> {
     let Event { output_ids, meta_info: meta } = parse(event)?;
     let reason = meta.finish_reason.unwrap_or_default();
     if reason["type"] == "abort" {
@@ -36,14 +36,14 @@ pub(super) fn read(event: &[u8], _: &Generation, tally: &mut Tally) -> Result<Ch
     }
     // Each list is the whole reply's, or only this event's. Either way it ends with what is new.
     let ids = output_ids.unwrap_or_default();
-    let new = meta.completion_tokens.map_or(ids.len(), |total| total.saturating_sub(tally.tokens));
+    let new = meta.completion_tokens.map_or(ids.len(), |total| total.saturating_sub(state.tokens));
     let ids = &ids[ids.len().checked_sub(new).ok_or_else(unexpected)?..];
     let mut scores = last(new, meta.output_token_logprobs, meta.output_top_logprobs).into_iter();
-    tally.tokens += new;
+    state.tokens += new;
     let scored = meta
         .input_token_logprobs
         .as_ref()
-        .filter(|_| tally.events == 0)
+        .filter(|_| state.events == 0)
         .map_or(0, |all| all.len().saturating_sub(1));
     Ok(Chunk {
         outputs: ids.iter().map(|id| Output::Token(Token::of_id(*id, scores.next()))).collect(),

@@ -3,21 +3,21 @@
 use std::path::Path;
 
 use roundhouse_api::{
-    Alternative, Counts, Error, Generation, Habits, Input, Level, Offer, Output, Rendering,
-    SamplingOverrides, Scores, Token,
+    Alternative, Capabilities, Counts, EngineDefaults, Error, Generation, Input, Level, Output,
+    RenderedPrompt, SamplingOverrides, Scores, Token,
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::openai::{self, ENGINE, MESSAGES, streamed};
-use crate::body::add;
-use crate::client::{Client, parse};
-use crate::dialect::{Dialect, Form, Gauges, Sign};
-use crate::encode::Reranker;
-use crate::grammar;
-use crate::probe::positive;
-use crate::refusal::bad_backend;
-use crate::stream::{Chunk, Tally, finish_reason};
+use crate::dialect::body::add;
+use crate::dialect::client::{Client, parse};
+use crate::dialect::encode::Reranker;
+use crate::dialect::grammar;
+use crate::dialect::probe::positive;
+use crate::dialect::refusal::bad_backend;
+use crate::dialect::stream::{Chunk, StreamState, finish_reason};
+use crate::dialect::{Dialect, Fingerprint, LoadMetrics, RouteSpec};
 
 /// The largest prime of 32 bits.
 const SEEDS: u64 = 4_294_967_291;
@@ -26,7 +26,7 @@ const SEEDS: u64 = 4_294_967_291;
 const SAMPLING: &str = "model temperature top_p top_k min_p typical_p presence_penalty frequency_penalty \
     repetition_penalty=repeat_penalty seed logit_bias= ignore_eos adapter= stop";
 
-const TOKENS: Form = Form {
+const TOKENS: RouteSpec = RouteSpec {
     level: Level::Tokens,
     path: "/completion",
     fields: &[SAMPLING, "prompt max_tokens=n_predict logprobs= top_logprobs=n_probs"],
@@ -42,7 +42,7 @@ const TOKENS: Form = Form {
     ..openai::TEXT
 };
 
-const CHAT: Form = Form {
+const CHAT: RouteSpec = RouteSpec {
     fields: &[MESSAGES, SAMPLING, "max_tokens chat_template_kwargs parallel_tool_calls"],
     grammar: TOKENS.grammar,
     limits: &[],
@@ -56,22 +56,22 @@ const CHAT: Form = Form {
 pub(super) const LLAMACPP: Dialect = Dialect {
     name: "llamacpp",
     title: "llama-server",
-    sign: Sign("/v1/models", "/data/0/owned_by", Some("llamacpp")),
-    forms: &[TOKENS, Form { level: Level::Text, ..TOKENS }, CHAT],
+    fingerprint: Fingerprint { path: "/v1/models", pointer: "/data/0/owned_by", expected: Some("llamacpp") },
+    routes: &[TOKENS, RouteSpec { level: Level::Text, ..TOKENS }, CHAT],
     // Every route is a 503 while it loads.
     health: None,
     checks_names: false,
-    describe: |client, offer| Box::pin(describe(client, offer)),
-    gauges: Some(Gauges {
+    describe: |client, capabilities| Box::pin(describe(client, capabilities)),
+    load_metrics: Some(LoadMetrics {
         path: "/metrics",
         running: "llamacpp:requests_processing",
         waiting: "llamacpp:requests_deferred",
     }),
     // It closes one after a stream, unannounced.
     keeps_connections: false,
-    every_id: false,
+    reports_every_id: false,
     reranker: Some(Reranker::Logits),
-    habits: |client, _, chat| Box::pin(habits(client, chat)),
+    engine_defaults: |client, _, chat| Box::pin(engine_defaults(client, chat)),
     ..ENGINE
 };
 
@@ -87,7 +87,9 @@ fn sample_as_asked(job: &Generation, body: &mut Value) {
     );
     body["ignore_eos"] = json!(job.ignore_eos);
     fit_penalties_and_seed(job, body);
-    if let Some(id) = job.offer.adapters.iter().position(|name| Some(&**name) == job.adapter.as_deref()) {
+    if let Some(id) =
+        job.capabilities.adapters.iter().position(|name| Some(&**name) == job.adapter.as_deref())
+    {
         body["lora"] = json!([{"id": id, "scale": 1.0}]);
     }
     // A forwarded field can switch these back on.
@@ -107,35 +109,35 @@ pub(super) fn fit_penalties_and_seed(job: &Generation, body: &mut Value) {
     body["repeat_last_n"] = match (&job.input, job.max_tokens) {
         _ if !penalised => json!(0),
         (Input::Tokens(prompt), Some(most)) => json!(prompt.len() + most),
-        _ => json!(job.offer.context),
+        _ => json!(job.capabilities.context),
     };
     // The largest seed means "random", and no seed means the one that the server was started with.
     body["seed"] = job.seed.map_or(json!(-1), |seed| json!(seed % SEEDS));
 }
 
-async fn describe(client: &Client, offer: &mut Offer) -> Result<(), Error> {
+async fn describe(client: &Client, capabilities: &mut Capabilities) -> Result<(), Error> {
     let props = client.get("/props").await?;
     let context = positive(&props["default_generation_settings"]["n_ctx"]);
-    offer.context =
+    capabilities.context =
         Some(context.ok_or_else(|| bad_backend("this is not a llama-server with one model loaded"))?);
-    offer.slots = positive(&props["total_slots"]);
-    offer.images = props["modalities"]["vision"] == true;
+    capabilities.slots = positive(&props["total_slots"]);
+    capabilities.images = props["modalities"]["vision"] == true;
     // An adapter's id is its place in this list, and its name is its file's.
     let (_, adapters) = client.exchange("/lora-adapters", None).await?;
     let adapters: Value = parse(&adapters).unwrap_or_default();
     let name = |adapter: &Value| {
         Some(Path::new(adapter["path"].as_str()?).file_stem()?.to_string_lossy().into_owned())
     };
-    offer.adapters =
+    capabilities.adapters =
         adapters.as_array().into_iter().flatten().map(|adapter| name(adapter).unwrap_or_default()).collect();
     Ok(())
 }
 
-async fn habits(client: &Client, chat: Value) -> Habits {
+async fn engine_defaults(client: &Client, chat: Value) -> EngineDefaults {
     let rendered = client.post("/apply-template", &chat).await.unwrap_or_default();
     let props = client.get("/props").await.unwrap_or_default();
-    Habits {
-        prompt: rendered["prompt"].as_str().map(|text| Rendering::Text(text.into())),
+    EngineDefaults {
+        prompt: rendered["prompt"].as_str().map(|text| RenderedPrompt::Text(text.into())),
         defaults: defaults(|name| props["default_generation_settings"]["params"][name].as_f64()),
         follows_generation_config: false,
     }
@@ -189,7 +191,7 @@ impl Probability {
     }
 }
 
-fn read(event: &[u8], _: &Generation, tally: &mut Tally) -> Result<Chunk, Error> {
+fn read(event: &[u8], _: &Generation, state: &mut StreamState) -> Result<Chunk, Error> {
     let mut event: Event = parse(event)?;
     let cached = event.prompt_progress.as_ref().map(|progress| progress.cache);
     let mut chunk = Chunk {
@@ -198,13 +200,13 @@ fn read(event: &[u8], _: &Generation, tally: &mut Tally) -> Result<Chunk, Error>
     };
     // A progress event carries a placeholder id.
     if let Some(PromptProgress { processed, .. }) = event.prompt_progress {
-        chunk.outputs.extend((processed > tally.prompt).then_some(Output::Progress));
-        tally.prompt = tally.prompt.max(processed);
+        chunk.outputs.extend((processed > state.prompt).then_some(Output::Progress));
+        state.prompt = state.prompt.max(processed);
         return Ok(chunk);
     }
     // A token that ends inside a character has no event; the count then jumps with the next.
-    let count = event.tokens_predicted.map_or(event.tokens.len(), |total| total.saturating_sub(tally.tokens));
-    tally.tokens = tally.tokens.saturating_add(count);
+    let count = event.tokens_predicted.map_or(event.tokens.len(), |total| total.saturating_sub(state.tokens));
+    state.tokens = state.tokens.saturating_add(count);
     if count > 0 || !event.content.is_empty() {
         let alternative = |other: Probability| Alternative {
             id: Some(other.id),

@@ -1,27 +1,27 @@
 //! LMDeploy, through its own `/generate`. It takes both of OpenAI's penalties, and uses neither.
 
-use roundhouse_api::{Habits, Level, SamplingOverrides};
+use roundhouse_api::{EngineDefaults, Level, SamplingOverrides};
 use serde_json::json;
 
 use super::generate;
-use super::openai::{self, ENGINE, MESSAGES, PROMPT, model_habits};
-use crate::body::add;
-use crate::dialect::{Dialect, Form, Gauges, Sign};
-use crate::grammar;
+use super::openai::{self, ENGINE, MESSAGES, PROMPT, model_defaults};
+use crate::dialect::body::add;
+use crate::dialect::grammar;
+use crate::dialect::{Dialect, Fingerprint, LoadMetrics, RouteSpec};
 
 /// Its `ignore_eos` does ban the end tokens.
 const SAMPLING: &str = "max_tokens temperature top_p top_k min_p repetition_penalty ignore_eos";
 /// Its stop strings work only where they are one token, so they are not sent.
 const OPENAI: &str = "model seed adapter=model";
 
-const CHAT: Form = Form {
+const CHAT: RouteSpec = RouteSpec {
     fields: &[MESSAGES, SAMPLING, OPENAI, "logit_bias chat_template_kwargs"],
     grammar: grammar::lmdeploy,
     ..openai::CHAT
 };
-const TEXT: Form = Form { fields: &[PROMPT, SAMPLING, OPENAI], limits: &[], ..openai::TEXT };
+const TEXT: RouteSpec = RouteSpec { fields: &[PROMPT, SAMPLING, OPENAI], limits: &[], ..openai::TEXT };
 
-const TOKENS: Form = Form {
+const TOKENS: RouteSpec = RouteSpec {
     level: Level::Tokens,
     path: "/generate",
     fields: &[
@@ -44,8 +44,8 @@ const TOKENS: Form = Form {
 pub(super) const LMDEPLOY: Dialect = Dialect {
     name: "lmdeploy",
     title: "LMDeploy",
-    sign: Sign("/v1/models", "/data/0/owned_by", Some("lmdeploy")),
-    forms: &[TOKENS, TEXT, CHAT],
+    fingerprint: Fingerprint { path: "/v1/models", pointer: "/data/0/owned_by", expected: Some("lmdeploy") },
+    routes: &[TOKENS, TEXT, CHAT],
     list: |client| {
         Box::pin(async {
             // Adapters follow their model, unmarked.
@@ -55,16 +55,18 @@ pub(super) const LMDEPLOY: Dialect = Dialect {
             Ok(cards)
         })
     },
-    gauges: Some(Gauges {
+    load_metrics: Some(LoadMetrics {
         path: "/metrics",
         running: "lmdeploy:num_requests_running",
         waiting: "lmdeploy:num_requests_waiting",
     }),
     embedder: None,
-    habits: |client, offer, chat| {
+    engine_defaults: |client, capabilities, chat| {
         let defaults =
             SamplingOverrides { temperature: Some(0.8), top_k: Some(50), ..SamplingOverrides::default() };
-        Box::pin(async move { Habits { defaults, ..model_habits(client, offer, chat).await } })
+        Box::pin(
+            async move { EngineDefaults { defaults, ..model_defaults(client, capabilities, chat).await } },
+        )
     },
     ..ENGINE
 };

@@ -1,13 +1,13 @@
 //! NVIDIA NIM 2, which is vLLM behind a proxy with its own management routes.
 
 use super::vllm::VLLM;
-use crate::dialect::{Dialect, Gauges, Sign};
+use crate::dialect::{Dialect, Fingerprint, LoadMetrics};
 
 pub(super) const NIM: Dialect = Dialect {
     name: "nim",
     title: "NIM",
-    sign: Sign("/v1/metadata", "/modelInfo", None),
+    fingerprint: Fingerprint { path: "/v1/metadata", pointer: "/modelInfo", expected: None },
     health: Some("/v1/health/ready"),
-    gauges: Some(Gauges { path: "/v1/metrics", ..VLLM.gauges.unwrap() }),
+    load_metrics: Some(LoadMetrics { path: "/v1/metrics", ..VLLM.load_metrics.unwrap() }),
     ..VLLM
 };

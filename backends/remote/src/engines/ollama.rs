@@ -1,7 +1,8 @@
 //! Ollama, through `/api/generate` with a raw prompt. Its OpenAI routes cannot keep it from cutting one.
 
 use roundhouse_api::{
-    Counts, Error, Generation, Habits, Input, Level, Message, Offer, Output, Rendering, Role, Task,
+    Capabilities, Counts, EngineDefaults, Error, Generation, Input, Level, Message, Output, RenderedPrompt,
+    Role, Task,
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -9,19 +10,19 @@ use serde_json::{Value, json};
 use super::chat::{Call, Entry};
 use super::llamacpp::{defaults, fit_penalties_and_seed};
 use super::openai::ENGINE;
-use crate::body::add;
-use crate::client::{Client, parse};
-use crate::dialect::{Dialect, Form, Sign};
-use crate::encode::Embedder;
-use crate::grammar;
-use crate::probe::{Card, positive};
-use crate::refusal::{bad_backend, unexpected};
-use crate::stream::{Chunk, Tally, finish_reason};
+use crate::dialect::body::add;
+use crate::dialect::client::{Client, parse};
+use crate::dialect::encode::Embedder;
+use crate::dialect::grammar;
+use crate::dialect::probe::{ModelCard, positive};
+use crate::dialect::refusal::{bad_backend, unexpected};
+use crate::dialect::stream::{Chunk, StreamState, finish_reason};
+use crate::dialect::{Dialect, Fingerprint, RouteSpec};
 
 /// After so many equal pieces, such as the zeros of a number, it closes the stream without a word.
 const LONGEST_RUN: usize = 30;
 
-const TEXT: Form = Form {
+const TEXT: RouteSpec = RouteSpec {
     level: Level::Text,
     path: "/api/generate",
     fields: &["model prompt logprobs top_logprobs"],
@@ -39,7 +40,7 @@ const TEXT: Form = Form {
     read,
 };
 
-const CHAT: Form = Form {
+const CHAT: RouteSpec = RouteSpec {
     level: Level::Chat,
     path: "/api/chat",
     fields: &["model messages= logprobs top_logprobs tools reasoning_effort="],
@@ -60,16 +61,16 @@ const CHAT: Form = Form {
 pub(super) const OLLAMA: Dialect = Dialect {
     name: "ollama",
     title: "Ollama",
-    sign: Sign("/api/version", "/version", None),
-    forms: &[TEXT, CHAT],
+    fingerprint: Fingerprint { path: "/api/version", pointer: "/version", expected: None },
+    routes: &[TEXT, CHAT],
     health: None,
     list: |client| Box::pin(list(client)),
     one_model: false,
-    describe: |client, offer| Box::pin(describe(client, offer)),
+    describe: |client, capabilities| Box::pin(describe(client, capabilities)),
     busy_is_503: true,
-    every_id: false,
+    reports_every_id: false,
     embedder: Some(Embedder::Ollama),
-    habits: |client, offer, chat| Box::pin(habits(client, offer, chat)),
+    engine_defaults: |client, capabilities, chat| Box::pin(engine_defaults(client, capabilities, chat)),
     ..ENGINE
 };
 
@@ -78,8 +79,8 @@ fn finish(job: &Generation, body: &mut Value) {
     let options = &mut body["options"];
     fit_penalties_and_seed(job, options);
     // Another `num_ctx` reloads the model. What is left out comes from the Modelfile.
-    let most = job.max_tokens.or(job.offer.context);
-    add(options, json!({"num_ctx": job.offer.context, "num_predict": most, "stop": job.stop_hints}));
+    let most = job.max_tokens.or(job.capabilities.context);
+    add(options, json!({"num_ctx": job.capabilities.context, "num_predict": most, "stop": job.stop_hints}));
 }
 
 fn message(message: &Message) -> Value {
@@ -100,38 +101,38 @@ fn message(message: &Message) -> Value {
     value
 }
 
-async fn list(client: &Client) -> Result<Vec<Card>, Error> {
+async fn list(client: &Client) -> Result<Vec<ModelCard>, Error> {
     let tags = client.get("/api/tags").await?;
-    let card = |tag: &Value| Card {
+    let card = |tag: &Value| ModelCard {
         name: tag["name"].as_str().unwrap_or_default().into(),
         version: tag["digest"].as_str().map(str::to_owned),
-        ..Card::default()
+        ..ModelCard::default()
     };
     Ok(tags["models"].as_array().ok_or_else(unexpected)?.iter().map(card).collect())
 }
 
-async fn describe(client: &Client, offer: &mut Offer) -> Result<(), Error> {
-    let shown = client.post("/api/show", &json!({"model": offer.model})).await?;
+async fn describe(client: &Client, capabilities: &mut Capabilities) -> Result<(), Error> {
+    let shown = client.post("/api/show", &json!({"model": capabilities.model})).await?;
     let info = &shown["model_info"];
     let fact = |name| {
         positive(&info[format!("{}.{name}", info["general.architecture"].as_str().unwrap_or_default())])
     };
-    offer.context =
+    capabilities.context =
         Some(fact("context_length").ok_or_else(|| bad_backend("Ollama does not give this model's context"))?);
     // Under load, a hang-up can leave its runner stuck for good.
-    offer.wants_stops = true;
-    offer.vocabulary = fact("vocab_size");
+    capabilities.prefers_stop_strings = true;
+    capabilities.vocabulary = fact("vocab_size");
     let can = |what: &str| shown["capabilities"].as_array().is_some_and(|all| all.contains(&json!(what)));
-    offer.images = can("vision");
-    offer.task = [("completion", Task::Generate), ("embedding", Task::Embed)]
+    capabilities.images = can("vision");
+    capabilities.task = [("completion", Task::Generate), ("embedding", Task::Embed)]
         .into_iter()
         .find(|(what, _)| can(what))
         .map(|(_, task)| task);
     Ok(())
 }
 
-async fn habits(client: &Client, offer: &Offer, mut chat: Value) -> Habits {
-    let shown = client.post("/api/show", &json!({"model": offer.model})).await.unwrap_or_default();
+async fn engine_defaults(client: &Client, capabilities: &Capabilities, mut chat: Value) -> EngineDefaults {
+    let shown = client.post("/api/show", &json!({"model": capabilities.model})).await.unwrap_or_default();
     let modelfile = |name: &str| {
         let mut lines = shown["parameters"].as_str()?.lines().filter_map(|line| line.split_once(' '));
         lines.find(|(key, _)| *key == name)?.1.trim().parse().ok()
@@ -139,13 +140,13 @@ async fn habits(client: &Client, offer: &Offer, mut chat: Value) -> Habits {
     let built_in = json!({"temperature": 0.8, "top_k": 40, "top_p": 0.9});
     add(
         &mut chat,
-        json!({"stream": false, "_debug_render_only": true, "options": {"num_ctx": offer.context, "num_predict": 1}}),
+        json!({"stream": false, "_debug_render_only": true, "options": {"num_ctx": capabilities.context, "num_predict": 1}}),
     );
     let rendered = client.post(CHAT.path, &chat).await.unwrap_or_default();
-    Habits {
+    EngineDefaults {
         prompt: rendered["_debug_info"]["rendered_template"]
             .as_str()
-            .map(|text| Rendering::Text(text.into())),
+            .map(|text| RenderedPrompt::Text(text.into())),
         defaults: defaults(|name| modelfile(name).or(built_in[name].as_f64())),
         follows_generation_config: false,
     }
@@ -154,7 +155,7 @@ async fn habits(client: &Client, offer: &Offer, mut chat: Value) -> Habits {
 #[derive(Deserialize)]
 struct Line {
     response: Option<String>,
-    message: Option<Said>,
+    message: Option<ReplyMessage>,
     logprobs: Option<Vec<Entry>>,
     done: bool,
     done_reason: Option<String>,
@@ -164,20 +165,20 @@ struct Line {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Said {
+struct ReplyMessage {
     content: String,
     thinking: String,
     tool_calls: Vec<Call>,
 }
 
-fn read(line: &[u8], _: &Generation, tally: &mut Tally) -> Result<Chunk, Error> {
+fn read(line: &[u8], _: &Generation, state: &mut StreamState) -> Result<Chunk, Error> {
     let line: Line = parse(line)?;
-    let Said { content, thinking, tool_calls } = line.message.unwrap_or_default();
+    let ReplyMessage { content, thinking, tool_calls } = line.message.unwrap_or_default();
     let text = line.response.unwrap_or(content);
     let piece = [text.trim(), thinking.trim()].concat();
-    tally.run.1 = if tally.run.0 == piece { tally.run.1 + 1 } else { 1 };
-    tally.run.0 = piece;
-    tally.may_give_up = tally.run.1 >= LONGEST_RUN;
+    state.run.1 = if state.run.0 == piece { state.run.1 + 1 } else { 1 };
+    state.run.0 = piece;
+    state.may_give_up = state.run.1 >= LONGEST_RUN;
     let mut scores = Vec::from_iter(line.logprobs.into_iter().flatten().map(Entry::scores));
     // A character that spans tokens may come with the score of its last alone.
     if let [(bytes, _)] = &mut scores[..] {

@@ -1,17 +1,17 @@
 //! Any server that speaks OpenAI's API, and what the other dialects start from.
 
 use futures::future::BoxFuture;
-use roundhouse_api::{Error, Generation, Habits, Level, Offer, Rendering};
+use roundhouse_api::{Capabilities, EngineDefaults, Error, Generation, Level, RenderedPrompt};
 use serde_json::{Value, json};
 
 use super::{chat, completions};
-use crate::body::add;
-use crate::client::{Client, parse};
-use crate::dialect::{Answer, Dialect, Form, Sign};
-use crate::encode::{Embedder, Reranker};
-use crate::grammar;
-use crate::probe::{Card, positive};
-use crate::refusal::{refusal, unexpected};
+use crate::dialect::body::add;
+use crate::dialect::client::{Client, parse};
+use crate::dialect::encode::{Embedder, Reranker};
+use crate::dialect::grammar;
+use crate::dialect::probe::{ModelCard, positive};
+use crate::dialect::refusal::{refusal, unexpected};
+use crate::dialect::{Answer, Dialect, Fingerprint, RouteSpec};
 
 pub(super) const SAMPLING: &str =
     "model max_tokens temperature top_p presence_penalty frequency_penalty seed stop";
@@ -21,7 +21,7 @@ pub(super) const PROMPT: &str = "prompt logprobs= top_logprobs=logprobs";
 pub(super) const MESSAGES: &str =
     "messages logprobs top_logprobs tools tool_choice strict= image_urls= reasoning_effort";
 
-pub(super) const CHAT: Form = Form {
+pub(super) const CHAT: RouteSpec = RouteSpec {
     level: Level::Chat,
     path: "/v1/chat/completions",
     fields: &[MESSAGES, SAMPLING, "logit_bias adapter=model parallel_tool_calls"],
@@ -34,7 +34,7 @@ pub(super) const CHAT: Form = Form {
     read: chat::read,
 };
 
-pub(super) const TEXT: Form = Form {
+pub(super) const TEXT: RouteSpec = RouteSpec {
     level: Level::Text,
     path: "/v1/completions",
     fields: &[PROMPT, SAMPLING, "logit_bias adapter=model"],
@@ -47,30 +47,36 @@ pub(super) const TEXT: Form = Form {
 pub(super) const OPENAI: Dialect = Dialect {
     name: "openai",
     title: "the engine",
-    sign: Sign("/v1/models", "/data", None),
+    fingerprint: Fingerprint { path: "/v1/models", pointer: "/data", expected: None },
     // Nothing says that its raw prompts may hold control tokens, so conversations stay conversations.
-    forms: &[CHAT, TEXT],
+    routes: &[CHAT, TEXT],
     health: None,
     list: |client| Box::pin(list_if_any(client)),
     one_model: false,
     checks_names: true,
-    describe: |_, offer| {
+    describe: |_, capabilities| {
         // It will refuse them itself if it must.
-        offer.images = true;
+        capabilities.images = true;
         Box::pin(async { Ok(()) })
     },
-    gauges: None,
+    load_metrics: None,
     busy_is_503: false,
     keeps_connections: true,
-    every_id: false,
+    reports_every_id: false,
     embedder: Some(Embedder::OpenAi),
     reranker: Some(Reranker::Scores),
-    habits: |_, _, _| Box::pin(async { Habits::default() }),
+    engine_defaults: |_, _, _| Box::pin(async { EngineDefaults::default() }),
 };
 
 /// Roundhouse itself has TGI's and Ollama's routes too.
-pub(crate) const ROUNDHOUSE: Dialect =
-    Dialect { sign: Sign("/v1/models", "/data/0/owned_by", Some("roundhouse")), ..OPENAI };
+pub(crate) const ROUNDHOUSE: Dialect = Dialect {
+    fingerprint: Fingerprint {
+        path: "/v1/models",
+        pointer: "/data/0/owned_by",
+        expected: Some("roundhouse"),
+    },
+    ..OPENAI
+};
 
 /// An engine that one runs oneself.
 pub(super) const ENGINE: Dialect = Dialect {
@@ -78,9 +84,9 @@ pub(super) const ENGINE: Dialect = Dialect {
     list,
     one_model: true,
     describe: |_, _| Box::pin(async { Ok(()) }),
-    every_id: true,
+    reports_every_id: true,
     reranker: None,
-    habits: counted_habits,
+    engine_defaults: counted_defaults,
     ..OPENAI
 };
 
@@ -88,11 +94,11 @@ pub(super) fn streamed(_: &Generation, body: &mut Value) {
     add(body, json!({"stream": true, "stream_options": {"include_usage": true}}));
 }
 
-pub(super) fn list(client: &Client) -> Answer<'_, Vec<Card>> {
+pub(super) fn list(client: &Client) -> Answer<'_, Vec<ModelCard>> {
     Box::pin(async { cards(&client.get("/v1/models").await?) })
 }
 
-async fn list_if_any(client: &Client) -> Result<Vec<Card>, Error> {
+async fn list_if_any(client: &Client) -> Result<Vec<ModelCard>, Error> {
     let (status, body) = client.exchange("/v1/models", None).await?;
     match status.as_u16() {
         200 => cards(&parse(&body)?),
@@ -102,8 +108,8 @@ async fn list_if_any(client: &Client) -> Result<Vec<Card>, Error> {
     }
 }
 
-fn cards(list: &Value) -> Result<Vec<Card>, Error> {
-    let card = |card: &Value| Card {
+fn cards(list: &Value) -> Result<Vec<ModelCard>, Error> {
+    let card = |card: &Value| ModelCard {
         name: card["id"].as_str().unwrap_or_default().into(),
         base: card["parent"].as_str().map(str::to_owned),
         context: ["max_model_len", "context_window", "context_length"]
@@ -116,21 +122,32 @@ fn cards(list: &Value) -> Result<Vec<Card>, Error> {
 }
 
 /// An engine that cannot show its prompt tells its length, for one token's work.
-pub(super) fn counted_habits<'a>(client: &'a Client, _: &'a Offer, mut chat: Value) -> BoxFuture<'a, Habits> {
+pub(super) fn counted_defaults<'a>(
+    client: &'a Client,
+    _: &'a Capabilities,
+    mut chat: Value,
+) -> BoxFuture<'a, EngineDefaults> {
     Box::pin(async move {
         add(&mut chat, json!({"max_tokens": 1, "stream": true, "stream_options": {"include_usage": true}}));
-        let events = client.ask(CHAT.path, Some(&chat)).await.unwrap_or_default();
+        let events = client.fetch(CHAT.path, Some(&chat)).await.unwrap_or_default();
         let count = |line: &[u8]| {
             positive(&parse::<Value>(line.strip_prefix(b"data:")?).ok()?["usage"]["prompt_tokens"])
         };
-        let prompt = events.split(|byte| *byte == b'\n').find_map(count).map(Rendering::Count);
-        Habits { prompt, ..Habits::default() }
+        let prompt = events.split(|byte| *byte == b'\n').find_map(count).map(RenderedPrompt::Count);
+        EngineDefaults { prompt, ..EngineDefaults::default() }
     })
 }
 
 /// The same, for one whose defaults are the model's.
-pub(super) fn model_habits<'a>(client: &'a Client, offer: &'a Offer, chat: Value) -> BoxFuture<'a, Habits> {
+pub(super) fn model_defaults<'a>(
+    client: &'a Client,
+    capabilities: &'a Capabilities,
+    chat: Value,
+) -> BoxFuture<'a, EngineDefaults> {
     Box::pin(async {
-        Habits { follows_generation_config: true, ..counted_habits(client, offer, chat).await }
+        EngineDefaults {
+            follows_generation_config: true,
+            ..counted_defaults(client, capabilities, chat).await
+        }
     })
 }

@@ -4,14 +4,14 @@ use roundhouse_api::{Generation, Level};
 use serde_json::{Value, json};
 
 use super::generate;
-use super::openai::{self, ENGINE, EXTRAS, MESSAGES, PROMPT, SAMPLING, model_habits, streamed};
-use crate::dialect::{Dialect, Form, Gauges, Sign};
-use crate::encode::Reranker;
-use crate::grammar;
+use super::openai::{self, ENGINE, EXTRAS, MESSAGES, PROMPT, SAMPLING, model_defaults, streamed};
+use crate::dialect::encode::Reranker;
+use crate::dialect::grammar;
+use crate::dialect::{Dialect, Fingerprint, LoadMetrics, RouteSpec};
 
 const OWN: &str = "logit_bias cache_salt adapter=lora_path";
 
-const CHAT: Form = Form {
+const CHAT: RouteSpec = RouteSpec {
     fields: &[MESSAGES, SAMPLING, EXTRAS, OWN, "chat_template_kwargs parallel_tool_calls"],
     limits: &[("repetition_penalty", 2.0)],
     finish: |job, body| {
@@ -22,7 +22,7 @@ const CHAT: Form = Form {
     ..openai::CHAT
 };
 
-const TEXT: Form = Form {
+const TEXT: RouteSpec = RouteSpec {
     fields: &[PROMPT, SAMPLING, EXTRAS, OWN, "skip_special_tokens"],
     grammar: CHAT.grammar,
     limits: CHAT.limits,
@@ -30,7 +30,7 @@ const TEXT: Form = Form {
     ..openai::TEXT
 };
 
-const TOKENS: Form = Form {
+const TOKENS: RouteSpec = RouteSpec {
     level: Level::Tokens,
     path: "/generate",
     fields: &[
@@ -60,26 +60,26 @@ fn keep_all_tokens(_: &Generation, sampling: &mut Value) {
 pub(super) const SGLANG: Dialect = Dialect {
     name: "sglang",
     title: "SGLang",
-    sign: Sign("/v1/models", "/data/0/owned_by", Some("sglang")),
-    forms: &[TOKENS, TEXT, CHAT],
+    fingerprint: Fingerprint { path: "/v1/models", pointer: "/data/0/owned_by", expected: Some("sglang") },
+    routes: &[TOKENS, TEXT, CHAT],
     // Its `/health` generates a token, and takes a second or more.
     health: None,
     checks_names: false,
-    describe: |client, offer| {
+    describe: |client, capabilities| {
         Box::pin(async {
-            offer.images = client.get("/model_info").await?["has_image_understanding"] == true;
-            offer.repetition_skips_prompt = true;
-            offer.max_prompt = offer.context.map(|context| context.saturating_sub(6));
+            capabilities.images = client.get("/model_info").await?["has_image_understanding"] == true;
+            capabilities.repetition_skips_prompt = true;
+            capabilities.max_prompt = capabilities.context.map(|context| context.saturating_sub(6));
             Ok(())
         })
     },
-    gauges: Some(Gauges {
+    load_metrics: Some(LoadMetrics {
         path: "/metrics",
         running: "sglang:num_running_reqs",
         waiting: "sglang:num_queue_reqs",
     }),
     busy_is_503: true,
     reranker: Some(Reranker::Scores),
-    habits: model_habits,
+    engine_defaults: model_defaults,
     ..ENGINE
 };

@@ -1,20 +1,21 @@
 //! Hugging Face's Text Generation Inference, through `/generate_stream`: text in, ids out.
 
 use roundhouse_api::{
-    Alternative, Counts, Error, Generation, Habits, Level, Offer, Output, Rendering, Scores, Token,
+    Alternative, Capabilities, Counts, EngineDefaults, Error, Generation, Level, Output, RenderedPrompt,
+    Scores, Token,
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::openai::{self, ENGINE, streamed};
-use crate::body::add;
-use crate::client::{Client, parse};
-use crate::dialect::{Dialect, Form, Gauges, Sign};
-use crate::grammar;
-use crate::probe::{Card, positive};
-use crate::stream::{Chunk, Tally, finish_reason};
+use crate::dialect::body::add;
+use crate::dialect::client::{Client, parse};
+use crate::dialect::grammar;
+use crate::dialect::probe::{ModelCard, positive};
+use crate::dialect::stream::{Chunk, StreamState, finish_reason};
+use crate::dialect::{Dialect, Fingerprint, LoadMetrics, RouteSpec};
 
-const TEXT: Form = Form {
+const TEXT: RouteSpec = RouteSpec {
     level: Level::Text,
     path: "/generate_stream",
     fields: &["prompt=inputs logprobs="],
@@ -36,7 +37,7 @@ const TEXT: Form = Form {
 };
 
 /// Here `presence_penalty` would become a repetition penalty.
-const CHAT: Form = Form {
+const CHAT: RouteSpec = RouteSpec {
     fields: &[
         "messages logprobs top_logprobs tools tool_choice strict= image_urls=",
         "max_tokens temperature top_p frequency_penalty seed stop adapter=model",
@@ -53,24 +54,31 @@ const CHAT: Form = Form {
 pub(super) const TGI: Dialect = Dialect {
     name: "tgi",
     title: "TGI",
-    sign: Sign("/info", "/router", None),
-    forms: &[TEXT, CHAT],
+    fingerprint: Fingerprint { path: "/info", pointer: "/router", expected: None },
+    routes: &[TEXT, CHAT],
     list: |client| {
         Box::pin(async {
             let name = client.get("/info").await?["model_id"].as_str().unwrap_or_default().into();
-            Ok(vec![Card { name, ..Card::default() }])
+            Ok(vec![ModelCard { name, ..ModelCard::default() }])
         })
     },
     checks_names: false,
     embedder: None,
-    describe: |client, offer| Box::pin(describe(client, offer)),
-    gauges: Some(Gauges { path: "/metrics", running: "tgi_batch_current_size", waiting: "tgi_queue_size" }),
-    habits: |client, offer, chat| {
+    describe: |client, capabilities| Box::pin(describe(client, capabilities)),
+    load_metrics: Some(LoadMetrics {
+        path: "/metrics",
+        running: "tgi_batch_current_size",
+        waiting: "tgi_queue_size",
+    }),
+    engine_defaults: |client, capabilities, chat| {
         Box::pin(async move {
             let rendered = client.post("/chat_tokenize", &chat).await.unwrap_or_default();
             match rendered["templated_text"].as_str() {
-                Some(text) => Habits { prompt: Some(Rendering::Text(text.into())), ..Habits::default() },
-                None => openai::counted_habits(client, offer, chat).await,
+                Some(text) => EngineDefaults {
+                    prompt: Some(RenderedPrompt::Text(text.into())),
+                    ..EngineDefaults::default()
+                },
+                None => openai::counted_defaults(client, capabilities, chat).await,
             }
         })
     },
@@ -89,12 +97,12 @@ fn omit(fields: &mut Value, neutral: &[(&str, f64)]) {
         .for_each(|fields| fields.retain(|name, value| !is_neutral(name, value)));
 }
 
-async fn describe(client: &Client, offer: &mut Offer) -> Result<(), Error> {
+async fn describe(client: &Client, capabilities: &mut Capabilities) -> Result<(), Error> {
     let info = client.get("/info").await?;
-    offer.context = positive(&info["max_total_tokens"]);
-    offer.max_prompt = positive(&info["max_input_tokens"]).or(positive(&info["max_input_length"]));
-    offer.slots = positive(&info["max_concurrent_requests"]);
-    offer.images = info["model_pipeline_tag"] == "image-text-to-text";
+    capabilities.context = positive(&info["max_total_tokens"]);
+    capabilities.max_prompt = positive(&info["max_input_tokens"]).or(positive(&info["max_input_length"]));
+    capabilities.slots = positive(&info["max_concurrent_requests"]);
+    capabilities.images = info["model_pipeline_tag"] == "image-text-to-text";
     Ok(())
 }
 
@@ -119,7 +127,7 @@ struct Details {
     input_length: Option<usize>,
 }
 
-fn read(event: &[u8], _: &Generation, _: &mut Tally) -> Result<Chunk, Error> {
+fn read(event: &[u8], _: &Generation, _: &mut StreamState) -> Result<Chunk, Error> {
     let Event { token, top_tokens, details } = parse(event)?;
     let logprob = |piece: &Piece| piece.logprob.unwrap_or(f32::NEG_INFINITY);
     let alternative =

@@ -1,20 +1,22 @@
 //! Triton Inference Server with its vLLM backend, through `generate_stream`: text in and out.
 
-use roundhouse_api::{Alternative, Counts, Error, Generation, Habits, Level, Offer, Output, Scores, Token};
+use roundhouse_api::{
+    Alternative, Capabilities, Counts, EngineDefaults, Error, Generation, Level, Output, Scores, Token,
+};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::openai::ENGINE;
-use crate::body::add;
-use crate::client::{Client, parse};
-use crate::dialect::{Dialect, Form, Sign};
-use crate::grammar;
-use crate::probe::Card;
-use crate::refusal::{bad_backend, unexpected};
-use crate::remote::with_model;
-use crate::stream::{Chunk, Tally, finish_reason};
+use crate::dialect::body::add;
+use crate::dialect::client::{Client, parse};
+use crate::dialect::grammar;
+use crate::dialect::probe::ModelCard;
+use crate::dialect::refusal::{bad_backend, unexpected};
+use crate::dialect::stream::{Chunk, StreamState, finish_reason};
+use crate::dialect::with_model;
+use crate::dialect::{Dialect, Fingerprint, RouteSpec};
 
-const TEXT: Form = Form {
+const TEXT: RouteSpec = RouteSpec {
     level: Level::Text,
     path: "/v2/models/{model}/generate_stream",
     fields: &["prompt=text_input logprobs=return_logprobs"],
@@ -42,31 +44,33 @@ const TEXT: Form = Form {
 pub(super) const TRITON: Dialect = Dialect {
     name: "triton",
     title: "Triton",
-    sign: Sign("/v2", "/name", Some("triton")),
-    forms: &[TEXT],
+    fingerprint: Fingerprint { path: "/v2", pointer: "/name", expected: Some("triton") },
+    routes: &[TEXT],
     health: None,
     list: |client| Box::pin(list(client)),
     one_model: false,
-    describe: |client, offer| Box::pin(describe(client, offer)),
+    describe: |client, capabilities| Box::pin(describe(client, capabilities)),
     busy_is_503: true,
-    every_id: false,
+    reports_every_id: false,
     embedder: None,
-    habits: |_, _, _| Box::pin(async { Habits::default() }),
+    engine_defaults: |_, _, _| Box::pin(async { EngineDefaults::default() }),
     ..ENGINE
 };
 
-async fn list(client: &Client) -> Result<Vec<Card>, Error> {
+async fn list(client: &Client) -> Result<Vec<ModelCard>, Error> {
     let index = client.post("/v2/repository/index", &json!({"ready": true})).await?;
-    let card =
-        |model: &Value| Card { name: model["name"].as_str().unwrap_or_default().into(), ..Card::default() };
+    let card = |model: &Value| ModelCard {
+        name: model["name"].as_str().unwrap_or_default().into(),
+        ..ModelCard::default()
+    };
     let mut cards = Vec::from_iter(index.as_array().ok_or_else(unexpected)?.iter().map(card));
     // Each version of a model has an entry.
     cards.dedup();
     Ok(cards)
 }
 
-async fn describe(client: &Client, offer: &mut Offer) -> Result<(), Error> {
-    let config = client.get(&with_model("/v2/models/{model}/config", &offer.model)).await?;
+async fn describe(client: &Client, capabilities: &mut Capabilities) -> Result<(), Error> {
+    let config = client.get(&with_model("/v2/models/{model}/config", &capabilities.model)).await?;
     let mut inputs = config["input"].as_array().into_iter().flatten();
     if inputs.any(|input| input["name"] == "return_finish_reason") {
         return Ok(());
@@ -86,7 +90,7 @@ struct Event {
     logprobs: Option<String>,
 }
 
-fn read(event: &[u8], job: &Generation, tally: &mut Tally) -> Result<Chunk, Error> {
+fn read(event: &[u8], job: &Generation, state: &mut StreamState) -> Result<Chunk, Error> {
     let event: Event = parse(event)?;
     let scored: Option<Vec<Map<String, Value>>> =
         parse(event.logprobs.as_deref().unwrap_or("null").as_bytes())?;
@@ -103,10 +107,10 @@ fn read(event: &[u8], job: &Generation, tally: &mut Tally) -> Result<Chunk, Erro
     });
     // A token is counted with its text. If the engine fails before that, another has to generate it again.
     let finish = finish_reason(event.finish_reason.as_deref())?;
-    tally.tokens = tally.tokens.saturating_add(event.num_output_tokens);
-    let is_due = !event.text_output.is_empty() || finish.is_some() || Some(tally.tokens) > job.max_tokens;
+    state.tokens = state.tokens.saturating_add(event.num_output_tokens);
+    let is_due = !event.text_output.is_empty() || finish.is_some() || Some(state.tokens) > job.max_tokens;
     let output = if is_due {
-        let (count, bytes) = (std::mem::take(&mut tally.tokens), Some(event.text_output.into()));
+        let (count, bytes) = (std::mem::take(&mut state.tokens), Some(event.text_output.into()));
         Some(Output::Token(Token { count, id: None, bytes, scores }))
     } else {
         (event.num_output_tokens > 0).then_some(Output::Progress)

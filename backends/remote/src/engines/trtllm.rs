@@ -4,23 +4,23 @@ use roundhouse_api::Level;
 use serde_json::json;
 
 use super::openai::{self, ENGINE, EXTRAS, MESSAGES, PROMPT, SAMPLING, streamed};
-use crate::body::add;
-use crate::dialect::{Dialect, Form, Gauges, Sign};
-use crate::grammar;
+use crate::dialect::body::add;
+use crate::dialect::grammar;
+use crate::dialect::{Dialect, Fingerprint, LoadMetrics, RouteSpec};
 
-const CHAT: Form = Form {
+const CHAT: RouteSpec = RouteSpec {
     fields: &[MESSAGES, SAMPLING, EXTRAS, "logit_bias chat_template_kwargs cache_salt"],
     grammar: grammar::trtllm,
     ..openai::CHAT
 };
-const TEXT: Form = Form {
+const TEXT: RouteSpec = RouteSpec {
     fields: &[PROMPT, SAMPLING, EXTRAS, "logit_bias skip_special_tokens"],
     limits: CHAT.limits,
     grammar: CHAT.grammar,
     ..openai::TEXT
 };
 
-const TOKENS: Form = Form {
+const TOKENS: RouteSpec = RouteSpec {
     level: Level::Tokens,
     ids: true,
     finish: |job, body| {
@@ -34,10 +34,14 @@ const TOKENS: Form = Form {
 pub(super) const TRTLLM: Dialect = Dialect {
     name: "trtllm",
     title: "TensorRT-LLM",
-    sign: Sign("/v1/models", "/data/0/owned_by", Some("tensorrt_llm")),
-    forms: &[TOKENS, TEXT, CHAT],
+    fingerprint: Fingerprint {
+        path: "/v1/models",
+        pointer: "/data/0/owned_by",
+        expected: Some("tensorrt_llm"),
+    },
+    routes: &[TOKENS, TEXT, CHAT],
     checks_names: false,
-    gauges: Some(Gauges {
+    load_metrics: Some(LoadMetrics {
         path: "/prometheus/metrics",
         running: "trtllm_num_requests_running",
         waiting: "trtllm_num_requests_waiting",

@@ -1,32 +1,32 @@
 //! vLLM, through `/v1/completions` with ids in and out.
 
-use roundhouse_api::{Habits, Level, Rendering};
+use roundhouse_api::{EngineDefaults, Level, RenderedPrompt};
 use serde::Deserialize;
 use serde_json::json;
 
 use super::openai::{self, ENGINE, EXTRAS, MESSAGES, PROMPT, SAMPLING, streamed};
-use crate::body::add;
-use crate::dialect::{Dialect, Form, Gauges, Sign};
-use crate::encode::Reranker;
-use crate::grammar;
+use crate::dialect::body::add;
+use crate::dialect::encode::Reranker;
+use crate::dialect::grammar;
+use crate::dialect::{Dialect, Fingerprint, LoadMetrics, RouteSpec};
 
 const OWN: &str = "logit_bias cache_salt adapter=model";
 
-const CHAT: Form = Form {
+const CHAT: RouteSpec = RouteSpec {
     fields: &[MESSAGES, SAMPLING, EXTRAS, OWN, "chat_template_kwargs parallel_tool_calls"],
     limits: &[("stop", 4.0), ("stop_token_ids", 128.0)],
     grammar: grammar::vllm,
     ..openai::CHAT
 };
 
-const TEXT: Form = Form {
+const TEXT: RouteSpec = RouteSpec {
     fields: &[PROMPT, SAMPLING, EXTRAS, OWN, "skip_special_tokens"],
     limits: CHAT.limits,
     grammar: CHAT.grammar,
     ..openai::TEXT
 };
 
-const TOKENS: Form = Form {
+const TOKENS: RouteSpec = RouteSpec {
     level: Level::Tokens,
     fields: &[PROMPT, SAMPLING, EXTRAS, OWN, "echo"],
     ids: true,
@@ -40,26 +40,26 @@ const TOKENS: Form = Form {
 pub(super) const VLLM: Dialect = Dialect {
     name: "vllm",
     title: "vLLM",
-    sign: Sign("/v1/models", "/data/0/owned_by", Some("vllm")),
-    forms: &[TOKENS, TEXT, CHAT],
-    gauges: Some(Gauges {
+    fingerprint: Fingerprint { path: "/v1/models", pointer: "/data/0/owned_by", expected: Some("vllm") },
+    routes: &[TOKENS, TEXT, CHAT],
+    load_metrics: Some(LoadMetrics {
         path: "/metrics",
         running: "vllm:num_requests_running",
         waiting: "vllm:num_requests_waiting",
     }),
     busy_is_503: true,
     reranker: Some(Reranker::AskedForLogits),
-    habits: |client, offer, chat| {
+    engine_defaults: |client, capabilities, chat| {
         Box::pin(async move {
             let tokenized = client.post("/tokenize", &chat).await.unwrap_or_default();
             match Vec::deserialize(&tokenized["tokens"]) {
-                Ok(ids) => Habits {
-                    prompt: Some(Rendering::Tokens(ids)),
+                Ok(ids) => EngineDefaults {
+                    prompt: Some(RenderedPrompt::Tokens(ids)),
                     follows_generation_config: true,
-                    ..Habits::default()
+                    ..EngineDefaults::default()
                 },
                 // A proxy in front of it may pass only OpenAI's routes.
-                Err(_) => openai::model_habits(client, offer, chat).await,
+                Err(_) => openai::model_defaults(client, capabilities, chat).await,
             }
         })
     },

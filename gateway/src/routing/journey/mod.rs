@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use roundhouse_adapt::Work;
-use roundhouse_api::{Ask, Delays, Error, ErrorKind, Prompt, Request};
+use roundhouse_adapt::Attempt;
+use roundhouse_api::{Delays, Error, ErrorKind, Prompt, Request, RequestKind};
 use tokio::sync::futures::Notified;
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -47,7 +47,7 @@ pub(super) struct Journey {
 pub(super) struct Placed {
     listed: Listed,
     /// Before the seat, so that the jobs are cancelled before the next ones start.
-    work: Work,
+    work: Attempt,
     seat: Seat,
 }
 
@@ -66,7 +66,7 @@ impl Journey {
             pinned.map(|target| vec![Target { is_canary: false, ..target.clone() }]).collect()
         } else {
             let is_barred = |name: &str| request.barred_backends.iter().any(|barred| barred == name);
-            let suits = |target: &Target| request.ask != Ask::Embed || route.is_alike(target);
+            let suits = |target: &Target| request.kind != RequestKind::Embed || route.is_alike(target);
             let fallbacks =
                 route.fallbacks.iter().filter(|target| !is_barred(&target.pool.name) && suits(target));
             let canary = route
@@ -103,11 +103,11 @@ impl Journey {
             let (changed, asked) = (router.changed.notified(), Instant::now());
             let (round, listed) = self.shortlist.next(begun).await?;
             self.delays.preparing += asked.elapsed();
-            if let Some(allowance) =
-                self.request.allowance.as_ref().filter(|_| begun.is_none() && !self.is_shadow)
+            if let Some(quota_reserver) =
+                self.request.quota_reserver.as_ref().filter(|_| begun.is_none() && !self.is_shadow)
             {
                 let most = |size: fn(&Listed) -> usize| listed.iter().map(size).max().unwrap_or(0);
-                allowance
+                quota_reserver
                     .reserve(most(|one| one.plan.prompt_tokens), most(|one| one.plan.output_tokens))
                     .await?;
             }

@@ -161,7 +161,11 @@ impl Seats {
                 "the gateway's queue is full (`max_queued_bytes`)",
             )
         {}
-        let most = behind.offer().ok().and_then(|offer| offer.max_sequences).unwrap_or(usize::MAX);
+        let most = behind
+            .capabilities()
+            .ok()
+            .and_then(|capabilities| capabilities.max_sequences)
+            .unwrap_or(usize::MAX);
         let sequences =
             |waiter: &Waiter| if waiter.behind.id == behind.id { waiter.want.sequences } else { 0 };
         while behind.seated() + behind.queued() > most

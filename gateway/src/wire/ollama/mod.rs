@@ -5,7 +5,7 @@ mod messages;
 mod models;
 
 use roundhouse_api::{
-    Ask, Constraint, Conversation, Error, Grammar, Message, Prompt, Request, Role, Sampling,
+    Constraint, Conversation, Error, Grammar, Message, Prompt, Request, RequestKind, Role, Sampling,
 };
 use serde_json::json;
 
@@ -131,7 +131,7 @@ fn embedding(input: Option<Field>, fields: &mut Fields, reading: &mut Reading) -
     fields.get("options", Field::object)?.into_iter().for_each(|options| reading.rest_are_hints(options));
     Ok(Request {
         model: fields.text("model")?,
-        ask: Ask::Embed,
+        kind: RequestKind::Embed,
         prompts: input.map(vectors::inputs).transpose()?.unwrap_or_default(),
         truncate: fields.get("truncate", Field::boolean)?.unwrap_or(true).then_some(usize::MAX),
         n: 1,

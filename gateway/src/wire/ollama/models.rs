@@ -25,8 +25,9 @@ pub(in crate::wire) fn tags(gateway: &Gateway, caller: &Caller, _: &Settings) ->
 }
 
 pub(in crate::wire) fn running(gateway: &Gateway, caller: &Caller, _: &Settings) -> Result<Response, Error> {
-    let context =
-        |name: &str| gateway.router.routes.get(name).and_then(|route| route.facts().context).unwrap_or(0);
+    let context = |name: &str| {
+        gateway.router.routes.get(name).and_then(|route| route.model_info().context).unwrap_or(0)
+    };
     Ok(list(
         gateway,
         caller,
@@ -41,17 +42,17 @@ pub(in crate::wire) fn show(fields: &mut Fields, _: &mut Reading) -> Decoded {
         .find(|name| !name.is_empty())
         .unwrap_or_default();
     let encoder = Encoder::Alone(Box::new(|head| {
-        let facts = head.route.facts();
-        let generates = facts.task.is_none_or(|task| task == Task::Generate);
+        let model_info = head.route.model_info();
+        let generates = model_info.task.is_none_or(|task| task == Task::Generate);
         let capabilities = [
             ("completion", generates),
             ("tools", generates && head.route.can_chat()),
-            ("thinking", facts.thinks == Some(true)),
-            ("vision", facts.images),
-            ("embedding", facts.task == Some(Task::Embed)),
+            ("thinking", model_info.thinks == Some(true)),
+            ("vision", model_info.images),
+            ("embedding", model_info.task == Some(Task::Embed)),
         ];
         let mut info = json!({"general.architecture": FAMILY, "general.basename": head.model});
-        facts
+        model_info
             .context
             .into_iter()
             .for_each(|context| info[format!("{FAMILY}.context_length")] = context.into());

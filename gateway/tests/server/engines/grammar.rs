@@ -1,7 +1,7 @@
 //! A stand-in keeps to a grammar, if that is spelled as its engine spells it, by dictating one text that fits.
 
 use regex_syntax::hir::{Class, Hir, HirKind};
-use roundhouse_engine::{Guide, Standing};
+use roundhouse_engine::{GrammarState, Guide};
 use serde_json::{Value, json};
 
 use super::Kind::*;
@@ -102,16 +102,16 @@ fn matching(regex: &str) -> Option<String> {
 struct Dictation(Vec<u32>);
 
 impl Guide for Dictation {
-    fn allow(&mut self, mask: &mut [u32]) -> Standing {
+    fn allow(&mut self, mask: &mut [u32]) -> GrammarState {
         mask.fill(0);
         self.0.iter().take(1).for_each(|id| mask[*id as usize / 32] = 1 << (id % 32));
-        if self.0.is_empty() { Standing::MayEnd } else { Standing::Open }
+        if self.0.is_empty() { GrammarState::MayEnd } else { GrammarState::Open }
     }
 
     /// It has the end token drawn, as other engines do.
-    fn advance(&mut self, _: u32) -> Standing {
+    fn advance(&mut self, _: u32) -> GrammarState {
         self.0.remove(0);
-        Standing::Open
+        GrammarState::Open
     }
 
     fn fork(&self) -> Box<dyn Guide> {

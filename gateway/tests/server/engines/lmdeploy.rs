@@ -1,6 +1,6 @@
 //! LMDeploy 0.18.0, on its PyTorch engine with `logprobs_mode` set: `/generate`, which is incremental.
 
-use roundhouse_engine::Drawn;
+use roundhouse_engine::SampledToken;
 use serde_json::{Value, json};
 
 use super::errors::{Answer, require};
@@ -50,14 +50,14 @@ pub fn generate(x: &mut Exchange) -> Answer {
     let mut run = Run::start(x, x.model.prompt(given[0])?, &values)?;
     let input = run.scores.split_off(scored_from.unwrap_or(0).min(run.scores.len()));
     let (prompt_tokens, mut counted) = (run.prompt.len(), 0);
-    let mut event = |text: &str, output: &[Drawn], reason: Option<&str>| {
+    let mut event = |text: &str, output: &[SampledToken], reason: Option<&str>| {
         counted += output.len();
         let mut meta = json!({
             "prompt_tokens": prompt_tokens, "completion_tokens": counted, "routed_experts": null,
             "finish_reason": reason.map(|reason| json!({"type": reason})),
         });
         for (side, all) in [("output", output), ("input", &input)] {
-            let list = |wanted: bool, entry: fn(&Drawn) -> Value| {
+            let list = |wanted: bool, entry: fn(&SampledToken) -> Value| {
                 json!((wanted && !all.is_empty()).then(|| Value::from_iter(all.iter().map(entry))))
             };
             meta[format!("{side}_token_logprobs")] = list(scored, |one| json!([one.logprob, one.token]));

@@ -1,7 +1,7 @@
 //! One generation, token by token, with its text, its stops and the faults that interrupt it.
 
 use futures::executor::block_on;
-use roundhouse_engine::{Drawn, Job, Output, Outputs, Refusal, Sampler};
+use roundhouse_engine::{Job, Output, Outputs, SampledToken, Sampler, SubmitError};
 use serde_json::Value;
 
 use super::Kind::*;
@@ -19,7 +19,7 @@ pub enum End {
 }
 
 pub struct Step {
-    pub drawn: Drawn,
+    pub drawn: SampledToken,
     /// What this token releases, which may have been held back from earlier ones.
     pub text: String,
     /// Whether the output now stops inside a character.
@@ -38,7 +38,7 @@ pub struct Run {
     pub prompt: Vec<u32>,
     pub cached: usize,
     /// If the prompt was scored, every token of it but the first.
-    pub scores: Vec<Drawn>,
+    pub scores: Vec<SampledToken>,
     /// With the end token.
     pub ids: Vec<u32>,
     pub seed: u64,
@@ -116,10 +116,10 @@ impl Run {
         };
         let mut outputs = x.model.native.submit_guided(job, super::grammar::guide(x)?).map_err(
             |refusal| match refusal {
-                Refusal::UnknownToken(id) => Halt::Invalid(format!("Token id {id} is out of vocabulary")),
-                Refusal::EmptyPrompt => Halt::Invalid("The prompt cannot be empty".into()),
-                Refusal::QueueFull => Halt::Overloaded,
-                Refusal::TooLong | Refusal::UnknownAdapter | Refusal::Stopped => Halt::Failed,
+                SubmitError::UnknownToken(id) => Halt::Invalid(format!("Token id {id} is out of vocabulary")),
+                SubmitError::EmptyPrompt => Halt::Invalid("The prompt cannot be empty".into()),
+                SubmitError::QueueFull => Halt::Overloaded,
+                SubmitError::TooLong | SubmitError::UnknownAdapter | SubmitError::Stopped => Halt::Failed,
             },
         )?;
         // The others send their head with the first event, so that the first error keeps its status.

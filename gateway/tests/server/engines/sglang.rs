@@ -1,6 +1,6 @@
 //! SGLang 1.0.1: `/generate`, whose text, ids and logprobs are cumulative.
 
-use roundhouse_engine::Drawn;
+use roundhouse_engine::SampledToken;
 use serde_json::{Value, json};
 
 use super::Engine;
@@ -61,18 +61,18 @@ pub fn generate(x: &mut Exchange) -> Answer {
 
     let mut run = Run::start(x, prompt, &values)?;
     let (mut text, mut drawn) = (String::new(), Vec::new());
-    let event = |run: &Run, text: &str, drawn: &[Drawn], reason: Value| {
+    let event = |run: &Run, text: &str, drawn: &[SampledToken], reason: Value| {
         let mut meta = json!({
             "id": body["rid"].as_str().unwrap_or("0"), "finish_reason": reason, "prompt_tokens": run.prompt.len(),
             "weight_version": "default", "completion_tokens": run.ids.len(), "cached_tokens": run.cached,
         });
         // Nothing is said of the token that scoring starts at.
-        let start =
-            scored_from.and_then(|at| Some(Drawn { token: *run.prompt.get(at)?, ..Drawn::default() }));
+        let start = scored_from
+            .and_then(|at| Some(SampledToken { token: *run.prompt.get(at)?, ..SampledToken::default() }));
         let input: Vec<_> =
             start.into_iter().chain(run.scores.iter().skip(scored_from.unwrap_or(0)).cloned()).collect();
         for (side, all) in [("input", &input[..]), ("output", drawn)] {
-            let top = |one: &Drawn| {
+            let top = |one: &SampledToken| {
                 json!(
                     one.logprob.map(|_| Value::from_iter(one.top.iter().map(|(id, p)| json!([p, id, null]))))
                 )

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::blocks::Encoding;
+use crate::blocks::BlockLayout;
 use crate::cpu::Rows;
 use crate::cpu::simd::{Ints, LANES, ROUNDER, with_integers};
 
@@ -22,7 +22,7 @@ pub(super) struct Run {
     pub(super) terms: [u32; 2],
 }
 
-impl Encoding {
+impl BlockLayout {
     /// The bits of a weight as it is multiplied.
     #[inline(always)]
     pub(super) const fn level_bits(self) -> usize {
@@ -40,7 +40,7 @@ impl Encoding {
 
 with_integers! {
     /// Fills `out` with each of the `runs` in turn, for all the `rows`.
-    pub(super) fn round<S>(encoding: Encoding, x: &Rows, rows: Range<usize>, runs: Range<usize>, out: &mut [Run]) {
+    pub(super) fn round<S>(encoding: BlockLayout, x: &Rows, rows: Range<usize>, runs: Range<usize>, out: &mut [Run]) {
         /// Runs whose scales are found first. One run's steps wait for each other, and these overlap.
         const TOGETHER: usize = 16;
         let (height, is_coarse) = (rows.len(), encoding.is_coarse());
@@ -78,7 +78,7 @@ fn scale_for(largest: u32, is_coarse: bool) -> f32 {
 
 impl Run {
     #[inline(always)]
-    fn of<S: Ints>(encoding: Encoding, values: &[f32; RUN], scale: f32, inverse: f32) -> Self {
+    fn of<S: Ints>(encoding: BlockLayout, values: &[f32; RUN], scale: f32, inverse: f32) -> Self {
         let (mut codes, mut whole) = ([[0i8; LANES]; 2], [S::splat(0.0); 2]);
         for half in 0..2 {
             let scaled = S::read(&values[half * LANES..], 0.0).mul(S::splat(inverse));

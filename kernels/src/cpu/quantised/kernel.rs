@@ -6,10 +6,10 @@
 #![expect(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
 
 use super::activations::{RUN, Run};
-use super::encoding_of;
-use super::fetcher::Fetcher;
+use super::layout_of;
+use super::prefetcher::Prefetcher;
 use super::strips::{QUADS, STRIP, locate_field};
-use crate::blocks::{Encoding, LEVELS};
+use crate::blocks::{BlockLayout, LEVELS};
 use crate::cpu::simd::{Ints, LANES, with_integers};
 
 /// Rows whose dot products run side by side, which hides the latency of each.
@@ -17,11 +17,11 @@ const BAND: usize = 4;
 
 with_integers! {
     /// `x` has, for each run of inputs, every row's run.
-    pub(super) fn multiply_strip<S, const F: usize>(weights: &[u32], x: &[Run], sums: &mut [[f32; STRIP]], fetcher: Fetcher) {
+    pub(super) fn multiply_strip<S, const F: usize>(weights: &[u32], x: &[Run], sums: &mut [[f32; STRIP]], prefetcher: Prefetcher) {
         if const { S::REGISTERS >= 32 } {
-            multiply_by::<S, F, 2>(weights, x, sums, fetcher)
+            multiply_by::<S, F, 2>(weights, x, sums, prefetcher)
         } else {
-            multiply_by::<S, F, 1>(weights, x, sums, fetcher)
+            multiply_by::<S, F, 1>(weights, x, sums, prefetcher)
         }
     }
 }
@@ -32,22 +32,22 @@ fn multiply_by<S: Ints, const F: usize, const P: usize>(
     weights: &[u32],
     mut x: &[Run],
     sums: &mut [[f32; STRIP]],
-    mut fetcher: Fetcher,
+    mut prefetcher: Prefetcher,
 ) {
-    let encoding = const { encoding_of(F) };
+    let encoding = const { layout_of(F) };
     let (runs, groups) = (encoding.values / RUN, RUN / encoding.group_values());
     sums.fill([0.0; STRIP]);
     for block in weights.chunks_exact(encoding.block_words()) {
         for run in 0..runs {
             let here = x.split_off(..sums.len()).expect("x has every run");
-            fetcher.allow(size_of_val(block) / runs);
+            prefetcher.allow(size_of_val(block) / runs);
             for lane in (0..STRIP).step_by(P * LANES) {
-                Group::<S, F, P>::unpack(block, run, 0, lane).pass(here, sums, &mut fetcher);
+                Group::<S, F, P>::unpack(block, run, 0, lane).pass(here, sums, &mut prefetcher);
                 if groups == 2 {
-                    Group::<S, F, P>::unpack(block, run, 1, lane).pass(here, sums, &mut fetcher);
+                    Group::<S, F, P>::unpack(block, run, 1, lane).pass(here, sums, &mut prefetcher);
                 }
             }
-            while fetcher.step() {}
+            while prefetcher.step() {}
         }
     }
 }
@@ -63,7 +63,7 @@ struct Group<S, const F: usize, const P: usize> {
 }
 
 impl<S: Ints, const F: usize, const P: usize> Group<S, F, P> {
-    const ENCODING: Encoding = encoding_of(F);
+    const ENCODING: BlockLayout = layout_of(F);
     const QUADS: usize = Self::ENCODING.group_values() / 4;
     /// Whether 128 has to be taken off the levels, which is then their zero.
     const CENTRED: bool = S::SIGNED_BYTES && Self::ENCODING.level_bits() == 8;
@@ -104,7 +104,7 @@ impl<S: Ints, const F: usize, const P: usize> Group<S, F, P> {
     /// The block's factor (0) or offset (1), times a scale or min of a group.
     #[inline(always)]
     fn scaled(block: &[u32], which: usize, field: usize, lane: usize) -> S {
-        let Encoding { scale_bits, bias, .. } = Self::ENCODING;
+        let BlockLayout { scale_bits, bias, .. } = Self::ENCODING;
         // SAFETY: the slice holds sixteen halves.
         let factor = unsafe { S::load_f16(block[(which * STRIP + lane) / 2..][..LANES / 2].as_ptr().cast()) };
         if scale_bits == 0 {
@@ -120,10 +120,10 @@ impl<S: Ints, const F: usize, const P: usize> Group<S, F, P> {
 
     /// Adds the group's products to the sums of every row.
     #[inline(always)]
-    fn pass(&self, x: &[Run], sums: &mut [[f32; STRIP]], fetcher: &mut Fetcher) {
+    fn pass(&self, x: &[Run], sums: &mut [[f32; STRIP]], prefetcher: &mut Prefetcher) {
         let ((bands, rest), (band_sums, rest_sums)) = (x.as_chunks::<BAND>(), sums.as_chunks_mut::<BAND>());
         for (x, sums) in bands.iter().zip(band_sums) {
-            fetcher.step();
+            prefetcher.step();
             self.add(x, sums);
         }
         for (x, sums) in rest.iter().zip(rest_sums) {

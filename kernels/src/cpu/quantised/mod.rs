@@ -17,13 +17,13 @@ macro_rules! with_format {
 }
 
 mod activations;
-mod fetcher;
 mod kernel;
+mod prefetcher;
 pub(super) mod strips;
 
 use self::activations::{RUN, Run};
-use self::fetcher::Fetcher;
 use self::kernel::multiply_strip;
+use self::prefetcher::Prefetcher;
 use self::strips::{STRIP, STRIP_PANELS};
 use super::matmul::{Target, Tiles};
 use super::matrix::Part;
@@ -31,12 +31,12 @@ use super::pool::Disjoint;
 use super::simd::prefetch;
 use super::{Cpu, Rows, lock, scratch};
 use crate::Dtype;
-use crate::blocks::Encoding;
+use crate::blocks::BlockLayout;
 
 /// The sums of this many rows stay in the first-level cache, while the weights are unpacked once for all.
 const TILE_ROWS: usize = 64;
 
-const fn encoding_of(format: usize) -> Encoding {
+const fn layout_of(format: usize) -> BlockLayout {
     Dtype::QUANTISED[format].encoding().unwrap()
 }
 
@@ -79,8 +79,8 @@ pub(super) fn multiply(cpu: &mut Cpu, x: &Rows, part: &Part, out: &Target) {
                     prefetch(at.wrapping_add(STRIP - 1));
                 }
                 let (x, sums) = (&rounded[rows.start * runs..rows.end * runs], &mut sums[..rows.len()]);
-                let fetcher = Fetcher::new(weights, packed.map_or(0, size_of_val), tiles.rows);
-                with_format!(shape.dtype, multiply_strip(isa, weights, x, sums, fetcher));
+                let prefetcher = Prefetcher::new(weights, packed.map_or(0, size_of_val), tiles.rows);
+                with_format!(shape.dtype, multiply_strip(isa, weights, x, sums, prefetcher));
                 for (out, sums) in rows.map(outputs).zip(sums) {
                     match out.first_chunk_mut() {
                         Some(whole) => *whole = *sums,

@@ -10,9 +10,9 @@
 use half::f16;
 
 use super::activations::RUN;
-use super::encoding_of;
+use super::layout_of;
 use crate::Dtype;
-use crate::blocks::{Block, Encoding};
+use crate::blocks::{Block, BlockLayout};
 use crate::cpu::simd::LANES;
 
 pub(in crate::cpu) const STRIP_PANELS: usize = 2;
@@ -28,7 +28,7 @@ pub(super) struct Piece {
     pub(super) place: usize,
 }
 
-impl Encoding {
+impl BlockLayout {
     /// Numbers that each group has: a scale, and perhaps a min.
     #[inline(always)]
     pub(super) const fn fields(self) -> usize {
@@ -77,7 +77,7 @@ pub(in crate::cpu) fn pack(dtype: Dtype, rows: &[u8], out: &mut [u32]) {
 }
 
 fn pack_as<const F: usize>(rows: &[u8], out: &mut [u32]) {
-    let (encoding, row_bytes, mut block) = (const { encoding_of(F) }, rows.len() / STRIP, Block::EMPTY);
+    let (encoding, row_bytes, mut block) = (const { layout_of(F) }, rows.len() / STRIP, Block::EMPTY);
     for (index, out) in out.chunks_exact_mut(encoding.block_words()).enumerate() {
         out[..encoding.codes_start(0)].fill(0);
         for lane in 0..STRIP {
@@ -114,13 +114,13 @@ fn pack_as<const F: usize>(rows: &[u8], out: &mut [u32]) {
 }
 
 #[inline(always)]
-fn field_count(encoding: Encoding) -> usize {
+fn field_count(encoding: BlockLayout) -> usize {
     if encoding.scale_bits == 0 { 0 } else { encoding.values / encoding.group_values() * encoding.fields() }
 }
 
 /// The start of the line in which a scale or min begins, and the bit. It may end in the next line.
 #[inline(always)]
-pub(super) fn locate_field(encoding: Encoding, field: usize) -> (usize, usize) {
+pub(super) fn locate_field(encoding: BlockLayout, field: usize) -> (usize, usize) {
     let bit = field * encoding.scale_bits;
     (encoding.scales_start() + bit / 32 * STRIP, bit % 32)
 }

@@ -44,7 +44,7 @@ impl<T> Drop for Descriptor<T> {
 // SAFETY: cuBLASLt's objects are not tied to a thread.
 unsafe impl<T> Send for Descriptor<T> {}
 
-struct Plan {
+struct MatmulPlan {
     operation: Descriptor<sys::cublasLtMatmulDescOpaque_t>,
     /// Of the weights, the rows and the result.
     layouts: [Descriptor<sys::cublasLtMatrixLayoutOpaque_t>; 3],
@@ -53,7 +53,7 @@ struct Plan {
 
 pub(super) struct Blas {
     /// Bounded by the sizes that rows are padded to.
-    plans: HashMap<ProductShape, Plan>,
+    plans: HashMap<ProductShape, MatmulPlan>,
     handle: Descriptor<sys::cublasLtContext>,
 }
 
@@ -64,11 +64,11 @@ impl Blas {
     }
 
     pub(super) fn multiply(&mut self, product: &Product, workspace: Handle, stream: Handle) -> Result<()> {
-        let Plan { operation, layouts: [weights, x, out], algorithm } = match self.plans.entry(product.shape)
-        {
-            Entry::Occupied(plan) => plan.into_mut(),
-            Entry::Vacant(place) => place.insert(plan(self.handle.0, product.shape)?),
-        };
+        let MatmulPlan { operation, layouts: [weights, x, out], algorithm } =
+            match self.plans.entry(product.shape) {
+                Entry::Occupied(plan) => plan.into_mut(),
+                Entry::Vacant(place) => place.insert(plan(self.handle.0, product.shape)?),
+            };
         let (alpha, beta) = (1f32, 0f32);
         // SAFETY: the descriptors are alive, and the host reads only the two factors.
         unsafe {
@@ -95,7 +95,7 @@ impl Blas {
     }
 }
 
-fn plan(handle: sys::cublasLtHandle_t, shape: ProductShape) -> Result<Plan> {
+fn plan(handle: sys::cublasLtHandle_t, shape: ProductShape) -> Result<MatmulPlan> {
     let layout = |format, rows: usize, columns: usize| {
         let format = match format {
             Format::Fp8 => sys::cudaDataType::CUDA_R_8F_E4M3,
@@ -144,5 +144,5 @@ fn plan(handle: sys::cublasLtHandle_t, shape: ProductShape) -> Result<Plan> {
         result::get_matmul_algo_heuristic(handle, operation.0, weights.0, x.0, out.0, out.0, preference.0)
     };
     let algorithm = choice.with_context(|| format!("cuBLASLt has no kernel for {shape:?}"))?.algo;
-    Ok(Plan { operation, layouts: [weights, x, out], algorithm })
+    Ok(MatmulPlan { operation, layouts: [weights, x, out], algorithm })
 }

@@ -1,6 +1,6 @@
 //! One token as a choice of a completion or chat chunk.
 
-use roundhouse_engine::Drawn;
+use roundhouse_engine::SampledToken;
 use serde_json::{Value, json};
 
 use crate::engines::Kind::*;
@@ -12,7 +12,7 @@ pub struct Choice<'a> {
     body: &'a Value,
     scored: bool,
     /// Tokens whose logprobs go out with the next text.
-    waiting: Vec<Drawn>,
+    waiting: Vec<SampledToken>,
     offset: usize,
 }
 
@@ -60,8 +60,12 @@ impl<'a> Choice<'a> {
                 );
             }
             if !run.scores.is_empty() || vllm {
-                drawn =
-                    [&[Drawn { token: run.prompt[0], ..Drawn::default() }], &run.scores[..], &drawn].concat();
+                drawn = [
+                    &[SampledToken { token: run.prompt[0], ..SampledToken::default() }],
+                    &run.scores[..],
+                    &drawn,
+                ]
+                .concat();
             }
         }
         let mut choice = json!({"text": text, "logprobs": null, "finish_reason": step.reason()});
@@ -92,7 +96,7 @@ impl<'a> Choice<'a> {
     }
 
     /// The older form of logprobs, whose alternatives include the chosen token.
-    fn columns(&mut self, x: &Exchange, drawn: &[Drawn]) -> Value {
+    fn columns(&mut self, x: &Exchange, drawn: &[SampledToken]) -> Value {
         let names: Vec<String> = drawn.iter().map(|one| self.name(x, one.token)).collect();
         let top = drawn.iter().map(|one| {
             let chosen = (one.token, one.logprob?);

@@ -1,0 +1,343 @@
+//! One choice of a reply: engines' outputs in, events out. It outlives an engine that fails.
+
+mod scores;
+mod tokens;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use roundhouse_api::{
+    Counts, Error, ErrorKind, Event, FinishReason, Generation, Level, Output, TokenLogprobs, Usage,
+};
+
+use crate::Model;
+use crate::postprocess::job::Job;
+use crate::postprocess::output_state::{Delta, OutputState, Rewind, Transition};
+use crate::postprocess::stops::StopMatcher;
+use crate::postprocess::transcript::Transcript;
+use crate::preprocess::detokenize::Detokenized;
+use crate::preprocess::detokenize::Utf8Decoder;
+
+pub(crate) struct Choice {
+    pub(crate) index: usize,
+    model: Arc<Model>,
+    /// A prompt is counted once, by the first of its choices.
+    counts_prompt: bool,
+    token_events: bool,
+    stage: Stage,
+    usage: Usage,
+    /// `None` once it is not known.
+    transcript: Option<Transcript>,
+    utf8: Utf8Decoder,
+    stops: StopMatcher,
+    output_state: OutputState,
+    /// The tokens that were generated before this segment.
+    tokens_before_segment: usize,
+    /// Characters so far, and how many of them have been sent.
+    decoded: usize,
+    sent: usize,
+    /// Each waits for its token's text, so that it cannot give away a stop string.
+    logprobs: VecDeque<TokenLogprobs>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    Waiting,
+    Open,
+    /// It needs a job for its next segment.
+    BetweenSegments,
+    /// At this stop string. The engine may be about to tell its counts.
+    Stopped(usize),
+    Finished,
+}
+
+/// One engine's part of a choice.
+pub(crate) struct ActiveJob {
+    pub(crate) job: Job,
+    /// The choice's tokens before it.
+    pub(crate) before: usize,
+    /// The fewest tokens that it can have had.
+    at_least: usize,
+    counts: Counts,
+}
+
+type Events = VecDeque<Event>;
+
+impl Choice {
+    pub(crate) fn new(
+        model: Arc<Model>,
+        stops: Arc<[String]>,
+        index: usize,
+        counts_prompt: bool,
+        token_events: bool,
+    ) -> Self {
+        Self {
+            index,
+            model,
+            counts_prompt,
+            token_events,
+            stage: Stage::Waiting,
+            usage: Usage::default(),
+            transcript: Some(Transcript::default()),
+            utf8: Utf8Decoder::default(),
+            stops: StopMatcher::new(stops),
+            output_state: OutputState::plain(Arc::default()),
+            tokens_before_segment: 0,
+            decoded: 0,
+            sent: 0,
+            logprobs: VecDeque::new(),
+        }
+    }
+
+    pub(crate) fn is_open(&self) -> bool {
+        self.stage != Stage::Waiting
+    }
+
+    pub(crate) fn is_between_segments(&self) -> bool {
+        self.stage == Stage::BetweenSegments
+    }
+
+    pub(crate) fn is_stopped(&self) -> bool {
+        matches!(self.stage, Stage::Stopped(_))
+    }
+
+    pub(crate) fn is_finished(&self) -> bool {
+        self.stage == Stage::Finished
+    }
+
+    pub(crate) fn generated(&self) -> usize {
+        self.usage.output_tokens
+    }
+
+    /// Whether an engine has begun this segment, and so may have a state that another lacks.
+    pub(crate) fn is_within_a_segment(&self) -> bool {
+        self.generated() > self.tokens_before_segment
+    }
+
+    pub(crate) fn usage(&self) -> Usage {
+        self.usage
+    }
+
+    pub(crate) fn transcript(&self) -> Option<&Transcript> {
+        self.transcript.as_ref()
+    }
+
+    pub(crate) fn output_state(&self) -> &OutputState {
+        &self.output_state
+    }
+
+    /// Whether an engine can go on from the middle of a character.
+    pub(crate) fn keeps_partial_characters(job: &Generation) -> bool {
+        job.capabilities.reports_every_id && job.input.level() == Level::Tokens
+    }
+
+    pub(crate) fn begin(&mut self, mut job: Job) -> ActiveJob {
+        if let Some(opening) = job.opening.take() {
+            (self.output_state, self.transcript) = (opening.0, Some(opening.1));
+        }
+        if let (Some(transcript), Some(tokenizer)) = (&mut self.transcript, self.model.tokenizer())
+            && !Self::keeps_partial_characters(&job.generation)
+        {
+            self.usage.output_tokens =
+                self.usage.output_tokens.saturating_sub(transcript.drop_partial(tokenizer));
+            self.utf8 = Utf8Decoder::default();
+        }
+        if self.is_between_segments() {
+            self.stage = Stage::Open;
+        }
+        ActiveJob { job, before: self.generated(), at_least: 0, counts: Counts::default() }
+    }
+
+    pub(crate) fn advance(
+        &mut self,
+        active: &mut ActiveJob,
+        output: Output,
+        echo: Option<&Detokenized>,
+        events: &mut Events,
+    ) -> Result<(), Error> {
+        match output {
+            Output::Prefilled { cached_tokens, scores } if !self.is_open() => {
+                let echo = echo.map(|echo| self.echo(active, echo, scores)).transpose()?;
+                self.stage = Stage::Open;
+                if self.counts_prompt {
+                    let prompt_tokens = active.job.prompt_tokens;
+                    let cached_tokens = cached_tokens.min(prompt_tokens);
+                    self.usage = Usage { prompt_tokens, cached_tokens, ..Usage::default() };
+                    events.push_back(Event::Prefilled { prompt_tokens, cached_tokens });
+                }
+                events.extend(echo);
+            }
+            Output::Prefilled { .. } | Output::Progress => {}
+            Output::Counted(counts) => active.counts = counts,
+            Output::Finished(reason) => self.finish(active, reason, true, events)?,
+            Output::Interrupted(Some(error)) if !self.is_stopped() => return Err(error),
+            Output::Interrupted(_) => self.finish(active, FinishReason::Length, false, events)?,
+            _ if self.is_stopped() => self.finish(active, FinishReason::Stop, false, events)?,
+            Output::Token(token) => {
+                self.token(active, token, events).inspect_err(|_| self.transcript = None)?
+            }
+            // An engine may send a call's name and its arguments apart, for one token.
+            Output::Call(piece) => {
+                let (tokens, mut deltas) = (self.count(active, 0, 1), Vec::new());
+                let rest = self.stops.flush();
+                self.send(rest, tokens, true, events)?;
+                self.transcript = None;
+                self.output_state.relay(piece, &mut deltas)?;
+                self.push_deltas(deltas, events);
+            }
+            _ if active.at_least >= active.job.room => {
+                self.finish(active, FinishReason::Length, false, events)?
+            }
+            Output::Text { text, scores } => {
+                self.text(active, &text, scores, events).inspect_err(|_| self.transcript = None)?
+            }
+            Output::Reasoning(text) => {
+                self.transcript = None;
+                let tokens = self.count(active, 1, 1);
+                events.push_back(self.counted(String::new(), tokens, false));
+                self.usage.reasoning_tokens += tokens;
+                events.push_back(Event::Reasoning { choice: self.index, text, tokens });
+            }
+        }
+        Ok(())
+    }
+
+    /// Counts `likely` tokens, as far as the limit allows, and returns how many that was.
+    fn count(&mut self, active: &mut ActiveJob, at_least: usize, likely: usize) -> usize {
+        let tokens = likely.min(active.job.room - (self.generated() - active.before));
+        active.at_least = active.at_least.saturating_add(at_least);
+        self.usage.output_tokens += tokens;
+        tokens
+    }
+
+    fn write(
+        &mut self,
+        active: &ActiveJob,
+        text: &str,
+        tokens: usize,
+        events: &mut Events,
+    ) -> Result<(), Error> {
+        self.decoded += text.chars().count();
+        let armed = self.generated() - active.before > active.job.generation.min_tokens;
+        let (text, stop) =
+            if self.output_state.heeds_stops() { self.stops.push(text, armed) } else { (text.into(), None) };
+        match (self.send(text, tokens, false, events)?, stop) {
+            (Some(transition), stop) => {
+                // What a stop string has cut off is not known to the output state.
+                let cut = stop.map(|_| Transition::End(FinishReason::Length));
+                self.apply_counts(active, false);
+                self.transition(cut.unwrap_or(transition), events)
+            }
+            (None, Some(which)) => {
+                self.logprobs.clear();
+                self.stage = Stage::Stopped(which);
+                if active.job.exact { self.finish(active, FinishReason::Stop, false, events) } else { Ok(()) }
+            }
+            (None, None) => Ok(()),
+        }
+    }
+
+    /// Ends a segment. `by_engine` says that the engine's count of the output is of just what was taken from it.
+    pub(crate) fn finish(
+        &mut self,
+        active: &ActiveJob,
+        reason: FinishReason,
+        by_engine: bool,
+        events: &mut Events,
+    ) -> Result<(), Error> {
+        let reason =
+            if let Stage::Stopped(which) = self.stage { FinishReason::StopString(which) } else { reason };
+        let unseen = self.apply_counts(active, by_engine);
+        // All that was held back for a stop string that never came.
+        let (rest, mut deltas) = (self.stops.flush(), Vec::new());
+        let transition = self.send(rest, unseen, true, events)?;
+        let transition = transition.map_or_else(|| self.output_state.end(reason, &mut deltas), Ok);
+        self.push_deltas(deltas, events);
+        self.transition(transition?, events)
+    }
+
+    /// Takes in the engine's counts, and returns the tokens that no output has shown.
+    fn apply_counts(&mut self, active: &ActiveJob, by_engine: bool) -> usize {
+        let (counts, usage) = (active.counts, &mut self.usage);
+        let total =
+            counts.output.filter(|_| by_engine).map(|output| active.before + output.min(active.job.room));
+        // A correction of estimates goes out as `Counted`, which no budget withholds: those tokens are spent.
+        let unseen =
+            total.filter(|_| active.job.exact).map_or(0, |total| total.saturating_sub(usage.output_tokens));
+        usage.output_tokens = total.unwrap_or(usage.output_tokens);
+        usage.reasoning_tokens = counts.reasoning.unwrap_or(usage.reasoning_tokens).min(usage.output_tokens);
+        if self.counts_prompt && active.before == 0 {
+            usage.prompt_tokens = counts.prompt.filter(|_| !active.job.exact).unwrap_or(usage.prompt_tokens);
+            usage.cached_tokens = counts.cached.unwrap_or(usage.cached_tokens).min(usage.prompt_tokens);
+        }
+        unseen
+    }
+
+    fn transition(&mut self, transition: Transition, events: &mut Events) -> Result<(), Error> {
+        let (rewind, prefix) = match transition {
+            Transition::Steer(rewind, prefix) => (rewind, prefix),
+            Transition::End(reason) => {
+                self.end(reason, events);
+                return Ok(());
+            }
+        };
+        let unread = self.stops.flush().len() + std::mem::take(&mut self.utf8).held();
+        let (Some(transcript), Some(tokenizer)) = (&mut self.transcript, self.model.tokenizer()) else {
+            return Err(Error::new(ErrorKind::Internal, "the reply's tokens are not known"));
+        };
+        let text_of = |id| tokens::visible_bytes(tokenizer, &self.output_state, id).unwrap_or_default();
+        match rewind {
+            Rewind::Bytes(bytes) => transcript.rewind(bytes + unread, tokenizer, text_of),
+            Rewind::Segment => transcript.rewind_segment(),
+        }
+        transcript.steer(&tokenizer.encode_rendered(&prefix)?);
+        (self.stage, self.tokens_before_segment, self.sent) =
+            (Stage::BetweenSegments, self.generated(), self.decoded);
+        Ok(())
+    }
+
+    pub(crate) fn end(&mut self, reason: FinishReason, events: &mut Events) {
+        events.push_back(Event::Finished { choice: self.index, reason });
+        self.stage = Stage::Finished;
+    }
+
+    /// `tokens` go first, so that a budget can withhold all that they say.
+    fn send(
+        &mut self,
+        text: String,
+        tokens: usize,
+        all_logprobs: bool,
+        events: &mut Events,
+    ) -> Result<Option<Transition>, Error> {
+        self.sent += text.chars().count();
+        let (was_thinking, mut deltas) = (self.output_state.is_thinking(), Vec::new());
+        let transition = self.output_state.read(text, &mut deltas);
+        let content = match &mut deltas[..] {
+            [Delta::Content(text)] => std::mem::take(text),
+            _ => String::new(),
+        };
+        events.push_back(self.counted(content, tokens, all_logprobs));
+        if tokens > 0 && (was_thinking || self.output_state.is_thinking()) {
+            self.usage.reasoning_tokens += tokens;
+            events.push_back(Event::Reasoning { choice: self.index, text: String::new(), tokens });
+        }
+        self.push_deltas(deltas, events);
+        transition
+    }
+
+    fn counted(&mut self, text: String, tokens: usize, all_logprobs: bool) -> Event {
+        let due = self.logprobs.partition_point(|entry| all_logprobs || entry.offset < self.sent);
+        Event::Text { choice: self.index, text, tokens, logprobs: self.logprobs.drain(..due).collect() }
+    }
+
+    fn push_deltas(&self, deltas: Vec<Delta>, events: &mut Events) {
+        let choice = self.index;
+        events.extend(deltas.into_iter().filter_map(|deltas| match deltas {
+            Delta::Content(text) if text.is_empty() => None,
+            Delta::Content(text) => Some(Event::Text { choice, text, tokens: 0, logprobs: vec![] }),
+            Delta::Reasoning(text) => Some(Event::Reasoning { choice, text, tokens: 0 }),
+            Delta::Call { id, name } => Some(Event::Call { choice, id, name }),
+            Delta::Arguments(text) => Some(Event::Arguments { choice, text }),
+        }));
+    }
+}

@@ -1,0 +1,67 @@
+//! A reply from an engine that has the template, and parses calls itself.
+
+use std::sync::Arc;
+
+use roundhouse_api::{Error, ErrorKind, ToolCallDelta};
+
+use super::{Call, Delta, OutputState};
+use crate::postprocess::parse::Parser;
+use crate::preprocess::constraints::OutputConstraints;
+use crate::preprocess::syntax::{CallFormat, OutputSyntax, ReasoningMarkers, ReplyStart};
+use crate::preprocess::validator::unmet;
+
+#[derive(Clone, Default)]
+pub(super) struct EngineLabel {
+    index: Option<usize>,
+    pub(super) id: String,
+    name: String,
+}
+
+impl OutputState {
+    /// An engine may leave the reasoning in the content, and `separates` has it taken out.
+    pub(crate) fn relayed(constraints: Arc<OutputConstraints>, separates: bool) -> Self {
+        let syntax = OutputSyntax {
+            format: CallFormat::Plain,
+            thought: Some(ReasoningMarkers::THINK),
+            opening: ReplyStart::Free,
+        };
+        Self { parser: separates.then(|| Parser::new(syntax, [].into())), ..Self::plain(constraints) }
+    }
+
+    pub(crate) fn relay(&mut self, piece: ToolCallDelta, deltas: &mut Vec<Delta>) -> Result<(), Error> {
+        let ToolCallDelta { index, id, name, arguments } = piece;
+        // Some engines repeat the name in each piece, and some give every call the same number and no id.
+        let is_other = |Call { label, is_whole, .. }: &Call| {
+            name != label.name
+                || index.zip(label.index).is_some_and(|(new, old)| new != old)
+                || if id.is_empty() {
+                    *is_whole
+                } else {
+                    id != label.id || (*is_whole && !arguments.is_empty())
+                }
+        };
+        let opens = !name.is_empty() && self.call.as_ref().is_none_or(is_other);
+        if self.constraints.tools.is_empty() {
+            return Err(unmet("tool_choice", "it made a call, and could make none"));
+        } else if opens && self.constraints.single_call && !self.ids.is_empty() {
+            return self.close_call(deltas);
+        } else if opens {
+            // Text that was held back for a mark came before the call.
+            self.parser.iter_mut().for_each(|parser| parser.end(true));
+            self.follow(deltas, false)?;
+            self.open_call(name.clone(), EngineLabel { index, id, name }, deltas)?;
+        }
+        let strays = match &self.call {
+            Some(call) => index.zip(call.label.index).is_some_and(|(new, old)| new < old),
+            None => self.ids.is_empty(),
+        };
+        if strays && !arguments.is_empty() {
+            return Err(Error::new(
+                ErrorKind::BadBackend,
+                "the engine sent arguments that belong to no open call",
+            ));
+        }
+        self.arguments(arguments, deltas);
+        Ok(())
+    }
+}

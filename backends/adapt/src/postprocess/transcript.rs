@@ -1,0 +1,76 @@
+//! What a choice has generated so far, as ids that another engine can go on from.
+
+use crate::preprocess::tokenizer::Tokenizer;
+
+#[derive(Clone, Default)]
+pub(crate) struct Transcript {
+    ids: Vec<u32>,
+    /// While the last character is incomplete: how many ids end on a whole one, and the text since them.
+    partial: Option<(usize, String)>,
+    /// The ids before this segment and the words that lead into it.
+    segment: usize,
+}
+
+impl Transcript {
+    /// `ids` released `text`. `whole` is whether they end with a character.
+    pub(crate) fn push(&mut self, ids: &[u32], text: &str, whole: bool) {
+        if whole {
+            self.partial = None;
+        } else {
+            self.partial.get_or_insert((self.ids.len(), String::new())).1 += text;
+        }
+        self.ids.extend(ids);
+    }
+
+    /// Begins a segment, with words that the model did not write.
+    pub(crate) fn steer(&mut self, ids: &[u32]) {
+        (self.segment, self.partial) = (self.ids.len(), None);
+        self.ids.extend(ids);
+    }
+
+    pub(crate) fn rewind_segment(&mut self) {
+        self.ids.truncate(self.segment);
+    }
+
+    /// Takes back the last `bytes` of the text. `text_of` is what an id has added to it.
+    pub(crate) fn rewind(
+        &mut self,
+        mut bytes: usize,
+        tokenizer: &Tokenizer,
+        text_of: impl Fn(u32) -> Vec<u8>,
+    ) {
+        while bytes > 0
+            && let Some(text) = self.ids.pop().map(&text_of)
+        {
+            if text.len() > bytes {
+                self.ids.extend(tokenizer.encode_piece(&text[..text.len() - bytes]));
+            }
+            bytes = bytes.saturating_sub(text.len());
+        }
+    }
+
+    pub(crate) fn ends_inside_a_character(&self) -> bool {
+        self.partial.is_some()
+    }
+
+    /// Without `partial`, an incomplete last character is left out, to be generated again.
+    pub(crate) fn ids(&self, tokenizer: &Tokenizer, partial: bool) -> Vec<u32> {
+        match self.partial.as_ref().filter(|_| !partial) {
+            Some((whole, text)) => [&self.ids[..*whole], &tokenizer.encode_piece(text.as_bytes())].concat(),
+            None => self.ids.clone(),
+        }
+    }
+
+    /// How many fewer ids that is than were generated.
+    pub(crate) fn shortfall(&self, ids: &[u32]) -> usize {
+        self.ids.len().saturating_sub(ids.len())
+    }
+
+    /// Returns the shortfall.
+    pub(crate) fn drop_partial(&mut self, tokenizer: &Tokenizer) -> usize {
+        let ids = self.ids(tokenizer, false);
+        let shortfall = self.shortfall(&ids);
+        (self.ids, self.partial) = (ids, None);
+        shortfall
+    }
+}

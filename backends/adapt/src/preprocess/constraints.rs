@@ -1,0 +1,130 @@
+//! The forms that a request asks of its reply, compiled once.
+
+use std::sync::Arc;
+
+use roundhouse_api::{Constraint, Error, Grammar, Prompt, Request, ToolChoice};
+use serde_json::{Value, json};
+
+use crate::preprocess::validator::OutputValidator;
+
+/// A grammar for an engine, and the check of what comes of it.
+pub(crate) struct CompiledConstraint {
+    pub(crate) constraint: Constraint,
+    pub(crate) validator: OutputValidator,
+}
+
+pub(crate) struct Tool {
+    pub(crate) name: String,
+    pub(crate) parameters: Value,
+    pub(crate) is_strict: bool,
+    /// Of its arguments, if it is strict or may be forced.
+    pub(crate) compiled: Option<CompiledConstraint>,
+}
+
+#[derive(Default)]
+pub(crate) struct OutputConstraints {
+    pub(crate) format: Option<CompiledConstraint>,
+    /// Empty if the model may call none.
+    pub(crate) tools: Arc<[Tool]>,
+    pub(crate) must_call: bool,
+    pub(crate) single_call: bool,
+    /// The tool that a forced call has to be of, or the grammar by which the model picks one.
+    pub(crate) forced_tool: Option<usize>,
+    pub(crate) tool_name_grammar: Option<Constraint>,
+}
+
+impl OutputConstraints {
+    /// Whether [`OutputConstraints::new`] has anything to compile, which can be slow.
+    pub(crate) fn are_heavy(request: &Request) -> bool {
+        let is_bound = |prompt: &Prompt| matches!(prompt, Prompt::Chat(chat) if chat.must_call() || chat.tools.iter().any(is_strict));
+        request.format.is_some() || request.prompts.iter().any(is_bound)
+    }
+
+    pub(crate) fn new(request: &Request) -> Result<Self, Error> {
+        let compiled = |constraint: &Constraint| {
+            OutputValidator::new(constraint)
+                .map(|validator| CompiledConstraint { constraint: constraint.clone(), validator })
+        };
+        let mut constraints =
+            Self { format: request.format.as_ref().map(compiled).transpose()?, ..Self::default() };
+        let chat = request
+            .prompts
+            .iter()
+            .find_map(|prompt| if let Prompt::Chat(chat) = prompt { Some(chat) } else { None });
+        if let Some(chat) = chat.filter(|chat| chat.may_call()) {
+            let named = if let ToolChoice::Named(name) = &chat.tool_choice { Some(name) } else { None };
+            let tool = |tool: &Value| {
+                let name = tool["function"]["name"].as_str().unwrap_or_default().to_owned();
+                let (parameters, is_strict) = (tool["function"]["parameters"].clone(), is_strict(tool));
+                let is_bound = named.map_or(chat.must_call() || is_strict, |named| *named == name);
+                let compiled = is_bound.then(|| arguments(&parameters)).transpose();
+                let compiled =
+                    compiled.map_err(|error| Error { message: format!("{error} (in `{name}`)"), ..error })?;
+                Ok(Tool { name, parameters, is_strict, compiled })
+            };
+            constraints.tools = chat.tools.iter().map(tool).collect::<Result<_, Error>>()?;
+            (constraints.must_call, constraints.single_call) =
+                (chat.must_call(), chat.single_call || named.is_some());
+            let names = Vec::from_iter(constraints.tools.iter().map(|tool| &tool.name));
+            constraints.forced_tool =
+                names.iter().position(|name| named.map_or(names.len() == 1, |named| named == *name));
+            let name = json!({"name": {"type": "string", "enum": names}});
+            let tool_name_grammar = json!({"type": "object", "properties": name, "required": ["name"], "additionalProperties": false});
+            constraints.tool_name_grammar =
+                chat.must_call().then(|| Constraint::new(Grammar::Schema(tool_name_grammar), "tool_choice"));
+        }
+
+        let Some(Constraint { param, .. }) = constraints.any_constraint() else { return Ok(constraints) };
+        let has_prefill =
+            chat.is_some_and(|chat| !chat.prefill.is_empty()) && constraints.constrain_the_answer();
+        match [
+            ("`ignore_eos`", request.ignore_eos),
+            ("`min_tokens`", request.min_tokens > 0),
+            ("a last message of the assistant's", has_prefill),
+        ]
+        .into_iter()
+        .find(|(_, is_set)| *is_set)
+        {
+            Some((other, _)) => {
+                Err(Error::invalid(param, format!("cannot be enforced together with {other}")))
+            }
+            None => Ok(constraints),
+        }
+    }
+
+    /// Whether free text is no reply.
+    pub(crate) fn constrain_the_answer(&self) -> bool {
+        self.must_call || self.format.is_some()
+    }
+
+    /// One of those that an engine may come to be given.
+    pub(crate) fn any_constraint(&self) -> Option<&Constraint> {
+        self.all_compiled().next().map(|compiled| &compiled.constraint)
+    }
+
+    /// The format, and the tools'.
+    pub(crate) fn all_compiled(&self) -> impl Iterator<Item = &CompiledConstraint> {
+        self.format.iter().chain(self.tools.iter().filter_map(|tool| tool.compiled.as_ref()))
+    }
+}
+
+fn is_strict(tool: &Value) -> bool {
+    tool["function"]["strict"] == true
+}
+
+fn arguments(parameters: &Value) -> Result<CompiledConstraint, Error> {
+    let mut schema = if parameters.is_object() { parameters.clone() } else { json!({"properties": {}}) };
+    let validator = OutputValidator::new(&Constraint::new(Grammar::Schema(schema.clone()), "tools"))?;
+    // Left open, a small model makes up arguments without end.
+    let is_listed = |name: &Value| name.as_str().is_some_and(|name| schema["properties"].get(name).is_some());
+    let others =
+        ["additionalProperties", "patternProperties", "minProperties", "allOf", "anyOf", "oneOf", "$ref"];
+    if schema["properties"].is_object()
+        && others.iter().all(|key| schema[key].is_null())
+        && schema["required"].as_array().into_iter().flatten().all(is_listed)
+    {
+        schema["additionalProperties"] = false.into();
+    }
+    schema["type"] = "object".into();
+    Ok(CompiledConstraint { constraint: Constraint::new(Grammar::Schema(schema), "tools"), validator })
+}

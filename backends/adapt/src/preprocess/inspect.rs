@@ -1,0 +1,96 @@
+//! What a model tells without an engine's work: a prompt's tokens, and facts about itself.
+
+use std::sync::Arc;
+
+use roundhouse_api::{Capabilities, Error, Level, Prompt, Request, RequestKind, Task, Tokenized};
+
+use crate::Model;
+use crate::preprocess::detokenize::Utf8Decoder;
+use crate::preprocess::escaper;
+use crate::preprocess::prompts::{check_size, off_thread};
+
+/// Of a prompt that is only to be counted, or the model's window if that is more.
+const MAX_TOKENS: usize = 1 << 18;
+
+#[derive(Clone, Default)]
+pub struct ModelInfo {
+    pub task: Option<Task>,
+    pub context: Option<usize>,
+    pub max_prompt: Option<usize>,
+    pub slots: Option<usize>,
+    pub images: bool,
+    pub is_adapter: bool,
+    /// `None` where only the engine knows.
+    pub thinks: Option<bool>,
+    /// Whether its template has a switch for that, and a setting of how much.
+    pub has_thinking_switch: bool,
+    pub has_reasoning_effort: bool,
+}
+
+impl Model {
+    pub fn model_info(&self, capabilities: &Capabilities, prompt: &Prompt) -> ModelInfo {
+        let template = self.files.as_ref().and_then(|files| files.template.as_ref());
+        let is_relayed = self.level(prompt, capabilities) == Ok(Level::Chat);
+        ModelInfo {
+            task: capabilities.task,
+            context: self.context(capabilities),
+            max_prompt: self.max_prompt(capabilities),
+            slots: capabilities.slots,
+            images: capabilities.images,
+            is_adapter: self.settings.adapter.is_some(),
+            thinks: template.map(|_| self.thought().is_some()),
+            has_thinking_switch: template.is_some_and(|template| template.has_thinking_switch)
+                && !(is_relayed && capabilities.lacks_template_kwargs),
+            has_reasoning_effort: template.map_or(is_relayed, |template| template.has_reasoning_effort)
+                && !(is_relayed && capabilities.lacks_reasoning_effort),
+        }
+    }
+
+    pub fn template(&self) -> Option<&str> {
+        Some(&self.files.as_ref()?.template.as_ref()?.source)
+    }
+
+    /// Answers [`RequestKind::Tokenize`].
+    pub async fn inspect(self: Arc<Self>, request: Arc<Request>) -> Result<Tokenized, Error> {
+        let asked = request.clone();
+        off_thread(&request, false, move || {
+            let missing =
+                || Error::unsupported("model", "only a model with a `tokenizer` can show or count tokens");
+            let (files, prompt) = self.files.as_ref().zip(asked.prompts.first()).ok_or_else(missing)?;
+            let (tokenizer, most) = (&files.tokenizer, MAX_TOKENS.max(files.window.unwrap_or(0)));
+            let ids = match prompt {
+                Prompt::Text(text) => {
+                    check_size(files, prompt.param(), text, most)?;
+                    return tokenizer.spans(text, asked.kind == RequestKind::Tokenize { adds_special: true });
+                }
+                Prompt::Chat(chat) => {
+                    let (rendered, _) = self.render(files, chat)?;
+                    check_size(files, prompt.param(), &rendered, most)?;
+                    let keep = escaper::unmark();
+                    let text: String = rendered.chars().filter(|c| keep(*c)).collect();
+                    let (ids, plain) =
+                        (tokenizer.encode_rendered(&rendered)?, tokenizer.spans(&text, false)?);
+                    if plain.ids == ids {
+                        return Ok(plain);
+                    }
+                    ids
+                }
+                Prompt::Tokens(ids) => ids.clone(),
+            };
+            if let Some(id) = ids.iter().find(|id| **id as usize >= tokenizer.size()) {
+                return Err(Error::invalid(
+                    "tokens",
+                    format!("has the id {id}; this model's are below {}", tokenizer.size()),
+                ));
+            }
+            let (mut characters, mut text) = (Utf8Decoder::default(), String::new());
+            let spans = Vec::from_iter(ids.iter().map(|id| {
+                let start = text.len();
+                text += &characters.push(&tokenizer.bytes(*id));
+                start..text.len()
+            }));
+            Ok(Tokenized { text, ids, spans })
+        })
+        .await
+    }
+}

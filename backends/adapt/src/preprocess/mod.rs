@@ -1,0 +1,17 @@
+//! Everything that happens before an engine sees a request: the chat template, tokenizing, defaults, and
+//! compiling the constraints on the output. Engines each do these differently, so they are done here.
+
+mod chat;
+pub(crate) mod constraints;
+pub(crate) mod detokenize;
+mod differences;
+mod escaper;
+pub(crate) mod files;
+pub(crate) mod inspect;
+pub(crate) mod model;
+pub(crate) mod pooling;
+pub(crate) mod prompts;
+pub(crate) mod syntax;
+mod template;
+pub(crate) mod tokenizer;
+pub(crate) mod validator;

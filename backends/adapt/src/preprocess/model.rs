@@ -1,0 +1,154 @@
+//! A model as its operator has set it up.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use roundhouse_api::{Capabilities, Error, Level, Prompt, Request, RequestKind, SamplingOverrides, Task};
+
+use crate::preprocess::files::{ModelFiles, Texts, read_folder};
+use crate::preprocess::syntax::CallFormat;
+use crate::preprocess::tokenizer::Tokenizer;
+
+/// The sampling values that hold where a request gives none.
+#[derive(Clone, Copy, Debug)]
+pub enum Defaults {
+    /// These, and OpenAI's for the rest.
+    Given(SamplingOverrides),
+    /// Those of the model's `generation_config.json`.
+    Model,
+}
+
+impl Default for Defaults {
+    fn default() -> Self {
+        Self::Given(SamplingOverrides::default())
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Settings {
+    /// A file that replaces the model's own template.
+    pub chat_template: Option<PathBuf>,
+    pub defaults: Defaults,
+    /// Replaces the level that the engine and the tokenizer would give.
+    pub level: Option<Level>,
+    pub adapter: Option<Arc<str>>,
+    /// Lets messages spell control tokens to an engine that will parse them.
+    pub allow_control_tokens: bool,
+    /// Lets texts to embed be given as ids.
+    pub allow_token_ids: bool,
+    /// Replaces the one that the template shows.
+    pub tool_format: Option<CallFormat>,
+    /// Leaves reasoning in the content, with its tags.
+    pub keeps_reasoning: bool,
+    /// Lower limits than the engines': of a prompt and its reply together, and of a prompt.
+    pub max_total_tokens: Option<usize>,
+    pub max_input_tokens: Option<usize>,
+}
+
+pub struct Model {
+    /// `None` leaves tokenizing, counting and the template to the engine.
+    pub(crate) files: Option<ModelFiles>,
+    pub(crate) defaults: SamplingOverrides,
+    pub(crate) settings: Settings,
+}
+
+impl Model {
+    /// `folder` has the tokenizer. This blocks.
+    pub fn load(folder: Option<&Path>, settings: Settings) -> Result<Self> {
+        match folder {
+            Some(folder) => Self::of_texts(folder, read_folder(folder)?, settings),
+            None => Self::new(None, settings),
+        }
+    }
+
+    /// The same, from the text of each of a folder's files. `origin` is where they came from.
+    pub fn of_texts(origin: &Path, texts: Texts, settings: Settings) -> Result<Self> {
+        let files = ModelFiles::load(origin, texts, settings.chat_template.as_deref())?;
+        ensure!(
+            files.defaults.is_some() || !matches!(settings.defaults, Defaults::Model),
+            "{} has no generation_config.json, or sampling defaults in its place",
+            origin.display()
+        );
+        Self::new(Some(files), settings)
+    }
+
+    fn new(files: Option<ModelFiles>, settings: Settings) -> Result<Self> {
+        let defaults = match settings.defaults {
+            Defaults::Given(overrides) => overrides,
+            Defaults::Model => files
+                .as_ref()
+                .and_then(|files| files.defaults)
+                .context("`defaults = \"model\"` needs a `tokenizer`")?,
+        };
+        let defaults = defaults.validate().context("the sampling defaults are not valid")?;
+        Ok(Self { files, defaults, settings })
+    }
+
+    /// Whether there is a template, here or presumably in the engine.
+    pub fn can_chat(&self) -> bool {
+        self.settings.level == Some(Level::Chat)
+            || self.files.as_ref().is_none_or(|files| files.template.is_some())
+    }
+
+    /// Whether an engine has this model's adapter, if it is one.
+    pub fn is_loaded(&self, capabilities: &Capabilities) -> bool {
+        self.settings
+            .adapter
+            .as_deref()
+            .is_none_or(|adapter| capabilities.adapters.iter().any(|has| has == adapter))
+    }
+
+    pub fn is_greedy(&self, request: &Request) -> bool {
+        request.sampling.over(self.defaults.over(request.usual)).is_greedy()
+    }
+
+    pub(crate) fn tokenizer(&self) -> Option<&Tokenizer> {
+        self.files.as_ref().map(|files| &*files.tokenizer)
+    }
+
+    pub(crate) fn context(&self, capabilities: &Capabilities) -> Option<usize> {
+        let context = capabilities.context.or(self.files.as_ref().and_then(|files| files.window));
+        context.into_iter().chain(self.settings.max_total_tokens).min()
+    }
+
+    pub(crate) fn max_prompt(&self, capabilities: &Capabilities) -> Option<usize> {
+        capabilities.max_prompt.into_iter().chain(self.settings.max_input_tokens).min()
+    }
+
+    pub(crate) fn check_task(&self, kind: &RequestKind, capabilities: &Capabilities) -> Result<(), Error> {
+        let name = |task| match task {
+            Task::Generate => "generating text",
+            Task::Embed => "embedding",
+            Task::Rerank => "reranking",
+        };
+        match capabilities.task.zip(kind.task()).filter(|(offered, asked)| offered != asked) {
+            Some((offered, asked)) => Err(Error::unsupported(
+                "model",
+                format!("this one is for {}, not {}", name(offered), name(asked)),
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// The level at which an engine gets `prompt`.
+    pub fn level(&self, prompt: &Prompt, capabilities: &Capabilities) -> Result<Level, Error> {
+        let has_tokenizer = self.files.is_some();
+        let suits = |level: &Level| match (prompt, level) {
+            (Prompt::Chat(chat), _) if chat.has_images() => *level == Level::Chat && capabilities.images,
+            (Prompt::Chat(_), Level::Chat) | (Prompt::Text(_), Level::Text) => true,
+            (_, Level::Chat) => false,
+            _ => has_tokenizer,
+        };
+        // An engine that lacks the operator's level, as a native fallback may, uses its best.
+        let chosen = self.settings.level.iter().filter(|level| capabilities.levels.contains(level));
+        chosen.chain(&capabilities.levels).copied().find(suits).ok_or_else(|| {
+            let reason = match prompt {
+                Prompt::Chat(chat) if chat.has_images() => "this model's engine takes no images",
+                _ if has_tokenizer => "this model's engine takes only conversations",
+                _ => "this model's engine cannot take it unless the model is given a `tokenizer`",
+            };
+            Error::unsupported(prompt.param(), reason)
+        })
+    }
+}

@@ -1,0 +1,152 @@
+//! Texts to embed or to score, from a request to an engine and back.
+
+use std::sync::Arc;
+
+use roundhouse_api::{
+    Backend, Capabilities, Encoding, Error, ErrorKind, Event, Level, Passage, Prompt, Request, RequestKind,
+};
+
+use crate::Model;
+use crate::preprocess::detokenize::detokenize;
+use crate::preprocess::files::ModelFiles;
+use crate::preprocess::prompts::{LARGEST_CONTEXT, check_size, estimate};
+
+/// An error holds only for an engine of the right kind, which is asked first.
+pub(crate) struct PoolingInputs(Result<Arc<[Passage]>, Error>);
+
+impl PoolingInputs {
+    pub(crate) fn read(model: &Model, request: &Request, all_capabilities: &[Arc<Capabilities>]) -> Self {
+        let contexts = all_capabilities
+            .iter()
+            .map(|capabilities| model.context(capabilities).unwrap_or(LARGEST_CONTEXT));
+        // What is cut has to fit them all.
+        let most = request.truncate.map(|most| contexts.clone().fold(most, usize::min));
+        let (context, query) = (contexts.max().unwrap_or(0), query(request));
+        let passage = |prompt: &Prompt| match (prompt, &model.files) {
+            (_, None) if request.truncate.is_some_and(|most| most < usize::MAX) => Err(Error::unsupported(
+                "truncate_prompt_tokens",
+                "a number of tokens needs the model to have a `tokenizer`",
+            )),
+            (Prompt::Text(text), None) => Ok(Passage { text: text.clone(), ..Passage::default() }),
+            (Prompt::Text(text), Some(files)) => {
+                query.iter().try_for_each(|query| check_size(files, "query", query, context))?;
+                match most {
+                    Some(most) => start_of(files, query.as_deref(), text, most),
+                    None => check_size(files, param(request), text, context)
+                        .and_then(|()| files.tokenizer.passage(query.as_deref(), text)),
+                }
+            }
+            (Prompt::Tokens(ids), Some(files)) if model.settings.allow_token_ids => {
+                let (ids, size) = (&ids[..ids.len().min(most.unwrap_or(usize::MAX))], files.tokenizer.size());
+                if let Some(id) = ids.iter().find(|id| **id as usize >= size) {
+                    return Err(Error::invalid(
+                        "input",
+                        format!("has the token id {id}; this model's are below {size}"),
+                    ));
+                }
+                let plain = Vec::from_iter(ids.iter().copied().filter(|id| !files.tokenizer.is_special(*id)));
+                Ok(Passage { text: detokenize(files, &plain).text, ids: ids.into(), second_part: ids.len() })
+            }
+            _ => Err(Error::invalid(
+                "input",
+                "has token ids, which are likely another model's; send text (in LangChain, pass \
+                 `check_embedding_ctx_length=False`), or have the operator set the model's `allow_token_ids`",
+            )),
+        };
+        Self(request.prompts.iter().map(passage).collect())
+    }
+
+    /// Returns the job for an engine with these capabilities, and its number of prompt tokens.
+    pub(crate) fn prepare(
+        &self,
+        model: &Model,
+        request: &Request,
+        capabilities: &Arc<Capabilities>,
+    ) -> Result<(Encoding, usize), Error> {
+        let (passages, query) = (self.0.clone()?, query(request));
+        let context = model.context(capabilities).unwrap_or(usize::MAX);
+        if let Some((place, passage)) =
+            passages.iter().enumerate().find(|(_, passage)| passage.ids.len() > context)
+        {
+            let (param, tokens) = (param(request), passage.ids.len());
+            let message = format!(
+                "This model's maximum context length is {context} tokens, but `{param}[{place}]` comes to {tokens} tokens"
+            );
+            return Err(Error {
+                excess: Some((tokens, context)),
+                ..Error::new(ErrorKind::ContextLength, message).about(param)
+            });
+        }
+        if passages.iter().any(|passage| passage.ids.is_empty()) && capabilities.levels == [Level::Tokens] {
+            return Err(Error::invalid(param(request), "must yield at least one token in each text"));
+        }
+        let asked = query.as_ref().map_or(0, |query| query.len().div_ceil(3));
+        let prompt_tokens = match model.files {
+            Some(_) => passages.iter().map(|passage| passage.ids.len()).sum(),
+            None => request.prompts.iter().map(|prompt| asked + estimate(prompt)).sum(),
+        };
+        let encoding = Encoding {
+            capabilities: capabilities.clone(),
+            query,
+            passages,
+            adapter: model.settings.adapter.clone(),
+            forwarded: request.forwarded.clone(),
+            may_truncate: request.truncate.is_some(),
+            trace: request.trace.clone(),
+        };
+        Ok((encoding, prompt_tokens))
+    }
+}
+
+fn query(request: &Request) -> Option<Arc<str>> {
+    if let RequestKind::Rerank(query) = &request.kind { Some(query.clone()) } else { None }
+}
+
+fn param(request: &Request) -> &'static str {
+    if request.kind == RequestKind::Embed { "input" } else { "documents" }
+}
+
+/// As much of `text` as comes to `most` tokens, with the query and the special tokens.
+fn start_of(files: &ModelFiles, query: Option<&str>, mut text: &str, most: usize) -> Result<Passage, Error> {
+    let tokenizer = &files.tokenizer;
+    while let half = &text[..text.floor_char_boundary(text.len() / 2)]
+        && tokenizer.far_beyond(half, most)?.is_some()
+    {
+        text = half;
+    }
+    loop {
+        let passage = tokenizer.passage(query, text)?;
+        let excess = passage.ids.len().saturating_sub(most);
+        if excess == 0 {
+            return Ok(passage);
+        } else if text.is_empty() {
+            let message = format!(
+                "This model's maximum context length, or the request's limit, of {most} tokens leaves no room for a text"
+            );
+            return Err(Error::new(ErrorKind::ContextLength, message));
+        }
+        // The shorter text may be split otherwise, so it is counted again.
+        let spans = tokenizer.spans(text, false)?.spans;
+        let end = spans.len().checked_sub(excess).map_or(0, |kept| spans[kept].start);
+        text = &text[..text.floor_char_boundary(end.min(text.len() - 1))];
+    }
+}
+
+pub(crate) async fn encode(
+    backend: &dyn Backend,
+    job: &Encoding,
+    planned_tokens: usize,
+) -> Result<[Event; 2], Error> {
+    let vectors = backend.encode(job.clone()).await?;
+    let width = if job.query.is_some() { 1 } else { vectors.rows.first().map_or(0, Vec::len) };
+    let is_sound = |row: &Vec<f32>| row.len() == width && row.iter().all(|value| value.is_finite());
+    if width == 0 || vectors.rows.len() != job.passages.len() || !vectors.rows.iter().all(is_sound) {
+        return Err(Error::new(
+            ErrorKind::BadBackend,
+            "the engine did not give a vector of numbers for each text",
+        ));
+    }
+    let is_counted = job.passages.iter().any(|passage| !passage.ids.is_empty());
+    let prompt_tokens = vectors.tokens.filter(|_| !is_counted).unwrap_or(planned_tokens);
+    Ok([Event::Prefilled { prompt_tokens, cached_tokens: 0 }, Event::Vectors(vectors.rows)])
+}

@@ -1,0 +1,281 @@
+//! A request's prompts, in each form that an engine may want. This is the heavy work, done once.
+
+use std::sync::{Arc, LazyLock};
+
+use roundhouse_api::{Capabilities, Conversation, Error, ErrorKind, Level, Prompt, Request, RequestKind};
+use tokio::sync::Semaphore;
+
+use crate::Model;
+use crate::preprocess::detokenize::{Detokenized, detokenize};
+use crate::preprocess::escaper;
+use crate::preprocess::files::ModelFiles;
+use crate::preprocess::syntax::OutputSyntax;
+
+/// Requests heavier than this take turns to be read. That work cannot be cancelled, and must not
+/// occupy every blocking thread while light requests wait.
+const HEAVY: usize = 64 << 10;
+static HEAVY_PERMITS: LazyLock<Semaphore> = LazyLock::new(|| {
+    Semaphore::new(std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2)))
+});
+/// Bounds the tokenizing where nobody says what the context is.
+pub(crate) const LARGEST_CONTEXT: usize = 16 << 20;
+
+/// One prompt. A form is `None` if no engine wanted it, and an error if it would not be right.
+#[derive(Default)]
+pub(crate) struct PromptForms {
+    pub(crate) tokens: Option<Result<PromptTokens, Error>>,
+    pub(crate) text: Option<Result<PromptText, Error>>,
+    pub(crate) chat: Option<Result<Arc<Conversation>, Error>>,
+    pub(crate) echo: Option<Detokenized>,
+    /// For a conversation that the template here has rendered.
+    pub(crate) syntax: Option<OutputSyntax>,
+}
+
+#[derive(Clone)]
+pub(crate) struct PromptTokens {
+    pub(crate) ids: Arc<[u32]>,
+    pub(crate) highest: u32,
+}
+
+#[derive(Clone)]
+pub(crate) struct PromptText {
+    pub(crate) text: Arc<str>,
+    /// As the engine will count them; `None` with no tokenizer.
+    pub(crate) tokens: Option<usize>,
+}
+
+/// Does the work of reading a request where it holds up no stream, unless it `is_quick` for its size.
+pub(crate) async fn off_thread<T: Send + 'static>(
+    request: &Request,
+    is_quick: bool,
+    read: impl FnOnce() -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    let query = if let RequestKind::Rerank(query) = &request.kind { query.len() } else { 0 };
+    let is_heavy = request.prompts.iter().map(|prompt| query + prompt.weight()).sum::<usize>() > HEAVY;
+    if is_quick && !is_heavy {
+        return read();
+    }
+    let permit = if is_heavy { HEAVY_PERMITS.acquire().await.ok() } else { None };
+    let read = tokio::task::spawn_blocking(move || (read(), permit).0);
+    read.await.map_err(|_| Error::new(ErrorKind::Internal, "preparing the prompt failed"))?
+}
+
+impl Model {
+    /// Makes the forms that engines with these capabilities want.
+    pub(crate) fn read(&self, request: &Request, all_capabilities: &[Arc<Capabilities>]) -> Vec<PromptForms> {
+        let context = all_capabilities
+            .iter()
+            .map(|capabilities| self.context(capabilities).unwrap_or(LARGEST_CONTEXT))
+            .max()
+            .unwrap_or(0);
+        let forms = |prompt: &Prompt| {
+            let levels = Vec::from_iter(
+                all_capabilities.iter().filter_map(|capabilities| self.level(prompt, capabilities).ok()),
+            );
+            match request
+                .truncate
+                .map(|most| self.truncate_to_end(prompt, most.min(context.saturating_sub(1))))
+                .transpose()
+            {
+                Ok(cut) => {
+                    self.forms(cut.flatten().as_ref().unwrap_or(prompt), &levels, request.echo, context)
+                }
+                Err(error) => PromptForms {
+                    tokens: Some(Err(error.clone())),
+                    text: Some(Err(error)),
+                    ..PromptForms::default()
+                },
+            }
+        };
+        // One prompt that no engine can take refuses the request, so those after it stay unread.
+        let is_hopeless = |forms: &PromptForms| {
+            let is_unfit =
+                |read: &Result<PromptTokens, _>| !read.as_ref().is_ok_and(|read| read.ids.len() <= context);
+            forms.chat.is_none() && forms.tokens.as_ref().is_some_and(is_unfit)
+        };
+        let mut all = Vec::with_capacity(request.prompts.len());
+        for prompt in &request.prompts {
+            if all.last().is_none_or(|last| !is_hopeless(last)) {
+                all.push(forms(prompt));
+            }
+        }
+        all.resize_with(request.prompts.len(), PromptForms::default);
+        all
+    }
+
+    /// The last tokens of a text that has more than `most`.
+    fn truncate_to_end(&self, prompt: &Prompt, most: usize) -> Result<Option<Prompt>, Error> {
+        let (Prompt::Text(text), Some(tokenizer)) = (prompt, self.tokenizer()) else {
+            return Err(Error::unsupported("truncate", "it needs the model to have a `tokenizer`"));
+        };
+        let mut text = &text[..];
+        while let half = &text[text.floor_char_boundary(text.len() / 2)..]
+            && tokenizer.far_beyond(half, most)?.is_some()
+        {
+            text = half;
+        }
+        let (ids, _) = tokenizer.encode_raw(text)?;
+        Ok((ids.len() > most).then(|| Prompt::Tokens(ids[ids.len() - most..].into())))
+    }
+
+    fn forms(&self, prompt: &Prompt, levels: &[Level], echo: bool, context: usize) -> PromptForms {
+        let mut forms = PromptForms::default();
+        if let (Prompt::Chat(chat), true) = (prompt, levels.contains(&Level::Chat)) {
+            let escaper = self
+                .tokenizer()
+                .map(|tokenizer| &tokenizer.escaper)
+                .filter(|_| !self.settings.allow_control_tokens);
+            let is_unsafe = escaper
+                .is_some_and(|escaper| chat.messages.iter().any(|message| escaper.finds(&message.content)));
+            forms.chat = Some(match chat.prefill.is_empty() {
+                _ if is_unsafe => Err(contains_control_token()),
+                true => Ok(Arc::new(chat.clone())),
+                false => Err(Error::unsupported(
+                    "messages",
+                    "only a model with a `tokenizer` can go on from the assistant's words",
+                )),
+            });
+        }
+        if levels.iter().all(|level| *level == Level::Chat) {
+            return forms;
+        }
+        let Some(files) = &self.files else {
+            if let Prompt::Text(text) = prompt {
+                let prompt_text = PromptText { text: text.as_str().into(), tokens: None };
+                forms.text = Some(if text.is_empty() { Err(no_tokens("prompt")) } else { Ok(prompt_text) });
+                forms.echo = echo.then(|| Detokenized { text: text.clone(), ids: vec![], offsets: vec![] });
+            }
+            return forms;
+        };
+        let read = self.tokenize(files, prompt, echo, context, &mut forms).map(|(ids, rendered)| {
+            (PromptTokens { highest: ids.iter().copied().max().unwrap_or(0), ids: ids.into() }, rendered)
+        });
+        forms.text = levels.contains(&Level::Text).then(|| {
+            let (tokenized, rendered) = read.as_ref().map_err(Error::clone)?;
+            self.prompt_text(files, prompt, &tokenized.ids, rendered, context)
+        });
+        forms.tokens = Some(read.map(|(tokenized, _)| tokenized));
+        forms
+    }
+
+    /// The text that an engine's own tokenizer turns into `ids`.
+    fn prompt_text(
+        &self,
+        files: &ModelFiles,
+        prompt: &Prompt,
+        ids: &[u32],
+        rendered: &str,
+        context: usize,
+    ) -> Result<PromptText, Error> {
+        let tokenizer = &files.tokenizer;
+        let body = ids.strip_prefix(&tokenizer.opening[..]).unwrap_or(ids);
+        let (text, tokens) = match prompt {
+            Prompt::Text(text) => (text.clone(), ids.len()),
+            Prompt::Tokens(_) if ids.len() > context => return Err(too_long("prompt", ids.len(), context)),
+            Prompt::Tokens(_) => {
+                let text = detokenize(files, body).text;
+                // SentencePiece puts a space before the first word.
+                let trimmed = text.strip_prefix(' ').map(str::to_owned);
+                let is_right =
+                    |text: &String| tokenizer.encode_raw(text).is_ok_and(|(again, _)| again == ids);
+                let wrong = || {
+                    Error::unsupported(
+                        "prompt",
+                        "this model's engine takes text, and no text gives these ids",
+                    )
+                };
+                ([text].into_iter().chain(trimmed).find(is_right).ok_or_else(wrong)?, ids.len())
+            }
+            Prompt::Chat(_) => {
+                let keep = escaper::unmark();
+                let text: String = rendered.chars().filter(|c| keep(*c)).collect();
+                let opening = detokenize(files, &ids[..ids.len() - body.len()]).text;
+                let plain = text.strip_prefix(&opening).unwrap_or(&text).to_owned();
+                if text.len() == rendered.len() {
+                    (plain, tokenizer.opening.len() + body.len())
+                } else {
+                    let (theirs, _) = tokenizer.encode_raw(&plain)?;
+                    if !theirs.ends_with(body) && !self.settings.allow_control_tokens {
+                        return Err(contains_control_token());
+                    }
+                    (plain, theirs.len())
+                }
+            }
+        };
+        // Engines read an empty text as no prompt at all.
+        if text.is_empty() {
+            return Err(Error::unsupported(prompt.param(), "this model's engine takes no empty text"));
+        }
+        Ok(PromptText { text: text.into(), tokens: Some(tokens) })
+    }
+
+    /// A prompt's ids, and for a conversation the template's output. What else is learnt goes into `forms`.
+    fn tokenize(
+        &self,
+        files: &ModelFiles,
+        prompt: &Prompt,
+        echo: bool,
+        context: usize,
+        forms: &mut PromptForms,
+    ) -> Result<(Vec<u32>, String), Error> {
+        let tokenizer = &files.tokenizer;
+        let read = match prompt {
+            Prompt::Tokens(ids) => {
+                forms.echo = (echo && ids.len() <= context).then(|| detokenize(files, ids));
+                (ids.clone(), String::new())
+            }
+            Prompt::Text(text) => {
+                check_size(files, prompt.param(), text, context)?;
+                let (ids, offsets) = tokenizer.encode_raw(text)?;
+                forms.echo = echo.then(|| Detokenized { text: text.clone(), ids: ids.clone(), offsets });
+                (ids, String::new())
+            }
+            Prompt::Chat(conversation) => {
+                let (text, syntax) = self.render(files, conversation)?;
+                check_size(files, prompt.param(), &text, context)?;
+                forms.syntax = Some(syntax);
+                (tokenizer.encode_rendered(&text)?, text)
+            }
+        };
+        if read.0.is_empty() { Err(no_tokens(prompt.param())) } else { Ok(read) }
+    }
+}
+
+/// Refuses a text that is far too long, before all of it is tokenized.
+pub(crate) fn check_size(files: &ModelFiles, param: &str, text: &str, context: usize) -> Result<(), Error> {
+    let Some(tokens) = files.tokenizer.far_beyond(text, context)? else { return Ok(()) };
+    let error = too_long(param, tokens, context);
+    Err(Error { message: error.message.replace(" has ", " has more than "), ..error })
+}
+
+/// A prompt's tokens where nothing here can count them. It errs high for prose and code.
+pub(crate) fn estimate(prompt: &Prompt) -> usize {
+    const IMAGE: usize = 1000;
+    match prompt {
+        Prompt::Tokens(ids) => ids.len(),
+        Prompt::Text(text) => text.len().div_ceil(3),
+        Prompt::Chat(chat) => {
+            let framing = chat.messages.iter().map(|message| 8 + IMAGE * message.images.len());
+            chat.text_sizes().sum::<usize>().div_ceil(3) + framing.sum::<usize>()
+        }
+    }
+}
+
+fn no_tokens(param: &str) -> Error {
+    Error::invalid(param, "must yield at least one token")
+}
+
+fn contains_control_token() -> Error {
+    Error::unsupported("messages", "one spells a control token of this model, which its engine would obey")
+}
+
+/// Clients recognise this error by its code, or by the words "maximum context length".
+pub(crate) fn too_long(param: &str, tokens: usize, context: usize) -> Error {
+    let message = format!(
+        "This model's maximum context length is {context} tokens, the reply included, but `{param}` has {tokens} tokens"
+    );
+    Error {
+        excess: Some((tokens, context.saturating_sub(1))),
+        ..Error::new(ErrorKind::ContextLength, message).about(param)
+    }
+}

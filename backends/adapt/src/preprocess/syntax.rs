@@ -1,0 +1,154 @@
+//! How each family of models writes its tool calls and its reasoning.
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum CallFormat {
+    /// JSON in `<tool_call>`, as Qwen has it too.
+    Hermes,
+    QwenXml,
+    Llama3,
+    Mistral,
+    /// gpt-oss's channels.
+    Harmony,
+    /// Hermes's, for a template that knows nothing of it: tools, calls and results are written as plain turns.
+    Plain,
+}
+
+use CallFormat::*;
+
+impl std::str::FromStr for CallFormat {
+    type Err = &'static str;
+
+    fn from_str(word: &str) -> Result<Self, Self::Err> {
+        Ok(match word.to_ascii_lowercase().as_str() {
+            "hermes" => Hermes,
+            "qwen_xml" => QwenXml,
+            "llama3" => Llama3,
+            "mistral" => Mistral,
+            "harmony" => Harmony,
+            "plain" => Plain,
+            _ => return Err("`tool_format` must be hermes, qwen_xml, llama3, mistral, harmony or plain"),
+        })
+    }
+}
+
+pub(crate) const TAG: &str = "<tool_call>";
+pub(crate) const END_TAG: &str = "</tool_call>";
+pub(crate) const FUNCTION: &str = "<function=";
+pub(crate) const START: &str = "<|start|>assistant";
+pub(crate) const MESSAGE: &str = "<|message|>";
+pub(crate) const MESSAGE_ENDS: [&str; 3] = ["<|end|>", "<|call|>", "<|return|>"];
+pub(crate) const FINAL: &str = "<|channel|>final<|message|>";
+
+impl CallFormat {
+    /// What a call begins with.
+    pub(crate) fn openers(self) -> &'static [&'static str] {
+        match self {
+            Hermes | Plain => &[TAG],
+            QwenXml => &[TAG, FUNCTION],
+            Llama3 => &["<|python_tag|>"],
+            Mistral => &["[TOOL_CALLS]"],
+            Harmony => &[],
+        }
+    }
+
+    /// What stands between calls, and means nothing.
+    pub(crate) fn glue(self) -> &'static [&'static str] {
+        match self {
+            Hermes | Plain | QwenXml => &[END_TAG],
+            Llama3 => &[";", ","],
+            Mistral => &[",", "]"],
+            Harmony => &[],
+        }
+    }
+
+    /// Whatever else of it may be a special token.
+    fn inner_marks(self) -> &'static [&'static str] {
+        match self {
+            Mistral => &["[ARGS]", "[CALL_ID]"],
+            Harmony => &[START, FINAL, "<|constrain|>", "<|end|><|call|><|return|>"],
+            _ => &[],
+        }
+    }
+
+    /// Written for a model that must call, before a call's head.
+    pub(crate) fn opening(self) -> &'static str {
+        match self {
+            Hermes | Plain | QwenXml => "<tool_call>\n",
+            Mistral => "[TOOL_CALLS][",
+            Llama3 | Harmony => "",
+        }
+    }
+
+    /// A call, up to its arguments. Models that write XML were trained on JSON calls too, and a grammar
+    /// can hold only those.
+    pub(crate) fn head(self, name: &str) -> String {
+        match self {
+            Harmony => format!("<|channel|>commentary to=functions.{name} <|constrain|>json{MESSAGE}"),
+            Llama3 => format!(r#"{{"name": "{name}", "parameters":"#),
+            _ => format!(r#"{{"name": "{name}", "arguments":"#),
+        }
+    }
+
+    /// What follows the arguments. `None` where a turn has only one call.
+    pub(crate) fn closing(self) -> Option<&'static str> {
+        match self {
+            Hermes | Plain | QwenXml => Some("}\n</tool_call>"),
+            Mistral => Some("}"),
+            Llama3 | Harmony => None,
+        }
+    }
+
+    /// Written before an answer.
+    pub(crate) fn answer(self) -> &'static str {
+        if self == Harmony { FINAL } else { "" }
+    }
+}
+
+/// What stands around reasoning.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct ReasoningMarkers {
+    pub(crate) open: &'static str,
+    pub(crate) close: &'static str,
+    /// Between that and the answer.
+    pub(crate) gap: &'static str,
+}
+
+impl ReasoningMarkers {
+    pub(crate) const THINK: Self = Self { open: "<think>", close: "</think>", gap: "\n\n" };
+    pub(crate) const ANALYSIS: Self =
+        Self { open: "<|channel|>analysis<|message|>", close: MESSAGE_ENDS[0], gap: START };
+    pub(crate) const TAGGED: [Self; 3] = [
+        Self::THINK,
+        Self { open: "[THINK]", close: "[/THINK]", gap: "" },
+        Self { open: "<|channel>thought", close: "<channel|>", gap: "" },
+    ];
+}
+
+/// Where a prompt leaves the model.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum ReplyStart {
+    /// It may open a thought, but is not expected to.
+    Free,
+    WillThink,
+    Thinking,
+    /// In the middle of its answer.
+    Answering,
+}
+
+/// What is known of how one reply will be written.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct OutputSyntax {
+    pub(crate) format: CallFormat,
+    pub(crate) thought: Option<ReasoningMarkers>,
+    pub(crate) opening: ReplyStart,
+}
+
+impl OutputSyntax {
+    /// Whether a special token that is spelled so is part of it.
+    pub(crate) fn has(&self, token: &str, may_call: bool) -> bool {
+        let format = self.format;
+        let calls = [format.openers(), format.glue(), format.inner_marks()].into_iter().flatten().copied();
+        let thought = self.thought.iter().flat_map(|thought| [thought.open, thought.close]);
+        calls.filter(|_| may_call || format == Harmony).chain(thought).any(|mark| mark.contains(token))
+    }
+}

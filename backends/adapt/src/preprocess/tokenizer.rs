@@ -1,0 +1,233 @@
+//! Text to ids and back.
+
+use anyhow::{Result, anyhow, bail};
+use roundhouse_api::{Error, ErrorKind, Passage, Tokenized, Vocabulary};
+use serde_json::Value;
+use tokenizers::{DecoderWrapper, Model, OffsetReferential, OffsetType, PreTokenizer};
+
+use crate::preprocess::escaper::{self, SpecialTokenEscaper};
+
+/// Text longer than this is first counted in pieces of this size, since tokenizing takes over a
+/// hundred times the text's size in memory.
+const PIECE_BYTES: usize = 256 << 10;
+/// Unless it is no longer than ordinary text that fills the context, which has up to so many bytes to a token.
+const TOKEN_BYTES: usize = 5;
+
+pub(crate) struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    /// Byte-level tokens spell each byte as one character; the others are WordPiece's or SentencePiece's.
+    byte_level: bool,
+    word_pieces: bool,
+    size: usize,
+    /// What it puts before a raw prompt: a BOS token, or nothing.
+    pub(crate) opening: Vec<u32>,
+    pub(crate) escaper: SpecialTokenEscaper,
+}
+
+impl Tokenizer {
+    pub(crate) fn parse(json: &str) -> Result<Self> {
+        let mut inner: tokenizers::Tokenizer = json.parse().map_err(|error| anyhow!("{error}"))?;
+        // Some files keep the settings of their training run, which would cut prompts in silence.
+        inner.with_padding(None).with_truncation(None).map_err(|error| anyhow!("{error}"))?;
+        let decoder =
+            inner.get_decoder().map_or(Ok(Value::Null), serde_json::to_value::<&DecoderWrapper>)?.to_string();
+        let (byte_level, word_pieces) = (decoder.contains("ByteLevel"), decoder.contains("WordPiece"));
+        if !byte_level && !word_pieces && !decoder.contains('▁') {
+            bail!(
+                "its decoder is not byte-level, SentencePiece's or WordPiece's, the kinds that are supported"
+            );
+        }
+        let added = inner.get_added_tokens_decoder();
+        let size = added.keys().map(|id| *id as usize + 1).fold(inner.get_vocab_size(false), usize::max);
+        // DeepSeek's role markers are not flagged as special, but have the usual shape.
+        let barred = |text: &str| ["<|", "<｜"].iter().any(|opening| text.starts_with(opening));
+        let control = added.into_values().filter(|token| token.special || barred(&token.content));
+        let probe = inner.encode("a", true).map_err(|error| anyhow!("{error}"))?;
+        let added = probe.get_special_tokens_mask().iter().take_while(|is_added| **is_added == 1).count();
+        Ok(Self {
+            opening: probe.get_ids()[..added].to_vec(),
+            escaper: SpecialTokenEscaper::new(control.map(|token| token.content).collect())?,
+            inner,
+            byte_level,
+            word_pieces,
+            size,
+        })
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.size
+    }
+
+    pub(crate) fn id(&self, token: &str) -> Option<u32> {
+        self.inner.token_to_id(token)
+    }
+
+    /// A raw prompt's ids, with the tokenizer's usual BOS, and the character that each starts at.
+    pub(crate) fn encode_raw(&self, text: &str) -> Result<(Vec<u32>, Vec<usize>), Error> {
+        let encoding = self.inner.encode_char_offsets(text, true).map_err(failure)?;
+        let mut end = 0;
+        let starts = encoding.get_offsets().iter().map(|offsets| {
+            // Offsets may leave out a token's leading space, which the previous token's end does not.
+            let start = if offsets.1 == 0 { end } else { offsets.0.min(end) };
+            end = end.max(offsets.1);
+            start
+        });
+        Ok((encoding.get_ids().to_vec(), starts.collect()))
+    }
+
+    pub(crate) fn spans(&self, text: &str, adds_special: bool) -> Result<Tokenized, Error> {
+        let encoding = self.inner.encode(text, adds_special).map_err(failure)?;
+        let spans = encoding.get_offsets().iter().map(|(start, end)| *start..*end).collect();
+        Ok(Tokenized { text: text.into(), ids: encoding.get_ids().into(), spans })
+    }
+
+    /// A text as an encoder reads it, after the query if there is one.
+    pub(crate) fn passage(&self, query: Option<&str>, text: &str) -> Result<Passage, Error> {
+        let encoding = match query {
+            Some(query) => self.inner.encode_fast((query, text), true),
+            None => self.inner.encode_fast(text, true),
+        };
+        let encoding = encoding.map_err(failure)?;
+        let second_part = encoding.get_type_ids().iter().take_while(|kind| **kind == 0).count();
+        Ok(Passage { text: text.into(), ids: encoding.get_ids().into(), second_part })
+    }
+
+    /// A template's output. It prints its own BOS, and what the [`SpecialTokenEscaper`] marked stays text.
+    pub(crate) fn encode_rendered(&self, text: &str) -> Result<Vec<u32>, Error> {
+        let encode = || {
+            let mut splits =
+                self.inner.get_added_vocabulary().extract_and_normalize(self.inner.get_normalizer(), text);
+            if text.contains(escaper::MARK) {
+                splits.normalize(|split| {
+                    split.filter(escaper::unmark());
+                    Ok(())
+                })?;
+            }
+            if let Some(pre_tokenizer) = self.inner.get_pre_tokenizer() {
+                pre_tokenizer.pre_tokenize(&mut splits)?;
+            }
+            splits.tokenize(|split| self.inner.get_model().tokenize(split.get()))?;
+            let splits = splits.get_splits(OffsetReferential::Normalized, OffsetType::None);
+            Ok(splits.into_iter().flat_map(|(.., tokens)| tokens).flatten().map(|token| token.id).collect())
+        };
+        encode().map_err(failure)
+    }
+
+    /// The likeliest ids of a piece of output that an engine gave only as text.
+    pub(crate) fn encode_piece(&self, bytes: &[u8]) -> Vec<u32> {
+        let text = String::from_utf8_lossy(bytes);
+        let spelled: String = if self.byte_level {
+            bytes.iter().map(|byte| char_of(*byte)).collect()
+        } else {
+            text.replace(' ', "▁")
+        };
+        // An added token is spelled as it is.
+        let added = self.inner.get_added_vocabulary().get_vocab().get(&*text).copied();
+        match added.or_else(|| self.inner.get_model().token_to_id(&spelled)) {
+            Some(id) => vec![id],
+            None => self
+                .inner
+                .get_model()
+                .tokenize(&spelled)
+                .into_iter()
+                .flatten()
+                .map(|token| token.id)
+                .collect(),
+        }
+    }
+
+    /// If `text` is long and far beyond `limit` tokens, a number of tokens that it exceeds.
+    pub(crate) fn far_beyond(&self, mut text: &str, limit: usize) -> Result<Option<usize>, Error> {
+        let (mut count, is_suspect) = (0, text.len() / TOKEN_BYTES > limit);
+        while is_suspect && text.len() > PIECE_BYTES {
+            let (piece, rest) = text.split_at(text.floor_char_boundary(PIECE_BYTES));
+            // A cut can add a token or two.
+            count += self.encode_rendered(piece)?.len().saturating_sub(8);
+            if count > limit {
+                return Ok(Some(count));
+            }
+            text = rest;
+        }
+        Ok(None)
+    }
+
+    pub(crate) fn is_added(&self, id: u32) -> bool {
+        self.inner.get_added_vocabulary().get_added_tokens_decoder().contains_key(&id)
+    }
+
+    /// Special tokens leave no text in a reply.
+    pub(crate) fn is_special(&self, id: u32) -> bool {
+        self.inner
+            .get_added_vocabulary()
+            .get_added_tokens_decoder()
+            .get(&id)
+            .is_some_and(|token| token.special)
+    }
+
+    /// What a token spells, which may be part of a character. The rows that pad a model's vocabulary
+    /// spell nothing.
+    pub(crate) fn bytes(&self, id: u32) -> Vec<u8> {
+        if let Some(added) = self.inner.get_added_vocabulary().get_added_tokens_decoder().get(&id) {
+            return if self.byte_level || added.special {
+                added.content.clone().into()
+            } else {
+                piece_bytes(&added.content)
+            };
+        }
+        let token = self.inner.get_model().id_to_token(id).unwrap_or_default();
+        if self.byte_level {
+            token.chars().map(byte_of).collect::<Option<_>>().unwrap_or_else(|| token.into_bytes())
+        } else if self.word_pieces {
+            token.strip_prefix("##").map_or_else(|| format!(" {token}"), str::to_owned).into()
+        } else {
+            piece_bytes(&token)
+        }
+    }
+}
+
+impl Vocabulary for Tokenizer {
+    fn token_bytes(&self) -> Vec<Option<Vec<u8>>> {
+        let spell = |id| Some(self.bytes(id)).filter(|bytes| !bytes.is_empty() && !self.is_special(id));
+        (0..self.size as u32).map(spell).collect()
+    }
+
+    fn ids(&self, text: &str) -> Vec<u32> {
+        self.encode_rendered(text).unwrap_or_default()
+    }
+}
+
+impl std::fmt::Debug for Tokenizer {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "{} tokens", self.size)
+    }
+}
+
+fn failure(error: tokenizers::Error) -> Error {
+    Error::new(ErrorKind::Invalid, format!("the prompt cannot be tokenized: {error}"))
+}
+
+fn piece_bytes(piece: &str) -> Vec<u8> {
+    let hex = piece.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>'));
+    match hex.and_then(|hex| u8::from_str_radix(hex, 16).ok()) {
+        Some(byte) => vec![byte],
+        None => piece.replace('▁', " ").into_bytes(),
+    }
+}
+
+/// In a byte-level vocabulary a printable byte stands for itself, and the others, in order, for the
+/// characters from U+0100 on.
+fn byte_of(c: char) -> Option<u8> {
+    match u32::from(c) {
+        code @ ..=0xff => Some(code as u8),
+        code => unprintable().nth(code as usize - 0x100),
+    }
+}
+
+fn char_of(byte: u8) -> char {
+    let stand_in = unprintable().zip('\u{100}'..).find(|(other, _)| *other == byte);
+    stand_in.map_or(char::from(byte), |(_, c)| c)
+}
+
+fn unprintable() -> impl Iterator<Item = u8> {
+    (0..=0x20).chain(0x7f..=0xa0).chain([0xad])
+}

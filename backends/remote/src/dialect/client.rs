@@ -1,0 +1,151 @@
+//! HTTP towards one engine, with every size bounded.
+//!
+//! No error from here holds the engine's address or key, since errors are shown to callers.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::{Stream, StreamExt, TryStreamExt};
+use http::{Method, Request, StatusCode};
+use roundhouse_api::{Error, ErrorKind, Trace};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use tokio::time::timeout;
+use tokio_util::codec::{FramedRead, LinesCodec, LinesCodecError};
+use tokio_util::io::StreamReader;
+
+use crate::dialect::refusal::{bad_backend, refusal, unexpected};
+use crate::transport::http1::{Body, Connections};
+use crate::{Dialect, Upstream};
+
+const QUERY_TIMEOUT: Duration = Duration::from_secs(5);
+/// For one event or one whole reply. An event may repeat the prompt.
+const MAX_MESSAGE_BYTES: usize = 32 << 20;
+
+#[derive(Clone)]
+pub(crate) struct Client {
+    connections: Arc<Connections>,
+    pub(crate) upstream: Arc<Upstream>,
+    pub(crate) dialect: &'static Dialect,
+}
+
+impl Client {
+    /// With `address`, the URL's host is only what the engine is called.
+    pub(crate) fn new(
+        upstream: Arc<Upstream>,
+        dialect: &'static Dialect,
+        address: Option<SocketAddr>,
+    ) -> Self {
+        let connections = Connections::new(&upstream, address, dialect.keeps_connections).into();
+        Self { connections, upstream, dialect }
+    }
+
+    pub(crate) async fn get(&self, path: &str) -> Result<Value, Error> {
+        parse(&self.fetch(path, None).await?)
+    }
+
+    pub(crate) async fn post(&self, path: &str, body: &Value) -> Result<Value, Error> {
+        parse(&self.fetch(path, Some(body)).await?)
+    }
+
+    pub(crate) async fn fetch(&self, path: &str, body: Option<&Value>) -> Result<Bytes, Error> {
+        let (status, reply) = self.exchange(path, body).await?;
+        if status.is_success() { Ok(reply) } else { Err(refusal(self, Some(status.as_u16()), &reply)) }
+    }
+
+    /// A question that an engine answers at once, with any status.
+    pub(crate) async fn exchange(
+        &self,
+        path: &str,
+        body: Option<&Value>,
+    ) -> Result<(StatusCode, Bytes), Error> {
+        let answer = async {
+            let (status, reply) = self.send(path, body, None).await?;
+            Ok((status, collect(reply).await?))
+        };
+        let wait = QUERY_TIMEOUT.max(self.upstream.connect_timeout);
+        timeout(wait, answer).await.map_err(|_| Error::silent(wait))?
+    }
+
+    /// A job whose reply comes whole, with any status. The caller bounds the wait.
+    pub(crate) async fn post_job(
+        &self,
+        path: &str,
+        body: &Value,
+        trace: Option<&Trace>,
+    ) -> Result<(StatusCode, Bytes), Error> {
+        let (status, reply) = self.send(path, Some(body), trace).await?;
+        Ok((status, collect(reply).await?))
+    }
+
+    /// Posts `body`, and yields the lines that answer it. The caller bounds the waits.
+    pub(crate) async fn lines(
+        &self,
+        path: &str,
+        body: Value,
+        trace: Option<&Trace>,
+    ) -> Result<impl Stream<Item = Result<String, Error>> + Unpin + use<>, Error> {
+        let (status, reply) = self.send(path, Some(&body), trace).await?;
+        if !status.is_success() {
+            return Err(refusal(self, Some(status.as_u16()), &collect(reply).await?));
+        }
+        let reader = StreamReader::new(reply.map_err(std::io::Error::other));
+        Ok(FramedRead::with_capacity(reader, LinesCodec::new_with_max_length(MAX_MESSAGE_BYTES), 512).map(
+            |line| {
+                line.map_err(|error| match error {
+                    LinesCodecError::MaxLineLengthExceeded => bad_backend("the engine sent an endless line"),
+                    LinesCodecError::Io(error) => {
+                        bad_backend(format!("the engine's stream broke off: {error}"))
+                    }
+                })
+            },
+        ))
+    }
+
+    async fn send(
+        &self,
+        path: &str,
+        body: Option<&Value>,
+        trace: Option<&Trace>,
+    ) -> Result<(StatusCode, Body), Error> {
+        let mut request = Request::builder()
+            .method(if body.is_some() { Method::POST } else { Method::GET })
+            .uri(self.upstream.url_for(path))
+            .body(())
+            .map_err(|_| bad_backend("the model's name cannot be part of a URL"))?;
+        *request.headers_mut() = self.upstream.headers.clone();
+        let traced = trace.into_iter().flat_map(|trace| {
+            [("traceparent", Some(trace.parent_header())), ("tracestate", trace.state.clone())]
+        });
+        for (name, value) in traced.filter_map(|(name, value)| Some((name, value?.try_into().ok()?))) {
+            request.headers_mut().insert(name, value);
+        }
+        let failed = |kind, error: anyhow::Error| {
+            let cause = self.upstream.redact(&error.root_cause().to_string());
+            Error::new(kind, format!("the engine does not answer: {cause}"))
+        };
+        let opened = self.connections.open(request.uri()).await;
+        let connection = opened.map_err(|error| failed(ErrorKind::Unreachable, error))?;
+        let body = body.and_then(|body| serde_json::to_vec(body).ok()).unwrap_or_default();
+        let reply = self.connections.exchange(connection, request, &body).await;
+        reply.map_err(|error| failed(ErrorKind::BadBackend, error))
+    }
+}
+
+async fn collect(mut body: Body) -> Result<Bytes, Error> {
+    let (mut whole, unread) =
+        (Vec::new(), |cause: String| bad_backend(format!("cannot read the engine's reply: {cause}")));
+    while let Some(part) = body.try_next().await.map_err(|error| unread(error.to_string()))? {
+        whole.extend_from_slice(&part);
+        if whole.len() > MAX_MESSAGE_BYTES {
+            return Err(unread(format!("it is over the limit of {MAX_MESSAGE_BYTES} bytes")));
+        }
+    }
+    Ok(whole.into())
+}
+
+pub(crate) fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T, Error> {
+    serde_json::from_slice(json).map_err(|_| unexpected())
+}

@@ -1,0 +1,88 @@
+//! Every engine's errors, into ours.
+
+use roundhouse_api::{Error, ErrorKind};
+use serde_json::Value;
+
+use crate::dialect::client::Client;
+
+/// Few engines give a long prompt a code of its own.
+const TOO_LONG: [&str; 15] = [
+    "too large to process",
+    "max context size",
+    "context_length_exceeded",
+    "exceed_context_size",
+    "context length",
+    "context window",
+    "maximum model length",
+    "maximum allowed length",
+    "max_model_len",
+    "max-model-len",
+    "max_seq_len",
+    "default_max_tokens",
+    "session_len",
+    "`inputs` tokens +",
+    "`inputs` must have less than",
+];
+
+/// Whether an event of a stream is an error.
+pub(crate) fn is_refusal(event: &str) -> bool {
+    let is_error = |event: Value| !event["error"].is_null() || event["object"] == "error";
+    event.contains("\"error\"") && serde_json::from_str(event).is_ok_and(is_error)
+}
+
+/// `status` is `None` for an error inside a stream.
+pub(crate) fn refusal(client: &Client, status: Option<u16>, body: &[u8]) -> Error {
+    // Triton frames even a refusal as an event.
+    let body: Value = serde_json::from_slice(body.strip_prefix(b"data:").unwrap_or(body)).unwrap_or_default();
+    let error = if body["error"].is_object() { &body["error"] } else { &body };
+    let reason = [&error["message"], &body["error"], &body["detail"], &body["detail"][0]["msg"]];
+    let reason = reason.into_iter().find_map(Value::as_str).unwrap_or("no reason given");
+    let coded = [&error["code"], &error["status_code"]].into_iter().find_map(Value::as_u64);
+    let status = status.or(coded.and_then(|code| code.try_into().ok())).unwrap_or_else(|| tgi_status(reason));
+
+    let (title, words) = (client.dialect.title, format!("{reason} {} {}", error["type"], error["code"]));
+    let message = format!("{title} answered {status}: {}", client.upstream.redact(reason));
+    let kind = match status {
+        401 | 403 => {
+            return bad_backend(format!("{title} refused the gateway's key; check the backend's `api_key`"));
+        }
+        500 if reason.starts_with("Failed to parse input at pos") => return broken_text(),
+        429 | 529 => ErrorKind::Overloaded,
+        503 if client.dialect.busy_is_503 => ErrorKind::Overloaded,
+        503 => ErrorKind::Unavailable,
+        400 | 413 | 422 | 500 if TOO_LONG.iter().any(|phrase| words.contains(phrase)) => {
+            let message = format!("This model's maximum context length is exceeded; {message}");
+            return Error::new(ErrorKind::ContextLength, message);
+        }
+        400 | 413 | 422 => ErrorKind::Invalid,
+        408 | 504 => ErrorKind::Timeout,
+        _ => ErrorKind::BadBackend,
+    };
+    Error { quotes: true, ..Error::new(kind, message) }
+}
+
+/// TGI refuses inside a 200, and on its chat route gives every cause the same code.
+fn tgi_status(reason: &str) -> u16 {
+    match reason.split(':').next() {
+        Some("Model is overloaded") => 429,
+        Some("Input validation error" | "Template error") => 422,
+        _ => 500,
+    }
+}
+
+/// llama-server's own message for this quotes the reply. The kind is `Unsupported` because the engine is not
+/// unwell.
+fn broken_text() -> Error {
+    Error::new(
+        ErrorKind::Unsupported,
+        "llama-server cannot deliver this reply, in which the model wrote broken UTF-8",
+    )
+}
+
+pub(crate) fn bad_backend(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::BadBackend, message)
+}
+
+pub(crate) fn unexpected() -> Error {
+    bad_backend("the engine's reply is not in the form that its driver expects")
+}

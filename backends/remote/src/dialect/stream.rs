@@ -1,0 +1,163 @@
+//! An engine's stream of events, into outputs.
+
+use std::time::Duration;
+
+use async_stream::try_stream;
+use futures::{Stream, StreamExt};
+use roundhouse_api::{Counts, Error, ErrorKind, FinishReason, Generation, Output, Outputs, Scores};
+use tokio::time::{Instant, timeout_at};
+
+use crate::dialect::RouteSpec;
+use crate::dialect::client::Client;
+use crate::dialect::refusal::{bad_backend, is_refusal, refusal, unexpected};
+
+/// How long the counts may take that some engines send after the finish reason.
+const TRAILER: Duration = Duration::from_secs(2);
+/// How long the end of the HTTP body may follow the last event, if the connection is to be kept.
+const CLOSING: Duration = Duration::from_millis(5);
+/// Of one choice: millions of tokens.
+const MAX_TEXT_BYTES: usize = 64 << 20;
+
+/// What one event says.
+#[derive(Default)]
+pub(crate) struct Chunk {
+    pub(crate) outputs: Vec<Output>,
+    pub(crate) prompt_scores: Vec<Scores>,
+    pub(crate) counts: Counts,
+    pub(crate) finish: Option<FinishReason>,
+    /// An error in a form of the engine's own, as the usual JSON.
+    pub(crate) failure: Option<serde_json::Value>,
+}
+
+/// What a reader remembers from one event to the next.
+#[derive(Default)]
+pub(crate) struct StreamState {
+    pub(crate) events: usize,
+    /// The tokens that the engine has read, and those that it has generated.
+    pub(crate) prompt: usize,
+    pub(crate) tokens: usize,
+    /// The last piece, and how many times running it has come.
+    pub(crate) run: (String, usize),
+    /// Whether the engine has a rule that lets it close the stream now.
+    pub(crate) may_give_up: bool,
+}
+
+pub(crate) fn finish_reason(word: Option<&str>) -> Result<Option<FinishReason>, Error> {
+    Ok(Some(match word.unwrap_or_default() {
+        "" | "None" => return Ok(None),
+        "stop" | "eos" | "word" | "eos_token" | "stop_sequence" | "end_turn" => FinishReason::Stop,
+        "length" | "limit" | "max_tokens" | "model_length" | "repetition" => FinishReason::Length,
+        "tool_calls" | "function_call" | "tool_use" => FinishReason::ToolCalls,
+        "content_filter" => FinishReason::ContentFilter,
+        other => {
+            return Err(bad_backend(format!("the engine ended the reply with {:?}", format!("{other:.20}"))));
+        }
+    }))
+}
+
+struct Reader<L> {
+    client: Client,
+    route: &'static RouteSpec,
+    job: Generation,
+    lines: L,
+    state: StreamState,
+    text_bytes: usize,
+}
+
+impl<L: Stream<Item = Result<String, Error>> + Unpin> Reader<L> {
+    /// Reads server-sent events and lines of JSON alike.
+    async fn next(&mut self) -> Result<Option<Chunk>, Error> {
+        while let Some(line) = self.lines.next().await.transpose()? {
+            let event = match line.split_once(':') {
+                _ if line.starts_with('{') => &line,
+                Some(("data", event)) => event.trim(),
+                Some(("" | "event" | "id" | "retry", _)) => continue,
+                None if line.trim().is_empty() => continue,
+                _ => return Err(unexpected()),
+            };
+            return match event {
+                "" => continue,
+                "[DONE]" => Ok(None),
+                _ if is_refusal(event) => Err(refusal(&self.client, None, event.as_bytes())),
+                _ => self.read(event).map(Some),
+            };
+        }
+        Ok(None)
+    }
+
+    fn read(&mut self, event: &str) -> Result<Chunk, Error> {
+        let chunk = (self.route.read)(event.as_bytes(), &self.job, &mut self.state)?;
+        self.state.events += 1;
+        for output in &chunk.outputs {
+            self.text_bytes += match output {
+                Output::Text { text, .. } | Output::Reasoning(text) => text.len(),
+                Output::Call(piece) => 1 + piece.id.len() + piece.name.len() + piece.arguments.len(),
+                Output::Token(token) => token.bytes.as_ref().map_or(0, Vec::len),
+                _ => 0,
+            };
+        }
+        match &chunk.failure {
+            Some(failure) => Err(refusal(&self.client, None, failure.to_string().as_bytes())),
+            None if self.text_bytes > MAX_TEXT_BYTES => Err(bad_backend("the engine's reply has no end")),
+            None => Ok(chunk),
+        }
+    }
+}
+
+/// Returns after the first event, since several engines refuse only inside a 200.
+pub(crate) async fn outputs(
+    client: Client,
+    route: &'static RouteSpec,
+    job: Generation,
+    lines: impl Stream<Item = Result<String, Error>> + Unpin + Send + 'static,
+) -> Result<Outputs, Error> {
+    let mut reader = Reader { client, route, job, lines, state: StreamState::default(), text_bytes: 0 };
+    let mut chunk = reader.next().await?.ok_or_else(Error::closed_early)?;
+    Ok(Box::pin(try_stream! {
+        let cached_tokens = chunk.counts.cached.unwrap_or(0);
+        yield Output::Prefilled { cached_tokens, scores: std::mem::take(&mut chunk.prompt_scores) };
+        let mut counts = Counts::default();
+        let last = loop {
+            let before = counts;
+            counts = newer(chunk.counts, counts);
+            // The caller stops reading at an end token, so the counts go before it.
+            if chunk.finish.is_some() {
+                let deadline = Instant::now() + TRAILER;
+                while let Ok(Ok(Some(trailer))) = timeout_at(deadline, reader.next()).await {
+                    counts = newer(trailer.counts, counts);
+                }
+                let deadline = Instant::now() + CLOSING;
+                while let Ok(Some(Ok(line))) = timeout_at(deadline, reader.lines.next()).await
+                    && line.is_empty()
+                {}
+            }
+            if counts != before {
+                yield Output::Counted(counts);
+            }
+            for output in chunk.outputs {
+                yield output;
+            }
+            if let Some(reason) = chunk.finish {
+                break Output::Finished(reason);
+            }
+            match reader.next().await {
+                Ok(None) if reader.state.may_give_up => break Output::Interrupted(None),
+                // The engine is well, but cannot deliver the next part of this reply. It may be asked for the rest.
+                Err(error) if error.kind == ErrorKind::Unsupported => break Output::Interrupted(Some(error)),
+                next => chunk = next?.ok_or_else(Error::closed_early)?,
+            }
+        };
+        yield last;
+    }))
+}
+
+fn newer(new: Counts, old: Counts) -> Counts {
+    // No context is this long, and sums of counts must not overflow.
+    let pick = |new: Option<usize>, old| new.filter(|count| *count <= u32::MAX as usize).or(old);
+    Counts {
+        prompt: pick(new.prompt, old.prompt),
+        cached: pick(new.cached, old.cached),
+        output: pick(new.output, old.output),
+        reasoning: pick(new.reasoning, old.reasoning),
+    }
+}

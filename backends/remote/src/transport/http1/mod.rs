@@ -1,0 +1,226 @@
+//! HTTP/1.1 connections to one engine.
+//!
+//! The task that wants a reply drives its connection. hyper's client would add a task, two channels and 40 KiB
+//! to each open stream.
+
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context as _, Result, anyhow, bail, ensure};
+use async_stream::try_stream;
+use bytes::{Buf, Bytes, BytesMut};
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use futures::stream::BoxStream;
+use http::header::CONTENT_LENGTH;
+use http::{Request, StatusCode, Uri};
+use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder, MaybeHttpsStream};
+use hyper_util::client::legacy::connect::{HttpConnector, dns::Name};
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncReadExt, AsyncWrite};
+use tokio::net::TcpStream;
+use tokio_util::io::{poll_read_buf, poll_write_buf};
+use tower::ServiceExt;
+use ureq_proto::client::state::{RecvBody, RecvResponse};
+use ureq_proto::client::{Call, RecvBodyResult, RecvResponseResult, SendRequestResult};
+
+use crate::Upstream;
+
+/// Under the five seconds after which uvicorn closes an idle connection.
+const IDLE: Duration = Duration::from_secs(3);
+const MAX_HEAD_BYTES: usize = 64 << 10;
+/// A read asks for twice what the last one brought, within these.
+const READ_BYTES: [usize; 2] = [512, 64 << 10];
+
+pub(crate) type Body = BoxStream<'static, Result<Bytes>>;
+
+pub(crate) struct Connections {
+    connector: HttpsConnector<HttpConnector<Resolver>>,
+    /// The oldest first. The probes come often enough to close those that have expired.
+    idle: Mutex<VecDeque<(Instant, Box<Connection>)>>,
+    keeps: bool,
+}
+
+pub(crate) struct Connection {
+    socket: TokioIo<MaybeHttpsStream<TokioIo<TcpStream>>>,
+    input: BytesMut,
+    last_read: usize,
+}
+
+impl Connections {
+    /// With `address`, the URL's host is only what the engine is called.
+    pub(crate) fn new(upstream: &Upstream, address: Option<SocketAddr>, keeps: bool) -> Self {
+        let mut tcp = HttpConnector::new_with_resolver(Resolver(address));
+        tcp.enforce_http(false);
+        tcp.set_nodelay(true);
+        tcp.set_connect_timeout(Some(upstream.connect_timeout));
+        let tls = HttpsConnectorBuilder::new().with_tls_config(upstream.tls.clone());
+        Self {
+            connector: tls.https_or_http().enable_http1().wrap_connector(tcp),
+            idle: Mutex::default(),
+            keeps,
+        }
+    }
+
+    fn idle(&self) -> MutexGuard<'_, VecDeque<(Instant, Box<Connection>)>> {
+        self.idle.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn latest(&self) -> Option<Box<Connection>> {
+        let mut idle = self.idle();
+        while idle.pop_front_if(|(since, _)| since.elapsed() > IDLE).is_some() {}
+        idle.pop_back().map(|(_, connection)| connection)
+    }
+
+    pub(crate) async fn open(&self, uri: &Uri) -> Result<Box<Connection>> {
+        while let Some(mut connection) = self.latest() {
+            // One that has anything to say is closed, or out of step.
+            if tokio::task::unconstrained(connection.socket.read(&mut [0])).now_or_never().is_none() {
+                return Ok(connection);
+            }
+        }
+        let socket = Box::pin(self.connector.clone().oneshot(uri.clone())).await;
+        let socket = TokioIo::new(socket.map_err(|error| anyhow!(error))?);
+        Ok(Box::new(Connection { socket, input: BytesMut::new(), last_read: 0 }))
+    }
+
+    /// Dropping the body before its end closes the connection, which cancels the engine's work.
+    pub(crate) async fn exchange(
+        self: &Arc<Self>,
+        mut connection: Box<Connection>,
+        request: Request<()>,
+        body: &[u8],
+    ) -> Result<(StatusCode, Body)> {
+        let (head, mut call) = head(request, body.len())?;
+        let mut unsent = Buf::chain(&head[..], body);
+        let status = loop {
+            let (used, response) = call.try_response(&connection.input, false)?;
+            connection.input.advance(used);
+            match response {
+                Some(response) => break response.status(),
+                None if used > 0 => {}
+                None => ensure!(connection.receive(&mut unsent).await?, "it closed the connection"),
+            }
+        };
+        let home = (self.keeps && !unsent.has_remaining()).then(|| self.clone());
+        match call.proceed() {
+            Some(RecvResponseResult::RecvBody(call)) => {
+                return Ok((status, read(connection, call.into(), home)));
+            }
+            Some(RecvResponseResult::Cleanup(call)) if !call.must_close_connection() => connection.rest(home),
+            _ => {}
+        }
+        Ok((status, Box::pin(futures::stream::empty())))
+    }
+}
+
+impl Connection {
+    /// Adds to the input, and returns false at its end. It sends meanwhile, since an engine may refuse a
+    /// request that it has not read whole. For that reason too, a failed write is left for the read to report.
+    async fn receive(&mut self, unsent: &mut impl Buf) -> Result<bool> {
+        ensure!(self.input.len() <= MAX_HEAD_BYTES, "it sent a head of over {MAX_HEAD_BYTES} bytes");
+        self.input.reserve((2 * self.last_read).clamp(READ_BYTES[0], READ_BYTES[1]));
+        let turn = |context: &mut Context| {
+            let mut socket = Pin::new(&mut self.socket);
+            while let Poll::Ready(Ok(1..)) = poll_write_buf(socket.as_mut(), context, unsent) {}
+            let _ = socket.as_mut().poll_flush(context);
+            poll_read_buf(socket, context, &mut self.input)
+        };
+        self.last_read = poll_fn(turn).await?;
+        Ok(self.last_read > 0)
+    }
+
+    fn rest(self: Box<Self>, home: Option<Arc<Connections>>) {
+        if let Some(home) = home.filter(|_| self.input.is_empty()) {
+            home.idle().push_back((Instant::now(), self));
+        }
+    }
+}
+
+fn head(mut request: Request<()>, length: usize) -> Result<(Vec<u8>, Box<Call<RecvResponse>>)> {
+    if length > 0 {
+        request.headers_mut().insert(CONTENT_LENGTH, length.into());
+    }
+    let lines = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len() + 4);
+    let target = request.uri().path_and_query().map_or(0, |target| target.as_str().len());
+    // The rest is the method, the version and the host.
+    let mut head = vec![0; lines.sum::<usize>() + target + 384];
+    let mut call = Call::new(request)?.proceed();
+    let written = call.write(&mut head)?;
+    head.truncate(written);
+    let call = match call.proceed()? {
+        Some(SendRequestResult::RecvResponse(call)) => Some(call),
+        Some(SendRequestResult::SendBody(mut call)) => {
+            call.consume_direct_write(length)?;
+            call.proceed()
+        }
+        _ => None,
+    };
+    Ok((head, call.context("the request's headers cannot be sent")?.into()))
+}
+
+fn read(
+    mut connection: Box<Connection>,
+    mut call: Box<Call<RecvBody>>,
+    home: Option<Arc<Connections>>,
+) -> Body {
+    let ends_by_closing = call.body_mode() == ureq_proto::BodyMode::CloseDelimited;
+    Box::pin(try_stream! {
+        let last = loop {
+            let mut part = vec![0; connection.input.len()];
+            let (used, made) = call.read(&connection.input, &mut part)?;
+            connection.input.advance(used);
+            part.truncate(made);
+            if call.can_proceed() && !ends_by_closing {
+                break part;
+            } else if made > 0 {
+                yield part.into();
+            } else if used == 0 && !connection.receive(&mut &[][..]).await? {
+                break closed(ends_by_closing)?;
+            }
+        };
+        if matches!(call.proceed(), Some(RecvBodyResult::Cleanup(call)) if !call.must_close_connection()) {
+            connection.rest(home);
+        }
+        yield last.into();
+    })
+}
+
+fn closed(is_the_end: bool) -> Result<Vec<u8>> {
+    if !is_the_end {
+        bail!("the connection closed in the middle of the reply");
+    }
+    Ok(Vec::new())
+}
+
+#[derive(Clone)]
+struct Resolver(Option<SocketAddr>);
+
+impl tower::Service<Name> for Resolver {
+    type Response = std::vec::IntoIter<SocketAddr>;
+    type Error = std::io::Error;
+    type Future = BoxFuture<'static, std::io::Result<Self::Response>>;
+
+    fn poll_ready(&mut self, _: &mut Context) -> Poll<std::io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, name: Name) -> Self::Future {
+        let pinned = self.0;
+        Box::pin(async move {
+            let found = match pinned {
+                Some(address) => vec![address],
+                None => tokio::net::lookup_host((name.as_str(), 0)).await?.collect(),
+            };
+            Ok(found.into_iter())
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests;

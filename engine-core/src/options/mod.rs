@@ -1,0 +1,138 @@
+//! How the operator wants a model to be run: its device, its number formats, and the sizes of a step.
+
+pub(crate) mod memory;
+mod placement;
+
+use std::num::NonZeroUsize;
+use std::str::FromStr;
+
+use anyhow::{Result, bail, ensure};
+use roundhouse_kernels::{Cpu, Device, Dtype, Isa};
+
+pub use self::placement::{Placement, PreviousDevice};
+use crate::config::Config;
+use crate::models::Layout;
+use crate::proposer::MAX_DRAFT;
+
+const MAX_THREADS: usize = 1024;
+pub const MAX_STEP_TOKENS: usize = 16_384;
+
+/// A format to round weights to as they are loaded.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Quantize {
+    Fp8,
+    Q8_0,
+    Q4_0,
+}
+
+impl FromStr for Quantize {
+    type Err = &'static str;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        match name.to_ascii_lowercase().as_str() {
+            "fp8" => Ok(Self::Fp8),
+            "q8_0" => Ok(Self::Q8_0),
+            "q4_0" => Ok(Self::Q4_0),
+            _ => Err("`quantize` must be q8_0, q4_0 or fp8"),
+        }
+    }
+}
+
+/// How the KV pool stores its numbers.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum KvCacheType {
+    F16,
+    Q8,
+}
+
+impl FromStr for KvCacheType {
+    type Err = &'static str;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        match name.to_ascii_lowercase().as_str() {
+            "f16" => Ok(Self::F16),
+            "q8" | "q8_0" => Ok(Self::Q8),
+            _ => Err("`kv_cache_type` must be f16 or q8"),
+        }
+    }
+}
+
+/// How to run a model. `None` is the default.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Options {
+    pub device: Option<Placement>,
+    pub previous_device: Option<PreviousDevice>,
+    pub quantize: Option<Quantize>,
+    pub threads: Option<NonZeroUsize>,
+    pub isa: Option<Isa>,
+    pub kv_cache_type: Option<KvCacheType>,
+    /// Tokens that the KV pool holds, over all sequences.
+    pub kv_cache_tokens: Option<NonZeroUsize>,
+    /// Tokens computed in one step.
+    pub step_tokens: Option<NonZeroUsize>,
+    /// Sequences in one step.
+    pub max_running: Option<NonZeroUsize>,
+    /// Sequences accepted beyond those.
+    pub max_queued: Option<usize>,
+    /// The most tokens that are drafted for a sequence in one step.
+    pub speculate: usize,
+    /// On a GPU, launches every kernel on its own.
+    pub no_graphs: bool,
+    /// On a GPU, starts no kernel before the previous one has ended.
+    pub no_early_start: bool,
+}
+
+impl Options {
+    /// Checks what needs no model and no GPU.
+    pub fn validate(self) -> Result<()> {
+        for (name, value, most) in
+            [("threads", self.threads, MAX_THREADS), ("step_tokens", self.step_tokens, MAX_STEP_TOKENS)]
+        {
+            ensure!(value.is_none_or(|value| value.get() <= most), "`{name}` must be at most {most}");
+        }
+        ensure!(self.speculate <= MAX_DRAFT, "`speculate` must be at most {MAX_DRAFT}");
+        if let Some(isa) = self.isa.filter(|isa| !isa.is_available()) {
+            bail!("this processor lacks {isa} (`isa`); the best that it has is {}", Isa::best());
+        }
+        Ok(())
+    }
+
+    pub(crate) fn cpu(self) -> Result<Cpu> {
+        self.validate()?;
+        let threads = self.threads.map_or_else(std::thread::available_parallelism, Ok)?;
+        let isa = self.isa.unwrap_or_else(Isa::best);
+        tracing::info!(%isa, threads, "using the CPU");
+        if self.no_graphs || self.no_early_start {
+            tracing::warn!("`graphs` and `early_start` are for a GPU, and have no effect on the CPU");
+        }
+        Cpu::new(isa, threads)
+    }
+
+    /// The sizes are the device's defaults.
+    pub(crate) fn layout(self, device: &impl Device, step_tokens: usize, sequences: usize) -> Result<Layout> {
+        self.validate()?;
+        let step_tokens = self.step_tokens.map_or(step_tokens, NonZeroUsize::get);
+
+        let fp8 = self.quantize == Some(Quantize::Fp8);
+        ensure!(!fp8 || device.has_fp8(), "`quantize` to fp8 needs an NVIDIA GPU from Ada or Hopper on");
+        Ok(Layout {
+            step_tokens,
+            sequences: self.max_running.map_or(sequences, NonZeroUsize::get).min(step_tokens),
+            fp8,
+            blocks: self.blocks(),
+        })
+    }
+
+    pub(crate) fn blocks(self) -> Option<Dtype> {
+        match self.quantize? {
+            Quantize::Fp8 => None,
+            Quantize::Q8_0 => Some(Dtype::Q8_0),
+            Quantize::Q4_0 => Some(Dtype::Q4_0),
+        }
+    }
+
+    pub(crate) fn applied_to(self, mut config: Config) -> Config {
+        config.kv.eight_bit = self.kv_cache_type == Some(KvCacheType::Q8);
+        config
+    }
+}

@@ -1,0 +1,112 @@
+//! Guesses how a sequence goes on, from what followed its last tokens when they occurred before.
+//!
+//! Every guess is scored against the tokens that then come, whether or not it was computed. So a
+//! sequence whose guesses miss costs only the search, and starts to draft again when they hit.
+
+/// The longest draft. Its tokens must fit in a job's channel.
+pub(crate) const MAX_DRAFT: usize = 32;
+const SHORTEST_MATCH: usize = 2;
+const LONGEST_MATCH: usize = 16;
+/// A step with more tokens than this is bound by arithmetic, where a guess costs as much as a sure token.
+const FULL_BATCH: usize = 8;
+/// The weight of the newest guess in a rate of hits.
+const ADAPTATION: f32 = 0.125;
+
+pub(crate) struct NgramProposer {
+    /// How often the next token was right, after a short, a middling and a long match.
+    hits: [f32; 3],
+    guess: Vec<u32>,
+    /// The position of the guess's first token, and the length of the match before it.
+    from: usize,
+    matched: usize,
+}
+
+impl Default for NgramProposer {
+    fn default() -> Self {
+        Self { hits: [0.2, 0.5, 0.85], guess: Vec::new(), from: 0, matched: 0 }
+    }
+}
+
+fn class(matched: usize) -> usize {
+    usize::from(matched >= 4) + usize::from(matched >= 8)
+}
+
+impl NgramProposer {
+    /// Up to `most` tokens that are worth computing after `tokens`, in a step that has `batch` sure tokens.
+    pub(crate) fn draft(&mut self, tokens: &[u32], most: usize, batch: usize) -> &[u32] {
+        for (index, (guessed, came)) in self.guess.drain(..).zip(&tokens[self.from..]).enumerate() {
+            let hits = &mut self.hits[class(self.matched + index)];
+            *hits += ADAPTATION * (f32::from(guessed == *came) - *hits);
+            if guessed != *came {
+                break;
+            }
+        }
+        if batch > FULL_BATCH {
+            return &[];
+        }
+        let Some((source, matched)) = longest_match(tokens) else { return &[] };
+        (self.from, self.matched) = (tokens.len(), matched);
+        // A match near the end is a repetition, which goes on with its own period.
+        self.guess.extend(tokens[source..].iter().cycle().take(most));
+
+        // One more row delays every sequence of the step, and can help only one.
+        let (bar, mut chance) = (batch as f32 / (batch + 2) as f32, 1.0);
+        let worthwhile = (matched..matched + self.guess.len()).take_while(|matched| {
+            chance *= self.hits[class(*matched)];
+            chance >= bar
+        });
+        &self.guess[..worthwhile.count()]
+    }
+}
+
+/// Where the longest earlier copy of the last tokens ends, and its length. The latest wins a tie.
+fn longest_match(tokens: &[u32]) -> Option<(usize, usize)> {
+    let (last, earlier) = tokens.split_last()?;
+    let (mut best, mut before) = ((0, 0), earlier.len());
+    while let Some(index) = earlier[..before].iter().rposition(|token| token == last) {
+        let pairs = tokens[..=index].iter().rev().zip(tokens.iter().rev()).take(LONGEST_MATCH);
+        let matched = pairs.take_while(|(a, b)| a == b).count();
+        if matched > best.1 {
+            best = (index + 1, matched);
+        }
+        before = if matched == LONGEST_MATCH { 0 } else { index };
+    }
+    (best.1 >= SHORTEST_MATCH).then_some(best)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The steps that it takes to write `text` from `start` on, and the rows that are computed in vain.
+    fn cost(text: &[u32], start: usize, batch: usize) -> (usize, usize) {
+        let (mut proposer, mut known, mut steps, mut wasted) = (NgramProposer::default(), start, 0, 0);
+        while known < text.len() {
+            let draft = proposer.draft(&text[..known], 7.min(text.len() - known - 1), batch);
+            let right = draft.iter().zip(&text[known..]).take_while(|(a, b)| a == b).count();
+            (known, steps, wasted) = (known + right + 1, steps + 1, wasted + draft.len() - right);
+        }
+        (steps, wasted)
+    }
+
+    #[test]
+    fn a_copy_takes_few_steps_unless_the_batch_is_full() {
+        let text = (0..400).collect::<Vec<u32>>().repeat(2);
+        let (steps, wasted) = cost(&text, 400, 1);
+        assert!(steps < 60 && wasted == 0, "{steps} steps, {wasted} wasted");
+        assert_eq!(cost(&text, 400, FULL_BATCH + 1), (400, 0));
+    }
+
+    #[test]
+    fn drafting_stops_where_matches_mislead_and_starts_again_where_they_do_not() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        // The same five tokens again and again, each time followed by something new.
+        let misleading: Vec<u32> =
+            (0..200).flat_map(|_| [rng.u32(9..), 1, 2, 3, 4, 5, rng.u32(9..)]).collect();
+        assert!(cost(&misleading, 7, 1).1 < misleading.len() / 10);
+        let noise: Vec<u32> = (0..2000).map(|_| rng.u32(..12)).collect();
+        let (steps, wasted) = cost(&noise, 10, 1);
+        assert!(wasted < 100, "{wasted} wasted");
+        assert!(cost(&noise.repeat(2), 10, 1).0 < steps + 300);
+    }
+}
