@@ -70,6 +70,7 @@ impl Http {
     /// Without `keep_alive` each request has its own connection, so that one check cannot upset the next.
     pub(crate) fn new(root: &Root, keep_alive: bool) -> anyhow::Result<Self> {
         let mut builder = reqwest::Client::builder()
+            .http1_only()
             .user_agent(concat!("conformance/", env!("CARGO_PKG_VERSION")))
             .http1_only()
             .redirect(reqwest::redirect::Policy::none())

@@ -4,7 +4,6 @@ pub(crate) mod memory;
 mod placement;
 
 use std::num::NonZeroUsize;
-use std::str::FromStr;
 
 use anyhow::{Result, bail, ensure};
 use roundhouse_kernels::{Cpu, Device, Dtype, Isa};
@@ -18,43 +17,31 @@ const MAX_THREADS: usize = 1024;
 pub const MAX_STEP_TOKENS: usize = 16_384;
 
 /// A format to round weights to as they are loaded.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, strum::EnumString)]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+#[strum(parse_err_ty = String, parse_err_fn = unknown_quantize)]
 pub enum Quantize {
     Fp8,
     Q8_0,
     Q4_0,
 }
 
-impl FromStr for Quantize {
-    type Err = &'static str;
-
-    fn from_str(name: &str) -> Result<Self, Self::Err> {
-        match name.to_ascii_lowercase().as_str() {
-            "fp8" => Ok(Self::Fp8),
-            "q8_0" => Ok(Self::Q8_0),
-            "q4_0" => Ok(Self::Q4_0),
-            _ => Err("`quantize` must be q8_0, q4_0 or fp8"),
-        }
-    }
+fn unknown_quantize(_: &str) -> String {
+    "`quantize` must be q8_0, q4_0 or fp8".into()
 }
 
 /// How the KV pool stores its numbers.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, strum::EnumString)]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+#[strum(parse_err_ty = String, parse_err_fn = unknown_kv_cache_type)]
 pub enum KvCacheType {
     F16,
+    #[strum(serialize = "q8", serialize = "q8_0")]
     Q8,
 }
 
-impl FromStr for KvCacheType {
-    type Err = &'static str;
-
-    fn from_str(name: &str) -> Result<Self, Self::Err> {
-        match name.to_ascii_lowercase().as_str() {
-            "f16" => Ok(Self::F16),
-            "q8" | "q8_0" => Ok(Self::Q8),
-            _ => Err("`kv_cache_type` must be f16 or q8"),
-        }
-    }
+fn unknown_kv_cache_type(_: &str) -> String {
+    "`kv_cache_type` must be f16 or q8".into()
 }
 
 /// How to run a model. `None` is the default.

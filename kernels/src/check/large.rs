@@ -213,19 +213,12 @@ impl<D: Device> Product<D> {
 }
 
 /// What takes an offset into the KV pool beyond 4 GiB.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, strum::Display)]
 pub enum FarOffset {
+    #[strum(to_string = "within a layer")]
     Block,
+    #[strum(to_string = "by the layer's offset")]
     Layer,
-}
-
-impl fmt::Display for FarOffset {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(match self {
-            Self::Block => "within a layer",
-            Self::Layer => "by the layer's offset",
-        })
-    }
 }
 
 const QUERY_HEADS: usize = 4;

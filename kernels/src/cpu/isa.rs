@@ -1,10 +1,11 @@
-use std::fmt;
-use std::str::FromStr;
+//! Chooses the instruction set at run time, so that one binary uses the best that each processor has.
 
 use anyhow::{Result, anyhow, ensure};
 
 /// An instruction set that the CPU kernels are compiled for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString)]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+#[strum(parse_err_ty = anyhow::Error, parse_err_fn = unknown_isa)]
 pub enum Isa {
     Scalar,
     Avx2,
@@ -55,18 +56,11 @@ impl Isa {
         #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
         (self == Self::Scalar)
     }
+}
 
-    fn name(self) -> &'static str {
-        match self {
-            Self::Scalar => "scalar",
-            Self::Avx2 => "avx2",
-            Self::Avx2Vnni => "avx2vnni",
-            Self::Avx512 => "avx512",
-            Self::Avx512Vnni => "avx512vnni",
-            Self::Avx512Bf16 => "avx512bf16",
-            Self::Neon => "neon",
-        }
-    }
+fn unknown_isa(name: &str) -> anyhow::Error {
+    let known = Isa::ALL.map(|isa| isa.to_string()).join(", ");
+    anyhow!("unknown instruction set `{name}`; use one of {known}")
 }
 
 pub(super) fn is_amd() -> bool {
@@ -74,22 +68,6 @@ pub(super) fn is_amd() -> bool {
     return std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth";
     #[cfg(not(target_arch = "x86_64"))]
     false
-}
-
-impl fmt::Display for Isa {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.pad(self.name())
-    }
-}
-
-impl FromStr for Isa {
-    type Err = anyhow::Error;
-
-    fn from_str(name: &str) -> Result<Self> {
-        Self::ALL.into_iter().find(|isa| isa.name().eq_ignore_ascii_case(name)).ok_or_else(|| {
-            anyhow!("unknown instruction set `{name}`; use one of {}", Self::ALL.map(Self::name).join(", "))
-        })
-    }
 }
 
 /// Proof that this processor has an instruction set.

@@ -7,7 +7,8 @@ use anyhow::{Result, ensure};
 use super::{cuda, hip};
 
 /// A vendor's programming interface.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 pub enum Api {
     Cuda,
     Hip,
@@ -60,9 +61,3 @@ impl fmt::Display for NoGpu {
 }
 
 impl std::error::Error for NoGpu {}
-
-impl fmt::Display for Api {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.pad(if *self == Self::Cuda { "cuda" } else { "hip" })
-    }
-}

@@ -1,6 +1,8 @@
 //! How each family of models writes its tool calls and its reasoning.
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, strum::EnumString)]
+#[strum(serialize_all = "snake_case", ascii_case_insensitive)]
+#[strum(parse_err_ty = String, parse_err_fn = unknown_call_format)]
 pub enum CallFormat {
     /// JSON in `<tool_call>`, as Qwen has it too.
     Hermes,
@@ -13,23 +15,11 @@ pub enum CallFormat {
     Plain,
 }
 
-use CallFormat::*;
-
-impl std::str::FromStr for CallFormat {
-    type Err = &'static str;
-
-    fn from_str(word: &str) -> Result<Self, Self::Err> {
-        Ok(match word.to_ascii_lowercase().as_str() {
-            "hermes" => Hermes,
-            "qwen_xml" => QwenXml,
-            "llama3" => Llama3,
-            "mistral" => Mistral,
-            "harmony" => Harmony,
-            "plain" => Plain,
-            _ => return Err("`tool_format` must be hermes, qwen_xml, llama3, mistral, harmony or plain"),
-        })
-    }
+fn unknown_call_format(_: &str) -> String {
+    "`tool_format` must be hermes, qwen_xml, llama3, mistral, harmony or plain".into()
 }
+
+use CallFormat::*;
 
 pub(crate) const TAG: &str = "<tool_call>";
 pub(crate) const END_TAG: &str = "</tool_call>";

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures::{Stream, StreamExt, TryStreamExt};
-use http::{Method, Request, StatusCode};
+use http::{HeaderMap, Method, Request, StatusCode};
 use roundhouse_api::{Error, ErrorKind, Trace};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -17,7 +17,7 @@ use tokio_util::codec::{FramedRead, LinesCodec, LinesCodecError};
 use tokio_util::io::StreamReader;
 
 use crate::dialect::refusal::{bad_backend, refusal, unexpected};
-use crate::transport::http1::{Body, Connections};
+use crate::transport::{Body, SendError, Transport};
 use crate::{Dialect, Upstream};
 
 const QUERY_TIMEOUT: Duration = Duration::from_secs(5);
@@ -26,7 +26,7 @@ const MAX_MESSAGE_BYTES: usize = 32 << 20;
 
 #[derive(Clone)]
 pub(crate) struct Client {
-    connections: Arc<Connections>,
+    transport: Transport,
     pub(crate) upstream: Arc<Upstream>,
     pub(crate) dialect: &'static Dialect,
 }
@@ -38,8 +38,8 @@ impl Client {
         dialect: &'static Dialect,
         address: Option<SocketAddr>,
     ) -> Self {
-        let connections = Connections::new(&upstream, address, dialect.keeps_connections).into();
-        Self { connections, upstream, dialect }
+        let transport = Transport::new(&upstream, address, dialect.keeps_connections);
+        Self { transport, upstream, dialect }
     }
 
     pub(crate) async fn get(&self, path: &str) -> Result<Value, Error> {
@@ -116,21 +116,29 @@ impl Client {
             .body(())
             .map_err(|_| bad_backend("the model's name cannot be part of a URL"))?;
         *request.headers_mut() = self.upstream.headers.clone();
-        let traced = trace.into_iter().flat_map(|trace| {
-            [("traceparent", Some(trace.parent_header())), ("tracestate", trace.state.clone())]
-        });
-        for (name, value) in traced.filter_map(|(name, value)| Some((name, value?.try_into().ok()?))) {
-            request.headers_mut().insert(name, value);
+        if let Some(trace) = trace {
+            add_trace_headers(trace, request.headers_mut());
         }
-        let failed = |kind, error: anyhow::Error| {
+        let body = body.and_then(|body| serde_json::to_vec(body).ok()).unwrap_or_default();
+        self.transport.send(request, body).await.map_err(|error| {
+            let (kind, error) = match error {
+                SendError::Connect(error) => (ErrorKind::Unreachable, error),
+                SendError::Exchange(error) => (ErrorKind::BadBackend, error),
+            };
             let cause = self.upstream.redact(&error.root_cause().to_string());
             Error::new(kind, format!("the engine does not answer: {cause}"))
-        };
-        let opened = self.connections.open(request.uri()).await;
-        let connection = opened.map_err(|error| failed(ErrorKind::Unreachable, error))?;
-        let body = body.and_then(|body| serde_json::to_vec(body).ok()).unwrap_or_default();
-        let reply = self.connections.exchange(connection, request, &body).await;
-        reply.map_err(|error| failed(ErrorKind::BadBackend, error))
+        })
+    }
+}
+
+fn add_trace_headers(trace: &Trace, headers: &mut HeaderMap) {
+    if let Ok(parent) = trace.parent_header().try_into() {
+        headers.insert("traceparent", parent);
+    }
+    if let Some(state) = &trace.state
+        && let Ok(state) = state.try_into()
+    {
+        headers.insert("tracestate", state);
     }
 }
 

@@ -1,6 +1,5 @@
-//! Where an engine is, and what it takes to be let in.
+//! Where a server is, and what it takes to reach it: headers, certificates and a proxy.
 
-use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,57 +8,18 @@ use anyhow::{Context, Result, ensure};
 use http::header::{AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, TRANSFER_ENCODING};
 use http::{HeaderMap, HeaderName, HeaderValue, Uri};
 use hyper_rustls::ConfigBuilderExt;
+use hyper_util::client::proxy::matcher::Matcher;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use rustls::{ClientConfig, RootCertStore};
 
+use super::Url;
+use super::proxy::Proxy;
+
 /// Shorter values are no secrets, and hiding them would garble messages.
 const SHORTEST_SECRET: usize = 6;
 
-/// A server's root. One that ends in `/v1` or `/` means the same. Its query goes with every request.
-#[derive(Clone)]
-pub struct Url {
-    root: String,
-    query: String,
-    host: String,
-    port: u16,
-    secure: bool,
-}
-
-impl std::str::FromStr for Url {
-    type Err = anyhow::Error;
-
-    fn from_str(url: &str) -> Result<Self> {
-        let shape = "`url` must be a URL that starts with http:// or https://";
-        let uri = url.parse::<Uri>().ok().context(shape)?;
-        let scheme = uri.scheme_str().map(str::to_ascii_lowercase).filter(|it| it == "http" || it == "https");
-        let (scheme, authority) =
-            scheme.zip(uri.authority()).filter(|(_, it)| !it.host().is_empty()).context(shape)?;
-        ensure!(!authority.as_str().contains('@'), "`url` must have no user name; put a key in `api_key`");
-        ensure!(!url.contains('#'), "`url` must have no `#`");
-        let (path, secure) = (uri.path().trim_end_matches('/'), scheme == "https");
-        let usual = (authority.as_str() == authority.host()).then_some(if secure { 443 } else { 80 });
-        Ok(Self {
-            root: format!("{scheme}://{authority}{}", path.strip_suffix("/v1").unwrap_or(path)),
-            query: uri.query().map(|query| format!("?{query}")).unwrap_or_default(),
-            host: authority.host().trim_matches(['[', ']']).to_ascii_lowercase(),
-            port: authority.port_u16().or(usual).context("the port in `url` must be a number up to 65535")?,
-            secure,
-        })
-    }
-}
-
-impl Url {
-    /// The host and the port, if the host is a name that could stand for several machines.
-    pub fn name(&self) -> Option<(&str, u16)> {
-        (self.host != "localhost" && self.host.parse::<IpAddr>().is_err()).then_some((&self.host, self.port))
-    }
-
-    pub fn is_secure(&self) -> bool {
-        self.secure
-    }
-}
-
+/// The operator's settings for reaching a server.
 #[derive(Default)]
 pub struct UpstreamOptions {
     pub key: Option<String>,
@@ -69,11 +29,14 @@ pub struct UpstreamOptions {
     /// What stands for `/v1` in OpenAI's paths.
     pub prefix: Option<String>,
     pub connect_timeout: Duration,
+    /// Whether the environment's proxy variables apply.
+    pub use_proxy: bool,
 }
 
-/// All that the engines behind one URL share.
+/// A server's URL with the checked settings for reaching it. All the engines behind that URL share one.
 pub struct Upstream {
-    url: Url,
+    pub(super) url: Url,
+    pub(super) proxy: Option<Proxy>,
     prefix: Option<String>,
     pub(crate) headers: HeaderMap,
     pub(crate) tls: ClientConfig,
@@ -83,6 +46,11 @@ pub struct Upstream {
 
 impl Upstream {
     pub fn new(url: Url, options: UpstreamOptions) -> Result<Arc<Self>> {
+        Self::with_proxy_rules(url, options, &Matcher::from_env())
+    }
+
+    pub(super) fn with_proxy_rules(url: Url, options: UpstreamOptions, rules: &Matcher) -> Result<Arc<Self>> {
+        let proxy = if options.use_proxy { Proxy::for_url(&url, rules)? } else { None };
         let mut headers =
             HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static("application/json"))]);
         let mut add = |name: HeaderName, value: &str, setting: &str| {
@@ -113,7 +81,8 @@ impl Upstream {
             .as_ref()
             .map(|prefix| format!("/{}", prefix.trim_matches('/')).trim_end_matches('/').to_owned());
         let upstream = Self {
-            tls: tls(&url, &options)?,
+            tls: tls(&url, proxy.as_ref(), &options)?,
+            proxy,
             url,
             prefix,
             headers,
@@ -124,7 +93,16 @@ impl Upstream {
             upstream.url_for("/v1/models").parse::<Uri>().is_ok(),
             "`api_prefix` must be a path, such as /v1"
         );
+        if let Some(proxy) = &upstream.proxy {
+            let Url { host, port, .. } = &upstream.url;
+            tracing::info!("requests to {host}:{port} go through the proxy {}", proxy.address);
+        }
         Ok(Arc::new(upstream))
+    }
+
+    /// Whether requests go through a proxy. If so, it is the proxy that resolves the URL's host.
+    pub fn is_proxied(&self) -> bool {
+        self.proxy.is_some()
     }
 
     pub(crate) fn url_for(&self, path: &str) -> String {
@@ -139,14 +117,15 @@ impl Upstream {
     }
 }
 
-fn tls(url: &Url, options: &UpstreamOptions) -> Result<ClientConfig> {
+fn tls(url: &Url, proxy: Option<&Proxy>, options: &UpstreamOptions) -> Result<ClientConfig> {
+    let uses_tls = url.is_secure() || proxy.is_some_and(|proxy| proxy.address.scheme_str() == Some("https"));
     let provider = rustls::crypto::aws_lc_rs::default_provider();
     let builder =
         ClientConfig::builder_with_provider(provider.into()).with_safe_default_protocol_versions()?;
     let mut roots = RootCertStore::empty();
     let builder = match &options.ca_file {
         Some(path) => {
-            ensure!(url.secure, "`ca_file` needs a `url` that starts with https://");
+            ensure!(uses_tls, "`ca_file` needs a `url` that starts with https://");
             let unreadable = || format!("cannot read the certificates in {}", path.display());
             let pem = std::fs::read_to_string(path).with_context(unreadable)?;
             for certificate in CertificateDer::pem_slice_iter(pem.trim_start_matches('\u{feff}').as_bytes()) {
@@ -155,7 +134,7 @@ fn tls(url: &Url, options: &UpstreamOptions) -> Result<ClientConfig> {
             ensure!(!roots.is_empty(), "{} has no certificate in PEM", path.display());
             builder.with_root_certificates(roots)
         }
-        None if url.secure => builder.with_native_roots().context("cannot load the system's certificates")?,
+        None if uses_tls => builder.with_native_roots().context("cannot load the system's certificates")?,
         // A machine that only talks plain HTTP need have no certificates.
         None => builder.with_root_certificates(roots),
     };

@@ -1,7 +1,7 @@
-//! HTTP/1.1 connections to one engine.
+//! Plain HTTP/1.1 connections to one engine.
 //!
-//! The task that wants a reply drives its connection. hyper's client would add a task, two channels and 40 KiB
-//! to each open stream.
+//! The task that wants a reply drives its connection. hyper's client, which reqwest uses, would add a task,
+//! two channels and 40 KiB to each open stream.
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
@@ -9,19 +9,19 @@ use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use anyhow::{Context as _, Result, anyhow, bail, ensure};
+use anyhow::{Context as _, Result, bail, ensure};
 use async_stream::try_stream;
-use bytes::{Buf, Bytes, BytesMut};
+use bytes::{Buf, BytesMut};
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use futures::stream::BoxStream;
+
 use http::header::CONTENT_LENGTH;
 use http::{Request, StatusCode, Uri};
-use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder, MaybeHttpsStream};
+
 use hyper_util::client::legacy::connect::{HttpConnector, dns::Name};
-use hyper_util::rt::TokioIo;
+
 use tokio::io::{AsyncReadExt, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio_util::io::{poll_read_buf, poll_write_buf};
@@ -29,42 +29,34 @@ use tower::ServiceExt;
 use ureq_proto::client::state::{RecvBody, RecvResponse};
 use ureq_proto::client::{Call, RecvBodyResult, RecvResponseResult, SendRequestResult};
 
-use crate::Upstream;
-
-/// Under the five seconds after which uvicorn closes an idle connection.
-const IDLE: Duration = Duration::from_secs(3);
+use super::{Body, IDLE, Upstream};
 const MAX_HEAD_BYTES: usize = 64 << 10;
 /// A read asks for twice what the last one brought, within these.
 const READ_BYTES: [usize; 2] = [512, 64 << 10];
 
-pub(crate) type Body = BoxStream<'static, Result<Bytes>>;
-
+/// A pool of connections to one server.
 pub(crate) struct Connections {
-    connector: HttpsConnector<HttpConnector<Resolver>>,
+    connector: HttpConnector<Resolver>,
     /// The oldest first. The probes come often enough to close those that have expired.
     idle: Mutex<VecDeque<(Instant, Box<Connection>)>>,
-    keeps: bool,
+    keep_alive: bool,
 }
 
+/// One socket, and the bytes that have been read from it and not yet parsed.
 pub(crate) struct Connection {
-    socket: TokioIo<MaybeHttpsStream<TokioIo<TcpStream>>>,
+    socket: TcpStream,
     input: BytesMut,
     last_read: usize,
 }
 
 impl Connections {
     /// With `address`, the URL's host is only what the engine is called.
-    pub(crate) fn new(upstream: &Upstream, address: Option<SocketAddr>, keeps: bool) -> Self {
+    pub(crate) fn new(upstream: &Upstream, address: Option<SocketAddr>, keep_alive: bool) -> Self {
         let mut tcp = HttpConnector::new_with_resolver(Resolver(address));
-        tcp.enforce_http(false);
+
         tcp.set_nodelay(true);
         tcp.set_connect_timeout(Some(upstream.connect_timeout));
-        let tls = HttpsConnectorBuilder::new().with_tls_config(upstream.tls.clone());
-        Self {
-            connector: tls.https_or_http().enable_http1().wrap_connector(tcp),
-            idle: Mutex::default(),
-            keeps,
-        }
+        Self { connector: tcp, idle: Mutex::default(), keep_alive }
     }
 
     fn idle(&self) -> MutexGuard<'_, VecDeque<(Instant, Box<Connection>)>> {
@@ -85,7 +77,7 @@ impl Connections {
             }
         }
         let socket = Box::pin(self.connector.clone().oneshot(uri.clone())).await;
-        let socket = TokioIo::new(socket.map_err(|error| anyhow!(error))?);
+        let socket = socket?.into_inner();
         Ok(Box::new(Connection { socket, input: BytesMut::new(), last_read: 0 }))
     }
 
@@ -107,12 +99,15 @@ impl Connections {
                 None => ensure!(connection.receive(&mut unsent).await?, "it closed the connection"),
             }
         };
-        let home = (self.keeps && !unsent.has_remaining()).then(|| self.clone());
+        let is_reusable = self.keep_alive && !unsent.has_remaining();
+        let pool = is_reusable.then(|| self.clone());
         match call.proceed() {
             Some(RecvResponseResult::RecvBody(call)) => {
-                return Ok((status, read(connection, call.into(), home)));
+                return Ok((status, read(connection, call.into(), pool)));
             }
-            Some(RecvResponseResult::Cleanup(call)) if !call.must_close_connection() => connection.rest(home),
+            Some(RecvResponseResult::Cleanup(call)) if !call.must_close_connection() => {
+                connection.release(pool)
+            }
             _ => {}
         }
         Ok((status, Box::pin(futures::stream::empty())))
@@ -135,9 +130,12 @@ impl Connection {
         Ok(self.last_read > 0)
     }
 
-    fn rest(self: Box<Self>, home: Option<Arc<Connections>>) {
-        if let Some(home) = home.filter(|_| self.input.is_empty()) {
-            home.idle().push_back((Instant::now(), self));
+    /// Returns the connection to its pool, unless the server has sent more than the reply.
+    fn release(self: Box<Self>, pool: Option<Arc<Connections>>) {
+        if let Some(pool) = pool
+            && self.input.is_empty()
+        {
+            pool.idle().push_back((Instant::now(), self));
         }
     }
 }
@@ -167,7 +165,7 @@ fn head(mut request: Request<()>, length: usize) -> Result<(Vec<u8>, Box<Call<Re
 fn read(
     mut connection: Box<Connection>,
     mut call: Box<Call<RecvBody>>,
-    home: Option<Arc<Connections>>,
+    pool: Option<Arc<Connections>>,
 ) -> Body {
     let ends_by_closing = call.body_mode() == ureq_proto::BodyMode::CloseDelimited;
     Box::pin(try_stream! {
@@ -185,7 +183,7 @@ fn read(
             }
         };
         if matches!(call.proceed(), Some(RecvBodyResult::Cleanup(call)) if !call.must_close_connection()) {
-            connection.rest(home);
+            connection.release(pool);
         }
         yield last.into();
     })
@@ -198,6 +196,7 @@ fn closed(is_the_end: bool) -> Result<Vec<u8>> {
     Ok(Vec::new())
 }
 
+/// Resolves a host's name, or gives the one address that this engine is pinned to.
 #[derive(Clone)]
 struct Resolver(Option<SocketAddr>);
 

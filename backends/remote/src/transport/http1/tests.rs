@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use futures::TryStreamExt;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpListener;
