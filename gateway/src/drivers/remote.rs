@@ -5,7 +5,7 @@ use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use roundhouse_remote::{Dialect, RENAMABLE, Remote, Settings, Upstream, UpstreamOptions, Url};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
@@ -25,6 +25,7 @@ pub struct RemoteSettings {
     headers: BTreeMap<String, Text>,
     ca_file: Option<Text>,
     api_prefix: Option<Text>,
+    proxy: Option<bool>,
     #[serde(default, deserialize_with = "fields")]
     fields: Vec<(String, Option<String>)>,
     pub context: Option<NonZeroUsize>,
@@ -66,6 +67,7 @@ impl RemoteSettings {
             headers: BTreeMap::new(),
             ca_file: None,
             api_prefix: None,
+            proxy: None,
             fields: vec![],
             context: None,
             images: None,
@@ -88,6 +90,7 @@ impl RemoteSettings {
             ca_file: self.ca_file.as_ref().map(|file| base.join(&file.0)),
             prefix: self.api_prefix.clone().map(|prefix| prefix.0),
             connect_timeout: seconds(self.connect_timeout_seconds, 5),
+            use_proxy: self.proxy.unwrap_or(true),
         };
         Upstream::new(self.url.clone(), access)
     }
@@ -95,7 +98,14 @@ impl RemoteSettings {
     pub(super) fn open(self, dialect: &'static Dialect, base: &Path) -> Result<(PoolSettings, Opener)> {
         // A hosted API's addresses are doors to one service.
         let is_service = dialect.is_hosted() && self.url.is_secure();
-        let name = self.url.name().filter(|_| self.pool.unwrap_or(!is_service));
+        let endpoint = self.endpoint(base)?;
+        // A proxy resolves the host itself, so no one of its addresses can be chosen.
+        let is_pool = self.pool.unwrap_or(!is_service && !endpoint.is_proxied());
+        ensure!(
+            !(is_pool && endpoint.is_proxied()),
+            "`pool` does not work through a proxy; set `proxy = false`, or list the host in NO_PROXY"
+        );
+        let name = if is_pool { self.url.name() } else { None };
         let pool = PoolSettings {
             name: name.map(|(host, port)| (host.to_owned(), port)),
             max_concurrent: self.max_concurrent.map(NonZeroUsize::get),
@@ -103,7 +113,7 @@ impl RemoteSettings {
             is_local: false,
             device: None,
         };
-        let endpoint = self.endpoint(base)?;
+
         let waits = [self.first_token_timeout_seconds, self.next_token_timeout_seconds]
             .map(|wait| wait.or(self.timeout_seconds));
         let Self { model, context, images, adapters, fields, .. } = self;
