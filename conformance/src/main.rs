@@ -1,3 +1,5 @@
+//! The `conformance` binary. Its work is in the library, so that tests can run it in their own process.
+
 use std::io::{stderr, stdout};
 use std::process::ExitCode;
 

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use crate::wire::excerpt;
 
+/// How strictly a null is told from an absent field.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Nulls {
     /// As the API has them: some fields must be there even when null, and others may not be null.

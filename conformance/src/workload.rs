@@ -11,6 +11,7 @@ use crate::wire::{CHAT, COMPLETIONS, EMBEDDINGS};
 const MAX_LINE_BYTES: u64 = 32 << 20;
 const MAX_FILE_BYTES: usize = 1 << 30;
 
+/// One request of a workload file.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Item {
     /// Its `custom_id`, or its line.
@@ -25,7 +26,8 @@ pub(crate) fn load(path: &Path) -> anyhow::Result<Vec<Item>> {
 }
 
 pub(crate) fn read(mut file: impl BufRead) -> anyhow::Result<Vec<Item>> {
-    let (mut items, mut size) = (Vec::new(), 0);
+    let mut items = Vec::new();
+    let mut size = 0;
     for number in 1.. {
         let mut line = Vec::new();
         let length = (&mut file).take(MAX_LINE_BYTES + 1).read_until(b'\n', &mut line)?;
@@ -53,7 +55,8 @@ fn parse(line: &[u8], number: usize) -> anyhow::Result<Option<Item>> {
     })?;
     ensure!(object.is_object(), "it must be one JSON object");
     let name = object["custom_id"].as_str().map_or_else(|| format!("line {number}"), str::to_owned);
-    let (mut url, mut body) = (Value::Null, object.get_mut("body").map(Value::take));
+    let mut url = Value::Null;
+    let mut body = object.get_mut("body").map(Value::take);
     if body.is_some() {
         let method = &object["method"];
         let posts = method.is_null() || method.as_str().is_some_and(|name| name.eq_ignore_ascii_case("post"));
@@ -73,7 +76,8 @@ fn parse(line: &[u8], number: usize) -> anyhow::Result<Option<Item>> {
         ensure!(url.is_null(), "`url` must be {CHAT}, {COMPLETIONS} or {EMBEDDINGS}");
         bail!("it has no `messages`, `prompt` or `input`");
     };
-    let (is_list, is_text) = (body[field].is_array(), body[field].is_string());
+    let is_list = body[field].is_array();
+    let is_text = body[field].is_string();
     ensure!(is_list || path != CHAT, "`messages` must be a list");
     ensure!(is_list || is_text, "`{field}` must be a string or a list");
     Ok(Some(Item { name, path, body }))

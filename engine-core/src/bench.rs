@@ -17,6 +17,7 @@ use crate::{Options, Quantize};
 const RUNS: usize = 30;
 const TIME_LIMIT: Duration = Duration::from_secs(2);
 
+/// The shape of a step to time.
 #[derive(Clone, Copy)]
 struct Step {
     sequences: usize,
@@ -74,6 +75,7 @@ pub fn bench(shape: &str, options: Options, detail: bool, out: &mut dyn Write) -
     }
 }
 
+/// One run of the benchmark: a model's shape, and the steps to time on it.
 struct Bench<'a> {
     config: &'a Config,
     options: Options,
@@ -90,12 +92,15 @@ impl Bench<'_> {
         free: impl FnOnce(&D) -> Result<u64>,
         out: &mut dyn Write,
     ) -> Result<()> {
-        let (config, prompt, largest) = (self.config, self.prompt, self.decodes[2]);
+        let config = self.config;
+        let prompt = self.prompt;
+        let largest = self.decodes[2];
         let layout = self.options.layout(&device, prompt.new, largest.sequences)?;
         let ceilings = self.ceilings(&mut device)?;
         writeln!(out, "reads {:.1} GB/s, multiplies {:.1} GFLOP/s", ceilings[0] / 1e9, ceilings[1] / 1e9)?;
 
-        let (start, prompt_blocks) = (Instant::now(), prompt.context / BLOCK_TOKENS);
+        let start = Instant::now();
+        let prompt_blocks = prompt.context / BLOCK_TOKENS;
         let mut model = Llama::load(device, config, Weights::random(Dtype::Bf16), layout, |device| {
             let fitting = free(device)? as usize / (prompt.context * config.kv.bytes_per_token());
             Ok((largest.sequences * largest.context).div_ceil(prompt.context).min(fitting).max(1)
@@ -125,8 +130,8 @@ impl Bench<'_> {
             return Ok(writeln!(out, "not run: its KV does not fit in memory")?);
         }
         let batch = self.batch(step, 0);
-        let (seconds, floor) =
-            (time_step(model, &batch, &Sampler::GREEDY, RUNS)?, self.floor(step, ceilings));
+        let seconds = time_step(model, &batch, &Sampler::GREEDY, RUNS)?;
+        let floor = self.floor(step, ceilings);
         let rate = (sequences * new) as f64 / seconds;
         let share = 100.0 * floor / seconds;
         writeln!(
@@ -149,7 +154,8 @@ impl Bench<'_> {
         }
         if self.detail {
             for (kernel, launches, time) in profile {
-                let (all, each) = (time.as_secs_f64() * 1e3, time.as_secs_f64() * 1e6 / launches as f64);
+                let all = time.as_secs_f64() * 1e3;
+                let each = time.as_secs_f64() * 1e6 / launches as f64;
                 writeln!(out, "    {kernel:<28}{launches:4} x {each:9.1} us = {all:7.2} ms")?;
             }
             for variant in model.device.variants().into_iter().skip(1) {
@@ -167,8 +173,9 @@ impl Bench<'_> {
     }
 
     fn batch(&self, step: Step, first_block: usize) -> Batch {
-        let (mut batch, mut rng, blocks) =
-            (Batch::default(), fastrand::Rng::with_seed(1), step.context / BLOCK_TOKENS);
+        let mut batch = Batch::default();
+        let mut rng = fastrand::Rng::with_seed(1);
+        let blocks = step.context / BLOCK_TOKENS;
         for sequence in 0..step.sequences {
             let tokens: Vec<u32> = (0..step.new).map(|_| rng.u32(..self.config.vocabulary as u32)).collect();
             let table: Vec<u32> = ((first_block + sequence * blocks) as u32..).take(blocks).collect();
@@ -207,11 +214,12 @@ impl Bench<'_> {
     fn ceilings<D: Timed>(&self, device: &mut D) -> Result<[f64; 2]> {
         let Config { vocabulary, hidden, intermediate, .. } = *self.config;
         let mut weights = Weights::random(Dtype::Bf16);
-        let (table, marker) =
-            (device.matrix(&[&weights.take("", &[vocabulary, hidden])?])?, device.upload(&[0.0], 1)?);
+        let table = device.matrix(&[&weights.take("", &[vocabulary, hidden])?])?;
+        let marker = device.upload(&[0.0], 1)?;
         let largest = device.matrix(&[&weights.take("", &[2 * intermediate, hidden])?])?;
         let mut time = |matrix, outputs, rows: usize, repeats: usize| {
-            let (mut x, mut out) = (device.narrow_rows(rows, hidden)?, device.narrow_rows(rows, outputs)?);
+            let mut x = device.narrow_rows(rows, hidden)?;
+            let mut out = device.narrow_rows(rows, outputs)?;
             let batch = self.batch(Step { new: rows, ..self.prompt }, 0);
             device.begin(&batch);
             device.embed(&table, &batch, &mut x);

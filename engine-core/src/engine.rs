@@ -13,6 +13,7 @@ use crate::sequence::{CHANNEL, Sequence};
 use crate::worker::Worker;
 use crate::{Guide, Job, Limits, Load, Outputs, Placement, SubmitError};
 
+/// A loaded model with its own thread. Jobs are submitted to it from any thread.
 pub struct Engine {
     limits: Limits,
     pub(crate) device: Placement,
@@ -25,6 +26,7 @@ pub struct Engine {
     worker: WakeOnDrop,
 }
 
+/// Wakes the worker's thread when the engine is dropped, so that it can end.
 struct WakeOnDrop {
     /// `None` only while this is dropped.
     handle: Option<JoinHandle<()>>,
@@ -35,7 +37,9 @@ struct WakeOnDrop {
 impl Drop for WakeOnDrop {
     fn drop(&mut self) {
         self.thread.unpark();
-        if let Some(handle) = self.handle.take().filter(|_| self.join) {
+        if self.join
+            && let Some(handle) = self.handle.take()
+        {
             let _ = handle.join();
         }
     }
@@ -45,7 +49,8 @@ impl Engine {
     pub(crate) fn start(model: impl Model, capacity: SchedulerConfig, limits: Limits) -> Result<Self> {
         let mut secret = [0; 32];
         getrandom::fill(&mut secret).map_err(|error| anyhow!("the system has no random numbers: {error}"))?;
-        let ((arrivals, inbox), load) = (mpsc::channel(), Arc::<Mutex<Load>>::default());
+        let (arrivals, inbox) = mpsc::channel();
+        let load = Arc::<Mutex<Load>>::default();
         let worker = Worker {
             model,
             scheduler: Scheduler::new(capacity),

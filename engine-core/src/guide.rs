@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 
 use crate::Job;
 
-/// A place in a grammar. It is never shown a stop token.
+/// A sequence's position in a grammar, which says what tokens may come next. It is never shown a stop token.
 pub trait Guide: Send {
     /// Sets the bit of each token that may come next, and clears the others.
     fn allow(&mut self, mask: &mut [u32]) -> GrammarState;
@@ -18,7 +18,7 @@ pub trait Guide: Send {
     fn fork(&self) -> Box<dyn Guide>;
 }
 
-/// How the text so far stands with its grammar.
+/// Whether the text so far can end, or go on, under its grammar.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum GrammarState {
     Open,
@@ -106,7 +106,8 @@ impl Masks {
 }
 
 fn set(mask: &mut [u32], token: u32, allowed: bool) {
-    let (word, bit) = (&mut mask[token as usize / 32], token % 32);
+    let word = &mut mask[token as usize / 32];
+    let bit = token % 32;
     *word = *word & !(1 << bit) | u32::from(allowed) << bit;
 }
 
@@ -120,10 +121,12 @@ pub(crate) struct MaskWorkers {
 
 impl MaskWorkers {
     pub(crate) fn spawn() -> Result<Self> {
-        let ((work, inbox), (outbox, done)) = (mpsc::channel::<(usize, Masks)>(), mpsc::channel());
+        let (work, inbox) = mpsc::channel::<(usize, Masks)>();
+        let (outbox, done) = mpsc::channel();
         let inbox = Arc::new(Mutex::new(inbox));
         for _ in 0..(thread::available_parallelism()?.get() / 4).clamp(1, 8) {
-            let (inbox, outbox) = (inbox.clone(), outbox.clone());
+            let inbox = inbox.clone();
+            let outbox = outbox.clone();
             thread::Builder::new().name("masks".into()).spawn(move || {
                 while let Some((slot, mut masks)) = inbox.lock().ok().and_then(|inbox| inbox.recv().ok()) {
                     let computed = catch_unwind(AssertUnwindSafe(|| masks.compute()));

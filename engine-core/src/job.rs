@@ -28,6 +28,7 @@ pub struct Job {
     pub adapter: Option<u16>,
 }
 
+/// What the engine reports about a job, in order.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Output {
     /// The prompt is computed. If it was scored, `scores` has every token but the first.
@@ -40,6 +41,7 @@ pub enum Output {
     Ended(EndReason),
 }
 
+/// Why a job ended.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum EndReason {
     /// The last token was a stop token, or completed the grammar.
@@ -82,6 +84,7 @@ impl Drop for Outputs {
     }
 }
 
+/// Why the engine did not accept a job.
 #[derive(Debug, PartialEq)]
 pub enum SubmitError {
     EmptyPrompt,

@@ -39,7 +39,9 @@ impl Options {
         } else {
             (Config::read(path)?, Weights::open(path)?)
         };
-        if let Some(dtype) = weights.quantised().filter(|_| self.quantize.is_some()) {
+        if self.quantize.is_some()
+            && let Some(dtype) = weights.quantised()
+        {
             bail!("`quantize` is for float weights, and {} has {dtype:?} already", path.display());
         }
         Ok((self.applied_to(config), weights))
@@ -70,8 +72,8 @@ impl Engine {
 
     pub(crate) fn on_cpu(config: &Config, weights: Weights, options: Options) -> Result<Self> {
         let device = options.cpu()?;
-        let (layout, free) =
-            (options.layout(&device, 256, 64)?, free_beside(&device, weights.bytes(options.blocks()))?);
+        let layout = options.layout(&device, 256, 64)?;
+        let free = free_beside(&device, weights.bytes(options.blocks()))?;
         let tokens = kv_tokens(config, options, modest_pool(config, free), free)?;
         Self::on(device, config, weights, options, layout, |_| Ok(tokens))
     }
@@ -106,7 +108,8 @@ impl Engine {
         layout: Layout,
         size_pool: impl FnOnce(&D) -> Result<usize>,
     ) -> Result<Self> {
-        let (Layout { step_tokens, sequences, .. }, mut kv_tokens) = (layout, 0);
+        let Layout { step_tokens, sequences, .. } = layout;
+        let mut kv_tokens = 0;
         let mut capacity = SchedulerConfig { blocks: 0, step_tokens, sequences, draft: options.speculate };
         let layout = Layout { sequences: capacity.logits(), ..layout };
         let model = Llama::load(device, config, weights, layout, |device| {

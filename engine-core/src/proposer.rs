@@ -12,6 +12,7 @@ const FULL_BATCH: usize = 8;
 /// The weight of the newest guess in a rate of hits.
 const ADAPTATION: f32 = 0.125;
 
+/// Proposes draft tokens for one sequence, and learns how often they are right.
 pub(crate) struct NgramProposer {
     /// How often the next token was right, after a short, a middling and a long match.
     hits: [f32; 3],
@@ -45,12 +46,14 @@ impl NgramProposer {
             return &[];
         }
         let Some((source, matched)) = longest_match(tokens) else { return &[] };
-        (self.from, self.matched) = (tokens.len(), matched);
+        self.from = tokens.len();
+        self.matched = matched;
         // A match near the end is a repetition, which goes on with its own period.
         self.guess.extend(tokens[source..].iter().cycle().take(most));
 
         // One more row delays every sequence of the step, and can help only one.
-        let (bar, mut chance) = (batch as f32 / (batch + 2) as f32, 1.0);
+        let bar = batch as f32 / (batch + 2) as f32;
+        let mut chance = 1.0;
         let worthwhile = (matched..matched + self.guess.len()).take_while(|matched| {
             chance *= self.hits[class(*matched)];
             chance >= bar
@@ -62,7 +65,8 @@ impl NgramProposer {
 /// Where the longest earlier copy of the last tokens ends, and its length. The latest wins a tie.
 fn longest_match(tokens: &[u32]) -> Option<(usize, usize)> {
     let (last, earlier) = tokens.split_last()?;
-    let (mut best, mut before) = ((0, 0), earlier.len());
+    let mut best = (0, 0);
+    let mut before = earlier.len();
     while let Some(index) = earlier[..before].iter().rposition(|token| token == last) {
         let pairs = tokens[..=index].iter().rev().zip(tokens.iter().rev()).take(LONGEST_MATCH);
         let matched = pairs.take_while(|(a, b)| a == b).count();

@@ -1,4 +1,4 @@
-//! One job's progress: what to draw next, and when to end.
+//! Tracks one job through the engine: how its next token is sampled, and when it ends.
 
 use roundhouse_kernels::{SampleRequest, SampledToken};
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
@@ -16,16 +16,17 @@ const OUTPUTS_UNDER_WAY: usize = 4;
 /// For penalties: tokens in ascending order, and how often each was generated.
 type TokenCounts = Vec<(u32, u32)>;
 
+/// A job that the engine has accepted, with its sampling state and the channel to its reader.
 pub(crate) struct Sequence {
     job: Job,
     sender: mpsc::Sender<Output>,
-    /// Its place in the engine's bounded queue.
+    /// Counts the job against the engine's bounded queue.
     permit: OwnedSemaphorePermit,
     generated: usize,
     seen: Option<TokenCounts>,
     /// What `seen` would be after each token of this step's draft.
     seen_ahead: Vec<TokenCounts>,
-    /// Away while they are computed.
+    /// The grammar's masks. `None` without a grammar, and while a mask worker has them.
     masks: Option<Masks>,
     pub(crate) proposer: NgramProposer,
     /// The banned tokens and the stop tokens.
@@ -121,7 +122,7 @@ impl Sequence {
         self.masks = masks;
     }
 
-    /// What to do with the logits at `position`.
+    /// Says how to sample from the logits at `position`.
     pub(crate) fn sample_request(&self, position: usize) -> SampleRequest<'_> {
         let job = &self.job;
         let generated = (position + 1).saturating_sub(job.prompt.len());
@@ -141,7 +142,7 @@ impl Sequence {
         self.masks.as_ref()?.at(position)
     }
 
-    /// Takes the result of that draw.
+    /// Takes the token that was sampled at `position`. `None` means that no token could be.
     pub(crate) fn accept(&mut self, position: usize, sampled: Option<SampledToken>, cached_tokens: usize) {
         const NO_TOKEN: EndReason =
             EndReason::Failed("the model's output was not a number, or no token was allowed");

@@ -1,5 +1,6 @@
 //! What an engine reports about itself, so that a router can decide how much to send it.
 
+/// The sizes that an engine was loaded with.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     pub vocabulary: usize,
@@ -12,6 +13,7 @@ pub struct Limits {
     pub sequences: usize,
 }
 
+/// How busy an engine is now, and its counters since it started.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Load {
     pub running: usize,

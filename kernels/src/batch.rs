@@ -1,3 +1,6 @@
+//! The input of one step: the tokens of many sequences in one flat batch, and where their keys and values
+//! are.
+
 use std::num::NonZeroUsize;
 use std::ops::Range;
 
@@ -22,7 +25,7 @@ impl KvShape {
     }
 }
 
-/// How one layer attends.
+/// The sliding window and the scale of one layer's attention.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct AttentionParams {
     /// A token sees this many tokens, itself included. By default it sees all before it.

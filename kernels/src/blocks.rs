@@ -12,6 +12,7 @@ use crate::Dtype;
 /// What a code of the IQ4 formats stands for, plus 128.
 pub(crate) const LEVELS: [u8; 16] = [1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241];
 
+/// The sizes of one block format, and how its codes and scales become values.
 #[derive(Clone, Copy)]
 pub(crate) struct BlockLayout {
     /// In a block.
@@ -102,13 +103,15 @@ impl Block {
             Dtype::Q5_0 | Dtype::Q5_1 => {
                 let at = if dtype == Dtype::Q5_1 { 4 } else { 2 };
                 let fifth = std::array::from_fn(|i| bytes[at..at + 4][i / 8] >> (i % 8) & 1);
-                (self.factor, self.codes[0]) = (half(0), join(nibbles(at + 4), fifth, 4));
+                self.factor = half(0);
+                self.codes[0] = join(nibbles(at + 4), fifth, 4);
                 if dtype == Dtype::Q5_1 {
                     self.offset = half(2);
                 }
             }
             Dtype::Q2_K => {
-                (self.factor, self.offset) = (half(80), -half(82));
+                self.factor = half(80);
+                self.offset = -half(82);
                 [self.scales, self.mins] = bytemuck::cast(nibbles(0));
                 runs.for_each(|(run, codes)| *codes = plane(16 + run / 4 * 32, run % 4 * 2, 2));
             }
@@ -122,11 +125,16 @@ impl Block {
                 }
             }
             Dtype::Q4_K | Dtype::Q5_K => {
-                (self.factor, self.offset) = (half(0), -half(2));
+                self.factor = half(0);
+                self.offset = -half(2);
                 for i in 0..4 {
-                    let (scale, min, both) = (bytes[4 + i], bytes[8 + i], bytes[12 + i]);
-                    (self.scales[i], self.scales[i + 4]) = (scale & 63, both & 15 | scale >> 6 << 4);
-                    (self.mins[i], self.mins[i + 4]) = (min & 63, both >> 4 | min >> 6 << 4);
+                    let scale = bytes[4 + i];
+                    let min = bytes[8 + i];
+                    let both = bytes[12 + i];
+                    self.scales[i] = scale & 63;
+                    self.scales[i + 4] = both & 15 | scale >> 6 << 4;
+                    self.mins[i] = min & 63;
+                    self.mins[i + 4] = both >> 4 | min >> 6 << 4;
                 }
                 for (run, codes) in runs {
                     let low = |at: usize| plane(at + run / 2 * 32, run % 2 * 4, 4);
@@ -134,7 +142,8 @@ impl Block {
                 }
             }
             Dtype::Q6_K => {
-                (self.factor, self.scales) = (half(208), std::array::from_fn(|i| bytes[192 + i] ^ 128));
+                self.factor = half(208);
+                self.scales = std::array::from_fn(|i| bytes[192 + i] ^ 128);
                 for (run, codes) in runs {
                     let low = plane(run / 4 * 64 + run % 2 * 32, run % 4 / 2 * 4, 4);
                     *codes = join(low, plane(128 + run / 4 * 32, run % 4 * 2, 2), 4);
@@ -152,7 +161,9 @@ impl Block {
     }
 
     pub(crate) fn widen(&self, encoding: BlockLayout, out: &mut [f32]) {
-        let (size, factor, offset) = (encoding.group_values(), self.factor.to_f32(), self.offset.to_f32());
+        let size = encoding.group_values();
+        let factor = self.factor.to_f32();
+        let offset = self.offset.to_f32();
         for (group, (out, codes)) in
             out.chunks_mut(size).zip(self.codes.as_flattened().chunks(size)).enumerate()
         {

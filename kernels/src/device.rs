@@ -1,3 +1,5 @@
+//! The operations that a model is written in. Each device implements them, so a model is written only once.
+
 use std::ops::Range;
 
 use anyhow::{Result, bail};

@@ -1,3 +1,5 @@
+//! What a device needs to sample a token from a row of logits, and what it reports back.
+
 /// The most alternatives that one draw reports.
 pub const MAX_TOP_LOGPROBS: usize = 20;
 
@@ -33,7 +35,7 @@ impl Sampler {
     };
 }
 
-/// The work for one row of logits.
+/// How to sample one token from one row of logits.
 #[derive(Clone, Copy)]
 pub struct SampleRequest<'a> {
     pub sampler: &'a Sampler,

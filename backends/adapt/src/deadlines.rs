@@ -12,6 +12,7 @@ use roundhouse_api::{
 };
 use tokio::time::{Instant, timeout};
 
+/// Wraps a backend, and fails a job whose first or next token takes too long.
 pub struct Deadlines {
     pub backend: Arc<dyn Backend>,
     pub first_token: Duration,
@@ -29,11 +30,14 @@ impl Backend for Deadlines {
     }
 
     async fn generate(&self, job: Generation) -> Result<Outputs, Error> {
-        let (first_token, next_token, asked) = (self.first_token, self.next_token, Instant::now());
+        let first_token = self.first_token;
+        let next_token = self.next_token;
+        let asked = Instant::now();
         let mut outputs = timeout(first_token, self.backend.generate(job))
             .await
             .map_err(|_| Error::silent(first_token))??;
-        let (mut limit, mut left) = (first_token, first_token.saturating_sub(asked.elapsed()));
+        let mut limit = first_token;
+        let mut left = first_token.saturating_sub(asked.elapsed());
         Ok(Box::pin(try_stream! {
             // The clock runs only while this is polled, so a slow client never counts against the engine.
             while let Some(output) = timeout(left, outputs.next()).await.map_err(|_| Error::silent(limit))? {
@@ -41,7 +45,10 @@ impl Backend for Deadlines {
                 match output {
                     Output::Prefilled { .. } | Output::Counted(_) => {}
                     Output::Progress => left = limit,
-                    _ => (limit, left) = (next_token, next_token),
+                    _ => {
+                        limit = next_token;
+                        left = next_token;
+                    }
                 }
                 yield output;
             }

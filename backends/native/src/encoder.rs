@@ -22,7 +22,8 @@ fn failed() -> Error {
 #[async_trait]
 impl Backend for NativeEncoder {
     async fn probe(&self) -> Result<Status, Error> {
-        let (load, limits) = (self.0.current_load().ok_or_else(failed)?, self.0.limits());
+        let load = self.0.current_load().ok_or_else(failed)?;
+        let limits = self.0.limits();
         let capabilities = Capabilities {
             task: Some(if limits.scores { Task::Rerank } else { Task::Embed }),
             levels: vec![Level::Tokens],

@@ -46,21 +46,26 @@ pub fn load(
     let engine = Engine::load_with_adapters(path, options, adapters)?;
     let grammars = Grammars::new(engine.limits().vocabulary);
     let device = engine.device();
-    Ok((Arc::new(Native(engine, grammars)), device))
+    Ok((Arc::new(Native { engine, grammars }), device))
 }
 
-struct Native(Engine, Grammars);
+/// The backend over a generating engine in this process.
+struct Native {
+    engine: Engine,
+    grammars: Grammars,
+}
 
 impl Native {
     fn adapter(&self, name: &str) -> Result<u16, Error> {
-        let place = self.0.adapters().iter().zip(0..).find(|(known, _)| *known == name);
+        let place = self.engine.adapters().iter().zip(0..).find(|(known, _)| *known == name);
         place.map(|(_, place)| place).ok_or_else(|| self.refusal(SubmitError::UnknownAdapter))
     }
 
     fn refusal(&self, refusal: SubmitError) -> Error {
         match refusal {
             SubmitError::QueueFull => {
-                let message = format!("the engine is full, with {} sequences", self.0.limits().sequences);
+                let message =
+                    format!("the engine is full, with {} sequences", self.engine.limits().sequences);
                 Error::new(ErrorKind::Overloaded, message).retry_after(Duration::from_secs(1))
             }
             SubmitError::Stopped => Error::new(ErrorKind::Unavailable, "the engine has stopped"),
@@ -78,8 +83,8 @@ impl Native {
 impl Backend for Native {
     async fn probe(&self) -> Result<Status, Error> {
         let engine::Load { running, waiting, kv_tokens, preemptions, drafted, confirmed } =
-            self.0.current_load().ok_or_else(|| self.refusal(SubmitError::Stopped))?;
-        let limits = self.0.limits();
+            self.engine.current_load().ok_or_else(|| self.refusal(SubmitError::Stopped))?;
+        let limits = self.engine.limits();
         let capabilities = Capabilities {
             task: Some(Task::Generate),
             levels: vec![Level::Tokens],
@@ -89,7 +94,7 @@ impl Backend for Native {
             max_sequences: Some(limits.sequences),
             cache_salt: true,
             reports_every_id: true,
-            adapters: self.0.adapters().to_vec(),
+            adapters: self.engine.adapters().to_vec(),
             ..Capabilities::default()
         };
         let kv = Some(KvLoad { tokens: kv_tokens, capacity: limits.kv_tokens, preemptions });
@@ -106,12 +111,13 @@ impl Backend for Native {
     async fn generate(&self, generation: Generation) -> Result<Outputs, Error> {
         let adapter = generation.adapter.as_deref().map(|name| self.adapter(name)).transpose()?;
         let (guide, param) = match &generation.constraint {
-            Some(constraint) => {
-                (Some(self.1.guide(constraint, generation.cache_salt.clone()).await?), constraint.param)
-            }
+            Some(constraint) => (
+                Some(self.grammars.guide(constraint, generation.cache_salt.clone()).await?),
+                constraint.param,
+            ),
             None => (None, ""),
         };
-        let submitted = self.0.submit_guided(job(generation, adapter)?, guide);
+        let submitted = self.engine.submit_guided(job(generation, adapter)?, guide);
         let mut outputs = submitted.map_err(|refusal| self.refusal(refusal))?;
         Ok(Box::pin(try_stream! {
             let reason = loop {

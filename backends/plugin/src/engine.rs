@@ -13,6 +13,7 @@ use tokio::sync::mpsc::Sender;
 
 use crate::abi;
 
+/// An engine that a driver has opened, and the driver's functions for it.
 pub(crate) struct Engine {
     handle: *mut c_void,
     probe: abi::Probe,
@@ -90,7 +91,8 @@ impl Engine {
     /// Blocks until the job has ended, or nobody receives from `outputs`.
     pub(crate) fn generate(&self, job: &Generation, outputs: Sender<Result<Output, Error>>) {
         let Input::Tokens(prompt) = &job.input else { return };
-        let (sampling, stop_tokens) = (job.sampling, Vec::from_iter(job.ending_tokens()));
+        let sampling = job.sampling;
+        let stop_tokens = Vec::from_iter(job.ending_tokens());
         let biases = Vec::from_iter(
             job.logit_bias.iter().map(|&(token, bias)| abi::Score { token, value: bias as f32 }),
         );

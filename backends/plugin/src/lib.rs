@@ -22,6 +22,7 @@ const BACKLOG: usize = 32;
 const MAX_THREADS: usize = 1024;
 const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// A backend whose engine is a driver in a shared library.
 pub struct Plugin {
     engine: Arc<Engine>,
     can: AtomicU64,
@@ -43,8 +44,8 @@ impl Plugin {
     /// A driver's calls block, so each has a thread of its own.
     fn spawn(&self, work: impl FnOnce(&Engine) + Send + 'static) -> Result<(), Error> {
         let full = || Error::new(ErrorKind::Overloaded, "the driver has too many calls running");
-        let (engine, thread) =
-            (self.engine.clone(), self.threads.clone().try_acquire_owned().map_err(|_| full())?);
+        let engine = self.engine.clone();
+        let thread = self.threads.clone().try_acquire_owned().map_err(|_| full())?;
         let spawned =
             std::thread::Builder::new().name("plugin".into()).stack_size(8 << 20).spawn(move || {
                 work(&engine);
@@ -79,7 +80,8 @@ impl Backend for Plugin {
     }
 
     fn accepts(&self, job: &Generation) -> Result<(), Error> {
-        let (sampling, can) = (job.sampling, self.can.load(Relaxed));
+        let sampling = job.sampling;
+        let can = self.can.load(Relaxed);
         let needs = [
             ("top_k", abi::CAN_TOP_K, sampling.top_k > 0 && !sampling.is_greedy()),
             ("min_p", abi::CAN_MIN_P, sampling.min_p > 0.0 && !sampling.is_greedy()),

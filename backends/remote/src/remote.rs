@@ -28,10 +28,11 @@ pub struct Settings {
     pub fields: Vec<(String, Option<String>)>,
 }
 
+/// A backend that reaches one engine over HTTP, in that engine's dialect.
 pub struct Remote {
     client: Client,
     settings: Settings,
-    /// For each form.
+    /// The field names for each of the dialect's routes.
     names: Vec<FieldNames>,
     /// Saves describing a model again that the engine says is unchanged.
     described: Mutex<Option<(ModelCard, Arc<Capabilities>)>>,
@@ -50,8 +51,11 @@ impl Remote {
     }
 
     async fn capabilities(&self) -> Result<Arc<Capabilities>, Error> {
-        let (client, dialect, settings) = (&self.client, self.client.dialect, &self.settings);
-        let (cards, named) = ((dialect.list)(client).await?, settings.model.as_deref());
+        let client = &self.client;
+        let dialect = self.client.dialect;
+        let settings = &self.settings;
+        let cards = (dialect.list)(client).await?;
+        let named = settings.model.as_deref();
         let unlisted = ModelCard { name: named.unwrap_or_default().into(), ..ModelCard::default() };
         let card = match probe::choose(dialect, &cards, named) {
             // Hosted APIs answer to more names than they list.
@@ -100,7 +104,8 @@ impl Remote {
 #[async_trait]
 impl Backend for Remote {
     async fn probe(&self) -> Result<Status, Error> {
-        let (client, dialect) = (&self.client, self.client.dialect);
+        let client = &self.client;
+        let dialect = self.client.dialect;
         let health = async {
             let Some(path) = dialect.health else { return Ok(()) };
             client.fetch(path, None).await.map(drop)

@@ -1,4 +1,4 @@
-//! What holds for every form of every dialect, under seeded random input.
+//! What holds for every route of every dialect, under seeded random input.
 
 use std::sync::Arc;
 

@@ -19,6 +19,7 @@ use crate::wire::{CHAT, Client, EMBEDDINGS, Request};
 /// Past this, a request waits here for its turn, and the wait counts.
 pub(super) const MAX_OPEN: usize = 10_000;
 
+/// How load is applied: a fixed number of requests at once, or a number of arrivals a second.
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub(super) enum LoadPattern {
@@ -27,6 +28,7 @@ pub(super) enum LoadPattern {
     Rate(f64),
 }
 
+/// A server that is being benchmarked.
 pub(super) struct Target {
     pub(super) sender: Arc<Sender>,
     seed: u32,
@@ -34,6 +36,7 @@ pub(super) struct Target {
     started: usize,
 }
 
+/// Sends a benchmark's requests, with only the optional fields that the server takes.
 pub(super) struct Sender {
     pub(super) client: Client,
     source: Source,
@@ -64,15 +67,19 @@ impl Target {
             LoadPattern::Concurrency(slots) => (slots, None),
             LoadPattern::Rate(rate) => (MAX_OPEN, Some(Duration::from_secs_f64(requests as f64 / rate))),
         };
-        let (slots, bar) = (Arc::new(Semaphore::new(slots)), progress(requests));
-        let (start, mut tasks, mut samples) = (Instant::now(), JoinSet::new(), Vec::new());
+        let slots = Arc::new(Semaphore::new(slots));
+        let bar = progress(requests);
+        let start = Instant::now();
+        let mut tasks = JoinSet::new();
+        let mut samples = Vec::new();
         for (place, arrival) in arrivals.into_iter().enumerate() {
             let due = span.map(|span| start + span.mul_f64(arrival));
             if let Some(due) = due {
                 sleep_until(due).await;
             }
             let slot = slots.clone().acquire_owned().await;
-            let (sender, bar) = (self.sender.clone(), bar.clone());
+            let sender = self.sender.clone();
+            let bar = bar.clone();
             let conversation = Conversation::new(self.seed, self.started + place);
             let turns = turns.min(requests - place * turns);
             tasks.spawn(async move {

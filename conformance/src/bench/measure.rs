@@ -47,6 +47,7 @@ impl Slo {
     }
 }
 
+/// The timings and the token counts of one reply.
 pub(super) struct Sample {
     ttft: Option<f64>,
     gaps: Vec<f32>,
@@ -90,6 +91,7 @@ impl Sample {
     }
 }
 
+/// The mean and the percentiles of one measure.
 #[derive(Serialize)]
 pub(super) struct Distribution {
     pub(super) mean: f64,
@@ -116,12 +118,14 @@ impl Distribution {
     }
 }
 
+/// How often one kind of error occurred, with an example.
 #[derive(Serialize)]
 pub(super) struct Failure {
     pub(super) count: usize,
     pub(super) example: String,
 }
 
+/// The results of one server under one load.
 #[derive(Serialize)]
 pub(super) struct BenchRun {
     #[serde(flatten)]
@@ -159,11 +163,13 @@ impl BenchRun {
             let kind = error.split(':').next().unwrap_or(error).to_owned();
             errors.entry(kind).or_insert_with(|| Failure { count: 0, example: error.clone() }).count += 1;
         }
-        let (samples, seconds) = (|| results.iter().flatten(), took.as_secs_f64().max(1e-6));
-        let (served, good) = (samples().count(), samples().filter(|sample| limits.allow(sample)).count());
+        let samples = || results.iter().flatten();
+        let seconds = took.as_secs_f64().max(1e-6);
+        let served = samples().count();
+        let good = samples().filter(|sample| limits.allow(sample)).count();
         let sum = |tokens: fn(&Sample) -> u64| samples().map(tokens).fold(0, u64::saturating_add);
-        let (prompt_tokens, output_tokens) =
-            (sum(|sample| sample.prompt_tokens), sum(|sample| sample.output_tokens));
+        let prompt_tokens = sum(|sample| sample.prompt_tokens);
+        let output_tokens = sum(|sample| sample.output_tokens);
         let good_percent = 100.0 * good as f64 / results.len() as f64;
         Self {
             pace,

@@ -15,6 +15,7 @@ const TIMES: [Time; 4] = [
     ("end-to-end time", |run| &run.e2e_ms, |limits| limits.max_e2e),
 ];
 
+/// All the runs against one server.
 #[derive(Serialize)]
 pub(super) struct ServerResults {
     pub(super) url: String,
@@ -29,7 +30,8 @@ pub(super) struct ServerResults {
 impl ServerResults {
     pub(super) fn of(target: &Target) -> Self {
         let client = &target.sender.client;
-        let (url, model) = (client.server.root.to_string(), client.model.clone());
+        let url = client.server.root.to_string();
+        let model = client.model.clone();
         Self { url, model, swept: false, highest_rate: None, runs: Vec::new() }
     }
 
@@ -134,8 +136,9 @@ impl Report {
             rows.extend(server.runs.iter().map(|run| {
                 let [first, end] = [&run.ttft_ms, &run.e2e_ms]
                     .map(|spread| spread.as_ref().map_or("none".into(), |spread| figure(spread.p95)));
-                let (requests, failed, good) =
-                    (run.requests.to_string(), run.failed.to_string(), format!("{:.1}%", run.good_percent));
+                let requests = run.requests.to_string();
+                let failed = run.failed.to_string();
+                let good = format!("{:.1}%", run.good_percent);
                 vec![
                     server.url.clone(),
                     figure(run.pace.rate()),

@@ -54,6 +54,7 @@ pub(super) struct Synthetic {
     turns: usize,
 }
 
+/// Where a benchmark's requests come from.
 #[derive(Clone)]
 pub(super) enum Source {
     File(Arc<[Item]>),

@@ -18,7 +18,8 @@ pub(super) async fn run(
     measured: &mut ServerResults,
     terminal: &mut Terminal<'_>,
 ) {
-    let (mut rate, mut misses) = (args.rate.unwrap_or(1.0), None);
+    let mut rate = args.rate.unwrap_or(1.0);
+    let mut misses = None;
     for step in 0..MAX_STEPS {
         let requests =
             args.requests.unwrap_or(((rate * args.step_seconds) as usize).clamp(MIN_REQUESTS, MAX_REQUESTS));

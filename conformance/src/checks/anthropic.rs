@@ -25,9 +25,12 @@ async fn plain(p: &Probe) -> Outcome<(Request, Rc<Reply>)> {
 async fn blocks(p: &Probe) -> Outcome {
     let (request, _) = plain(p).await?;
     // Sent again, so that both find the prompt cached and round alike.
-    let (unstreamed, reply) = (p.ok(&request).await?, p.ok(&request.streamed()).await?);
+    let unstreamed = p.ok(&request).await?;
+    let reply = p.ok(&request.streamed()).await?;
     let words = |block: &Value| format!("{}{}", text(&block["thinking"]), text(&block["text"]));
-    let (mut open, mut blocks, mut said) = (false, 0, String::new());
+    let mut open = false;
+    let mut blocks = 0;
+    let mut said = String::new();
     for event in reply.chunks() {
         let Some(step) = text(&event["type"]).strip_prefix("content_block_") else { continue };
         assure!(event["index"] == blocks && open == (step != "start"), "out of turn, {event}");
@@ -53,7 +56,8 @@ async fn agent_fields(p: &Probe) -> Outcome {
 
 /// E06
 async fn billing_header(p: &Probe) -> Outcome {
-    let (request, mut sizes) = (plain(p).await?.0, Vec::new());
+    let request = plain(p).await?.0;
+    let mut sizes = Vec::new();
     let blocks = ["x-anthropic-billing-header: cc_version=2.1; cch=4f2a1;", "Be brief."]
         .map(|text| json!({"type": "text", "text": text}));
     for system in [&blocks[1..], &blocks] {

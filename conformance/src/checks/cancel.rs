@@ -65,9 +65,11 @@ async fn abandon(p: &Probe, request: &Request, leave: Leave, usual: Duration) ->
 /// B03, B05
 async fn frees(p: &Probe, leave: Leave) -> Outcome {
     let greedy = p.greedy(CHAT).await?;
-    let (request, before) = (long(p, &greedy).await?, p.ok(&greedy.request).await?);
+    let request = long(p, &greedy).await?;
+    let before = p.ok(&greedy.request).await?;
     let usual = before.ended - before.sent;
-    let (started, allowed) = (Instant::now(), usual * 10 + GRACE);
+    let started = Instant::now();
+    let allowed = usual * 10 + GRACE;
     // Requests that wait behind abandoned ones are as much a sign as a slow one afterwards.
     let left = timeout(
         if leave == Leave::InTurn { allowed * 6 } else { allowed },
@@ -88,7 +90,8 @@ async fn frees(p: &Probe, leave: Leave) -> Outcome {
 
 async fn neighbour(p: &Probe) -> Outcome {
     let greedy = p.greedy(CHAT).await?;
-    let (dropped, kept) = (long(p, &greedy).await?.cut_after(1), greedy.request.streamed());
+    let dropped = long(p, &greedy).await?.cut_after(1);
+    let kept = greedy.request.streamed();
     let (_, reply) = futures::join!(p.send(&dropped), p.firm(&kept));
     p.same(&greedy, &greedy.text, &reply?.said()).await
 }

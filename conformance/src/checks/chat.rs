@@ -39,7 +39,8 @@ async fn content_type(p: &Probe) -> Outcome {
 
 async fn unique_id(p: &Probe) -> Outcome {
     let request = p.chat(json!({}));
-    let (first, second) = (p.once(&request).await?, p.ok(&request).await?);
+    let first = p.once(&request).await?;
+    let second = p.ok(&request).await?;
     assure!(first.json["id"] != second.json["id"], "{} twice", first.json["id"]);
     Ok(())
 }

@@ -51,7 +51,8 @@ async fn list(p: &Probe) -> Outcome {
 
 async fn order(p: &Probe) -> Outcome {
     for (place, input) in INPUTS.into_iter().enumerate() {
-        let (alone, both) = (embed(p, request(p, input)).await?, embed(p, request(p, INPUTS)).await?);
+        let alone = embed(p, request(p, input)).await?;
+        let both = embed(p, request(p, INPUTS)).await?;
         let cosine = cosine(&nth(&alone, 0), &nth(&both, place));
         assure!(cosine > 0.995, "a cosine of {cosine:.4} for input {place}");
     }
@@ -74,7 +75,8 @@ async fn unit_length(p: &Probe) -> Outcome {
 async fn base64(p: &Probe) -> Outcome {
     let reply = embed(p, request(p, INPUTS[0]).with(json!({"encoding_format": "base64"}))).await?;
     assure!(reply.json["data"][0]["embedding"].is_string(), "{}", reply.summary());
-    let (decoded, plain) = (nth(&reply, 0), nth(&*single(p).await?, 0));
+    let decoded = nth(&reply, 0);
+    let plain = nth(&*single(p).await?, 0);
     assure!(cosine(&decoded, &plain) > 0.995, "{} other numbers in place of {}", decoded.len(), plain.len());
     Ok(())
 }
@@ -109,6 +111,6 @@ async fn token_ids(p: &Probe) -> Outcome {
 
 async fn overflow(p: &Probe) -> Outcome {
     single(p).await?;
-    let window = p.window().filter(|_| p.options.embedding_model.is_none());
+    let window = if p.options.embedding_model.is_none() { p.window() } else { None };
     super::context::overflows(p, &request(p, FILL), window).await.map(drop)
 }

@@ -27,7 +27,8 @@ async fn crowd(p: &Probe) -> Outcome {
 }
 
 async fn limits(p: &Probe) -> Outcome {
-    let (greedy, limits) = (p.greedy(CHAT).await?, [8, 2, 6, 4]);
+    let greedy = p.greedy(CHAT).await?;
+    let limits = [8, 2, 6, 4];
     let replies = p.together(&limits.map(|limit| greedy.request.with(json!({"max_tokens": limit})))).await?;
     for (limit, reply) in limits.into_iter().zip(replies) {
         let tokens = count(&reply, "completion_tokens")?;

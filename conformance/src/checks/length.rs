@@ -27,7 +27,8 @@ pub(super) const CHECKS: &[Check] = &[
 
 /// `reply` must be the first `limit` tokens of the yardstick.
 async fn cut(p: &Probe, greedy: &Greedy, reply: &Reply, limit: u64) -> Outcome {
-    let (said, tokens) = (reply.said(), reply.count("completion_tokens"));
+    let said = reply.said();
+    let tokens = reply.count("completion_tokens");
     assure!(tokens.is_none_or(|tokens| tokens <= limit), "{} tokens: {said:?}", tokens.unwrap_or(0));
     assure!(said.len() < greedy.text.len(), "{said:?}, as long as with a limit of {TOKENS}");
     if greedy.text.starts_with(whole(&said)) { Ok(()) } else { p.same(greedy, &greedy.text, &said).await }

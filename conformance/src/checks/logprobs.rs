@@ -44,7 +44,8 @@ async fn not_asked(p: &Probe) -> Outcome {
 
 async fn one_each(p: &Probe) -> Outcome {
     let reply = scored(p).await?;
-    let (entries, tokens) = (reply.first().tokens.len() as u64, count(&reply, "completion_tokens")?);
+    let entries = reply.first().tokens.len() as u64;
+    let tokens = count(&reply, "completion_tokens")?;
     let plain =
         reply.said().is_ascii() && reply.first().reasoning.is_empty() && reply.first().finish == "length";
     need!(entries == tokens || plain, "some tokens are not whole characters of the content");
@@ -156,7 +157,8 @@ async fn finite(p: &Probe) -> Outcome {
 
 async fn raw(p: &Probe) -> Outcome {
     scored(p).await?;
-    let (request, mut spans) = (p.greedy(CHAT).await?.request.scored(5), Vec::new());
+    let request = p.greedy(CHAT).await?.request.scored(5);
+    let mut spans = Vec::new();
     for temperature in [0.5, 2.0] {
         let reply = p.ok(&request.with(json!({"temperature": temperature, "max_tokens": 4}))).await?;
         let top = reply.first().tokens.first().map_or(&[][..], |token| &token.top);
@@ -189,7 +191,8 @@ async fn completions(p: &Probe) -> Outcome {
 async fn offsets(p: &Probe) -> Outcome {
     let reply = p.scored(&p.greedy(COMPLETIONS).await?).await?;
     let logprobs = &reply.json["choices"][0]["logprobs"];
-    let (tokens, offsets) = (items(&logprobs["tokens"]), items(&logprobs["text_offset"]));
+    let tokens = items(&logprobs["tokens"]);
+    let offsets = items(&logprobs["text_offset"]);
     need!(!tokens.is_empty(), "the server gives no list of tokens");
     need!(
         reply.said().is_ascii() && tokens.iter().map(text).collect::<String>() == reply.said(),

@@ -14,6 +14,7 @@ pub(crate) enum Level {
     Advice,
 }
 
+/// One behaviour that a server should have, and the function that tests it.
 pub(crate) struct Check {
     name: &'static str,
     pub(crate) level: Level,

@@ -38,7 +38,8 @@ async fn usage(p: &Probe) -> Outcome {
     let request = p.greedy(CHAT).await?.request;
     let [whole, streamed] = both(p, &request, &request.metered()).await?;
     for name in ["prompt_tokens", "completion_tokens"] {
-        let (whole, streamed) = (count(&whole, name)?, count(&streamed, name)?);
+        let whole = count(&whole, name)?;
+        let streamed = count(&streamed, name)?;
         assure!(whole == streamed, "`{name}` is {streamed} streamed, and {whole} whole");
     }
     Ok(())

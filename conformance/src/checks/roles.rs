@@ -96,13 +96,15 @@ async fn size(p: &Probe, messages: Value) -> Outcome<u64> {
 
 /// A09
 async fn reaches(p: &Probe, messages: impl Fn(&str) -> Value) -> Outcome {
-    let (short, long) = (size(p, messages(SHORT)).await?, size(p, messages(LONG)).await?);
+    let short = size(p, messages(SHORT)).await?;
+    let long = size(p, messages(LONG)).await?;
     assure!(long >= short + 8, "{short} prompt tokens, and {long} with eleven more words");
     Ok(())
 }
 
 async fn one_part(p: &Probe) -> Outcome {
-    let (string, part) = (size(p, json!([user(LONG)])).await?, size(p, json!([user(parts(&[LONG]))])).await?);
+    let string = size(p, json!([user(LONG)])).await?;
+    let part = size(p, json!([user(parts(&[LONG]))])).await?;
     assure!(string == part, "{part} prompt tokens for the part, and {string} for the string");
     Ok(())
 }
@@ -124,7 +126,8 @@ async fn plain_parts(p: &Probe) -> Outcome {
 /// A08: the first token's alternatives are a fingerprint of the prompt.
 async fn part_order(p: &Probe) -> Outcome {
     p.scored(&p.greedy(CHAT).await?).await?;
-    let (a, b) = ("Name a colour.", "Count to ten.");
+    let a = "Name a colour.";
+    let b = "Count to ten.";
     let ask = async |content: Value| p.once(&p.chat(json!({"messages": [user(content)]})).scored(5)).await;
     let (mut nearest, of_parts) = ([f64::INFINITY; 2], ask(parts(&[a, b])).await?);
     for joint in ["\n", "", " ", "\n\n"] {
@@ -178,7 +181,8 @@ async fn call_content(p: &Probe) -> Outcome {
     let null = p.firm(&p.chat(json!({"messages": messages}))).await?;
     messages[1].as_object_mut().map(|turn| turn.shift_remove("content"));
     let absent = p.firm(&p.chat(json!({"messages": messages}))).await?;
-    let (null, absent) = (count(&null, "prompt_tokens")?, count(&absent, "prompt_tokens")?);
+    let null = count(&null, "prompt_tokens")?;
+    let absent = count(&absent, "prompt_tokens")?;
     assure!(
         null <= empty && absent == null,
         "{empty} prompt tokens if empty, {null} if null, {absent} if absent"

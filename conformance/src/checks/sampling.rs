@@ -46,7 +46,8 @@ fn drawn_above(p: &Probe, reply: &Reply, floor: impl Fn(&[Token]) -> f64) -> Out
     let tokens = Vec::from_iter(reply.first().tokens.iter().filter(|token| token.lead().is_some()));
     need!(!tokens.is_empty(), "the server gives no logprobs");
     for token in tokens {
-        let (floor, best) = (floor(&token.top), &token.top[0]);
+        let floor = floor(&token.top);
+        let best = &token.top[0];
         let above = token.logprob >= floor - p.options.tolerance;
         assure!(
             above,
@@ -171,7 +172,8 @@ async fn biased(p: &Probe, id: u32) -> Outcome<Greedy> {
 }
 
 async fn logit_bias(p: &Probe) -> Outcome {
-    let (first, second) = (biased(p, 70).await?, biased(p, 75).await?);
+    let first = biased(p, 70).await?;
+    let second = biased(p, 75).await?;
     assure!(first.text != second.text, "{:?} for both tokens", first.text);
     Ok(())
 }

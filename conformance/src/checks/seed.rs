@@ -36,7 +36,8 @@ async fn repeats(p: &Probe, path: &str, fields: Value) -> Outcome {
 /// C15
 async fn varies(p: &Probe, seeded: bool) -> Outcome {
     let greedy = p.greedy(CHAT).await?;
-    let (request, mut samples) = (greedy.request.with(json!({"temperature": 1.8})), Vec::new());
+    let request = greedy.request.with(json!({"temperature": 1.8}));
+    let mut samples = Vec::new();
     for seed in 11..15 {
         let request = if seeded { request.with(json!({"seed": seed})) } else { request.clone() };
         samples.push(p.ok(&request).await?.said());

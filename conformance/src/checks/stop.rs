@@ -193,7 +193,8 @@ async fn usage(p: &Probe) -> Outcome {
 async fn token_ids(p: &Probe) -> Outcome {
     let forced = super::sampling::steered(p, 70).await?;
     let reply = p.ok(&forced.request.with(json!({"stop_token_ids": [70]}))).await?;
-    let (said, finish) = (reply.said(), &reply.first().finish);
+    let said = reply.said();
+    let finish = &reply.first().finish;
     assure!(finish == "stop" && said.len() <= forced.text.len() / 4, "{said:?}, with {finish:?}");
     Ok(())
 }

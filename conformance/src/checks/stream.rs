@@ -119,7 +119,8 @@ async fn unbuffered(p: &Probe) -> Outcome {
     // Once may be a hiccup, here or there.
     let short = p.ok(&request.with(json!({"max_tokens": 1}))).await?;
     let reply = p.ok(&request.with(json!({"max_tokens": 48}))).await?;
-    let (short, took) = ((short.ended - short.sent).as_secs_f64(), (reply.ended - reply.sent).as_secs_f64());
+    let short = (short.ended - short.sent).as_secs_f64();
+    let took = (reply.ended - reply.sent).as_secs_f64();
     need!(took > 4.0 * short + 0.25, "the reply is made too quickly to tell");
     let spread = reply.pieces.first().map_or(0.0, |(first, _)| (reply.ended - *first).as_secs_f64());
     assure!(spread > took / 10.0, "all text in the last {spread:.3} s of {took:.3} s");

@@ -53,7 +53,8 @@ async fn root(p: &Probe) -> Outcome {
 
 /// D02
 async fn greedy(p: &Probe) -> Outcome {
-    let (first, second) = (generate(p, json!({})).await?, generate(p, json!({})).await?);
+    let first = generate(p, json!({})).await?;
+    let second = generate(p, json!({})).await?;
     assure!(said(&first) == said(&second), "{:?}, and then {:?}", said(&first), said(&second));
     Ok(())
 }

@@ -66,8 +66,8 @@ async fn streaming(p: &Probe) -> Outcome<Rc<Reply>> {
 
 async fn prompt(p: &Probe) -> Outcome {
     let request = offering(p, json!({"max_tokens": 1}));
-    let (without, with) =
-        (p.prompt_tokens(&request.without("tools")).await?, p.prompt_tokens(&request).await?);
+    let without = p.prompt_tokens(&request.without("tools")).await?;
+    let with = p.prompt_tokens(&request).await?;
     assure!(with > without, "{with} prompt tokens with them, and {without} without");
     Ok(())
 }
@@ -133,7 +133,8 @@ async fn single(p: &Probe) -> Outcome {
 }
 
 async fn round_trip(p: &Probe) -> Outcome {
-    let (reply, request) = (calling(p, json!({})).await?, offering(p, json!({"max_tokens": 1})));
+    let reply = calling(p, json!({})).await?;
+    let request = offering(p, json!({"max_tokens": 1}));
     let results = reply
         .first()
         .calls

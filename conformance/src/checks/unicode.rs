@@ -20,7 +20,8 @@ fn asking(p: &Probe, content: &str) -> Request {
 }
 
 async fn longer(p: &Probe, short: &str, long: &str) -> Outcome {
-    let (short, long) = (p.prompt_tokens(&asking(p, short)).await?, p.prompt_tokens(&asking(p, long)).await?);
+    let short = p.prompt_tokens(&asking(p, short)).await?;
+    let long = p.prompt_tokens(&asking(p, long)).await?;
     assure!(long >= short + 4, "{long} prompt tokens with them, and {short} without");
     Ok(())
 }
@@ -36,7 +37,8 @@ async fn nul(p: &Probe) -> Outcome {
 async fn escapes(p: &Probe) -> Outcome {
     let raw = asking(p, "Hello 🚂🚂🚂 é");
     let escaped = raw.rewritten(|body| body.replace('🚂', r"\ud83d\ude82").replace('é', r"\u00e9"));
-    let (raw, escaped) = (p.prompt_tokens(&raw).await?, count(&*p.firm(&escaped).await?, "prompt_tokens")?);
+    let raw = p.prompt_tokens(&raw).await?;
+    let escaped = count(&*p.firm(&escaped).await?, "prompt_tokens")?;
     assure!(raw == escaped, "{escaped} prompt tokens escaped, and {raw} as they are");
     Ok(())
 }

@@ -78,7 +78,8 @@ pub(super) fn cached(reply: &Reply) -> Outcome<u64> {
 
 async fn cached_prompt(p: &Probe) -> Outcome {
     let [first, second] = twice(p).await?;
-    let (first, second) = (count(&first, "prompt_tokens")?, count(&second, "prompt_tokens")?);
+    let first = count(&first, "prompt_tokens")?;
+    let second = count(&second, "prompt_tokens")?;
     assure!(first == second, "{first} tokens, and then {second}");
     Ok(())
 }
@@ -92,7 +93,8 @@ async fn cached_tokens(p: &Probe) -> Outcome {
 }
 
 async fn prompt_list(p: &Probe) -> Outcome {
-    let (prompts, mut sum) = (["Rails are steel", "Sleepers are made of wood"], 0);
+    let prompts = ["Rails are steel", "Sleepers are made of wood"];
+    let mut sum = 0;
     for prompt in prompts {
         sum += p.prompt_tokens(&p.completion(json!({"prompt": prompt}))).await?;
     }

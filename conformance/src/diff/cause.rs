@@ -12,6 +12,7 @@ const PADDING_WORDS: u64 = 64;
 /// Servers cut no prompt that is shorter than this.
 const SMALLEST_WINDOW: u64 = 100;
 
+/// A reason why two servers reply differently.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub(super) enum Cause {
     Template,
@@ -122,7 +123,8 @@ impl Pair {
     pub(super) async fn why_text(&self, item: &Item, both: &[Exchange; 2]) -> anyhow::Result<Cause> {
         let [old, new] = both.each_ref().map(|exchange| &exchange.reply);
         let scores_differ = self.scores_differ(old, new);
-        let (a, b) = (old.said(), new.said());
+        let a = old.said();
+        let b = new.said();
         let one_holds_the_other =
             whole(&a).trim().starts_with(whole(&b).trim()) || whole(&b).trim().starts_with(whole(&a).trim());
         let same_tokens = in_step(old, new).iter().all(|(a, b)| a.bytes == b.bytes);

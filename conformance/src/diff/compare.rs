@@ -16,6 +16,7 @@ use crate::workload::Item;
 const SAME_COSINE: f64 = 0.999;
 const MAX_CURL_BYTES: usize = 4096;
 
+/// A request, and one server's reply to it.
 pub(super) struct Exchange {
     pub(super) request: Request,
     pub(super) reply: Reply,
@@ -123,7 +124,9 @@ impl Pair {
             });
         }
         let again = send(&self.sides[0].client, &both[0].request).await?;
-        let (first, second, other) = (output(old), output(&again), output(new));
+        let first = output(old);
+        let second = output(&again);
+        let other = output(new);
         if again.is_ok() && first != second && parting(&first, &second) <= parting(&first, &other) {
             found.push("the old server differs as much from itself".to_owned());
             return Ok((Similarity::Unstable, None));
@@ -158,7 +161,8 @@ fn describe(old: &Reply, new: &Reply, found: &mut Vec<String>) -> bool {
             let [a, b] = [a, b].map(|choice| excerpt(&json!(choice.called()).to_string()));
             found.push(format!("tool calls: {a} → {b}"));
         }
-        let (a, b) = (a.said(), b.said());
+        let a = a.said();
+        let b = b.said();
         if whole(&a) != whole(&b) {
             let shared = a.chars().zip(b.chars()).take_while(|(a, b)| a == b).count();
             let [a, b] =

@@ -5,6 +5,7 @@ use crate::probe::{Probe, SETTINGS, Setting};
 use crate::wire::EMBEDDINGS;
 use crate::workload::Item;
 
+/// How two servers' sampling defaults differ, and which could not be found out.
 #[derive(Default)]
 pub(super) struct Defaults {
     pub(super) differences: Vec<String>,
@@ -42,12 +43,14 @@ impl Pair {
                 generating.filter(|item| !sampling || item.body["temperature"].as_f64() != Some(0.0));
             exposed.any(|item| names.iter().all(|name| item.body[name].is_null()))
         };
-        let ([old, new], mut defaults) = (&self.sides, Defaults::default());
+        let [old, new] = &self.sides;
+        let mut defaults = Defaults::default();
         for setting in SETTINGS.iter().filter(|setting| left_out(&[setting.name], !setting.is_penalty())) {
             match (candidates(old, setting).await, candidates(new, setting).await) {
                 (Some(a), Some(b)) if a.iter().any(|value| b.contains(value)) => {}
                 (Some(a), Some(b)) if a != b => {
-                    let (a, b) = (spelled(&a, setting), spelled(&b, setting));
+                    let a = spelled(&a, setting);
+                    let b = spelled(&b, setting);
                     defaults
                         .differences
                         .push(format!("`{}` is {a} on the old server, and {b} on the new", setting.name));

@@ -72,7 +72,8 @@ pub(crate) async fn run(
     let sides = [old, new].map(|client| Probe::new(client, options.clone()));
     let pair = Pair { sides, tolerance: args.tolerance, max_tokens: args.max_tokens as u64 };
 
-    let (bar, mut comparisons) = (progress(items.len()), Vec::new());
+    let bar = progress(items.len());
+    let mut comparisons = Vec::new();
     for item in &items {
         let comparison = pair.compare(item).await?;
         bar.suspend(|| comparison.show(terminal));

@@ -10,6 +10,7 @@ use super::defaults::Defaults;
 use crate::output::{Terminal, word};
 use crate::wire::Reply;
 
+/// How alike two servers' replies to one request are.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub(super) enum Similarity {
@@ -21,6 +22,7 @@ pub(super) enum Similarity {
     Different,
 }
 
+/// The outcome of the whole comparison.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub(super) enum Verdict {
@@ -29,6 +31,7 @@ pub(super) enum Verdict {
     Inconclusive,
 }
 
+/// What the report shows of one reply.
 #[derive(Serialize)]
 pub(super) struct Answer {
     status: u16,
@@ -53,6 +56,7 @@ impl Answer {
     }
 }
 
+/// The replies of both servers to one request, and how they differ.
 #[derive(Serialize)]
 pub(super) struct Comparison {
     pub(super) name: String,
@@ -80,6 +84,7 @@ impl Comparison {
     }
 }
 
+/// One of the two servers, as the report describes it.
 #[derive(Serialize)]
 struct Side {
     url: String,
@@ -88,6 +93,7 @@ struct Side {
     median_ms: f64,
 }
 
+/// A cause that was found, and the evidence for it.
 #[derive(Serialize)]
 struct Reason {
     name: Cause,
@@ -133,8 +139,8 @@ impl Report {
             let mut times =
                 Vec::from_iter(served.iter().map(|request| [&request.old, &request.new][side].ms));
             times.sort_by(f64::total_cmp);
-            let (client, median_ms) =
-                (&pair.sides[side].client, times.get(times.len() / 2).copied().unwrap_or(0.0));
+            let client = &pair.sides[side].client;
+            let median_ms = times.get(times.len() / 2).copied().unwrap_or(0.0);
             Side { url: client.server.root.to_string(), model: client.model.clone(), median_ms }
         };
         let untold = Some(defaults.untold.join(", ")).filter(|names| !names.is_empty());

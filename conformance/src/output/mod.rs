@@ -12,6 +12,7 @@ use serde::Serialize;
 
 pub(crate) use plot::{Line, Plot};
 
+/// Standard output, with control characters made harmless.
 pub(crate) struct Terminal<'a>(pub(crate) &'a mut dyn Write);
 
 impl Terminal<'_> {

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use super::{Outcome, Probe, need, skip, user};
 use crate::wire::{Choice, Reply, Request};
 
+/// A sampling setting, and the values to try for it.
 pub(crate) struct Setting {
     pub(crate) name: &'static str,
     /// The value that does nothing, which is OpenAI's default where it has one.

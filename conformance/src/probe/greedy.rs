@@ -18,6 +18,7 @@ const QUESTIONS: [&str; 4] = [
 ];
 const OPENINGS: [&str; 4] = ["Once upon a time, a train", "The old station was", "1, 2, 3, 4,", "In the"];
 
+/// A greedy request and its reply, which checks vary and compare with.
 pub(crate) struct Greedy {
     pub(crate) request: Request,
     pub(crate) reply: Rc<Reply>,

@@ -37,7 +37,8 @@ impl Probe {
         if reply.first().finish != "length" || reply.pieces.len() >= UNLIMITED {
             return Ok(None);
         }
-        let (prompt, output) = (count(&reply, "prompt_tokens")?, count(&reply, "completion_tokens")?);
+        let prompt = count(&reply, "prompt_tokens")?;
+        let output = count(&reply, "completion_tokens")?;
         // If a limit that is asked for gets no further, it was the context that ended the reply.
         let longer = self.once(&request.with(json!({"max_tokens": output.saturating_add(4)}))).await;
         let full = self.window().is_some_and(|window| prompt.saturating_add(output) >= window as u64);

@@ -75,6 +75,7 @@ impl Options {
     pub(crate) const TOLERANCE: f64 = 0.25;
 }
 
+/// A check's handle on the server. It records requests for the report, and keeps replies that checks share.
 pub(crate) struct Probe {
     pub(crate) client: Client,
     pub(crate) options: Options,

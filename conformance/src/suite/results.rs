@@ -24,6 +24,7 @@ pub(super) enum Status {
     Skipped,
 }
 
+/// The result of one check.
 #[derive(Deserialize, Serialize)]
 pub(super) struct Finding {
     pub(super) id: String,
@@ -49,6 +50,7 @@ struct Summary {
     skipped: usize,
 }
 
+/// The results of all checks against one server, as the JSON file has them.
 #[derive(Default, Deserialize, Serialize)]
 pub(super) struct TestRun {
     name: String,
@@ -131,7 +133,8 @@ impl TestRun {
 
 /// A row for each check that any run has, and in it a cell for each run.
 fn rows(runs: &[TestRun]) -> Vec<(&Finding, Vec<Option<&Finding>>)> {
-    let (mut rows, mut places) = (Vec::new(), HashMap::new());
+    let mut rows = Vec::new();
+    let mut places = HashMap::new();
     for (column, run) in runs.iter().enumerate() {
         for check in &run.checks {
             let place = *places.entry(&check.id).or_insert_with(|| {

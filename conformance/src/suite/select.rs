@@ -28,7 +28,8 @@ impl Selection {
     pub(super) fn checks(&self) -> anyhow::Result<Vec<(String, &'static Check)>> {
         let parse =
             |texts: &[String]| texts.iter().map(|text| pattern(text)).collect::<Result<_, _>>().map(Patterns);
-        let (only, skip) = (parse(&self.only)?, parse(&self.skip)?);
+        let only = parse(&self.only)?;
+        let skip = parse(&self.skip)?;
         let chosen = Vec::from_iter(checks::all().filter(|(id, check)| {
             let wanted = (self.only.is_empty() || only.matches(id)) && !skip.matches(id);
             wanted && self.level.is_none_or(|level| level == check.level)

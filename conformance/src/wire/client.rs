@@ -22,6 +22,7 @@ const MAX_RETRY_SECONDS: u64 = 60;
 /// Anything shorter is a placeholder such as `none`, and may well be a word of the reply.
 const MIN_SECRET_BYTES: usize = 6;
 
+/// Where a server is, and what to send with each request to it.
 #[derive(Clone)]
 pub(crate) struct Server {
     pub(crate) root: Root,
@@ -35,6 +36,7 @@ pub(crate) struct Server {
     pub(crate) timeout: Duration,
 }
 
+/// Sends requests to one server, for the model that was chosen on it.
 #[derive(Clone)]
 pub(crate) struct Client {
     transport: Arc<dyn Transport>,
@@ -109,7 +111,8 @@ impl Client {
             Key::Absent => None,
         };
         let call = Call { path: request.path.clone(), key, body: request.body() };
-        let (sent, timeout) = (Instant::now(), self.server.timeout);
+        let sent = Instant::now();
+        let timeout = self.server.timeout;
         let response =
             timeout_at(sent + timeout, self.transport.send(call)).await.map_err(|_| late(timeout))??;
         let reply = Reply::new(response.status, response.headers, sent);

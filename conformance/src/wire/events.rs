@@ -35,7 +35,8 @@ impl Parser {
     fn end_line(&mut self, at: Instant) -> Option<Event> {
         let line = std::mem::take(&mut self.line);
         if line.is_empty() {
-            let (name, data) = (std::mem::take(&mut self.name), self.data.take()?);
+            let name = std::mem::take(&mut self.name);
+            let data = self.data.take()?;
             return Some(Event { name, json: serde_json::from_str(&data).unwrap_or_default(), data, at });
         }
         let line = String::from_utf8_lossy(&line);

@@ -16,7 +16,8 @@ pub(crate) fn whole(text: &str) -> &str {
 pub(crate) fn lead_over(choice: &Choice, other: &str) -> Option<f64> {
     let own = choice.said();
     let shared = parting(&own, other);
-    let (mut spelled, mut leads) = (Vec::new(), Vec::new());
+    let mut spelled = Vec::new();
+    let mut leads = Vec::new();
     for token in &choice.tokens {
         let with = |token: &Token| {
             whole(&String::from_utf8_lossy(&[&spelled[..], &token.bytes].concat())).to_owned()

@@ -9,6 +9,7 @@ pub(crate) const MODELS: &str = "/v1/models";
 /// Marks where [`Request::filled`] puts its text.
 pub(crate) const FILL: &str = "<<fill>>";
 
+/// Which API key a request is sent with.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) enum Key {
     #[default]

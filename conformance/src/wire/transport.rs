@@ -61,6 +61,7 @@ impl std::fmt::Display for Root {
     }
 }
 
+/// The transport to a real server. Tests replace it with one that needs no socket.
 pub(crate) struct Http {
     root: String,
     client: reqwest::Client,

@@ -1,5 +1,6 @@
 //! How each family differs from Llama.
 
+/// The parts of the Llama architecture that one `model_type` switches on or changes.
 pub(crate) struct Family {
     /// Its `model_type`.
     pub(crate) name: &'static str,

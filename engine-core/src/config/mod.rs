@@ -1,4 +1,4 @@
-//! A model's `config.json`.
+//! Reads and checks a model's `config.json`, so that the rest of the engine can trust its sizes.
 
 mod families;
 mod rope;
@@ -19,9 +19,10 @@ use self::rope::frequencies;
 
 /// Larger than any real model's, and small enough that sizes made from them cannot overflow.
 const MAX_DIMENSION: usize = 1 << 24;
-/// Of layers, heads, experts, and a head's dimensions.
+/// The most layers, heads or experts, and the largest head.
 const MAX_COUNT: usize = 4096;
 
+/// The architecture and the sizes of a decoder model.
 pub(crate) struct Config {
     pub(crate) family: &'static Family,
     pub(crate) vocabulary: usize,
@@ -42,9 +43,10 @@ pub(crate) struct Config {
     pub(crate) experts: Option<MoeConfig>,
 }
 
+/// The sizes of a mixture of experts.
 pub(crate) struct MoeConfig {
     pub(crate) count: usize,
-    /// For each token.
+    /// The number of experts that each token is routed to.
     pub(crate) chosen: usize,
     pub(crate) intermediate: usize,
     /// The weights of the chosen add up to one.
@@ -153,7 +155,9 @@ impl Fields {
         };
         let class = json["architectures"][0].as_str();
         let family = FAMILIES.iter().find(|family| family.name == name);
-        let family = family.filter(|_| class.is_none_or(|class| class.ends_with(ending))).with_context(|| {
+        let has_known_head = class.is_none_or(|class| class.ends_with(ending));
+        let family = if has_known_head { family } else { None };
+        let family = family.with_context(|| {
             format!(
                 "the architecture `{kind}` ({}) is not supported; the native engine generates with {}, gemma3, \
                  and encodes with bert, roberta, xlm-roberta, distilbert",
@@ -197,7 +201,8 @@ impl Fields {
                 other.unwrap_or("nothing")
             ),
         });
-        let (listed, asked) = (listed.transpose()?, self.use_sliding_window == Some(true));
+        let listed = listed.transpose()?;
+        let asked = self.use_sliding_window == Some(true);
         let period = self.sliding_window_pattern.map_or(6, NonZeroUsize::get);
         let slides = match family.sliding {
             Sliding::None => false,
@@ -206,14 +211,13 @@ impl Fields {
             Sliding::LaterIfAsked => asked && listed.unwrap_or(Some(layer) >= self.max_window_layers),
             Sliding::Pattern => listed.unwrap_or(!(layer + 1).is_multiple_of(period)),
         };
-        let window =
-            self.sliding_window.filter(|_| slides).map(|len| size("sliding_window", len, MAX_DIMENSION));
-        let scalar = self.query_pre_attn_scalar.filter(|_| family.gemma);
+        let window = match self.sliding_window {
+            Some(len) if slides => NonZeroUsize::new(size("sliding_window", len, MAX_DIMENSION)?),
+            _ => None,
+        };
+        let scalar = if family.gemma { self.query_pre_attn_scalar } else { None };
         ensure!(scalar.is_none_or(|scalar| scalar > 0.0), "`query_pre_attn_scalar` must be positive");
-        Ok(AttentionParams {
-            window: window.transpose()?.and_then(NonZeroUsize::new),
-            scale: scalar.map(|scalar| scalar.sqrt().recip()),
-        })
+        Ok(AttentionParams { window, scale: scalar.map(|scalar| scalar.sqrt().recip()) })
     }
 
     /// Transformers 4 writes `rope_theta` and `rope_scaling`; transformers 5 puts both in `rope_parameters`.
@@ -223,7 +227,8 @@ impl Fields {
         if family.gemma {
             let mut of_kind =
                 |kind| rope.remove(kind).and_then(|rope| rope.as_object().cloned()).unwrap_or_default();
-            let (sliding, full) = (of_kind("sliding_attention"), of_kind("full_attention"));
+            let sliding = of_kind("sliding_attention");
+            let full = of_kind("full_attention");
             local = Some(frequencies(sliding, self.rope_local_base_freq.unwrap_or(1e4), head_dim)?);
             rope.extend(full);
         }
@@ -236,7 +241,8 @@ impl Fields {
     fn experts(&self) -> Result<MoeConfig> {
         let count =
             size("num_experts", self.num_local_experts.or(self.num_experts).unwrap_or(128), MAX_COUNT)?;
-        let (dense, step) = (self.mlp_only_layers.as_deref().unwrap_or_default(), self.decoder_sparse_step);
+        let dense = self.mlp_only_layers.as_deref().unwrap_or_default();
+        let step = self.decoder_sparse_step;
         let is_sparse = |layer: usize| {
             !dense.contains(&layer) && (layer + 1).is_multiple_of(step.map_or(1, NonZeroUsize::get))
         };

@@ -34,9 +34,10 @@ pub(crate) fn frequencies(mut rope: Map<String, Value>, base: f32, head_dim: usi
             plain.map(|frequency| frequency / factor).collect()
         }
         Some("llama3") => {
-            let (factor, window) =
-                (number("factor", None)?, number("original_max_position_embeddings", None)?);
-            let (low, high) = (number("low_freq_factor", None)?, number("high_freq_factor", None)?);
+            let factor = number("factor", None)?;
+            let window = number("original_max_position_embeddings", None)?;
+            let low = number("low_freq_factor", None)?;
+            let high = number("high_freq_factor", None)?;
             // Pairs that turn often within the original window keep their speed; slow ones are stretched.
             let kept = |frequency: f32| ((window * frequency / TAU - low) / (high - low)).clamp(0.0, 1.0);
             plain.map(|frequency| frequency * (kept(frequency) + (1.0 - kept(frequency)) / factor)).collect()

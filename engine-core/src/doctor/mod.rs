@@ -39,7 +39,8 @@ pub enum Depth {
 /// This blocks, and must not be called from async code.
 pub fn doctor(device: Placement, depth: Depth, out: &mut dyn Write) -> Result<bool> {
     device.check()?;
-    let (config, mut report) = (&shapes::config(shapes::TINY)?, Report { out, healthy: true });
+    let config = &shapes::config(shapes::TINY)?;
+    let mut report = Report { out, healthy: true };
     // Small enough that prompts are cut into chunks, and share their steps.
     let options = Options {
         step_tokens: NonZeroUsize::new(48),
@@ -206,6 +207,7 @@ fn real_sizes(report: &mut Report, id: GpuId, formats: &[WeightFormat], depth: D
     Ok(())
 }
 
+/// Prints the checks' results, and remembers whether any has failed.
 struct Report<'a> {
     out: &'a mut dyn Write,
     healthy: bool,
@@ -279,7 +281,8 @@ fn whole_model(
     };
     let running = jobs.iter().map(|job| submit(&engine, job.clone())).collect::<Result<Vec<_>>>()?;
 
-    let (mut got, mut expected) = (Vec::new(), Vec::new());
+    let mut got = Vec::new();
+    let mut expected = Vec::new();
     for (job, outputs) in jobs.into_iter().zip(running) {
         let sampled = read(outputs)?;
         ensure!(

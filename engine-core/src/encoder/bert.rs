@@ -13,6 +13,7 @@ use crate::weights::{StoredTensor, Weights};
 type Matrix = <Cpu as Device>::Matrix;
 type Rows = <Cpu as Device>::Rows;
 
+/// An encoder's weights on the CPU, and the buffers of a step.
 pub(super) struct Bert {
     cpu: Cpu,
     config: Config,
@@ -41,6 +42,7 @@ struct Layer {
     mlp_norm: Rows,
 }
 
+/// What turns the last layer's states into a text's result.
 enum Head {
     Pool(Pooling),
     /// Two layers over the first token.
@@ -104,17 +106,24 @@ impl Bert {
     /// The rows of `words`, those of `places`, and each text's part of them.
     fn lay_out(&self, texts: &[&EncoderInput]) -> (Batch, Batch, Vec<Range<usize>>) {
         let Config { positions, token_types, padding, .. } = self.config;
-        let (mut words, mut places, mut spans) = (Batch::default(), Batch::default(), Vec::new());
+        let mut words = Batch::default();
+        let mut places = Batch::default();
+        let mut spans = Vec::new();
         for text in texts {
-            let (start, mut next) = (words.tokens.len(), padding.map_or(0, |padding| padding + 1));
+            let start = words.tokens.len();
+            let mut next = padding.map_or(0, |padding| padding + 1);
             spans.push(start..start + text.ids.len());
             words.logits_indices.push(start as u32);
             words.tokens.extend(&text.ids);
-            places.tokens.extend(text.ids.iter().enumerate().map(|(index, id)| {
-                let position = if Some(*id) == padding { *id } else { next };
-                next += u32::from(Some(*id) != padding);
-                position + if token_types > 1 && index >= text.second_part { positions as u32 } else { 0 }
-            }));
+            for (index, &id) in text.ids.iter().enumerate() {
+                let mut position = id;
+                if Some(id) != padding {
+                    position = next;
+                    next += 1;
+                }
+                let is_second_type = token_types > 1 && index >= text.second_part;
+                places.tokens.push(position + if is_second_type { positions as u32 } else { 0 });
+            }
         }
         (words, places, spans)
     }
@@ -136,13 +145,15 @@ impl Bert {
         let mut table = |name, rows| {
             load.weights.take(&format!("{root}embeddings.{name}_embeddings.weight"), &[rows, hidden])
         };
-        let (words, by_position) = (table("word", vocabulary)?, table("position", positions)?.values()?);
+        let words = table("word", vocabulary)?;
+        let by_position = table("position", positions)?.values()?;
         let by_type =
             if token_types == 0 { vec![0.0; hidden] } else { table("token_type", token_types)?.values()? };
         let places =
             by_type.chunks(hidden).take(2).flat_map(|kind| by_position.iter().zip(kind.iter().cycle()));
         let places = StoredTensor::of_values(&Vec::from_iter(places.map(|(a, b)| a + b)), hidden);
-        let (words, places) = (load.cpu.matrix(&[&words])?, load.cpu.matrix(&[&places])?);
+        let words = load.cpu.matrix(&[&words])?;
+        let places = load.cpu.matrix(&[&places])?;
         let first_norm = load.norm(vec![0.0; hidden], &format!("{root}embeddings.LayerNorm"))?;
 
         let (stack, names) = match family {
@@ -180,7 +191,11 @@ impl Bert {
         let mut cpu = load.cpu;
         let [x, delta, qkv, attended, inner] =
             [hidden, hidden, 3 * hidden, hidden, intermediate].map(|width| cpu.rows(tokens, width));
-        let (x, delta, qkv, attended, inner) = (x?, delta?, qkv?, attended?, inner?);
+        let x = x?;
+        let delta = delta?;
+        let qkv = qkv?;
+        let attended = attended?;
+        let inner = inner?;
         Ok(Self { cpu, config, words, places, first_norm, layers, head, x, delta, qkv, attended, inner })
     }
 }
@@ -232,7 +247,8 @@ impl Loader {
         shape: [usize; 2],
         blocks: Option<Dtype>,
     ) -> Result<(Matrix, Vec<f32>)> {
-        let (mut parts, mut bias) = (Vec::new(), Vec::new());
+        let mut parts = Vec::new();
+        let mut bias = Vec::new();
         for module in modules {
             let stored = self.weights.take(&format!("{module}.weight"), &shape)?;
             parts.push(match blocks {

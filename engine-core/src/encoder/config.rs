@@ -117,7 +117,10 @@ impl Config {
             positions,
             token_types: if is_distilled { 0 } else { size("type_vocab_size", 256)? },
             padding: padding.map(|padding| padding as u32),
-            epsilon: json["layer_norm_eps"].as_f64().filter(|_| !is_distilled).unwrap_or(1e-12) as f32,
+            epsilon: match json["layer_norm_eps"].as_f64() {
+                Some(epsilon) if !is_distilled => epsilon as f32,
+                _ => 1e-12,
+            },
             context,
             pooling,
         })

@@ -25,11 +25,13 @@ pub struct EncoderInput {
     pub second_part: usize,
 }
 
+/// A loaded embedding or reranking model with its own thread.
 pub struct Encoder {
     limits: EncoderLimits,
     queue: Queue,
 }
 
+/// What an encoder makes, and the sizes that it was loaded with.
 #[derive(Clone, Copy, Debug)]
 pub struct EncoderLimits {
     /// It gives each text one score, and no embedding.
@@ -59,7 +61,8 @@ impl Encoder {
 
     /// Loads the model in `folder`, and starts its threads.
     pub fn load(folder: &Path, options: Options) -> Result<Self> {
-        let ((config, weights), cpu) = (open(folder, options)?, options.cpu()?);
+        let (config, weights) = open(folder, options)?;
+        let cpu = options.cpu()?;
         free_beside(&cpu, weights.bytes(None))?;
         if options.kv_cache_type.is_some() || options.kv_cache_tokens.is_some() || options.speculate > 0 {
             tracing::warn!("`kv_cache_type`, `kv_cache_tokens` and `speculate` have no effect on an encoder");

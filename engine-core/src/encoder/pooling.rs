@@ -29,6 +29,7 @@ const MODES: [(Mode, &str, &str); 6] = [
     (Mode::Last, "lasttoken", "lasttoken"),
 ];
 
+/// How a model combines its tokens' states into one embedding.
 #[derive(Clone, Debug)]
 pub(super) struct Pooling {
     modes: Vec<Mode>,
@@ -69,7 +70,8 @@ impl Pooling {
 
     /// `states` has a row of `width` for each token, and there is at least one.
     pub(super) fn apply(&self, states: &[f32], width: usize) -> Vec<f32> {
-        let (rows, mut out) = (states.chunks_exact(width), Vec::with_capacity(self.modes.len() * width));
+        let rows = states.chunks_exact(width);
+        let mut out = Vec::with_capacity(self.modes.len() * width);
         let count = rows.len() as f32;
         for mode in &self.modes {
             let mut pooled = vec![if matches!(mode, Mode::Max) { f32::NEG_INFINITY } else { 0.0 }; width];

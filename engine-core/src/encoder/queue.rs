@@ -13,6 +13,7 @@ use crate::SubmitError;
 
 type Vectors = Vec<Vec<f32>>;
 
+/// The bounded queue of jobs for the encoder's thread.
 pub(super) struct Queue {
     /// Bounded by `permits`.
     arrivals: mpsc::Sender<Job>,
@@ -73,7 +74,8 @@ fn step(
     step_tokens: usize,
     encode: &mut impl FnMut(&[&EncoderInput]) -> Result<Vectors>,
 ) {
-    let (turns, mut tokens) = (jobs.len().min(running), 0);
+    let turns = jobs.len().min(running);
+    let mut tokens = 0;
     let rounds = jobs.iter().take(turns).map(|job| job.texts.len()).max().unwrap_or(0);
     let in_turn = (0..rounds).flat_map(|round| {
         jobs.iter()

@@ -59,7 +59,8 @@ impl Gguf {
             family.experts || json["num_experts"].as_u64().unwrap_or(0) == 0,
             "the architecture `{name}` with experts, as in Mixtral, is not supported"
         );
-        let (kind, factor) = (get("rope.scaling.type"), get("rope.scaling.factor"));
+        let kind = get("rope.scaling.type");
+        let factor = get("rope.scaling.factor");
         let factor = if factor.is_null() { get("rope.scale_linear") } else { factor };
         if kind != "none" && factor.as_f64().is_some_and(|factor| factor != 0.0 && factor != 1.0) {
             json["rope_scaling"] = json!({"rope_type": kind.as_str().unwrap_or("linear"), "factor": factor});
@@ -74,7 +75,8 @@ impl Gguf {
                 json["layer_types"] = Value::from_iter(slides.iter().map(kind));
             }
             // No key holds the scale of attention. Only the 27B model's is not its heads' size.
-            let heads = json["num_attention_heads"].as_f64().filter(|_| json["num_hidden_layers"] == 62);
+            let is_27b = json["num_hidden_layers"] == 62;
+            let heads = if is_27b { json["num_attention_heads"].as_f64() } else { None };
             let share = json["hidden_size"].as_f64().zip(heads).map(|(hidden, heads)| hidden / heads);
             json["query_pre_attn_scalar"] = share.or(json["head_dim"].as_f64()).into();
         }

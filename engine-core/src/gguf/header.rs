@@ -21,6 +21,7 @@ const MAX_DIMENSIONS: u32 = 4;
 const TEXT: u32 = 8;
 const LIST: u32 = 9;
 
+/// The keys of one GGUF file, and its list of tensors.
 pub(super) struct Header {
     values: BTreeMap<String, Value>,
     lists: BTreeMap<String, List>,
@@ -28,6 +29,7 @@ pub(super) struct Header {
     pub(super) data_start: u64,
 }
 
+/// The value of a key that is a list, still as the file's bytes.
 struct List {
     kind: u32,
     bytes: Vec<u8>,
@@ -54,7 +56,8 @@ impl Header {
             version if version.swap_bytes() <= 3 && version > 3 => bail!("big-endian GGUF is not supported"),
             version => bail!("GGUF version {version} is not supported; 2 and 3 are"),
         }
-        let (tensors, keys) = (input.count("tensors", MAX_ENTRIES)?, input.count("keys", MAX_ENTRIES)?);
+        let tensors = input.count("tensors", MAX_ENTRIES)?;
+        let keys = input.count("keys", MAX_ENTRIES)?;
         let mut header =
             Self { values: BTreeMap::new(), lists: BTreeMap::new(), tensors: Vec::new(), data_start: 0 };
         for _ in 0..keys {
@@ -146,7 +149,8 @@ fn width(kind: u32) -> Result<u64> {
 fn number(kind: u32, bytes: &[u8]) -> Value {
     let mut padded = [0; 8];
     padded[..bytes.len()].copy_from_slice(bytes);
-    let (bits, spare) = (u64::from_le_bytes(padded), 64 - 8 * bytes.len());
+    let bits = u64::from_le_bytes(padded);
+    let spare = 64 - 8 * bytes.len();
     match kind {
         1 | 3 | 5 | 11 => json!((bits << spare) as i64 >> spare),
         6 => json!(f32::from_bits(bits as u32)),
@@ -156,6 +160,7 @@ fn number(kind: u32, bytes: &[u8]) -> Value {
     }
 }
 
+/// Reads a header, checking each length against what is left of the file.
 struct Input<'a> {
     file: BufReader<&'a File>,
     position: u64,
@@ -195,14 +200,16 @@ impl Input<'_> {
     }
 
     fn text(&mut self, most: u64) -> Result<String> {
-        let (len, mut bytes) = (self.count("bytes in a string", most)?, Vec::new());
+        let len = self.count("bytes in a string", most)?;
+        let mut bytes = Vec::new();
         self.append(len, &mut bytes)?;
         Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
 
     fn list(&mut self) -> Result<List> {
-        let (kind, len, mut bytes) =
-            (self.u32()?, self.count("items in a list", MAX_LIST_ITEMS)?, Vec::new());
+        let kind = self.u32()?;
+        let len = self.count("items in a list", MAX_LIST_ITEMS)?;
+        let mut bytes = Vec::new();
         if kind == TEXT {
             for _ in 0..len {
                 let len = self.count("bytes in a string", MAX_HEADER_BYTES)?;
@@ -216,7 +223,8 @@ impl Input<'_> {
     }
 
     fn tensor(&mut self) -> Result<TensorInfo> {
-        let (name, dimensions) = (self.text(MAX_NAME_BYTES)?, self.u32()?);
+        let name = self.text(MAX_NAME_BYTES)?;
+        let dimensions = self.u32()?;
         ensure!((1..=MAX_DIMENSIONS).contains(&dimensions), "{name:?} has {dimensions} dimensions");
         let sizes = (0..dimensions).map(|_| Ok(self.count("values in a dimension", 1 << 40)? as usize));
         let mut shape = sizes.collect::<Result<Vec<_>>>()?;

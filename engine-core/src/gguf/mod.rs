@@ -27,6 +27,7 @@ struct Gguf {
     parts: Vec<Part>,
 }
 
+/// One file of a model that may be split over several.
 struct Part {
     path: PathBuf,
     file: Arc<File>,
@@ -55,7 +56,8 @@ impl Part {
     }
 
     fn sibling(&self, number: u64) -> Result<Self> {
-        let (count, path) = (self.count(), self.path.to_string_lossy());
+        let count = self.count();
+        let path = self.path.to_string_lossy();
         ensure!(count <= MAX_PARTS, "{path} claims {count} parts, and the limit is {MAX_PARTS}");
         let mark = |number: u64| format!("-{:05}-of-{count:05}", number.saturating_add(1));
         let (stem, extension) = path.rsplit_once(&mark(self.number())).with_context(|| {

@@ -23,7 +23,8 @@ impl Part {
     fn add_to(&self, weights: &mut Weights) -> Result<()> {
         let mut tensors = Vec::from_iter(&self.header.tensors);
         tensors.sort_by_key(|tensor| tensor.offset);
-        let (size, mut end) = (self.file.metadata()?.len(), 0);
+        let size = self.file.metadata()?.len();
+        let mut end = 0;
         for TensorInfo { name, shape, kind, offset } in tensors {
             let dtype = dtype(*kind).with_context(|| format!("cannot read {name:?}"))?;
             let (columns, outer) = shape.split_last().context("a tensor has no dimensions")?;
@@ -39,7 +40,7 @@ impl Part {
             ensure!(end <= size, "the file is truncated: it has {size} bytes, and {name:?} ends at {end}");
 
             // All experts of a layer are in one tensor.
-            let stacked = name.strip_suffix("_exps.weight").filter(|_| shape.len() == 3);
+            let stacked = if shape.len() == 3 { name.strip_suffix("_exps.weight") } else { None };
             let count = stacked.map_or(1, |_| shape[0]);
             ensure!(count <= MAX_TENSORS - weights.len(), "it has over {MAX_TENSORS} tensors");
             for expert in 0..count {

@@ -119,6 +119,7 @@ fn files(header: &Header) -> Result<BTreeMap<&'static str, String>> {
     Ok(files)
 }
 
+/// The tokens of a GGUF file, with their types and ids.
 struct Vocabulary<'a> {
     header: &'a Header,
     tokens: Vec<&'a str>,
@@ -173,7 +174,8 @@ impl<'a> Vocabulary<'a> {
     fn added(&self, role: &str) -> Option<(usize, &'a str)> {
         let usually_bos = self.header.get("tokenizer.ggml.model") == "llama"
             || self.pre_tokenizer().is_some_and(|pre_tokenizer| pre_tokenizer.like_llama3);
-        self.special(role).filter(|_| self.switch(&format!("add_{role}_token"), role == "bos" && usually_bos))
+        let is_added = self.switch(&format!("add_{role}_token"), role == "bos" && usually_bos);
+        if is_added { self.special(role) } else { None }
     }
 
     /// llama.cpp adds the BOS to a conversation itself, so some exporters take it out of the template.
@@ -218,7 +220,8 @@ impl<'a> Vocabulary<'a> {
     fn sentencepiece(&self) -> Result<String> {
         let scores = self.header.numbers("tokenizer.ggml.scores")?;
         ensure!(scores.len() >= self.tokens.len(), "it has fewer scores than tokens");
-        let (mut cuts, mut bytes) = (Vec::new(), 0);
+        let mut cuts = Vec::new();
+        let mut bytes = 0;
         // Text that spells a control token must not be merged into it.
         let tokens = self.tokens.iter().zip(&self.kinds).zip(scores);
         for ((token, _), score) in
@@ -263,7 +266,8 @@ impl<'a> Vocabulary<'a> {
                 "normalized": false, "single_word": false, "lstrip": false, "rstrip": false})
         }));
 
-        let (mut single, mut special) = (vec![json!({"Sequence": {"id": "A", "type_id": 0}})], json!({}));
+        let mut single = vec![json!({"Sequence": {"id": "A", "type_id": 0}})];
+        let mut special = json!({});
         for role in ["bos", "eos"] {
             if let Some((id, token)) = self.added(role) {
                 let place = if role == "bos" { 0 } else { single.len() };

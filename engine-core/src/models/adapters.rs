@@ -64,9 +64,11 @@ impl<D: Device> LoraBatch<D> {
         if rank == 0 {
             return Ok(None);
         }
-        let (mut down, mut up) = (Vec::new(), Vec::new());
+        let mut down = Vec::new();
+        let mut up = Vec::new();
         for ((_, outputs), factors) in parts.iter().zip(factors) {
-            let (first_row, first_column) = (up.len(), down.len() / inputs);
+            let first_row = up.len();
+            let first_column = down.len() / inputs;
             up.resize(first_row + outputs * rank, 0.0);
             let Some(factors) = factors else { continue };
             down.extend(factors.a);
@@ -95,7 +97,8 @@ impl<D: Device> LoraBatch<D> {
                     .flat_map(|adapter| span.rows.clone().map(move |row| (adapter, row as u32))),
             );
         }
-        (self.wanted_from, self.only_wanted) = (self.rows.len(), false);
+        self.wanted_from = self.rows.len();
+        self.only_wanted = false;
         if self.rows.is_empty() {
             return;
         }

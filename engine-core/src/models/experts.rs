@@ -9,13 +9,14 @@ use roundhouse_kernels::{Device, RoutedToken};
 use super::loader::Loader;
 use crate::config::MoeConfig;
 
+/// The router and the experts of one layer.
 pub(super) struct Experts<D: Device> {
     router: D::Matrix,
     /// Each one's gate and up, and its down.
     matrices: Vec<[D::Matrix; 2]>,
 }
 
-/// The working space of all layers.
+/// The buffers for routing tokens to experts, which all layers share.
 pub(super) struct Routing<D: Device> {
     chosen: usize,
     normalised: bool,
@@ -32,7 +33,8 @@ pub(super) struct Routing<D: Device> {
 
 impl<D: Device> Experts<D> {
     pub(super) fn load(load: &mut Loader<D>, mlp: &str, moe: &MoeConfig, hidden: usize) -> Result<Self> {
-        let (router, width) = (load.exact(&format!("{mlp}.gate"), moe.count, hidden)?, moe.intermediate);
+        let router = load.exact(&format!("{mlp}.gate"), moe.count, hidden)?;
+        let width = moe.intermediate;
         let matrices = (0..moe.count).map(|index| {
             let expert = format!("{mlp}.experts.{index}");
             let gate_up = load.matrix(&expert, &[("gate_proj", width), ("up_proj", width)], hidden)?;
@@ -49,7 +51,8 @@ impl<D: Device> Experts<D> {
         device.set_routed_tokens(work.routes.iter().map(|(_, routed_token)| *routed_token), &mut work.routed);
         let mut end = 0;
         for routes in work.routes.chunk_by(|a, b| a.0 == b.0) {
-            let ([gate_up, down], own) = (&self.matrices[routes[0].0 as usize], end..end + routes.len());
+            let [gate_up, down] = &self.matrices[routes[0].0 as usize];
+            let own = end..end + routes.len();
             end = own.end;
             device.gather(x, &work.routed, own.clone(), &mut work.hidden);
             device.matmul(&work.hidden, gate_up, &mut work.gate_up);

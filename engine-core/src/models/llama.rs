@@ -11,6 +11,7 @@ use super::{Layout, Model};
 use crate::config::Config;
 use crate::weights::Weights;
 
+/// A decoder model on a device: its weights, its KV pool, and the buffers of a step.
 pub(crate) struct Llama<D: Device> {
     pub(crate) device: D,
     gelu: bool,
@@ -32,6 +33,7 @@ pub(crate) struct Llama<D: Device> {
     lora_batch: LoraBatch<D>,
 }
 
+/// One set of rotary frequencies, and their rotations for the current step.
 struct Rope<D: Device> {
     frequencies: D::Rows,
     rotations: D::Rows,
@@ -56,6 +58,7 @@ enum Mlp<D: Device> {
     Sparse(Experts<D>),
 }
 
+/// The buffers that a step's activations pass through, allocated once.
 struct Activations<D: Device> {
     residual: D::Rows,
     normed: D::Rows,
@@ -180,7 +183,8 @@ impl<D: Device> Llama<D> {
             let frequencies = device.upload(frequencies, kv.head_dim / 2)?;
             Ok(Rope { frequencies, rotations: device.rows(tokens, kv.head_dim)? })
         });
-        let (ropes, blocks) = (ropes.collect::<Result<_>>()?, blocks(&device)?);
+        let ropes = ropes.collect::<Result<_>>()?;
+        let blocks = blocks(&device)?;
         Ok(Self {
             kv: device.kv_pool(kv, blocks)?,
             device,
@@ -218,10 +222,12 @@ impl<D: Device> Llama<D> {
 impl<D: Device> Layer<D> {
     fn load(load: &mut Loader<D>, config: &Config, index: usize) -> Result<Self> {
         let Config { family, hidden, intermediate, heads, kv, attention_bias, mlp_bias, .. } = *config;
-        let (queries, keys, attention_params) =
-            (heads * kv.head_dim, kv.kv_heads * kv.head_dim, config.attention_params[index]);
+        let queries = heads * kv.head_dim;
+        let keys = kv.kv_heads * kv.head_dim;
+        let attention_params = config.attention_params[index];
         let name = |module: &str| format!("model.layers.{index}.{module}");
-        let (attention, mlp) = (name("self_attn"), name("mlp"));
+        let attention = name("self_attn");
+        let mlp = name("mlp");
 
         let qkv = [("q_proj", queries), ("k_proj", keys), ("v_proj", keys)];
         let gate_up = [("gate_proj", intermediate), ("up_proj", intermediate)];

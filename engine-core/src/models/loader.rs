@@ -35,6 +35,7 @@ impl<D: Device> Linear<D> {
 /// The parts of a module that are multiplied together: each a name, and its number of outputs.
 pub(super) type Parts<'a> = &'a [(&'a str, usize)];
 
+/// Takes tensors from the weights by name, and puts them on the device in the format that was asked for.
 pub(super) struct Loader<D: Device> {
     device: D,
     weights: Weights,
@@ -117,8 +118,10 @@ impl<D: Device> Loader<D> {
     ) -> Result<Linear<D>> {
         let matrix = self.matrix(module, parts, inputs)?;
         let mut bias = Vec::new();
-        for (name, outputs) in parts.iter().filter(|_| biased) {
-            bias.extend(self.weights.take(&format!("{module}.{name}.bias"), &[*outputs])?.values()?);
+        if biased {
+            for (name, outputs) in parts {
+                bias.extend(self.weights.take(&format!("{module}.{name}.bias"), &[*outputs])?.values()?);
+            }
         }
         let bias = biased.then(|| self.device.upload(&bias, bias.len())).transpose()?;
         let updates = self.weights.adapters.iter_mut().map(|lora| {

@@ -21,7 +21,8 @@ pub(crate) fn modest_pool(config: &Config, free: u64) -> u64 {
 
 /// What would be left for the KV pool after `weights` bytes.
 pub(crate) fn free_beside(device: &Cpu, weights: u64) -> Result<u64> {
-    let (free, needed) = (device.free_memory()?, weights + RESERVE);
+    let free = device.free_memory()?;
+    let needed = weights + RESERVE;
     ensure!(
         needed < free,
         "the model is too large for this machine's memory: it needs {} MiB, and {} MiB are free",

@@ -10,6 +10,7 @@ use roundhouse_kernels::{Api, Dtype, Gpu, GpuId, NoGpu};
 use crate::Options;
 use crate::config::Config;
 
+/// The device that the operator asks a model to run on.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Placement {
     /// A vendor's first GPU, if it passes a self-test and takes the model, or else the CPU.

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 /// Names a full block by its tokens and all that came before them.
 pub(super) type BlockHash = [u8; 32];
 
+/// The bookkeeping for one block of the KV pool.
 #[derive(Default)]
 struct Block {
     ref_count: u32,
@@ -13,12 +14,13 @@ struct Block {
     released_at: u64,
 }
 
+/// Allocates reference-counted KV blocks, and keeps full ones as a prefix cache until their room is needed.
 #[derive(Default)]
 pub(super) struct BlockPool {
     capacity: usize,
     /// Grows as blocks are first used, so that memory is touched only when it is needed.
     blocks: Vec<Block>,
-    /// Used before, and holding nothing of value.
+    /// Free blocks that have been used before and hold nothing that is cached.
     empty: Vec<u32>,
     /// Cached and held by nobody, least recently used first.
     evictable: BTreeMap<u64, u32>,

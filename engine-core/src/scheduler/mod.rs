@@ -15,13 +15,14 @@ use roundhouse_kernels::{BLOCK_TOKENS, Batch};
 use self::blocks::{BlockHash, BlockPool};
 use self::slot::Slot;
 
+/// The limits within which the scheduler fills a step.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct SchedulerConfig {
     pub(crate) blocks: usize,
     pub(crate) step_tokens: usize,
     /// Sequences in a step, and rows of logits for tokens that are known.
     pub(crate) sequences: usize,
-    /// The most tokens that a sequence computes on a guess in one step.
+    /// The most draft tokens that one sequence computes in one step.
     pub(crate) draft: usize,
 }
 
@@ -34,6 +35,7 @@ impl SchedulerConfig {
 
 /// One sequence's part of a step.
 pub(crate) struct ScheduledSequence {
+    /// The sequence's index in [`Scheduler::slots`].
     pub(crate) slot: usize,
     /// The positions that yield logits. It ends where the computed tokens do, and may be empty.
     pub(crate) logits_positions: Range<usize>,
@@ -41,14 +43,16 @@ pub(crate) struct ScheduledSequence {
     pub(crate) drafted: usize,
 }
 
+/// What one step computes: the flat batch, and which sequence each part of it belongs to.
 #[derive(Default)]
 pub(crate) struct SchedulerOutput {
     pub(crate) batch: Batch,
     pub(crate) scheduled: Vec<ScheduledSequence>,
 }
 
+/// Shares each step's tokens, and the KV blocks, among sequences. `T` is the caller's state for a sequence.
 pub(crate) struct Scheduler<T> {
-    pub(crate) capacity: SchedulerConfig,
+    pub(crate) config: SchedulerConfig,
     blocks: BlockPool,
     /// In the order of arrival.
     pub(crate) slots: Vec<Slot<T>>,
@@ -59,10 +63,10 @@ pub(crate) struct Scheduler<T> {
 }
 
 impl<T> Scheduler<T> {
-    pub(crate) fn new(capacity: SchedulerConfig) -> Self {
+    pub(crate) fn new(config: SchedulerConfig) -> Self {
         Self {
-            capacity,
-            blocks: BlockPool::new(capacity.blocks),
+            config,
+            blocks: BlockPool::new(config.blocks),
             slots: Vec::new(),
             arrivals: 0,
             preemptions: 0,
@@ -84,7 +88,7 @@ impl<T> Scheduler<T> {
         })
     }
 
-    /// Its index, unless it has been removed.
+    /// The index of the sequence with this id, unless it has been removed.
     pub(crate) fn find(&self, id: u64) -> Option<usize> {
         self.slots.binary_search_by_key(&id, |slot| slot.id).ok()
     }
@@ -102,16 +106,18 @@ impl<T> Scheduler<T> {
         self.blocks.in_use()
     }
 
+    /// Fills `output` with the next step, admitting and preempting sequences as the blocks allow.
     pub(crate) fn schedule(&mut self, output: &mut SchedulerOutput) {
         output.batch.clear();
         output.scheduled.clear();
         let mut active = self.slots.iter().filter(|slot| slot.is_running() && !slot.paused).count();
         let mut admitting = true;
-        // A guess never takes the row of a token that is known.
-        let (spare, mut guesses) = (self.capacity.logits().saturating_sub(self.backlog()), 0);
+        // A draft token never takes the row of a token that is known.
+        let spare = self.config.logits().saturating_sub(self.backlog());
+        let mut guesses = 0;
         for index in 0..self.slots.len() {
-            let tokens_left = self.capacity.step_tokens - output.batch.tokens.len();
-            let logits_left = self.capacity.sequences + guesses - output.batch.logits_indices.len();
+            let tokens_left = self.config.step_tokens - output.batch.tokens.len();
+            let logits_left = self.config.sequences + guesses - output.batch.logits_indices.len();
             if tokens_left == 0 || logits_left == 0 {
                 break;
             }
@@ -119,8 +125,7 @@ impl<T> Scheduler<T> {
                 continue;
             }
             if !self.slots[index].is_running() {
-                if !admitting || active >= self.capacity.sequences || self.awaits_shared_prefix(index, output)
-                {
+                if !admitting || active >= self.config.sequences || self.awaits_shared_prefix(index, output) {
                     continue;
                 }
                 // Nobody overtakes a sequence that waits for blocks, or a long one could wait for ever.
@@ -130,46 +135,56 @@ impl<T> Scheduler<T> {
                 admitting = false;
             }
 
-            let slot = &self.slots[index];
-            if slot.is_running() {
-                let known = slot.tokens.len();
-                let end =
-                    known.min(slot.num_computed_tokens + tokens_left).min(slot.logits_from + logits_left);
-                let logits_positions = slot.logits_from.min(end)..end;
-                // One that lost its blocks a moment ago has more to compute than the backlog said.
-                let rows = (spare - guesses).min(slot.num_computed_tokens + tokens_left - end);
-                let drafted = if end == known { self.fit_draft(index, rows) } else { 0 };
-                guesses += drafted;
-
-                let slot = &mut self.slots[index];
-                slot.tokens.extend_from_slice(&slot.draft[..drafted]);
-                let tokens = &slot.tokens[slot.num_computed_tokens..end + drafted];
-                output.batch.push(
-                    tokens,
-                    slot.num_computed_tokens,
-                    &slot.block_table,
-                    logits_positions.len() + drafted,
-                );
-                slot.tokens.truncate(known);
-                if let Some(draw) = slot.pending_sample.filter(|_| end == known) {
-                    output.batch.carried.push((output.batch.tokens.len() - 1, draw));
-                }
-                output.scheduled.push(ScheduledSequence { slot: index, logits_positions, drafted });
+            if self.slots[index].is_running() {
+                guesses += self.add_to_batch(index, tokens_left, logits_left, spare - guesses, output);
             }
         }
+    }
+
+    /// Adds as much of a running sequence to the step as the budgets allow. Returns its number of draft tokens.
+    fn add_to_batch(
+        &mut self,
+        index: usize,
+        tokens_left: usize,
+        logits_left: usize,
+        drafts_left: usize,
+        output: &mut SchedulerOutput,
+    ) -> usize {
+        let slot = &self.slots[index];
+        let known = slot.tokens.len();
+        let start = slot.num_computed_tokens;
+        let end = known.min(start + tokens_left).min(slot.logits_from + logits_left);
+        let logits_positions = slot.logits_from.min(end)..end;
+        // A sequence that was just preempted has more to compute than the backlog said.
+        let draft_rows = drafts_left.min(start + tokens_left - end);
+        let drafted = if end == known { self.fit_draft(index, draft_rows) } else { 0 };
+
+        let slot = &mut self.slots[index];
+        slot.tokens.extend_from_slice(&slot.draft[..drafted]);
+        let tokens = &slot.tokens[start..end + drafted];
+        output.batch.push(tokens, start, &slot.block_table, logits_positions.len() + drafted);
+        slot.tokens.truncate(known);
+        if end == known
+            && let Some(sample) = slot.pending_sample
+        {
+            output.batch.carried.push((output.batch.tokens.len() - 1, sample));
+        }
+        output.scheduled.push(ScheduledSequence { slot: index, logits_positions, drafted });
+        drafted
     }
 
     /// How much of a sequence's draft fits in `rows`, and in blocks that nobody holds.
     fn fit_draft(&mut self, index: usize, rows: usize) -> usize {
         let slot = &mut self.slots[index];
-        let (known, drafted) = (slot.tokens.len(), slot.draft.len().min(rows));
+        let known = slot.tokens.len();
+        let drafted = slot.draft.len().min(rows);
         let missing = slot.block_table.len()..(known + drafted).div_ceil(BLOCK_TOKENS);
         slot.block_table.extend(missing.map_while(|_| self.blocks.allocate()));
         drafted.min(slot.block_table.len() * BLOCK_TOKENS - known)
     }
 
-    /// Records that the plan's tokens were computed, once all of them are known. The caller then pushes,
-    /// or expects, the tokens it drew, and confirms those of the drafts, before it plans again.
+    /// Records that the step's tokens were computed, once all of them are known. Before it schedules again,
+    /// the caller pushes or expects the tokens that it sampled, and confirms those of the drafts.
     pub(crate) fn commit(&mut self, output: &SchedulerOutput) {
         for scheduled in &output.scheduled {
             self.drafted += scheduled.drafted as u64;
@@ -177,8 +192,7 @@ impl<T> Scheduler<T> {
         }
     }
 
-    /// Whether `token`, which the last step computed on a guess at `position`, is the one that was just
-    /// pushed. If so it counts as computed.
+    /// Whether the draft token at `position` is the one that was just pushed. If so, it counts as computed.
     pub(crate) fn confirm(&mut self, index: usize, position: usize, token: u32) -> bool {
         let slot = &self.slots[index];
         let right = slot.num_computed_tokens == position && slot.tokens[position..] == [token];
@@ -194,9 +208,11 @@ impl<T> Scheduler<T> {
         for block in slot.num_computed_tokens / BLOCK_TOKENS..end / BLOCK_TOKENS {
             self.blocks.publish(slot.block_table[block], slot.block_hashes[block]);
         }
-        (slot.num_computed_tokens, slot.logits_from) = (end, slot.logits_from.max(end));
+        slot.num_computed_tokens = end;
+        slot.logits_from = slot.logits_from.max(end);
     }
 
+    /// The hashes of the blocks that a sequence may take from the prefix cache.
     fn reusable(&self, index: usize) -> &[BlockHash] {
         let slot = &self.slots[index];
         &slot.block_hashes[..slot.logits_from / BLOCK_TOKENS]

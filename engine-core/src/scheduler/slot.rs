@@ -14,14 +14,15 @@ pub(crate) struct Slot<T> {
     /// A guess at what follows its tokens. The next step computes as much of it as there is room for.
     pub(crate) draft: Vec<u32>,
     pub(super) tokens: Vec<u32>,
-    /// The last token is only a stand-in, for the result of this draw of the step that is running.
+    /// Set while the last token is a placeholder for a sample of the running step. This is that sample's
+    /// index.
     pub(super) pending_sample: Option<usize>,
     pub(super) num_computed_tokens: usize,
     /// The first position whose logits are still wanted. Nothing from there on is taken from the cache.
     pub(super) logits_from: usize,
     /// Empty while the sequence waits.
     pub(super) block_table: Vec<u32>,
-    /// The key of the first digest; sequences with different roots share nothing.
+    /// The key of the first block's hash. Sequences with different roots share no blocks.
     root: BlockHash,
     pub(super) block_hashes: Vec<BlockHash>,
     pub(super) num_cached_tokens: Option<usize>,
@@ -47,7 +48,7 @@ impl<T> Slot<T> {
         slot
     }
 
-    /// Its state, and the tokens that are known.
+    /// The caller's state, and the sequence's tokens without a placeholder.
     pub(crate) fn parts(&mut self) -> (&mut T, &[u32]) {
         (&mut self.state, &self.tokens[..self.tokens.len() - usize::from(self.pending_sample.is_some())])
     }
@@ -62,10 +63,10 @@ impl<T> Slot<T> {
         self.num_cached_tokens.unwrap_or(0)
     }
 
-    /// Lets the next step be planned before the token that it goes on from is known.
-    pub(crate) fn expect(&mut self, draw: usize) {
+    /// Appends a placeholder, so that the next step can be scheduled before this sample is known.
+    pub(crate) fn expect(&mut self, sample_index: usize) {
         self.tokens.push(0);
-        self.pending_sample = Some(draw);
+        self.pending_sample = Some(sample_index);
     }
 
     /// Adds a token, or fills in the one that is expected.

@@ -47,7 +47,7 @@ impl Simulation {
 
     /// Gives some sequences a draft of zeros, which is right up to the model's first one.
     fn draft(&mut self, rng: &mut fastrand::Rng) {
-        let most = self.scheduler.capacity.draft;
+        let most = self.scheduler.config.draft;
         for slot in &mut self.scheduler.slots {
             let room = (slot.state.length - slot.tokens.len() - 1).min(most);
             slot.draft = vec![0; if slot.backlog() == 1 { rng.usize(0..=room) } else { 0 }];
@@ -57,7 +57,7 @@ impl Simulation {
     /// Runs a step, checks that every sequence would read its own KV, and returns the tokens computed.
     fn step(&mut self) -> usize {
         self.scheduler.schedule(&mut self.output);
-        let (SchedulerOutput { batch, scheduled }, capacity) = (&self.output, self.scheduler.capacity);
+        let (SchedulerOutput { batch, scheduled }, capacity) = (&self.output, self.scheduler.config);
         assert!(
             batch.tokens.len() <= capacity.step_tokens && batch.logits_indices.len() <= capacity.logits()
         );
@@ -131,7 +131,7 @@ fn random_traffic_always_reads_its_own_kv_and_drains() {
         let mut rng = fastrand::Rng::with_seed(seed);
         let blocks = rng.usize(2..12);
         let mut simulation = Simulation::new(blocks, rng.usize(1..50), rng.usize(1..6));
-        simulation.scheduler.capacity.draft = [0, 3, 20][seed as usize % 3];
+        simulation.scheduler.config.draft = [0, 3, 20][seed as usize % 3];
         for _ in 0..100 {
             let slots = &mut simulation.scheduler.slots;
             let anyone = rng.usize(0..slots.len().max(1));
@@ -167,7 +167,7 @@ fn random_traffic_always_reads_its_own_kv_and_drains() {
 fn a_draft_takes_only_rows_that_no_known_token_wants() {
     let rows = |sequences, prompt| {
         let mut simulation = Simulation::new(100, 32, sequences);
-        simulation.scheduler.capacity.draft = 8;
+        simulation.scheduler.config.draft = 8;
         simulation.add(0, vec![1], 50, false);
         simulation.step();
         (prompt > 0).then(|| simulation.add(0, vec![2; prompt], 1, false));

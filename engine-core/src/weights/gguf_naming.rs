@@ -50,6 +50,7 @@ impl GgufNaming {
     }
 
     pub(crate) fn interleaving(self, name: &str) -> Option<usize> {
-        self.interleaved.filter(|_| name.contains(".attn_q.") || name.contains(".attn_k."))
+        let is_rotated = name.contains(".attn_q.") || name.contains(".attn_k.");
+        if is_rotated { self.interleaved } else { None }
     }
 }

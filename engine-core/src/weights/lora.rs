@@ -29,6 +29,7 @@ const UNSUPPORTED: [&str; 9] = [
     "arrow_config",
 ];
 
+/// The tensors of one adapter that have not been loaded yet.
 #[derive(Clone)]
 pub(crate) struct Lora {
     pub(crate) name: String,
@@ -37,6 +38,7 @@ pub(crate) struct Lora {
     modules: BTreeMap<String, Module>,
 }
 
+/// How an adapter changes one matrix of the model.
 #[derive(Clone)]
 struct Module {
     /// What its tensors' names start with.
@@ -140,7 +142,8 @@ impl Lora {
             let stored = self.weights.take(&format!("{stem}.lora_{part}.weight"), &shape);
             stored.context("it does not fit this model")?.values()
         };
-        let (a, b) = (factor("A", [rank, inputs])?, factor("B", [outputs, rank])?);
+        let a = factor("A", [rank, inputs])?;
+        let b = factor("B", [outputs, rank])?;
         Ok(Some(Factors { rank, a, b: b.into_iter().map(|value| value * scale).collect() }))
     }
 

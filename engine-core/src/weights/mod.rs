@@ -33,6 +33,7 @@ pub(crate) struct Weights {
     pub(crate) adapters: Vec<Lora>,
 }
 
+/// Where one tensor is in its file, and its shape and type.
 #[derive(Clone)]
 pub(crate) struct Entry {
     pub(crate) file: Arc<File>,
@@ -94,8 +95,11 @@ impl Weights {
             alike.map(|(_, entry, _)| entry.bytes(float)).sum::<u64>()
         };
         let commonest = [Dtype::F32, Dtype::F16, Dtype::Bf16].into_iter().max_by_key(|dtype| bytes(*dtype));
-        let commonest = commonest.filter(|_| self.quantised().is_none());
-        self.random.as_ref().map(|(dtype, _)| *dtype).or(commonest).unwrap_or(Dtype::Bf16)
+        match (&self.random, commonest) {
+            (Some((dtype, _)), _) => *dtype,
+            (None, Some(dtype)) if self.quantised().is_none() => dtype,
+            _ => Dtype::Bf16,
+        }
     }
 
     /// Their size in memory, if the layers' matrices are rounded to `blocks` and the others to `Q8_0`.
@@ -152,7 +156,8 @@ impl Weights {
 
     fn take_scales(&mut self, name: &str, rows: usize) -> Result<Vec<f32>> {
         let entry = self.tensors.get_mut(name).with_context(|| format!("the weights lack `{name}`"))?;
-        let (shape, count) = (&entry.shape, entry.shape.iter().product::<usize>());
+        let shape = &entry.shape;
+        let count = entry.shape.iter().product::<usize>();
         ensure!(
             count == 1 || (count == rows && shape[0] == rows),
             "`{name}` has the shape {shape:?}; only one scale for the tensor, or one for each row, is supported"

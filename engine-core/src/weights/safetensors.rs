@@ -30,7 +30,8 @@ pub(crate) fn text_name(name: &str) -> Option<String> {
 
 impl Weights {
     pub(crate) fn open(folder: &Path) -> Result<Self> {
-        let (single, index) = (folder.join("model.safetensors"), folder.join("model.safetensors.index.json"));
+        let single = folder.join("model.safetensors");
+        let index = folder.join("model.safetensors.index.json");
         let files = if single.exists() {
             BTreeSet::from([single])
         } else if index.exists() {
@@ -83,8 +84,8 @@ impl Weights {
                 safetensors::Dtype::F32 => Ok(Dtype::F32),
                 other => Err(other),
             };
-            let (offset, fp8) =
-                (data_start + info.data_offsets.0 as u64, info.dtype == safetensors::Dtype::F8_E4M3);
+            let offset = data_start + info.data_offsets.0 as u64;
+            let fp8 = info.dtype == safetensors::Dtype::F8_E4M3;
             self.insert(name, Entry { file: file.clone(), offset, shape: info.shape.clone(), dtype, fp8 })?;
         }
         Ok(())

@@ -14,6 +14,7 @@ const RANDOM_STARTS: usize = 65_537;
 /// Rounding takes this many values at a time, and a thread has at least as many.
 const ROUNDED_AT_ONCE: usize = 1 << 16;
 
+/// A tensor whose values a device reads, row by row, when it loads it.
 #[derive(Clone)]
 pub(crate) struct StoredTensor {
     pub(super) source: Source,
@@ -23,6 +24,7 @@ pub(crate) struct StoredTensor {
     pub(super) scales: Option<Vec<f32>>,
 }
 
+/// Where a tensor's bytes come from.
 #[derive(Clone)]
 pub(super) enum Source {
     File {

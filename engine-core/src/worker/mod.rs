@@ -1,8 +1,8 @@
-//! The engine's thread: plan a step, run it, deliver its tokens.
+//! The engine's thread: schedule a step, run it, deliver its tokens.
 //!
-//! Where the device works on its own, each step is planned and submitted while the one before it runs.
-//! A sequence that then turns out to have ended has had one token computed in vain. A step is not
-//! overlapped with the next where a draft is in sight, since a draft goes on from the last token.
+//! On a device that works asynchronously, each step is scheduled and submitted while the one before it runs.
+//! A sequence that then turns out to have ended has had one token computed in vain. Steps are not overlapped
+//! while a sequence has a draft, since a draft continues from the last token.
 
 #[cfg(test)]
 mod tests;
@@ -20,35 +20,39 @@ use crate::scheduler::{ScheduledSequence, Scheduler, SchedulerOutput};
 use crate::sequence::Sequence;
 use crate::{EndReason, Load};
 
+/// Owns the model and the scheduler, and runs steps for as long as the engine lives.
 pub(crate) struct Worker<M> {
     pub(crate) model: M,
     pub(crate) scheduler: Scheduler<Sequence>,
     pub(crate) mask_workers: MaskWorkers,
     pub(crate) arrivals: Receiver<Sequence>,
     pub(crate) load: Arc<Mutex<Load>>,
-    /// Keys the prefix cache's digests, so that nobody can construct a collision.
+    /// Keys the prefix cache's hashes, so that nobody can construct a collision.
     pub(crate) secret: [u8; 32],
 }
 
-/// The draws of the last step, until they are delivered.
+/// The samples of the last step, until they are delivered.
 #[derive(Default)]
 struct Pending {
     rows: Vec<Row>,
     sampled: Vec<Option<SampledToken>>,
+    /// Whether the device is still computing them.
     on_device: bool,
 }
 
+/// The sequence and the position that one row of logits belongs to.
 struct Row {
     sequence: u64,
     position: usize,
-    /// The token at that position, if it was only a guess.
+    /// The token at that position, if it came from a draft and has yet to be confirmed.
     guess: Option<u32>,
 }
 
 impl<M: Model> Worker<M> {
     /// Returns when the engine is dropped, or with an error when the device is lost.
     pub(crate) fn run(mut self) -> Result<()> {
-        let (mut output, mut pending) = (SchedulerOutput::default(), Pending::default());
+        let mut output = SchedulerOutput::default();
+        let mut pending = Pending::default();
         while self.take_arrivals() {
             let over: Vec<Sequence> = self.scheduler.remove(Sequence::is_over).collect();
             for slot in &mut self.scheduler.slots {
@@ -75,7 +79,7 @@ impl<M: Model> Worker<M> {
         Ok(())
     }
 
-    /// False once no more can come.
+    /// Hands new sequences to the scheduler. Returns false once the engine has been dropped.
     fn take_arrivals(&mut self) -> bool {
         loop {
             let sequence = match self.arrivals.try_recv() {
@@ -94,25 +98,30 @@ impl<M: Model> Worker<M> {
     /// Gives the sequences that are decoding their drafts. True if any has one, or would have if its last
     /// token were known.
     fn draft(&mut self) -> bool {
-        let most = self.scheduler.capacity.draft;
+        let most = self.scheduler.config.draft;
         if most == 0 {
             return false;
         }
-        let (batch, mut drafting) = (self.scheduler.backlog(), false);
+        let batch = self.scheduler.backlog();
+        let mut drafting = false;
         for slot in &mut self.scheduler.slots {
             let mut draft = std::mem::take(&mut slot.draft);
             draft.clear();
             if !slot.paused && slot.backlog() == 1 {
-                let (known, (sequence, tokens)) = (!slot.is_expecting(), slot.parts());
+                let is_last_token_known = !slot.is_expecting();
+                let (sequence, tokens) = slot.parts();
                 let guess = sequence.proposer.draft(tokens, most.min(sequence.room_for_draft()), batch);
                 drafting |= !guess.is_empty();
-                draft.extend(guess.iter().filter(|_| known));
+                if is_last_token_known {
+                    draft.extend(guess);
+                }
             }
             slot.draft = draft;
         }
         drafting
     }
 
+    /// Runs the model on one batch, and samples or starts to. A panic fails only the sequences of that batch.
     fn step(&mut self, output: &SchedulerOutput, pending: &mut Pending) -> Result<()> {
         if !pending.on_device {
             self.prepare_sampling(output);
@@ -155,17 +164,18 @@ impl<M: Model> Worker<M> {
         };
         pending.on_device = started?;
         self.scheduler.commit(output);
-        for (sample_request, (scheduled, position)) in rows().enumerate() {
+        for (sample_index, (scheduled, position)) in rows().enumerate() {
             let slot = &mut self.scheduler.slots[scheduled.slot];
             let guess = position.checked_sub(scheduled.logits_positions.end).map(|index| slot.draft[index]);
             pending.rows.push(Row { sequence: slot.id, position, guess });
             if guess.is_none() && slot.state.goes_on_after(position) {
-                slot.expect(sample_request);
+                slot.expect(sample_index);
             }
         }
         Ok(())
     }
 
+    /// Updates the penalties, and starts the grammar masks, of the sequences that sample in this step.
     fn prepare_sampling(&mut self, output: &SchedulerOutput) {
         for scheduled in &output.scheduled {
             let slot = &mut self.scheduler.slots[scheduled.slot];
@@ -178,6 +188,7 @@ impl<M: Model> Worker<M> {
         }
     }
 
+    /// Gives each sampled token to its sequence, and drops those that follow a wrong draft token.
     fn deliver(&mut self, pending: &mut Pending) -> Result<()> {
         if std::mem::take(&mut pending.on_device) {
             pending.sampled.resize(pending.rows.len(), None);
@@ -191,8 +202,8 @@ impl<M: Model> Worker<M> {
                 continue;
             }
             let slot = &mut self.scheduler.slots[index];
-            let pending_sample = slot.is_expecting() && position + 1 >= slot.state.job().prompt.len();
-            if pending_sample || slot.state.goes_on_after(position) {
+            let is_expected = slot.is_expecting() && position + 1 >= slot.state.job().prompt.len();
+            if is_expected || slot.state.goes_on_after(position) {
                 // After a draw that failed, the device has gone on from token zero.
                 slot.push(sampled.as_ref().map_or(0, |sampled| sampled.token));
             }

@@ -10,7 +10,8 @@ use crate::{
 /// A batch whose tokens count up from zero. Each span is a position and a number of tokens; the
 /// sequences' blocks lie interleaved and backwards.
 fn batch(spans: impl ExactSizeIterator<Item = (usize, usize)>, blocks_each: usize) -> Batch {
-    let (mut batch, sequences) = (Batch::default(), spans.len());
+    let mut batch = Batch::default();
+    let sequences = spans.len();
     for (sequence, (position, len)) in spans.enumerate().filter(|(_, (_, len))| *len > 0) {
         let tokens: Vec<u32> = (batch.tokens.len() as u32..).take(len).collect();
         let table: Vec<u32> =
@@ -22,8 +23,8 @@ fn batch(spans: impl ExactSizeIterator<Item = (usize, usize)>, blocks_each: usiz
 
 /// Begins a step, and embeds its tokens: the only way to give narrow rows exact values.
 fn embedded<D: Device>(device: &mut D, values: &dyn Tensor, batch: &Batch) -> Result<D::Rows> {
-    let (table, mut rows) =
-        (device.matrix(&[values])?, device.narrow_rows(batch.tokens.len(), values.shape().1)?);
+    let table = device.matrix(&[values])?;
+    let mut rows = device.narrow_rows(batch.tokens.len(), values.shape().1)?;
     device.begin(batch);
     device.embed(&table, batch, &mut rows);
     Ok(rows)
@@ -67,7 +68,8 @@ pub(super) fn add_norm<D: Device>(
 ) -> Result<Vec<f32>> {
     let delta = narrow(device, &Values::noise(dtype, rows, width, 1.0))?;
     let mut residual = device.upload(&noise((rows + 1) * width, 2.0)[width..], width)?;
-    let (weight, mut out) = (device.upload(&noise(width, 2.0), width)?, device.narrow_rows(rows, width)?);
+    let weight = device.upload(&noise(width, 2.0), width)?;
+    let mut out = device.narrow_rows(rows, width)?;
     let mut results = Vec::new();
     for delta in [None, Some(&delta)] {
         device.add_norm(&mut residual, delta, &weight, 0.1, &mut out);
@@ -102,8 +104,8 @@ pub(super) fn bias_and_head_norms<D: Device>(
     width: usize,
 ) -> Result<Vec<f32>> {
     let mut x = narrow(device, &Values::noise(dtype, rows, 3 * width, 1.0))?;
-    let (bias, weights) =
-        (device.upload(&noise(3 * width, 0.5), 3 * width)?, device.upload(&noise(2 * width, 2.0), width)?);
+    let bias = device.upload(&noise(3 * width, 0.5), 3 * width)?;
+    let weights = device.upload(&noise(2 * width, 2.0), width)?;
     device.add_bias(&mut x, &bias);
     device.norm_heads(&mut x, &weights, 0.1);
     device.download(&x)
@@ -117,9 +119,10 @@ pub(super) fn gather_and_scatter<D: Device>(
     width: usize,
 ) -> Result<Vec<f32>> {
     let x = narrow(device, &Values::noise(dtype, rows, width, 1.0))?;
-    let (mut sums, mut gathered) =
-        (device.upload(&noise(rows * width, 2.0), width)?, device.narrow_rows(rows, width)?);
-    let (mut routed, mut results) = (D::RoutedTokens::default(), Vec::new());
+    let mut sums = device.upload(&noise(rows * width, 2.0), width)?;
+    let mut gathered = device.narrow_rows(rows, width)?;
+    let mut routed = D::RoutedTokens::default();
+    let mut results = Vec::new();
     let list = (0..rows as u32).chain((0..rows as u32).step_by(2));
     device.set_routed_tokens(
         list.zip(1u8..).map(|(row, place)| RoutedToken { row, weight: f32::from(place) / 8.0 }),
@@ -148,7 +151,8 @@ pub(super) fn matmul<D: Device>(
     parts: &[impl Tensor; 2],
     kind: Kind,
 ) -> Result<Vec<f32>> {
-    let (rows, outputs) = (x.shape().0, parts[0].shape().0 + parts[1].shape().0);
+    let rows = x.shape().0;
+    let outputs = parts[0].shape().0 + parts[1].shape().0;
     let parts = parts.each_ref().map(|part| part as &dyn Tensor);
     let weights = if kind == Kind::Fp8 && device.has_fp8() {
         device.fp8_matrix(&parts)
@@ -168,9 +172,11 @@ pub(super) fn repeated_steps<D: Device>(device: &mut D, dtype: Dtype) -> Result<
     const WIDTH: usize = 512;
     let table = device.matrix(&[&Values::noise(dtype, 20, WIDTH, 1.0)])?;
     let weights = device.matrix(&[&Values::noise(dtype, WIDTH, WIDTH, 0.044)])?;
-    let (weight, mut residual) = (device.upload(&noise(WIDTH, 1.0), WIDTH)?, device.rows(40, WIDTH)?);
-    let (mut normed, mut delta, mut results) =
-        (device.narrow_rows(40, WIDTH)?, device.narrow_rows(40, WIDTH)?, Vec::new());
+    let weight = device.upload(&noise(WIDTH, 1.0), WIDTH)?;
+    let mut residual = device.rows(40, WIDTH)?;
+    let mut normed = device.narrow_rows(40, WIDTH)?;
+    let mut delta = device.narrow_rows(40, WIDTH)?;
+    let mut results = Vec::new();
     for (step, rows) in [3, 4, 3, 38, 39, 40].into_iter().enumerate() {
         let mut batch = Batch::default();
         (0..rows).for_each(|row| batch.push(&[(step + row) as u32 % 20], 0, &[0], 1));

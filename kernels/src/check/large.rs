@@ -31,7 +31,8 @@ impl std::error::Error for LacksMemory {}
 
 /// The error is a [`LacksMemory`] unless `bytes` fit the device with some to spare.
 pub fn ensure_room(device: &impl Device, bytes: usize) -> Result<()> {
-    let (needed, free) = (bytes as u64 + SPARE_BYTES, device.free_memory()?);
+    let needed = bytes as u64 + SPARE_BYTES;
+    let free = device.free_memory()?;
     ensure!(needed <= free, LacksMemory { needed, free });
     Ok(())
 }
@@ -75,7 +76,8 @@ impl Overlapping {
 
     fn new(format: WeightFormat, rows: usize, columns: usize) -> Self {
         let dtype = if let WeightFormat::Plain(dtype) = format { dtype } else { Dtype::Bf16 };
-        let (mut rng, blocks) = (fastrand::Rng::with_seed(1), Self::STARTS + columns / dtype.block_values());
+        let mut rng = fastrand::Rng::with_seed(1);
+        let blocks = Self::STARTS + columns / dtype.block_values();
         let (mut run, mut fp8) = (vec![0; blocks * dtype.bytes()], None);
         if dtype.is_quantised() {
             rng.fill(&mut run);
@@ -191,7 +193,8 @@ struct Product<D: Device> {
 
 impl<D: Device> Product<D> {
     fn load(device: &mut D, x: &Values, weights: &Overlapping) -> Result<Self> {
-        let (rows, (outputs, inputs)) = (x.shape().0, weights.shape);
+        let rows = x.shape().0;
+        let (outputs, inputs) = weights.shape;
         let stays_fp8 = weights.fp8.is_some() && device.has_fp8();
         Ok(Self {
             table: device.matrix(&[x])?,
@@ -281,11 +284,15 @@ fn attend<D: Device>(device: &mut D, pool: &PoolUse) -> Result<Vec<f32>> {
     let table = device.matrix(&[&Values::noise(Dtype::Bf16, rows + pool.layers.len(), width, 2.0)])?;
     let frequencies = Vec::from_iter((0..HEAD_DIM / 2).map(|pair| 0.8f32.powi(pair as i32)));
     let frequencies = device.upload(&frequencies, HEAD_DIM / 2)?;
-    let (mut qkv, mut rotations) = (device.narrow_rows(rows, width)?, device.rows(rows, HEAD_DIM)?);
-    let (mut out, mut results) = (device.narrow_rows(rows, QUERY_HEADS * HEAD_DIM)?, Vec::new());
+    let mut qkv = device.narrow_rows(rows, width)?;
+    let mut rotations = device.rows(rows, HEAD_DIM)?;
+    let mut out = device.narrow_rows(rows, QUERY_HEADS * HEAD_DIM)?;
+    let mut results = Vec::new();
     for is_new in [false, true] {
         for (index, layer) in pool.layers.iter().enumerate() {
-            let (mut batch, mut blocks, mut first_token) = (Batch::default(), &pool.blocks[..], index);
+            let mut batch = Batch::default();
+            let mut blocks = &pool.blocks[..];
+            let mut first_token = index;
             for (stored, new) in SPANS {
                 let positions = if is_new { stored..stored + new } else { 0..stored };
                 let tokens =

@@ -65,11 +65,13 @@ fn worst(got: &[f32], expected: &[f32], width: usize, error: impl Fn(&[f32], &[f
 
 /// One finding for each operation. An error means that the device could not run one.
 pub fn operations<D: Device>(device: &mut D, scope: &Scope) -> Result<Vec<Finding>> {
-    let (oracle, mut findings) = (&mut Cpu::new(Isa::Scalar, NonZeroUsize::MIN)?, Vec::<Finding>::new());
+    let oracle = &mut Cpu::new(Isa::Scalar, NonZeroUsize::MIN)?;
+    let mut findings = Vec::<Finding>::new();
     // Runs a case on both devices. With a width, the error is relative to each row.
     macro_rules! compare {
         ($operation:expr, $bound:expr, $width:expr, $case:expr, $run:ident($($argument:expr),*)) => {{
-            let (operation, case) = ($operation, $case);
+            let operation = $operation;
+            let case = $case;
             let got = cases::$run(device, $($argument),*).with_context(|| format!("{operation} ({case})"))?;
             let expected = cases::$run(oracle, $($argument),*)?;
             let error = match $width {
@@ -135,8 +137,9 @@ pub fn operations<D: Device>(device: &mut D, scope: &Scope) -> Result<Vec<Findin
         );
         if device.has_fp8() {
             // Rows that float8 holds exactly give the same result whether or not they are rounded to it.
-            let (x, case, width) =
-                (Values::fp8(rows, inputs), || case(inputs, outputs + 16), Some(outputs + 16));
+            let x = Values::fp8(rows, inputs);
+            let case = || case(inputs, outputs + 16);
+            let width = Some(outputs + 16);
             let parts = [outputs, 16].map(|outputs| Values::fp8(outputs, inputs));
             compare!("matmul, stored FP8", 2.0 * rounding, width, case(), matmul(&x, &parts, Kind::Fp8));
             let parts = [outputs, 16].map(|outputs| Values::noise(dtype, outputs, inputs, 1.0));
@@ -156,8 +159,8 @@ pub fn operations<D: Device>(device: &mut D, scope: &Scope) -> Result<Vec<Findin
     {
         let case = || format!("{:?} and {:?}, {rows} rows of {inputs}", formats[0], formats[1]);
         let parts = [Blocks::noise(formats[0], 19, inputs), Blocks::noise(formats[1], 21, inputs)];
-        let (x, kind) =
-            (Values::bytes(dtype, rows, inputs), if rows == 7 { Kind::Wide } else { Kind::Narrow });
+        let x = Values::bytes(dtype, rows, inputs);
+        let kind = if rows == 7 { Kind::Wide } else { Kind::Narrow };
         compare!("matmul, block formats", rounding, Some(40), case(), matmul(&x, &parts, kind));
         compare!("embed, block formats", rounding, Some(inputs), case(), embed(&parts[0]));
     }

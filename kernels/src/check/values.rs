@@ -25,6 +25,7 @@ pub fn tame_blocks(dtype: Dtype, bytes: &mut [u8]) {
     }
 }
 
+/// A matrix of floats, or of float8 with its scales.
 pub(super) struct Values {
     dtype: Dtype,
     columns: usize,

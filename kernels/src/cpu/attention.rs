@@ -29,6 +29,7 @@ struct Tile {
     slot: usize,
 }
 
+/// The division of a call into tiles, and their partial results. It is kept so that a step allocates nothing.
 #[derive(Default)]
 pub(super) struct Workspace {
     tiles: Vec<Tile>,
@@ -37,6 +38,7 @@ pub(super) struct Workspace {
     partials: Vec<f32>,
 }
 
+/// The operands of one attention call, which all threads share.
 struct Attention<'a> {
     qkv: &'a Rows,
     batch: &'a Batch,
@@ -61,14 +63,17 @@ pub(super) fn attention(
     out: &mut Rows,
 ) {
     let Cpu { isa, pool, buffers, workspace: Workspace { tiles, pieces, partials }, .. } = cpu;
-    let (isa, shape) = (*isa, kv.layout.shape);
+    let isa = *isa;
+    let shape = kv.layout.shape;
     assert_eq!(qkv.width, out.width + 2 * shape.kv_heads * shape.head_dim);
-    let ((window, scale), group) =
-        (attention_params.resolve(shape.head_dim), out.width / shape.head_dim / shape.kv_heads);
-    let (partial, out) = (segment::partial_len(kv.layout), Disjoint::new(out.resize(batch.tokens.len())));
+    let (window, scale) = attention_params.resolve(shape.head_dim);
+    let group = out.width / shape.head_dim / shape.kv_heads;
+    let partial = segment::partial_len(kv.layout);
+    let out = Disjoint::new(out.resize(batch.tokens.len()));
     let attention = &Attention { qkv, batch, kv, layer, window, scale, group, partial, out };
 
-    let (enough, mut slots) = (TILES_PER_THREAD * pool.threads(), 0);
+    let enough = TILES_PER_THREAD * pool.threads();
+    let mut slots = 0;
     let even = (batch.tokens.len() * group * shape.kv_heads).div_ceil(enough);
     let height = even.next_multiple_of(MAX_TILE_ROWS).clamp(MAX_TILE_ROWS, TILE_QUERIES);
     tiles.clear();
@@ -138,19 +143,23 @@ impl Attention<'_> {
 
     /// Leaves the tile's partial results in `slots`, or without those finishes it.
     fn attend(&self, isa: super::Supported, tile: &Tile, buffer: &mut Vec<f32>, slots: Option<&mut [f32]>) {
-        let (dim, count, height) = (self.kv.layout.shape.head_dim, tile.queries.len(), tile_rows_of(isa));
+        let dim = self.kv.layout.shape.head_dim;
+        let count = tile.queries.len();
+        let height = tile_rows_of(isa);
         let query_len = segment::query_len(dim);
         let buffer =
             scratch(buffer, height * (WORKING_LEN + self.partial) + count * (self.partial + query_len));
         let (scores, buffer) = buffer.split_at_mut(height * WORKING_LEN);
         let (next, buffer) = buffer.split_at_mut(height * self.partial);
         let (own, queries) = buffer.split_at_mut(count * self.partial);
-        let (finishes, merged) = (slots.is_none(), slots.unwrap_or(own));
+        let finishes = slots.is_none();
+        let merged = slots.unwrap_or(own);
 
         // In bands that fit the registers.
         let mut seen = [const { 0..0 }; TILE_QUERIES];
         for (index, query) in tile.queries.clone().enumerate() {
-            let ((row, column), first) = (self.place(tile, query), index / height * height);
+            let (row, column) = self.place(tile, query);
+            let first = index / height * height;
             let band = &mut queries[first * query_len..][..height.min(count - first) * query_len];
             segment::round_query(isa, &self.qkv.row(row)[column..][..dim], self.scale, index - first, band);
             seen[index] = self.seen(tile.span, query);
@@ -178,7 +187,8 @@ impl Attention<'_> {
     fn finish(&self, tile: &Tile, merged: &[f32]) {
         let crate::KvShape { kv_heads, head_dim, .. } = self.kv.layout.shape;
         for (query, partial) in tile.queries.clone().zip(merged.chunks_exact(self.partial)) {
-            let ((row, column), scale) = (self.place(tile, query), partial[segment::TOTAL].recip());
+            let (row, column) = self.place(tile, query);
+            let scale = partial[segment::TOTAL].recip();
             // SAFETY: each head of each row is in one tile.
             let out = unsafe { self.out.slice(row * self.group * kv_heads * head_dim + column, head_dim) };
             out.iter_mut().zip(&partial[LANES..]).for_each(|(out, sum)| *out = sum * scale);

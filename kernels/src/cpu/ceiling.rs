@@ -10,7 +10,8 @@ use super::simd::{LANES, prefetch, tile_rows, vectorised, with_integers};
 impl Cpu {
     /// Reads the matrix once, on all threads. Some cores are fastest on one stream, and some on several.
     pub fn only_read(&mut self, matrix: &Matrix, streams: usize) {
-        let (isa, values) = (self.isa, bytemuck::cast_slice(matrix.parts[0].packed().unwrap_or_default()));
+        let isa = self.isa;
+        let values = bytemuck::cast_slice(matrix.parts[0].packed().unwrap_or_default());
         let share = values.len() / self.pool.threads();
         self.pool.run(self.pool.threads(), |range, _| {
             read(isa, &values[range.start * share..range.end * share], streams)
@@ -19,13 +20,15 @@ impl Cpu {
 
     /// Does `operations` multiplications and additions in registers, on all threads, as for bfloat16 weights.
     pub fn only_multiply(&mut self, operations: usize) {
-        let (isa, share) = (self.isa, operations / self.pool.threads());
+        let isa = self.isa;
+        let share = operations / self.pool.threads();
         self.pool.run(self.pool.threads(), |range, _| multiply(isa, share * range.len()));
     }
 
     /// The same on integers of 8 or 16 `bits`.
     pub fn only_multiply_integers(&mut self, bits: usize, operations: usize) {
-        let (isa, share) = (self.isa, operations / self.pool.threads());
+        let isa = self.isa;
+        let share = operations / self.pool.threads();
         self.pool.run(self.pool.threads(), |range, _| multiply_integers(isa, bits, share * range.len()));
     }
 }

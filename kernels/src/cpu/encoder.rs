@@ -13,7 +13,8 @@ impl Cpu {
     /// Replaces each row of `x` by the layer norm of `x + delta + bias`. The three rows of `terms` are that
     /// bias, the norm's weight, and its shift.
     pub fn add_layer_norm(&mut self, x: &mut Rows, delta: &Rows, terms: &Rows, epsilon: f32) {
-        let (isa, width) = (self.isa, x.width);
+        let isa = self.isa;
+        let width = x.width;
         assert_eq!([delta.width, terms.width, delta.len, terms.len], [width, width, x.len, 3]);
         let terms = [0, 1, 2].map(|row| terms.row(row));
         self.pool.each_chunk(x.values_mut(), width, |row, x, _| {
@@ -38,16 +39,20 @@ impl Cpu {
         heads: usize,
         out: &mut Rows,
     ) {
-        let (isa, width, buffers) = (self.isa, out.width, &self.buffers);
+        let isa = self.isa;
+        let width = out.width;
+        let buffers = &self.buffers;
         assert!([qkv.width, bias.width] == [3 * width; 2] && width.is_multiple_of(heads));
         let end =
             texts.iter().try_fold(0, |end, text| (text.start == end && !text.is_empty()).then_some(text.end));
         assert_eq!(end, Some(qkv.len));
-        let (out, dim) = (Disjoint::new(out.resize(qkv.len)), width / heads);
+        let out = Disjoint::new(out.resize(qkv.len));
+        let dim = width / heads;
         self.pool.run(texts.len() * heads, |items, thread| {
             let mut buffer = lock(&buffers[thread]);
             for item in items {
-                let (rows, column) = (texts[item / heads].clone(), item % heads * dim);
+                let rows = texts[item / heads].clone();
+                let column = item % heads * dim;
                 attend(isa, &Head { qkv, bias: bias.row(0), rows, column, dim, out: &out }, &mut buffer);
             }
         });
@@ -56,11 +61,13 @@ impl Cpu {
 
 vectorised! {
     fn layer_norm<S>(x: &mut [f32], delta: &[f32], terms: [&[f32]; 3], epsilon: f32) {
-        let ([bias, weight, shift], len) = (terms, x.len() as f32);
+        let [bias, weight, shift] = terms;
+        let len = x.len() as f32;
         for ((x, delta), bias) in x.iter_mut().zip(delta).zip(bias) {
             *x += delta + bias;
         }
-        let (mut sum, mut squares) = (S::splat(0.0), S::splat(0.0));
+        let mut sum = S::splat(0.0);
+        let mut squares = S::splat(0.0);
         for part in x.chunks(LANES) {
             sum = sum.add(S::read(part, 0.0));
         }
@@ -79,11 +86,13 @@ vectorised! {
 vectorised! {
     /// The normal distribution's tail is formula 26.2.17 of Abramowitz and Stegun, which is within 1e-7.
     fn gelu<S>(values: &mut [f32], bias: &[f32]) {
-        let (zero, one) = (S::splat(0.0), S::splat(1.0));
+        let zero = S::splat(0.0);
+        let one = S::splat(1.0);
         for (part, bias) in values.chunks_mut(LANES).zip(bias.chunks(LANES)) {
             let x = S::read(part, 0.0).add(S::read(bias, 0.0));
             let size = zero.sub(x).max(x);
-            let (t, mut series) = (one.div(one.fma(size, S::splat(0.231_641_9))), S::splat(1.330_274_5));
+            let t = one.div(one.fma(size, S::splat(0.231_641_9)));
+            let mut series = S::splat(1.330_274_5);
             for coefficient in [-1.821_255_9, 1.781_477_9, -0.356_563_78, 0.319_381_53] {
                 series = S::splat(coefficient).fma(series, t);
             }
@@ -126,8 +135,11 @@ vectorised! {
 /// Each lane is one query, so the softmax needs no sum across lanes and no mask.
 #[inline(always)]
 fn attend_by<S: Simd, const T: usize>(head: &Head, buffer: &mut Vec<f32>) {
-    let (len, dim, width) = (head.rows.len(), head.dim, head.qkv.width / 3);
-    let (long, wide) = (len.next_multiple_of(T), dim.next_multiple_of(T));
+    let len = head.rows.len();
+    let dim = head.dim;
+    let width = head.qkv.width / 3;
+    let long = len.next_multiple_of(T);
+    let wide = dim.next_multiple_of(T);
     let space = scratch(buffer, (dim + long + wide) * LANES + long * dim + wide * len);
     // What was left in the padding could be a subnormal number, which is slow.
     space.fill(0.0);
@@ -151,8 +163,9 @@ fn attend_by<S: Simd, const T: usize>(head: &Head, buffer: &mut Vec<f32>) {
             }
         }
         combine::<S, T>(queries, keys, scores);
-        let (weights, mut largest, mut total) =
-            (&mut scores[..len * LANES], S::splat(f32::MIN), S::splat(0.0));
+        let weights = &mut scores[..len * LANES];
+        let mut largest = S::splat(f32::MIN);
+        let mut total = S::splat(0.0);
         for score in weights.chunks_exact(LANES) {
             largest = S::read(score, 0.0).max(largest);
         }

@@ -26,11 +26,13 @@ const SCALES_BYTES: usize = BLOCK_TOKENS * size_of::<f32>();
 /// Values take 14 bits, which leaves 18 for the weights that they are summed by.
 pub(super) const LARGEST_VALUE: f32 = 8191.0;
 
+/// The keys and values of all layers, in blocks. Its memory is touched only as blocks are used.
 pub struct KvPool {
     pub(super) layout: Layout,
     data: MmapMut,
 }
 
+/// Computes where in the pool a head's keys and values are.
 #[derive(Clone, Copy)]
 pub(super) struct Layout {
     pub(super) shape: KvShape,
@@ -62,7 +64,8 @@ impl Layout {
     }
 
     fn locate(self, layer: usize, head: usize) -> Place {
-        let (start, sizes) = ((layer * self.shape.kv_heads + head) * self.head_bytes(), self.sizes());
+        let start = (layer * self.shape.kv_heads + head) * self.head_bytes();
+        let sizes = self.sizes();
         Place { starts: [start, start + SHELF_BLOCKS * sizes[0]], sizes, shelf_bytes: self.shelf_bytes() }
     }
 }
@@ -77,7 +80,8 @@ struct Place {
 impl Place {
     #[inline(always)]
     fn start(&self, part: usize, block: u32) -> usize {
-        let (shelf, index) = (block as usize / SHELF_BLOCKS, block as usize % SHELF_BLOCKS);
+        let shelf = block as usize / SHELF_BLOCKS;
+        let index = block as usize % SHELF_BLOCKS;
         shelf * self.shelf_bytes + self.starts[part] + index * self.sizes[part]
     }
 }
@@ -134,10 +138,12 @@ pub(super) fn rope_and_store(
     kv: &mut KvPool,
     layer: usize,
 ) {
-    let (layout, width) = (kv.layout, qkv.width);
+    let layout = kv.layout;
+    let width = qkv.width;
     let KvShape { kv_heads, head_dim, layers, eight_bit } = layout.shape;
     assert!(layer < layers && rotations.width == head_dim);
-    let (rows, bytes) = (Disjoint::new(qkv.values_mut()), Disjoint::new(&mut kv.data));
+    let rows = Disjoint::new(qkv.values_mut());
+    let bytes = Disjoint::new(&mut kv.data);
     // One item is the rows of one block, so that no two threads write the same block.
     let starts_block = |row: usize| {
         let (position, _) = batch.locate(row);
@@ -155,7 +161,8 @@ pub(super) fn rope_and_store(
                 rotate(isa, rotated, rotation);
                 let keys = &rotated[rotated.len() - values.len()..];
                 for (head, (key, value)) in keys.chunks(head_dim).zip(values.chunks(head_dim)).enumerate() {
-                    let (block, place) = (block_table[position / BLOCK_TOKENS], layout.locate(layer, head));
+                    let block = block_table[position / BLOCK_TOKENS];
+                    let place = layout.locate(layer, head);
                     assert!((block as usize) < layout.blocks);
                     // SAFETY: as above.
                     let [keys, values] = [0, 1]
@@ -174,8 +181,10 @@ vectorised! {
         for head in heads.chunks_exact_mut(rotation.len()) {
             let (first, second) = head.split_at_mut(cos.len());
             for at in (0..cos.len()).step_by(LANES) {
-                let (a, b) = (S::read(&first[at..], 0.0), S::read(&second[at..], 0.0));
-                let (cos, sin) = (S::read(&cos[at..], 0.0), S::read(&sin[at..], 0.0));
+                let a = S::read(&first[at..], 0.0);
+                let b = S::read(&second[at..], 0.0);
+                let cos = S::read(&cos[at..], 0.0);
+                let sin = S::read(&sin[at..], 0.0);
                 a.mul(cos).sub(b.mul(sin)).write(&mut first[at..]);
                 b.mul(cos).add(a.mul(sin)).write(&mut second[at..]);
             }
@@ -191,7 +200,8 @@ with_integers! {
         let (codes, scales) = block.split_at_mut(block.len() - SCALES_BYTES);
         bytemuck::cast_slice_mut(scales)[slot] = scale;
         for (index, part) in head.chunks(LANES).enumerate() {
-            let (shorts, at) = (read::<S>(part, is_value).mul(S::splat(scale.recip())).round_to_shorts(), index * LANES * LANES);
+            let shorts = read::<S>(part, is_value).mul(S::splat(scale.recip())).round_to_shorts();
+            let at = index * LANES * LANES;
             if eight_bit {
                 place(shorts.map(|short| short as i8), is_value, slot, &mut bytemuck::cast_slice_mut(codes)[at..]);
             } else {
@@ -207,12 +217,15 @@ with_integers! {
 pub(super) fn scale_for<S: Simd>(head: &[f32], is_value: bool, largest: f32) -> f32 {
     /// A little under the root of 2^31, which leaves room for rounding.
     const LONGEST: f32 = 46_000.0;
-    let (mut highest, mut squares) = (S::splat(1e-24), S::splat(0.0));
+    let mut highest = S::splat(1e-24);
+    let mut squares = S::splat(0.0);
     for part in head.chunks(LANES) {
         let x = read::<S>(part, is_value);
-        (highest, squares) = (x.mul(x).max(highest), squares.fma(x, x));
+        highest = x.mul(x).max(highest);
+        squares = squares.fma(x, x);
     }
-    let (by_size, by_length) = (highest.largest().sqrt() / largest, squares.total().sqrt() / LONGEST);
+    let by_size = highest.largest().sqrt() / largest;
+    let by_length = squares.total().sqrt() / LONGEST;
     if by_size > by_length { by_size } else { by_length }
 }
 

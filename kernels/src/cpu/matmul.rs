@@ -34,6 +34,7 @@ impl Tiles {
     }
 }
 
+/// The operands of one thread's part of a matrix product.
 #[derive(Clone, Copy)]
 struct Product<'a> {
     /// Tile after tile; within one, for each pair of inputs, every row's pair.
@@ -73,7 +74,10 @@ impl Target<'_> {
 pub(super) fn matmul(cpu: &mut Cpu, isa: Supported, x: &Rows, matrix: &Matrix, out: &mut Rows) {
     assert_eq!((x.width, out.width), (matrix.shape.inputs, matrix.shape.outputs));
     let out = &Target { values: Disjoint::new(out.resize(x.len)), width: matrix.shape.outputs };
-    for part in matrix.parts.iter().filter(|_| x.len > 0) {
+    if x.len == 0 {
+        return;
+    }
+    for part in &matrix.parts {
         if part.shape.dtype.is_quantised() {
             super::quantised::multiply(cpu, x, part, out);
         } else {
@@ -83,7 +87,8 @@ pub(super) fn matmul(cpu: &mut Cpu, isa: Supported, x: &Rows, matrix: &Matrix, o
 }
 
 fn multiply_floats(cpu: &mut Cpu, isa: Supported, x: &Rows, matrix: &Part, out: &Target) {
-    let (shape, Cpu { pool, packed, packer, buffers, .. }) = (matrix.shape, cpu);
+    let shape = matrix.shape;
+    let Cpu { pool, packed, packer, buffers, .. } = cpu;
     let tiles = Tiles { rows: x.len, count: x.len.div_ceil(tile_rows_of(isa)) };
     let rounded = isa.get() == Isa::Avx512Bf16 && shape.dtype == Dtype::Bf16;
     let row_len = x.width.div_ceil(2) * if rounded { 1 } else { 2 };
@@ -107,7 +112,8 @@ fn multiply_floats(cpu: &mut Cpu, isa: Supported, x: &Rows, matrix: &Part, out: 
         if let Some(weights) = matrix.packed() {
             return multiply(isa, &Product { weights, ..product }, strips);
         }
-        let (mut buffer, mut rows) = (super::lock(&buffers[thread]), Vec::new());
+        let mut buffer = super::lock(&buffers[thread]);
+        let mut rows = Vec::new();
         let weights = bytemuck::cast_slice_mut(super::scratch(&mut buffer, panels * shape.panel_words()));
         for strip in strips {
             packer.note(matrix.pack(strip * panels, &mut rows, weights));
@@ -122,7 +128,8 @@ fn pack<const N: usize>(
     tile: &mut [f32],
     encode: impl Fn([f32; 2]) -> [f32; N],
 ) {
-    let (height, slots) = (rows.len(), tile.as_chunks_mut::<N>().0);
+    let height = rows.len();
+    let slots = tile.as_chunks_mut::<N>().0;
     for (i, row) in rows.enumerate() {
         let (pairs, odd) = x.row(row).as_chunks::<2>();
         for (column, pair) in slots.chunks_exact_mut(height).zip(pairs) {
@@ -231,7 +238,8 @@ fn kernel<S: Simd, F: Format, const R: usize, const P: usize>(
 ) {
     let pairs = product.shape.inputs.div_ceil(2);
     let dot = S::DOT_BF16 && F::IS_BF16;
-    let (x_step, stride) = (if dot { 1 } else { 2 }, pairs * F::WORDS);
+    let x_step = if dot { 1 } else { 2 };
+    let stride = pairs * F::WORDS;
     let mut x = product.x[row * pairs * x_step..][..R * pairs * x_step].as_ptr();
     let mut w = product.weights[(panel - product.first_panel) * stride..][..P * stride].as_ptr();
 
@@ -258,7 +266,8 @@ fn kernel<S: Simd, F: Format, const R: usize, const P: usize>(
                     }
                 }
             }
-            (x, w) = (x.add(R * x_step), w.add(F::WORDS));
+            x = x.add(R * x_step);
+            w = w.add(F::WORDS);
         }
     }
 

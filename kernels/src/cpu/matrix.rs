@@ -25,6 +25,7 @@ use crate::{Dtype, Tensor};
 /// Matrices are padded with zeros to a multiple of this many panels, the widest that a kernel takes.
 pub(super) const PANEL_GROUP: usize = 4;
 
+/// Repacked weights, stacked from parts that may differ in their format.
 pub struct Matrix {
     pub(super) shape: Size,
     pub(super) parts: Vec<Part>,
@@ -44,6 +45,7 @@ pub(super) struct Part {
     source: Arc<[Box<dyn Tensor + Send>]>,
 }
 
+/// The format and the size of one part, and where its outputs start in the whole matrix.
 #[derive(Clone, Copy)]
 pub(super) struct Shape {
     pub(super) dtype: Dtype,
@@ -54,7 +56,8 @@ pub(super) struct Shape {
 
 impl Matrix {
     pub(super) fn new(tensors: &[&dyn Tensor], arena: &mut Arena, packer: &mut Packer) -> Result<Self> {
-        let ((outputs, inputs), mut first_output) = (crate::tensor::stacked_shape(tensors)?, 0);
+        let (outputs, inputs) = crate::tensor::stacked_shape(tensors)?;
+        let mut first_output = 0;
         let parts = tensors.chunk_by(|a, b| a.dtype() == b.dtype()).map(|alike| {
             let outputs = alike.iter().map(|tensor| tensor.shape().0).sum();
             let shape = Shape { dtype: alike[0].dtype(), first_output, outputs, inputs };
@@ -81,7 +84,8 @@ impl Part {
             return Ok(Self { shape, packed: Arc::new(region.into()), source: Arc::new([]) });
         };
         let part = Self { shape, packed: Arc::default(), source: source.clone() };
-        let (packed, promise) = (part.packed.clone(), Reservation::new(size_of_val(region.words())));
+        let packed = part.packed.clone();
+        let promise = Reservation::new(size_of_val(region.words()));
         packer.later(move || {
             shape.pack(&source, 0, &mut Vec::new(), region.words_mut())?;
             packed.get_or_init(|| region);
@@ -185,7 +189,8 @@ fn read_stacked(
         if bytes > 0 {
             part.read(first, filled)?;
         }
-        (first, out) = (first.saturating_sub(rows), rest);
+        first = first.saturating_sub(rows);
+        out = rest;
     }
     out.fill(0);
     Ok(())

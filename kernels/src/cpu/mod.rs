@@ -34,6 +34,7 @@ use self::packer::Packer;
 use self::pool::{Disjoint, Pool};
 use crate::{AttentionParams, Batch, Device, KvShape, RoutedToken, SampleRequest, SampledToken, Tensor};
 
+/// The CPU as a device: its instruction set, its threads, and their working memory.
 pub struct Cpu {
     isa: Supported,
     pool: Pool,
@@ -59,6 +60,7 @@ impl Cpu {
     }
 }
 
+/// Activations in float32, one row for each token.
 pub struct Rows {
     data: MmapMut,
     len: usize,
@@ -145,7 +147,8 @@ impl Device for Cpu {
         epsilon: f32,
         out: &mut Rows,
     ) {
-        let (isa, width) = (self.isa, residual.width);
+        let isa = self.isa;
+        let width = residual.width;
         assert_eq!([out.width, weight.width, delta.map_or(width, |delta| delta.width)], [width; 3]);
         let out = Disjoint::new(out.resize(residual.len));
         self.pool.each_chunk(residual.values_mut(), width, |row, residual, _| {
@@ -194,14 +197,16 @@ impl Device for Cpu {
     }
 
     fn gated_silu(&mut self, x: &Rows, out: &mut Rows) {
-        let (isa, width) = (self.isa, out.width);
+        let isa = self.isa;
+        let width = out.width;
         assert_eq!(x.width, 2 * width);
         self.pool
             .each_chunk(out.resize(x.len), width, |row, out, _| rowwise::gated_silu(isa, x.row(row), out));
     }
 
     fn gated_gelu(&mut self, x: &Rows, out: &mut Rows) {
-        let (isa, width) = (self.isa, out.width);
+        let isa = self.isa;
+        let width = out.width;
         assert_eq!(x.width, 2 * width);
         self.pool
             .each_chunk(out.resize(x.len), width, |row, out, _| rowwise::gated_gelu(isa, x.row(row), out));
@@ -213,7 +218,8 @@ impl Device for Cpu {
     }
 
     fn norm_heads(&mut self, x: &mut Rows, weights: &Rows, epsilon: f32) {
-        let (isa, width) = (self.isa, x.width);
+        let isa = self.isa;
+        let width = x.width;
         assert!(weights.values().len() <= width);
         self.pool.each_chunk(x.values_mut(), width, |_, x, _| {
             rowwise::norm_heads(isa, x, weights.values(), weights.width, epsilon);
@@ -234,7 +240,8 @@ impl Device for Cpu {
     }
 
     fn scatter_add(&mut self, x: &Rows, routed: &Vec<RoutedToken>, part: Range<usize>, out: &mut Rows) {
-        let (routed, width) = (&routed[part], out.width);
+        let routed = &routed[part];
+        let width = out.width;
         assert!((x.len, x.width) == (routed.len(), width) && routed.is_sorted_by(|a, b| a.row < b.row));
         let out = Disjoint::new(out.values_mut());
         self.pool.run(routed.len(), |rows, _| {
@@ -252,7 +259,8 @@ impl Device for Cpu {
     }
 
     fn keep_logits_rows(&mut self, x: &mut Rows, batch: &Batch) {
-        let (width, values) = (x.width, x.values_mut());
+        let width = x.width;
+        let values = x.values_mut();
         for (to, from) in batch.logits_indices.iter().map(|row| *row as usize).enumerate() {
             values.copy_within(from * width..(from + 1) * width, to * width);
         }
@@ -266,7 +274,9 @@ impl Device for Cpu {
         out: &mut [Option<SampledToken>],
     ) -> Result<()> {
         assert_eq!([sample_requests.len(), out.len()], [logits.len; 2]);
-        let (isa, width, buffers) = (self.isa, logits.width, &self.buffers);
+        let isa = self.isa;
+        let width = logits.width;
+        let buffers = &self.buffers;
         let logits = Disjoint::new(logits.values_mut());
         self.pool.each_chunk(out, 1, |row, out, thread| {
             // SAFETY: each row is handed out once.

@@ -12,6 +12,7 @@ use super::lock;
 
 type Task = Box<dyn FnOnce() -> io::Result<()> + Send>;
 
+/// The background threads that repack weights, and the first error that any of them met.
 pub(super) struct Packer {
     max_threads: usize,
     queue: Arc<Mutex<Queue>>,
@@ -34,7 +35,8 @@ impl Packer {
         let mut queue = lock(&self.queue);
         queue.tasks.push_back(Box::new(task));
         if queue.threads < self.max_threads {
-            let (shared, failure) = (self.queue.clone(), self.failure.clone());
+            let shared = self.queue.clone();
+            let failure = self.failure.clone();
             let next = move || {
                 let mut queue = lock(&shared);
                 let task = queue.tasks.pop_front();

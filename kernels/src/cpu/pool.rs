@@ -15,11 +15,13 @@ use std::time::{Duration, Instant};
 /// How long an idle worker stays awake. It spans the gap between two steps.
 const SPIN: Duration = Duration::from_millis(1);
 
+/// One kernel call: a number of items, and the function that computes a range of them.
 struct Job<'a> {
     items: usize,
     work: &'a (dyn Fn(Range<usize>, usize) + Sync),
 }
 
+/// The state through which the caller and the workers share out a job.
 #[derive(Default)]
 struct Shared {
     threads: usize,
@@ -31,6 +33,7 @@ struct Shared {
     closed: AtomicBool,
 }
 
+/// The threads that run kernels. They spin briefly between calls, and then sleep.
 pub(super) struct Pool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
@@ -56,8 +59,8 @@ impl Lane {
 impl Pool {
     /// The calling thread counts as one of `threads`.
     pub(super) fn new(threads: usize) -> std::io::Result<Self> {
-        let (shared, lanes) =
-            (Shared { threads, ..Shared::default() }, (0..threads).map(|_| Lane::default()));
+        let shared = Shared { threads, ..Shared::default() };
+        let lanes = (0..threads).map(|_| Lane::default());
         let mut pool = Self { shared: Arc::new(shared), workers: vec![], lanes: lanes.collect() };
         for index in 1..threads {
             let shared = pool.shared.clone();
@@ -83,10 +86,8 @@ impl Pool {
         items: usize,
         work: impl Fn(&mut dyn Iterator<Item = usize>, usize) + Sync,
     ) {
-        let (total, lanes) = (
-            u64::from(u32::try_from(items).expect("items are few")),
-            &self.lanes[..items.min(self.threads())],
-        );
+        let total = u64::from(u32::try_from(items).expect("items are few"));
+        let lanes = &self.lanes[..items.min(self.threads())];
         let start = |lane: usize| total * lane as u64 / lanes.len() as u64;
         for (index, lane) in lanes.iter().enumerate() {
             lane.0.store(start(index + 1) << 32 | start(index), Relaxed);
@@ -106,7 +107,8 @@ impl Pool {
         if items <= 1 || self.workers.is_empty() {
             return work(0..items, 0);
         }
-        let (shared, job) = (&*self.shared, Job { items, work: &work });
+        let shared = &*self.shared;
+        let job = Job { items, work: &work };
         shared.job.store((&raw const job).cast_mut().cast(), Relaxed);
         shared.unfinished.store(items, Relaxed);
         shared.unclaimed.store(items, SeqCst);
@@ -129,7 +131,8 @@ impl Pool {
         size: usize,
         work: impl Fn(usize, &mut [T], usize) + Sync,
     ) {
-        let (chunks, data) = (data.len() / size, Disjoint::new(data));
+        let chunks = data.len() / size;
+        let data = Disjoint::new(data);
         self.run(chunks, |range, thread| {
             // SAFETY: each index is handed out once.
             range.for_each(|i| work(i, unsafe { data.slice(i * size, size) }, thread));
@@ -167,7 +170,8 @@ impl Shared {
     fn serve(&self, thread: usize) {
         while !self.closed.load(SeqCst) {
             while self.help(thread) {}
-            let (idle_since, mut spins) = (Instant::now(), 0);
+            let idle_since = Instant::now();
+            let mut spins = 0;
             while self.unclaimed.load(Relaxed) == 0 && !self.closed.load(Relaxed) {
                 if relax(&mut spins) && idle_since.elapsed() > SPIN {
                     self.sleepers.fetch_add(1, SeqCst);

@@ -34,7 +34,8 @@ fn choose<S: Simd>(logits: &mut [f32], draw: &SampleRequest) -> Option<u32> {
     if let Some(allowed) = draw.allowed {
         mask(logits, allowed);
     }
-    let (largest, sampler) = (largest::<S>(logits)?, draw.sampler);
+    let largest = largest::<S>(logits)?;
+    let sampler = draw.sampler;
     if sampler.temperature < COLD || sampler.top_k == 1 {
         return logits.iter().position(|logit| *logit == largest).map(|token| token as u32);
     }
@@ -115,7 +116,8 @@ fn mask(logits: &mut [f32], allowed: &[u32]) {
 /// The largest logit, if it is finite and none is NaN.
 #[inline(always)]
 fn largest<S: Simd>(logits: &[f32]) -> Option<f32> {
-    let (mut largest, mut poison) = (S::splat(f32::NEG_INFINITY), S::splat(0.0));
+    let mut largest = S::splat(f32::NEG_INFINITY);
+    let mut poison = S::splat(0.0);
     for part in logits.chunks(LANES) {
         let x = S::read(part, f32::NEG_INFINITY);
         largest = x.max(largest);
@@ -151,7 +153,8 @@ fn tally<S: Simd, const COUNT: bool>(weights: &[f32], floor: f32) -> f32 {
 /// ordered like their bits, so bisecting those needs no sort.
 #[inline(always)]
 fn highest_floor<S: Simd, const COUNT: bool>(weights: &[f32], lowest: f32, target: f32) -> f32 {
-    let (mut low, mut high) = (lowest.to_bits(), 1f32.to_bits());
+    let mut low = lowest.to_bits();
+    let mut high = 1f32.to_bits();
     while low < high {
         let middle = low + (high - low).div_ceil(2);
         if tally::<S, COUNT>(weights, f32::from_bits(middle)) >= target {
@@ -172,10 +175,12 @@ fn keep_typical<S: Simd>(weights: &mut [f32], floor: f32, share: f32) -> f32 {
     let logs: f64 = kept.map(|weight| f64::from(weight * weight.ln())).sum();
     let centre = (logs as f32 / total).exp();
     let band = |ratio: u32| ((centre / f32::from_bits(ratio)).max(floor), centre * f32::from_bits(ratio));
-    let (mut low, mut high) = (1f32.to_bits(), f32::MAX.to_bits());
+    let mut low = 1f32.to_bits();
+    let mut high = f32::MAX.to_bits();
     while low < high {
         let middle = low + (high - low) / 2;
-        let ((least, most), mut mass) = (band(middle), S::splat(0.0));
+        let (least, most) = band(middle);
+        let mut mass = S::splat(0.0);
         for part in weights.chunks(LANES) {
             let x = S::read(part, 0.0);
             mass = mass.add(x.at_least(S::splat(least), S::splat(most).at_least(x, x)));

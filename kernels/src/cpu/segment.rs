@@ -33,6 +33,7 @@ pub(super) fn query_len(head_dim: usize) -> usize {
     1 + head_dim / 2
 }
 
+/// A run of one head's keys and values, at fixed positions in its sequence.
 pub(super) struct Segment<'a> {
     pub(super) head: Head<'a>,
     /// The sequence's blocks.
@@ -43,7 +44,8 @@ pub(super) struct Segment<'a> {
 with_integers! {
     /// Puts `query` times `factor` into its `slot` of a band.
     pub(super) fn round_query<S>(query: &[f32], factor: f32, slot: usize, band: &mut [f32]) {
-        let (rows, scale) = (band.len() / query_len(query.len()), kv::scale_for::<S>(query, false, i16::MAX.into()));
+        let rows = band.len() / query_len(query.len());
+        let scale = kv::scale_for::<S>(query, false, i16::MAX.into());
         // A scale must be above zero, or it would turn a hidden score into NaN.
         band[slot] = scale * factor.abs().max(1e-20);
         for (index, part) in query.chunks(LANES).enumerate() {
@@ -75,14 +77,18 @@ fn attend_by<S: Ints, const P: usize>(
     working: &mut [f32],
     out: &mut [f32],
 ) {
-    let (Segment { head, block_table, index }, rows) = (segment, seen.len());
-    let (len, first) = (partial_len(head.layout), (seen[0].start / LANES).max(index * SEGMENT_BLOCKS));
+    let Segment { head, block_table, index } = segment;
+    let rows = seen.len();
+    let len = partial_len(head.layout);
+    let first = (seen[0].start / LANES).max(index * SEGMENT_BLOCKS);
     let end = seen[rows - 1].end.div_ceil(LANES).min((index + 1) * SEGMENT_BLOCKS);
     if first >= end {
         return out.fill(0.0);
     }
-    let (blocks, ahead) = (&block_table[first..end], &block_table[end.min(block_table.len() - 1)..]);
-    let (working, product) = (working.as_chunks_mut().0, Product::<P> { head, blocks, ahead });
+    let blocks = &block_table[first..end];
+    let ahead = &block_table[end.min(block_table.len() - 1)..];
+    let working = working.as_chunks_mut().0;
+    let product = Product::<P> { head, blocks, ahead };
     let (scales, queries) = band.split_at(rows);
 
     if head.layout.shape.eight_bit {
@@ -120,13 +126,16 @@ fn score<S: Ints, T: Stored, const P: usize, const R: usize>(
     queries: &[f32],
     working: &mut [[f32; WORKING_LEN]],
 ) {
-    let (head, queries, working) = (product.head, queries.as_chunks::<R>().0, &mut working[..R]);
+    let head = product.head;
+    let queries = queries.as_chunks::<R>().0;
+    let working = &mut working[..R];
     assert_eq!(2 * queries.len(), head.layout.shape.head_dim);
     for (index, blocks) in product.blocks.chunks(P).enumerate().take(SEGMENT_BLOCKS / P) {
         let (mut keys, mut next) = ([&[][..]; P], [std::ptr::null::<T>(); P]);
         for p in 0..P {
             let block = blocks[p.min(blocks.len() - 1)];
-            (keys[p], next[p]) = (head.keys(block), head.values(block).as_ptr().cast());
+            keys[p] = head.keys(block);
+            next[p] = head.values(block).as_ptr().cast();
             prefetch(head.values(block).as_ptr_range().end.wrapping_sub(1));
         }
         let (mut sums, mut at) = ([[S::word(0); P]; R], 0);
@@ -180,7 +189,9 @@ fn weigh<S: Ints>(
     for (scores, value_scales) in scores.iter_mut().zip(value_scales) {
         let weights = S::read(scores, 0.0).sub(S::splat(highest)).mul(S::splat(scale)).rough_exp2();
         let scaled = weights.mul(*value_scales);
-        (total, sum, largest) = (total.add(weights), sum.add(scaled), scaled.max(largest));
+        total = total.add(weights);
+        sum = sum.add(scaled);
+        largest = scaled.max(largest);
         scaled.write(scores);
     }
     let unit = (largest.largest() / f32::from(i16::MAX)).max(sum.total() / HEAVIEST).max(1e-36);
@@ -188,7 +199,9 @@ fn weigh<S: Ints>(
         *weights = bytemuck::cast(S::read(scores, 0.0).mul(S::splat(unit.recip())).round_to_shorts());
     }
     let mut summary = [0.0; LANES];
-    (summary[HIGHEST], summary[TOTAL], summary[UNIT]) = (highest * scale, total.total(), unit);
+    summary[HIGHEST] = highest * scale;
+    summary[TOTAL] = total.total();
+    summary[UNIT] = unit;
     summary
 }
 
@@ -199,14 +212,17 @@ fn mix<S: Ints, T: Stored, const P: usize, const R: usize>(
     working: &[[f32; WORKING_LEN]],
     out: &mut [f32],
 ) {
-    let (Product { head, blocks, ahead }, working) = (product, &working[..R]);
-    let (vectors, len) = (head.layout.value_stride() / LANES, partial_len(head.layout));
+    let Product { head, blocks, ahead } = product;
+    let working = &working[..R];
+    let vectors = head.layout.value_stride() / LANES;
+    let len = partial_len(head.layout);
     let (mut values, mut next) =
         ([std::ptr::null::<T>(); SEGMENT_BLOCKS], [std::ptr::null::<T>(); SEGMENT_BLOCKS]);
     for (index, block) in blocks.iter().enumerate() {
         let keys = head.keys(ahead[index.min(ahead.len() - 1)]).as_ptr_range();
         prefetch(keys.end.wrapping_sub(1));
-        (values[index], next[index]) = (head.values(*block).as_ptr().cast(), keys.start.cast());
+        values[index] = head.values(*block).as_ptr().cast();
+        next[index] = keys.start.cast();
     }
     for first in (0..vectors).step_by(P) {
         let (mut sums, mut starts) = ([[S::word(0); P]; R], [0; P]);

@@ -37,7 +37,8 @@ pub struct GpuId {
 
 impl GpuId {
     pub fn ensure_present(self) -> Result<()> {
-        let (api, count) = (self.api, self.api.devices()?);
+        let api = self.api;
+        let count = self.api.devices()?;
         let present = || Vec::from_iter((0..count).map(|index| Self { api, index }.to_string())).join(", ");
         ensure!(self.index < count, "there is no device {self}; this machine has {}", present());
         Ok(())

@@ -73,7 +73,9 @@ impl<M> Arena<M> {
             && let Ok(slab) = allocate(slab_bytes)
         {
             let slab = Arc::new(slab);
-            (class.slab, class.slab_bytes, class.used_bytes) = (Arc::downgrade(&slab), slab_bytes, stride);
+            class.slab = Arc::downgrade(&slab);
+            class.slab_bytes = slab_bytes;
+            class.used_bytes = stride;
             return Ok((slab, 0));
         }
         // A device without room for a slab may still have it for one matrix.

@@ -84,6 +84,7 @@ impl Kernels {
     }
 }
 
+/// The keys and values of all layers on the device, with the kernels for their shape.
 pub struct KvPool {
     shape: KvShape,
     kernels: Kernels,
@@ -118,6 +119,7 @@ struct Tile {
     parts: u32,
 }
 
+/// A batch's tiles, sorted by the kernel that computes them.
 #[derive(Default)]
 struct Tiles {
     /// With the next, padded with empty tiles to a length that the keys do not affect, so that one
@@ -156,7 +158,8 @@ impl Tiles {
         }
 
         let keys: usize = self.whole.iter().map(|tile| tile.end_key as usize).sum();
-        let (most, mut slots) = (keys.div_ceil(target).max(MIN_SPLIT_KEYS), 0);
+        let most = keys.div_ceil(target).max(MIN_SPLIT_KEYS);
+        let mut slots = 0;
         for tile in &self.whole {
             let pages = tile.end_key.div_ceil(BLOCK_TOKENS as u32);
             let parts = (tile.end_key as usize / most).max(1) as u32;
@@ -186,6 +189,7 @@ impl Tiles {
     }
 }
 
+/// The compiled attention kernels, and the tiles of the current step.
 #[derive(Default)]
 pub(super) struct Attention {
     /// By the size of a head, and whether it is stored in eight bits.
@@ -225,7 +229,8 @@ impl Gpu {
 
     pub(super) fn store(&mut self, qkv: &Rows, rotations: &Rows, kv: &KvPool, layer: usize) {
         assert_eq!(rotations.width, kv.shape.head_dim);
-        let (group, kv_heads) = (kv.group(qkv) as u64, kv.shape.kv_heads as u64);
+        let group = kv.group(qkv) as u64;
+        let kv_heads = kv.shape.kv_heads as u64;
         let arguments = [qkv.view(), rotations.view(), self.step.slots, group, kv_heads, kv.layer(layer)];
         self.queue.launch(
             kv.kernels.rope_and_store,
@@ -243,10 +248,11 @@ impl Gpu {
         attention_params: AttentionParams,
         out: &Rows,
     ) -> Result<()> {
-        let (KvShape { kv_heads, head_dim, .. }, group) = (kv.shape, kv.group(qkv));
+        let KvShape { kv_heads, head_dim, .. } = kv.shape;
+        let group = kv.group(qkv);
         assert_eq!(out.width, group * kv_heads * head_dim);
-        let (queue, Attention { tiles, feed, partials, planned, .. }) =
-            (&mut self.queue, &mut self.attention);
+        let queue = &mut self.queue;
+        let Attention { tiles, feed, partials, planned, .. } = &mut self.attention;
         let Kernels { wide_queries, resident_tiles, .. } = kv.kernels;
         let target = (resident_tiles * queue.driver().info().multiprocessors / kv_heads).max(1);
         let partials = partials
@@ -268,10 +274,8 @@ impl Gpu {
             }
         };
 
-        let (tensor, heads) = (
-            kv.kernels.tensor.filter(|_| queue.variant != Variant::Portable),
-            [group as u64, kv_heads as u64],
-        );
+        let tensor = kv.kernels.tensor.filter(|_| queue.variant != Variant::Portable);
+        let heads = [group as u64, kv_heads as u64];
         // Every layer has the same tiles: the kernels skip the keys that a window hides.
         let (window, scale) = attention_params.resolve(head_dim);
         let attention_params = u64::from(scale.to_bits()) << 32 | window.min(i32::MAX as usize) as u64;

@@ -34,6 +34,7 @@ struct Kernels {
     matvec: Kernel,
 }
 
+/// The kernels for the block formats in use, and room to widen a matrix to 16 bits.
 #[derive(Default)]
 pub(super) struct Blocks {
     formats: Vec<Kernels>,
@@ -80,7 +81,8 @@ fn write_planes<const BITS: usize>(codes: &[u8], first_bit: usize, output: usize
 /// Writes a stored row as the given one of the outputs of a strip of chunks.
 fn repack(dtype: Dtype, stored: &[u8], output: usize, strip: &mut [u8]) {
     let runs_in_block = dtype.block_values() / 32;
-    let (mut blocks, mut block) = (stored.chunks_exact(dtype.bytes()), Block::EMPTY);
+    let mut blocks = stored.chunks_exact(dtype.bytes());
+    let mut block = Block::EMPTY;
     let [plane_bytes, scale_bytes, _] = sections(dtype);
     for (index, chunk) in strip.chunks_exact_mut(chunk_bytes(dtype)).enumerate() {
         let (mut codes, mut scales) = ([[0; 32]; RUNS], [[0; 2]; RUNS]);
@@ -117,7 +119,8 @@ fn repack(dtype: Dtype, stored: &[u8], output: usize, strip: &mut [u8]) {
 
 /// Fills `out` with whole strips of `tensor`, from the given one on.
 fn read_strips(tensor: &dyn Tensor, first_strip: usize, out: &mut [u8]) -> std::io::Result<()> {
-    let (dtype, (outputs, inputs)) = (tensor.dtype(), tensor.shape());
+    let dtype = tensor.dtype();
+    let (outputs, inputs) = tensor.shape();
     let row_bytes = inputs / dtype.block_values() * dtype.bytes();
     let mut stored = vec![0; CHUNK_OUTPUTS * row_bytes];
     for (index, strip) in (first_strip..).zip(out.chunks_exact_mut(strip_bytes(dtype, inputs))) {
@@ -199,9 +202,12 @@ impl Gpu {
         let strips = |tensor: &dyn Tensor| tensor.shape().0.div_ceil(CHUNK_OUTPUTS);
         let size = tensors.iter().map(|tensor| strips(*tensor) * strip_bytes(tensor.dtype(), inputs)).sum();
         let data = self.arena.allocate(&mut self.queue, size)?;
-        let (mut parts, mut first_output, mut next) = (Vec::<Weights>::new(), 0, data.handle);
+        let mut parts = Vec::<Weights>::new();
+        let mut first_output = 0;
+        let mut next = data.handle;
         for &tensor in tensors {
-            let (storage, rows) = (Storage::Blocks(tensor.dtype()), tensor.shape().0);
+            let storage = Storage::Blocks(tensor.dtype());
+            let rows = tensor.shape().0;
             self.blocks.prepare(&self.queue, self.narrow, tensor.dtype())?;
             self.prepare_streams(storage)?;
             match parts.last_mut() {

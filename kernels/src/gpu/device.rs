@@ -57,7 +57,8 @@ impl Device for Gpu {
     }
 
     fn begin(&mut self, batch: &Batch) {
-        let (rows, words) = (padded(batch.tokens.len()), &mut self.batch.words);
+        let rows = padded(batch.tokens.len());
+        let words = &mut self.batch.words;
         let [tokens, positions, slots, wanted, blocks] = [0, 1, 2, 3, 4].map(|part| part * rows);
         words.clear();
         words.resize(blocks, 0);
@@ -108,7 +109,8 @@ impl Device for Gpu {
         assert_eq!([out.width, weight.width, delta.map_or(width, |delta| delta.width)], [width; 3]);
         assert!(width.is_multiple_of(8));
         out.resize(residual.len);
-        let (delta, epsilon) = (delta.map_or(0, Rows::view), epsilon.to_bits().into());
+        let delta = delta.map_or(0, Rows::view);
+        let epsilon = epsilon.to_bits().into();
         let arguments = [residual.view(), delta, weight.view(), epsilon, width as u64, out.view()];
         self.queue.launch(self.kernels.add_norm, [out.padded(), 1], &arguments);
     }

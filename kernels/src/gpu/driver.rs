@@ -44,6 +44,7 @@ pub(super) enum Library {
     Anywhere,
 }
 
+/// The kinds of handle that the driver must release.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Resource {
     Memory,
@@ -53,6 +54,7 @@ pub(super) enum Resource {
     Event,
 }
 
+/// A compiled kernel, and what it is launched with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Kernel {
     pub(super) name: &'static str,
@@ -73,6 +75,7 @@ pub(super) enum OnChip {
     Cache,
 }
 
+/// One call of a kernel, with its grid and its arguments.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Launch {
     pub(super) kernel: Kernel,

@@ -14,6 +14,7 @@ pub(super) const CHUNK_BYTES: usize = 64 << 20;
 /// One thread does not read the page cache as fast as the bus carries.
 const BYTES_PER_THREAD: usize = 8 << 20;
 
+/// Weights in the device's memory.
 pub struct Matrix {
     pub(super) outputs: usize,
     pub(super) inputs: usize,
@@ -44,7 +45,8 @@ impl Gpu {
         let scales =
             fp8.then(|| self.arena.allocate(&mut self.queue, outputs * size_of::<f32>())).transpose()?;
 
-        let (chunk, mut done) = (CHUNK_BYTES / (2 * inputs), 0);
+        let chunk = CHUNK_BYTES / (2 * inputs);
+        let mut done = 0;
         for part in parts {
             for first in (0..part.shape().0).step_by(chunk) {
                 let rows = chunk.min(part.shape().0 - first);
@@ -62,7 +64,8 @@ impl Gpu {
     }
 
     fn send_narrow(&mut self, part: &dyn Tensor, first: usize, rows: usize, to: Handle) -> Result<()> {
-        let (narrow, row_bytes) = (self.narrow, 2 * part.shape().1);
+        let narrow = self.narrow;
+        let row_bytes = 2 * part.shape().1;
         self.staging.send(&self.queue, to, rows * row_bytes, |out| {
             read_in_parallel(first, row_bytes, out, |first, out| read_as(narrow, part, first, out))
         })
@@ -96,7 +99,8 @@ pub(super) fn read_in_parallel(
     out: &mut [u8],
     read: impl Fn(usize, &mut [u8]) -> std::io::Result<()> + Sync,
 ) -> Result<()> {
-    let (rows, read) = (BYTES_PER_THREAD.div_ceil(row_bytes), &read);
+    let rows = BYTES_PER_THREAD.div_ceil(row_bytes);
+    let read = &read;
     std::thread::scope(|scope| {
         let pieces = out.chunks_mut(rows * row_bytes).enumerate();
         let threads: Vec<_> =

@@ -72,6 +72,7 @@ struct Step {
     blocks: Handle,
 }
 
+/// One GPU as a device: its queue of work, its compiled kernels, and its memory.
 pub struct Gpu {
     id: GpuId,
     queue: Queue,
@@ -124,7 +125,8 @@ impl Gpu {
             Api::Hip => Box::new(hip::Hip::open(index)?),
         };
         let narrow = if weights == Dtype::F16 { Dtype::F16 } else { Dtype::Bf16 };
-        let (mut queue, mut staging) = (Queue::new(driver), Staging::default());
+        let mut queue = Queue::new(driver);
+        let mut staging = Staging::default();
         let program = Program::build(&queue, &source(queue.driver().info(), narrow))?;
         let kernels = RowKernels::find(&queue, &program)?;
         let sample = program.cached_kernel(&queue, "sample", sample::THREADS)?;

@@ -31,6 +31,7 @@ pub(super) fn source(
     defines.chain(files).collect()
 }
 
+/// A compiled module that is loaded on the device.
 pub(super) struct Program {
     module: Owned,
 }

@@ -17,6 +17,7 @@ use super::driver::{Driver, Handle, Kernel, Launch, Library, MAX_ARGUMENTS, Prod
 const MIN_GRAPH_COMMANDS: usize = 8;
 const MAX_GRAPHS: usize = 256;
 
+/// One piece of work for the device.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Command {
     Launch(Launch),
@@ -37,6 +38,7 @@ impl Command {
     }
 }
 
+/// The driver, and the resources that have been dropped and are still to be released.
 struct Shared {
     driver: Box<dyn Driver>,
     /// Resources without an owner, which commands may still use.
@@ -63,6 +65,7 @@ impl Drop for Shared {
     }
 }
 
+/// A resource on the device. Dropping it hands it to the queue to release.
 pub(super) struct Owned {
     shared: Arc<Shared>,
     resource: Resource,
@@ -75,6 +78,7 @@ impl Drop for Owned {
     }
 }
 
+/// Collects a step's commands and submits them, as a captured graph where it can.
 pub(super) struct Queue {
     shared: Arc<Shared>,
     commands: Vec<Command>,

@@ -9,6 +9,7 @@ use super::transfer::Feed;
 use super::{Gpu, Rows, column_blocks};
 use crate::RoutedToken;
 
+/// A list of routed tokens in the device's memory.
 #[derive(Default)]
 pub struct RoutedTokens {
     feed: Feed,

@@ -7,6 +7,7 @@ use super::{Gpu, ROW_THREADS};
 
 pub(super) const MAX_ROWS: usize = 16_384;
 
+/// Activations in the device's memory, one row for each token, in 16 or 32 bits.
 pub struct Rows {
     pub(super) memory: Owned,
     /// Float32, and not the device's 16-bit type.

@@ -16,6 +16,7 @@ pub(super) const RESULT_WORDS: usize = 4 + 2 * MAX_TOP_LOGPROBS;
 const DRAW_WORDS: usize = 16;
 const EDIT_WORDS: usize = 3;
 
+/// The sampling kernel, its buffers, and the samples that have been started and not read.
 pub(super) struct Sampling {
     kernel: Kernel,
     /// The next step may embed tokens straight from here.
@@ -70,7 +71,8 @@ impl Sampling {
         self.biases.sort_unstable_by_key(|(token, _)| *token);
         let merged = |same: &[(u32, f32)]| (same[0].0, same.iter().map(|(_, bias)| bias).sum());
         let mask = draw.allowed.map_or(u32::MAX, |allowed| {
-            let (words, padded) = (&mut self.feed.words, allowed.len().next_multiple_of(EDIT_WORDS));
+            let words = &mut self.feed.words;
+            let padded = allowed.len().next_multiple_of(EDIT_WORDS);
             let start = words.len();
             words.extend_from_slice(allowed);
             words.resize(start + padded, 0);

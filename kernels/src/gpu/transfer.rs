@@ -8,6 +8,7 @@ use super::queue::{Owned, Queue};
 /// Buffers start at this size and only ever grow, so steps soon stop allocating.
 const MIN_BYTES: usize = 64 << 10;
 
+/// A page-locked buffer on the host, and the event that tells when its last copy has ended.
 struct Pinned {
     memory: Owned,
     bytes: usize,

@@ -1,4 +1,4 @@
-//! From the bytes of tokens to text that is safe to send: whole characters, and no piece of a stop string.
+//! Finds stop strings in streamed text, so that no part of one is ever sent to the client.
 
 use std::sync::Arc;
 
@@ -23,7 +23,7 @@ impl StopMatcher {
             let from = held.ceil_char_boundary((old + 1).saturating_sub(stop.len()));
             held[from..].find(stop.as_str()).map(|at| (from + at, which))
         };
-        if let Some((start, which)) = self.stops.iter().enumerate().filter(|_| armed).filter_map(find).min() {
+        if armed && let Some((start, which)) = self.stops.iter().enumerate().filter_map(find).min() {
             self.held.truncate(start);
             return (self.flush(), Some(which));
         }

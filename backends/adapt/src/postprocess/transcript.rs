@@ -2,12 +2,13 @@
 
 use crate::preprocess::tokenizer::Tokenizer;
 
+/// The token ids of a choice's output, with the prefixes that were written for the model.
 #[derive(Clone, Default)]
 pub(crate) struct Transcript {
     ids: Vec<u32>,
     /// While the last character is incomplete: how many ids end on a whole one, and the text since them.
     partial: Option<(usize, String)>,
-    /// The ids before this segment and the words that lead into it.
+    /// The number of ids before the current segment and its prefix.
     segment: usize,
 }
 
@@ -22,9 +23,10 @@ impl Transcript {
         self.ids.extend(ids);
     }
 
-    /// Begins a segment, with words that the model did not write.
+    /// Begins a segment with a prefix that the model did not write.
     pub(crate) fn steer(&mut self, ids: &[u32]) {
-        (self.segment, self.partial) = (self.ids.len(), None);
+        self.segment = self.ids.len();
+        self.partial = None;
         self.ids.extend(ids);
     }
 
@@ -55,22 +57,25 @@ impl Transcript {
 
     /// Without `partial`, an incomplete last character is left out, to be generated again.
     pub(crate) fn ids(&self, tokenizer: &Tokenizer, partial: bool) -> Vec<u32> {
-        match self.partial.as_ref().filter(|_| !partial) {
-            Some((whole, text)) => [&self.ids[..*whole], &tokenizer.encode_piece(text.as_bytes())].concat(),
-            None => self.ids.clone(),
+        match &self.partial {
+            Some((whole, text)) if !partial => {
+                [&self.ids[..*whole], &tokenizer.encode_piece(text.as_bytes())].concat()
+            }
+            _ => self.ids.clone(),
         }
     }
 
-    /// How many fewer ids that is than were generated.
+    /// How many fewer tokens `ids` has than were generated.
     pub(crate) fn shortfall(&self, ids: &[u32]) -> usize {
         self.ids.len().saturating_sub(ids.len())
     }
 
-    /// Returns the shortfall.
+    /// Drops an incomplete last character, and returns the number of tokens lost.
     pub(crate) fn drop_partial(&mut self, tokenizer: &Tokenizer) -> usize {
         let ids = self.ids(tokenizer, false);
         let shortfall = self.shortfall(&ids);
-        (self.ids, self.partial) = (ids, None);
+        self.ids = ids;
+        self.partial = None;
         shortfall
     }
 }

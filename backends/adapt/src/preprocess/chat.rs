@@ -1,4 +1,4 @@
-//! A conversation into a prompt, and what that tells of the reply to come.
+//! Renders a conversation into a prompt, and works out from that prompt how the reply will be written.
 
 use roundhouse_api::{Conversation, Error};
 
@@ -7,7 +7,7 @@ use crate::preprocess::files::ModelFiles;
 use crate::preprocess::syntax::{CallFormat, OutputSyntax, ReasoningMarkers, ReplyStart};
 
 impl Model {
-    /// The template's output, with the marks of the escaper in it.
+    /// Returns the template's output, which still has the escaper's marks, and the syntax of the reply.
     pub(crate) fn render(
         &self,
         files: &ModelFiles,
@@ -15,7 +15,8 @@ impl Model {
     ) -> Result<(String, OutputSyntax), Error> {
         let missing =
             || Error::unsupported("messages", "this model has no chat template; send it a plain prompt");
-        let (template, escaper) = (files.template.as_ref().ok_or_else(missing)?, &files.tokenizer.escaper);
+        let template = files.template.as_ref().ok_or_else(missing)?;
+        let escaper = &files.tokenizer.escaper;
         let format = self.call_format();
         let mut chat = template.capabilities.fit(conversation, format);
         let prefill = std::mem::take(&mut chat.prefill);
@@ -24,7 +25,8 @@ impl Model {
         }
         let mut text = template.render(&chat, escaper)?;
 
-        let (thought, end) = (self.thought(), text.trim_end());
+        let thought = self.thought();
+        let end = text.trim_end();
         let is_off = chat.template_variables.get("enable_thinking").is_some_and(|thinks| thinks == false);
         let mut opening = match thought {
             Some(thought) if end.ends_with(thought.open) => ReplyStart::Thinking,
@@ -40,8 +42,11 @@ impl Model {
             _ => ReplyStart::Free,
         };
         if !prefill.is_empty() {
-            let open = thought.filter(|_| opening == ReplyStart::Thinking);
-            text.extend(open.iter().flat_map(|thought| [thought.close, thought.gap]));
+            if opening == ReplyStart::Thinking
+                && let Some(thought) = thought
+            {
+                text.extend([thought.close, thought.gap]);
+            }
             text.extend([format.answer(), &escaper.mark(&prefill, &[])]);
             opening = ReplyStart::Answering;
         }
@@ -58,7 +63,10 @@ impl Model {
         if self.call_format() == CallFormat::Harmony {
             return Some(ReasoningMarkers::ANALYSIS);
         }
-        let files = self.files.as_ref().filter(|_| !self.settings.keeps_reasoning)?;
+        if self.settings.keeps_reasoning {
+            return None;
+        }
+        let files = self.files.as_ref()?;
         let is_token = |thought: &ReasoningMarkers| files.tokenizer.id(thought.open).is_some();
         files
             .template

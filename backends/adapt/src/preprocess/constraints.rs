@@ -1,4 +1,4 @@
-//! The forms that a request asks of its reply, compiled once.
+//! Compiles what a request demands of its output, once for all attempts: a format, and tool calls.
 
 use std::sync::Arc;
 
@@ -7,20 +7,22 @@ use serde_json::{Value, json};
 
 use crate::preprocess::validator::OutputValidator;
 
-/// A grammar for an engine, and the check of what comes of it.
+/// A grammar for the engine to enforce, and the validator that checks that it did.
 pub(crate) struct CompiledConstraint {
     pub(crate) constraint: Constraint,
     pub(crate) validator: OutputValidator,
 }
 
+/// A tool that the model may call.
 pub(crate) struct Tool {
     pub(crate) name: String,
     pub(crate) parameters: Value,
     pub(crate) is_strict: bool,
-    /// Of its arguments, if it is strict or may be forced.
+    /// The grammar of its arguments, if the tool is strict or the model may be forced to call it.
     pub(crate) compiled: Option<CompiledConstraint>,
 }
 
+/// Everything that a request demands of the form of its reply.
 #[derive(Default)]
 pub(crate) struct OutputConstraints {
     pub(crate) format: Option<CompiledConstraint>,
@@ -28,8 +30,9 @@ pub(crate) struct OutputConstraints {
     pub(crate) tools: Arc<[Tool]>,
     pub(crate) must_call: bool,
     pub(crate) single_call: bool,
-    /// The tool that a forced call has to be of, or the grammar by which the model picks one.
+    /// The index of the tool that a forced call must use, if there is no choice.
     pub(crate) forced_tool: Option<usize>,
+    /// The grammar under which a model that must call a tool names one.
     pub(crate) tool_name_grammar: Option<Constraint>,
 }
 
@@ -55,7 +58,8 @@ impl OutputConstraints {
             let named = if let ToolChoice::Named(name) = &chat.tool_choice { Some(name) } else { None };
             let tool = |tool: &Value| {
                 let name = tool["function"]["name"].as_str().unwrap_or_default().to_owned();
-                let (parameters, is_strict) = (tool["function"]["parameters"].clone(), is_strict(tool));
+                let parameters = tool["function"]["parameters"].clone();
+                let is_strict = is_strict(tool);
                 let is_bound = named.map_or(chat.must_call() || is_strict, |named| *named == name);
                 let compiled = is_bound.then(|| arguments(&parameters)).transpose();
                 let compiled =
@@ -63,8 +67,8 @@ impl OutputConstraints {
                 Ok(Tool { name, parameters, is_strict, compiled })
             };
             constraints.tools = chat.tools.iter().map(tool).collect::<Result<_, Error>>()?;
-            (constraints.must_call, constraints.single_call) =
-                (chat.must_call(), chat.single_call || named.is_some());
+            constraints.must_call = chat.must_call();
+            constraints.single_call = chat.single_call || named.is_some();
             let names = Vec::from_iter(constraints.tools.iter().map(|tool| &tool.name));
             constraints.forced_tool =
                 names.iter().position(|name| named.map_or(names.len() == 1, |named| named == *name));
@@ -77,32 +81,29 @@ impl OutputConstraints {
         let Some(Constraint { param, .. }) = constraints.any_constraint() else { return Ok(constraints) };
         let has_prefill =
             chat.is_some_and(|chat| !chat.prefill.is_empty()) && constraints.constrain_the_answer();
-        match [
-            ("`ignore_eos`", request.ignore_eos),
-            ("`min_tokens`", request.min_tokens > 0),
-            ("a last message of the assistant's", has_prefill),
-        ]
-        .into_iter()
-        .find(|(_, is_set)| *is_set)
-        {
-            Some((other, _)) => {
-                Err(Error::invalid(param, format!("cannot be enforced together with {other}")))
-            }
-            None => Ok(constraints),
-        }
+        let conflict = if request.ignore_eos {
+            "`ignore_eos`"
+        } else if request.min_tokens > 0 {
+            "`min_tokens`"
+        } else if has_prefill {
+            "a last message of the assistant's"
+        } else {
+            return Ok(constraints);
+        };
+        Err(Error::invalid(param, format!("cannot be enforced together with {conflict}")))
     }
 
-    /// Whether free text is no reply.
+    /// Whether the reply must be a tool call or follow a format, so that free text will not do.
     pub(crate) fn constrain_the_answer(&self) -> bool {
         self.must_call || self.format.is_some()
     }
 
-    /// One of those that an engine may come to be given.
+    /// Any one of the grammars that an engine may be given. `None` means that the output is unconstrained.
     pub(crate) fn any_constraint(&self) -> Option<&Constraint> {
         self.all_compiled().next().map(|compiled| &compiled.constraint)
     }
 
-    /// The format, and the tools'.
+    /// The format's grammar, then those of the tools.
     pub(crate) fn all_compiled(&self) -> impl Iterator<Item = &CompiledConstraint> {
         self.format.iter().chain(self.tools.iter().filter_map(|tool| tool.compiled.as_ref()))
     }

@@ -24,8 +24,8 @@ pub(crate) fn detokenize(files: &ModelFiles, ids: &[u32]) -> Detokenized {
     Detokenized { text, ids: ids.to_vec(), offsets }
 }
 
-/// Holds back the start of a character until the rest arrives. What is held at the end is dropped:
-/// the limit cut a character short, and half of one is no text.
+/// Decodes a stream of bytes, holding back the start of a character until the rest arrives. Bytes that are
+/// still held at the end are dropped: the token limit cut a character short.
 #[derive(Default)]
 pub(crate) struct Utf8Decoder {
     held: Vec<u8>,

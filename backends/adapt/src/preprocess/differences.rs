@@ -1,4 +1,5 @@
-//! Where an application that moves behind the gateway would notice: what its engine did by itself.
+//! Compares an engine's own template and defaults with ours, to warn of what an application would notice when
+//! it moves behind the gateway.
 
 use roundhouse_api::{Backend, Capabilities, Conversation, Level, Message, Prompt, RenderedPrompt, Sampling};
 
@@ -41,9 +42,12 @@ impl Model {
     ) -> Option<String> {
         let messages = vec![Message { content: GREETING.into(), ..Message::default() }];
         let conversation = Conversation { messages, ..Conversation::default() };
-        let (files, level) =
-            (self.files.as_ref()?, self.level(&Prompt::Chat(conversation.clone()), capabilities).ok()?);
-        let template = files.template.as_ref().filter(|_| level != Level::Chat)?;
+        let files = self.files.as_ref()?;
+        let level = self.level(&Prompt::Chat(conversation.clone()), capabilities).ok()?;
+        if level == Level::Chat {
+            return None;
+        }
+        let template = files.template.as_ref()?;
         let tokenizer = &files.tokenizer;
         let ours = template.render(&conversation, &tokenizer.escaper).ok()?;
         let ids = tokenizer.encode_rendered(&ours).ok()?;

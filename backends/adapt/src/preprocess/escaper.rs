@@ -11,6 +11,7 @@ use serde_json::Value;
 /// A Unicode noncharacter. One that the text has already is doubled, and so survives.
 pub(crate) const MARK: char = '\u{fdd0}';
 
+/// Marks text that spells a control token, so that the tokenizer reads it as ordinary text.
 pub(crate) struct SpecialTokenEscaper {
     /// Sorted.
     tokens: Vec<String>,

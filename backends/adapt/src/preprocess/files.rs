@@ -1,4 +1,4 @@
-//! All that the gateway reads from the files beside a model's weights.
+//! Loads the files beside a model's weights, so that the gateway can tokenize and apply the template itself.
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind::NotFound;
@@ -23,9 +23,10 @@ pub const TOKENIZER_FILES: [&str; 6] = [
     "generation_config.json",
 ];
 
-/// The text of each of those that a model has, by its name.
+/// The contents of those of [`TOKENIZER_FILES`] that a model has, by file name.
 pub(crate) type Texts = BTreeMap<&'static str, String>;
 
+/// A model's tokenizer, chat template, end tokens and defaults.
 pub(crate) struct ModelFiles {
     pub(crate) tokenizer: Arc<Tokenizer>,
     pub(crate) template: Option<Template>,
@@ -49,8 +50,10 @@ impl ModelFiles {
             serde_json::from_str::<Value>(text.as_deref().unwrap_or("null"))
                 .with_context(|| format!("{} is not valid", origin.join(name).display()))
         };
-        let (settings, special) = (json(settings)?, json(special)?);
-        let (config, generation) = (json(config)?, json(generation)?);
+        let settings = json(settings)?;
+        let special = json(special)?;
+        let config = json(config)?;
+        let generation = json(generation)?;
 
         let special_tokens: Map<String, Value> = SPECIAL_TOKENS
             .into_iter()

@@ -1,4 +1,4 @@
-//! What a model tells without an engine's work: a prompt's tokens, and facts about itself.
+//! Answers questions that need no work from an engine: how a prompt is tokenized, and what a model can do.
 
 use std::sync::Arc;
 
@@ -9,9 +9,10 @@ use crate::preprocess::detokenize::Utf8Decoder;
 use crate::preprocess::escaper;
 use crate::preprocess::prompts::{check_size, off_thread};
 
-/// Of a prompt that is only to be counted, or the model's window if that is more.
+/// The most tokens in a prompt that is only counted, unless the model's window is larger.
 const MAX_TOKENS: usize = 1 << 18;
 
+/// What a model can do on one engine, for the routes that describe models to clients.
 #[derive(Clone, Default)]
 pub struct ModelInfo {
     pub task: Option<Task>,
@@ -22,8 +23,9 @@ pub struct ModelInfo {
     pub is_adapter: bool,
     /// `None` where only the engine knows.
     pub thinks: Option<bool>,
-    /// Whether its template has a switch for that, and a setting of how much.
+    /// Whether the template lets a request turn reasoning on and off.
     pub has_thinking_switch: bool,
+    /// Whether a request can set `reasoning_effort`.
     pub has_reasoning_effort: bool,
 }
 
@@ -57,7 +59,8 @@ impl Model {
             let missing =
                 || Error::unsupported("model", "only a model with a `tokenizer` can show or count tokens");
             let (files, prompt) = self.files.as_ref().zip(asked.prompts.first()).ok_or_else(missing)?;
-            let (tokenizer, most) = (&files.tokenizer, MAX_TOKENS.max(files.window.unwrap_or(0)));
+            let tokenizer = &files.tokenizer;
+            let most = MAX_TOKENS.max(files.window.unwrap_or(0));
             let ids = match prompt {
                 Prompt::Text(text) => {
                     check_size(files, prompt.param(), text, most)?;
@@ -68,8 +71,8 @@ impl Model {
                     check_size(files, prompt.param(), &rendered, most)?;
                     let keep = escaper::unmark();
                     let text: String = rendered.chars().filter(|c| keep(*c)).collect();
-                    let (ids, plain) =
-                        (tokenizer.encode_rendered(&rendered)?, tokenizer.spans(&text, false)?);
+                    let ids = tokenizer.encode_rendered(&rendered)?;
+                    let plain = tokenizer.spans(&text, false)?;
                     if plain.ids == ids {
                         return Ok(plain);
                     }
@@ -83,12 +86,14 @@ impl Model {
                     format!("has the id {id}; this model's are below {}", tokenizer.size()),
                 ));
             }
-            let (mut characters, mut text) = (Utf8Decoder::default(), String::new());
-            let spans = Vec::from_iter(ids.iter().map(|id| {
+            let mut utf8 = Utf8Decoder::default();
+            let mut text = String::new();
+            let mut spans = Vec::with_capacity(ids.len());
+            for id in &ids {
                 let start = text.len();
-                text += &characters.push(&tokenizer.bytes(*id));
-                start..text.len()
-            }));
+                text += &utf8.push(&tokenizer.bytes(*id));
+                spans.push(start..text.len());
+            }
             Ok(Tokenized { text, ids, spans })
         })
         .await

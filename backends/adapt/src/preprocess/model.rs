@@ -1,4 +1,4 @@
-//! A model as its operator has set it up.
+//! A model as its operator has set it up, apart from any engine that runs it.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -25,6 +25,7 @@ impl Default for Defaults {
     }
 }
 
+/// The operator's settings for one model.
 #[derive(Clone, Default)]
 pub struct Settings {
     /// A file that replaces the model's own template.
@@ -46,6 +47,7 @@ pub struct Settings {
     pub max_input_tokens: Option<usize>,
 }
 
+/// All that the gateway knows of a model: its files, its sampling defaults and its settings.
 pub struct Model {
     /// `None` leaves tokenizing, counting and the template to the engine.
     pub(crate) files: Option<ModelFiles>,
@@ -62,7 +64,7 @@ impl Model {
         }
     }
 
-    /// The same, from the text of each of a folder's files. `origin` is where they came from.
+    /// Like [`Model::load`], from the contents of the files. `origin` names their source in errors.
     pub fn of_texts(origin: &Path, texts: Texts, settings: Settings) -> Result<Self> {
         let files = ModelFiles::load(origin, texts, settings.chat_template.as_deref())?;
         ensure!(

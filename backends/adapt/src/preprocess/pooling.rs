@@ -1,4 +1,4 @@
-//! Texts to embed or to score, from a request to an engine and back.
+//! Prepares texts for embedding or reranking, and checks the vectors that an engine returns for them.
 
 use std::sync::Arc;
 
@@ -11,7 +11,8 @@ use crate::preprocess::detokenize::detokenize;
 use crate::preprocess::files::ModelFiles;
 use crate::preprocess::prompts::{LARGEST_CONTEXT, check_size, estimate};
 
-/// An error holds only for an engine of the right kind, which is asked first.
+/// The tokenized texts of an embedding or rerank request. An error is kept until an engine for that task is
+/// found, since a model of the wrong kind is the more useful thing to report.
 pub(crate) struct PoolingInputs(Result<Arc<[Passage]>, Error>);
 
 impl PoolingInputs {
@@ -21,7 +22,8 @@ impl PoolingInputs {
             .map(|capabilities| model.context(capabilities).unwrap_or(LARGEST_CONTEXT));
         // What is cut has to fit them all.
         let most = request.truncate.map(|most| contexts.clone().fold(most, usize::min));
-        let (context, query) = (contexts.max().unwrap_or(0), query(request));
+        let context = contexts.max().unwrap_or(0);
+        let query = query(request);
         let passage = |prompt: &Prompt| match (prompt, &model.files) {
             (_, None) if request.truncate.is_some_and(|most| most < usize::MAX) => Err(Error::unsupported(
                 "truncate_prompt_tokens",
@@ -37,7 +39,8 @@ impl PoolingInputs {
                 }
             }
             (Prompt::Tokens(ids), Some(files)) if model.settings.allow_token_ids => {
-                let (ids, size) = (&ids[..ids.len().min(most.unwrap_or(usize::MAX))], files.tokenizer.size());
+                let ids = &ids[..ids.len().min(most.unwrap_or(usize::MAX))];
+                let size = files.tokenizer.size();
                 if let Some(id) = ids.iter().find(|id| **id as usize >= size) {
                     return Err(Error::invalid(
                         "input",
@@ -63,12 +66,14 @@ impl PoolingInputs {
         request: &Request,
         capabilities: &Arc<Capabilities>,
     ) -> Result<(Encoding, usize), Error> {
-        let (passages, query) = (self.0.clone()?, query(request));
+        let passages = self.0.clone()?;
+        let query = query(request);
         let context = model.context(capabilities).unwrap_or(usize::MAX);
         if let Some((place, passage)) =
             passages.iter().enumerate().find(|(_, passage)| passage.ids.len() > context)
         {
-            let (param, tokens) = (param(request), passage.ids.len());
+            let param = param(request);
+            let tokens = passage.ids.len();
             let message = format!(
                 "This model's maximum context length is {context} tokens, but `{param}[{place}]` comes to {tokens} tokens"
             );
@@ -147,6 +152,6 @@ pub(crate) async fn encode(
         ));
     }
     let is_counted = job.passages.iter().any(|passage| !passage.ids.is_empty());
-    let prompt_tokens = vectors.tokens.filter(|_| !is_counted).unwrap_or(planned_tokens);
+    let prompt_tokens = if is_counted { planned_tokens } else { vectors.tokens.unwrap_or(planned_tokens) };
     Ok([Event::Prefilled { prompt_tokens, cached_tokens: 0 }, Event::Vectors(vectors.rows)])
 }

@@ -1,4 +1,5 @@
-//! A request's prompts, in each form that an engine may want. This is the heavy work, done once.
+//! Converts a request's prompts into each form that an engine may want: ids, text or a conversation.
+//! Rendering and tokenizing are slow, so this is done once for all attempts.
 
 use std::sync::{Arc, LazyLock};
 
@@ -20,7 +21,8 @@ static HEAVY_PERMITS: LazyLock<Semaphore> = LazyLock::new(|| {
 /// Bounds the tokenizing where nobody says what the context is.
 pub(crate) const LARGEST_CONTEXT: usize = 16 << 20;
 
-/// One prompt. A form is `None` if no engine wanted it, and an error if it would not be right.
+/// One prompt at each level. A form is `None` if no engine wants it, and an error if it cannot be made
+/// exactly.
 #[derive(Default)]
 pub(crate) struct PromptForms {
     pub(crate) tokens: Option<Result<PromptTokens, Error>>,
@@ -31,12 +33,14 @@ pub(crate) struct PromptForms {
     pub(crate) syntax: Option<OutputSyntax>,
 }
 
+/// A prompt as token ids, with the highest of them to check against an engine's vocabulary.
 #[derive(Clone)]
 pub(crate) struct PromptTokens {
     pub(crate) ids: Arc<[u32]>,
     pub(crate) highest: u32,
 }
 
+/// A prompt as text, for an engine that tokenizes it itself.
 #[derive(Clone)]
 pub(crate) struct PromptText {
     pub(crate) text: Arc<str>,
@@ -44,7 +48,8 @@ pub(crate) struct PromptText {
     pub(crate) tokens: Option<usize>,
 }
 
-/// Does the work of reading a request where it holds up no stream, unless it `is_quick` for its size.
+/// Runs `read` on a blocking thread, so that it holds up no stream. If it `is_quick` and the request is
+/// small, it runs in place.
 pub(crate) async fn off_thread<T: Send + 'static>(
     request: &Request,
     is_quick: bool,
@@ -56,7 +61,10 @@ pub(crate) async fn off_thread<T: Send + 'static>(
         return read();
     }
     let permit = if is_heavy { HEAVY_PERMITS.acquire().await.ok() } else { None };
-    let read = tokio::task::spawn_blocking(move || (read(), permit).0);
+    let read = tokio::task::spawn_blocking(move || {
+        let _permit = permit;
+        read()
+    });
     read.await.map_err(|_| Error::new(ErrorKind::Internal, "preparing the prompt failed"))?
 }
 
@@ -121,10 +129,10 @@ impl Model {
     fn forms(&self, prompt: &Prompt, levels: &[Level], echo: bool, context: usize) -> PromptForms {
         let mut forms = PromptForms::default();
         if let (Prompt::Chat(chat), true) = (prompt, levels.contains(&Level::Chat)) {
-            let escaper = self
-                .tokenizer()
-                .map(|tokenizer| &tokenizer.escaper)
-                .filter(|_| !self.settings.allow_control_tokens);
+            let escaper = match self.tokenizer() {
+                Some(tokenizer) if !self.settings.allow_control_tokens => Some(&tokenizer.escaper),
+                _ => None,
+            };
             let is_unsafe = escaper
                 .is_some_and(|escaper| chat.messages.iter().any(|message| escaper.finds(&message.content)));
             forms.chat = Some(match chat.prefill.is_empty() {

@@ -1,5 +1,6 @@
 //! How each family of models writes its tool calls and its reasoning.
 
+/// The way in which a family of models writes tool calls.
 #[derive(Clone, Copy, Debug, PartialEq, strum::EnumString)]
 #[strum(serialize_all = "snake_case", ascii_case_insensitive)]
 #[strum(parse_err_ty = String, parse_err_fn = unknown_call_format)]
@@ -94,12 +95,12 @@ impl CallFormat {
     }
 }
 
-/// What stands around reasoning.
+/// The text that a model writes before and after its reasoning.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct ReasoningMarkers {
     pub(crate) open: &'static str,
     pub(crate) close: &'static str,
-    /// Between that and the answer.
+    /// What the model writes between the closing marker and its answer.
     pub(crate) gap: &'static str,
 }
 
@@ -114,7 +115,7 @@ impl ReasoningMarkers {
     ];
 }
 
-/// Where a prompt leaves the model.
+/// The state in which a rendered prompt leaves the model.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum ReplyStart {
     /// It may open a thought, but is not expected to.
@@ -125,7 +126,7 @@ pub(crate) enum ReplyStart {
     Answering,
 }
 
-/// What is known of how one reply will be written.
+/// The markers that one reply will use for calls and reasoning, and where it starts among them.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct OutputSyntax {
     pub(crate) format: CallFormat,
@@ -134,11 +135,13 @@ pub(crate) struct OutputSyntax {
 }
 
 impl OutputSyntax {
-    /// Whether a special token that is spelled so is part of it.
+    /// Whether this special token is part of one of the markers.
     pub(crate) fn has(&self, token: &str, may_call: bool) -> bool {
         let format = self.format;
-        let calls = [format.openers(), format.glue(), format.inner_marks()].into_iter().flatten().copied();
-        let thought = self.thought.iter().flat_map(|thought| [thought.open, thought.close]);
-        calls.filter(|_| may_call || format == Harmony).chain(thought).any(|mark| mark.contains(token))
+        if self.thought.is_some_and(|thought| thought.open.contains(token) || thought.close.contains(token)) {
+            return true;
+        }
+        let mut call_marks = [format.openers(), format.glue(), format.inner_marks()].into_iter().flatten();
+        (may_call || format == Harmony) && call_marks.any(|mark| mark.contains(token))
     }
 }

@@ -1,4 +1,5 @@
-//! Text to ids and back.
+//! Wraps Hugging Face's tokenizer, adding what a gateway needs: each token's raw bytes, escaped control
+//! tokens, and a cheap refusal of texts that are far too long.
 
 use anyhow::{Result, anyhow, bail};
 use roundhouse_api::{Error, ErrorKind, Passage, Tokenized, Vocabulary};
@@ -13,6 +14,7 @@ const PIECE_BYTES: usize = 256 << 10;
 /// Unless it is no longer than ordinary text that fills the context, which has up to so many bytes to a token.
 const TOKEN_BYTES: usize = 5;
 
+/// A model's tokenizer. Models with the same `tokenizer.json` share one.
 pub(crate) struct Tokenizer {
     inner: tokenizers::Tokenizer,
     /// Byte-level tokens spell each byte as one character; the others are WordPiece's or SentencePiece's.
@@ -31,7 +33,8 @@ impl Tokenizer {
         inner.with_padding(None).with_truncation(None).map_err(|error| anyhow!("{error}"))?;
         let decoder =
             inner.get_decoder().map_or(Ok(Value::Null), serde_json::to_value::<&DecoderWrapper>)?.to_string();
-        let (byte_level, word_pieces) = (decoder.contains("ByteLevel"), decoder.contains("WordPiece"));
+        let byte_level = decoder.contains("ByteLevel");
+        let word_pieces = decoder.contains("WordPiece");
         if !byte_level && !word_pieces && !decoder.contains('▁') {
             bail!(
                 "its decoder is not byte-level, SentencePiece's or WordPiece's, the kinds that are supported"
@@ -66,13 +69,13 @@ impl Tokenizer {
     pub(crate) fn encode_raw(&self, text: &str) -> Result<(Vec<u32>, Vec<usize>), Error> {
         let encoding = self.inner.encode_char_offsets(text, true).map_err(failure)?;
         let mut end = 0;
-        let starts = encoding.get_offsets().iter().map(|offsets| {
+        let mut starts = Vec::with_capacity(encoding.len());
+        for offsets in encoding.get_offsets() {
             // Offsets may leave out a token's leading space, which the previous token's end does not.
-            let start = if offsets.1 == 0 { end } else { offsets.0.min(end) };
+            starts.push(if offsets.1 == 0 { end } else { offsets.0.min(end) });
             end = end.max(offsets.1);
-            start
-        });
-        Ok((encoding.get_ids().to_vec(), starts.collect()))
+        }
+        Ok((encoding.get_ids().to_vec(), starts))
     }
 
     pub(crate) fn spans(&self, text: &str, adds_special: bool) -> Result<Tokenized, Error> {
@@ -138,7 +141,8 @@ impl Tokenizer {
 
     /// If `text` is long and far beyond `limit` tokens, a number of tokens that it exceeds.
     pub(crate) fn far_beyond(&self, mut text: &str, limit: usize) -> Result<Option<usize>, Error> {
-        let (mut count, is_suspect) = (0, text.len() / TOKEN_BYTES > limit);
+        let mut count = 0;
+        let is_suspect = text.len() / TOKEN_BYTES > limit;
         while is_suspect && text.len() > PIECE_BYTES {
             let (piece, rest) = text.split_at(text.floor_char_boundary(PIECE_BYTES));
             // A cut can add a token or two.

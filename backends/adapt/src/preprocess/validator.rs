@@ -1,4 +1,4 @@
-//! Whether a finished text has the form that was asked for. No engine is trusted with that.
+//! Checks that a finished text has the format that was asked for. No engine is trusted to have enforced it.
 
 use std::collections::HashMap;
 
@@ -7,19 +7,21 @@ use regex::{Regex, RegexBuilder};
 use roundhouse_api::{Constraint, Error, ErrorKind, Grammar};
 use serde_json::Value;
 
-/// Of a schema as it is written, of a regex, and of all choices together.
+/// The largest schema, regex, or list of choices, as it is written.
 const MAX_BYTES: usize = 1 << 20;
 /// Values in a schema once each reference stands for its target.
 const MAX_EXPANDED: usize = 1_000_000;
-/// Of objects and references within each other.
+/// The deepest nesting of objects and references in a schema.
 const MAX_DEPTH: usize = 256;
 const MAX_COMPILED_REGEX: usize = 16 << 20;
 
+/// Checks a text against one grammar of a request.
 pub(crate) struct OutputValidator {
     param: &'static str,
     rule: Rule,
 }
 
+/// A grammar, compiled for validation.
 enum Rule {
     Object,
     Schema(Box<Validator>),
@@ -99,6 +101,7 @@ pub(crate) fn unmet(param: &str, how: impl std::fmt::Display) -> Error {
         .about(param)
 }
 
+/// The size of a schema once its references are replaced by their targets.
 #[derive(Clone, Copy)]
 struct Extent {
     values: usize,
@@ -107,14 +110,17 @@ struct Extent {
     recurs: bool,
 }
 
-/// Of `value` with its references filled in, or `None` past the limits.
+/// Measures `value` with its references filled in. `None` if it is over a limit.
 fn expand<'a>(
     value: &'a Value,
     root: &'a Value,
     depth: usize,
     known: &mut HashMap<&'a str, Extent>,
 ) -> Option<Extent> {
-    let mut whole = Some(Extent { values: 1, levels: 1, recurs: false }).filter(|_| depth < MAX_DEPTH)?;
+    if depth >= MAX_DEPTH {
+        return None;
+    }
+    let mut whole = Extent { values: 1, levels: 1, recurs: false };
     let items = value.as_array().into_iter().flatten().map(|item| ("", item));
     for (key, item) in
         items.chain(value.as_object().into_iter().flatten().map(|(key, item)| (key.as_str(), item)))
@@ -131,11 +137,12 @@ fn expand<'a>(
             }
             _ => expand(item, root, depth + 1, known)?,
         };
-        whole = Extent {
-            values: Some(whole.values + part.values).filter(|values| *values <= MAX_EXPANDED)?,
-            levels: Some(whole.levels.max(1 + part.levels)).filter(|levels| *levels <= MAX_DEPTH)?,
-            recurs: whole.recurs || part.recurs,
-        };
+        whole.values += part.values;
+        whole.levels = whole.levels.max(1 + part.levels);
+        whole.recurs |= part.recurs;
+        if whole.values > MAX_EXPANDED || whole.levels > MAX_DEPTH {
+            return None;
+        }
     }
     Some(whole)
 }

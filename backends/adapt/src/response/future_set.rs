@@ -10,8 +10,9 @@ use futures::future::BoxFuture;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 
+/// Futures that are polled together, with a fast path for a single one.
 pub(crate) struct FutureSet<T> {
-    /// One that came when there was no other. So it cannot starve them.
+    /// A future that was added when there was no other, so polling it first cannot starve the rest.
     first: Option<BoxFuture<'static, T>>,
     others: Option<FuturesUnordered<BoxFuture<'static, T>>>,
 }

@@ -1,4 +1,5 @@
-//! A reply in the making: its choices, and the jobs that one backend at a time runs for them.
+//! Holds a reply while it is generated, so that it can outlive the engine that began it. A first attempt, a
+//! retry and a continuation are the same call, on a state that has more or less output in it.
 
 mod future_set;
 mod prepare;
@@ -23,13 +24,14 @@ use crate::preprocess::pooling::{self, PoolingInputs};
 use crate::preprocess::prompts::{PromptForms, off_thread};
 use crate::response::future_set::FutureSet;
 
+/// A request's prepared prompts and all that has been generated for it, over any number of attempts.
 pub struct ResponseState {
     pub(crate) model: Arc<Model>,
     pub(crate) request: Arc<Request>,
     pub(crate) prompts: Vec<PromptForms>,
     pub(crate) choices: Vec<Choice>,
     pub(crate) constraints: Arc<OutputConstraints>,
-    /// In place of prompts and choices, for embeddings and scores.
+    /// The texts of an embedding or rerank request, which has no prompts or choices.
     pub(crate) pooling_inputs: Option<PoolingInputs>,
     /// Shared by all jobs.
     pub(crate) stops: Arc<[String]>,
@@ -38,17 +40,18 @@ pub struct ResponseState {
     ready: VecDeque<Event>,
     /// What the events so far add up to.
     reported: Usage,
-    /// Follows the events that are ready.
+    /// An error to return once the events that are ready have been read.
     pending_error: Option<Error>,
 }
 
-/// A plan that a backend has accepted. Dropping it cancels the jobs.
+/// A prepared request that is running on one backend. Dropping it cancels the jobs.
 pub struct Attempt {
     backend: Arc<dyn Backend>,
     waiting: VecDeque<Job>,
     running: FutureSet<(Box<ActiveJob>, Step)>,
 }
 
+/// What a running job has just done: been accepted by the backend, or produced its next output.
 enum Step {
     Opened(Result<Outputs, Error>),
     Read(Option<Result<Output, Error>>, Outputs),
@@ -69,7 +72,9 @@ impl ResponseState {
         let choices =
             (0..if generates { request.prompts.len() * request.n } else { 0 }).map(choice).collect();
         let is_quick = model.files.is_none() && !OutputConstraints::are_heavy(&request);
-        let (reader, asked, all_capabilities) = (model.clone(), request.clone(), all_capabilities.to_vec());
+        let reader = model.clone();
+        let asked = request.clone();
+        let all_capabilities = all_capabilities.to_vec();
         let read = move || match generates {
             true => Ok((OutputConstraints::new(&asked)?, reader.read(&asked, &all_capabilities), None)),
             false => Ok((
@@ -106,7 +111,8 @@ impl ResponseState {
         self.reported.output_tokens
     }
 
-    /// Runs `concurrency` jobs at a time. Returns once the backend has accepted the first.
+    /// Starts an attempt that runs `concurrency` jobs at a time. Returns once the backend has accepted the
+    /// first.
     pub async fn start(
         &mut self,
         prepared: &PreparedRequest,
@@ -119,14 +125,16 @@ impl ResponseState {
         }
         let mut attempt =
             Attempt { backend, waiting: prepared.jobs.clone().into(), running: FutureSet::new() };
-        (0..concurrency).for_each(|_| self.open_next(&mut attempt));
+        for _ in 0..concurrency {
+            self.open_next(&mut attempt);
+        }
         // An engine with few slots accepts later choices only as earlier ones end. So this waits for
         // the first, and takes the answers that are in by then.
         let mut answers = Vec::from_iter(attempt.running.next().await);
         while let Some(Some(answer)) = tokio::task::unconstrained(attempt.running.next()).now_or_never() {
             answers.push(answer);
         }
-        answers.into_iter().try_for_each(|(run, step)| self.take(&mut attempt, run, step))?;
+        answers.into_iter().try_for_each(|(active, step)| self.apply_step(&mut attempt, active, step))?;
         Ok(attempt)
     }
 
@@ -141,9 +149,11 @@ impl ResponseState {
                 self.reported.count(&event);
                 return Ok(event);
             }
-            self.pending_error.take().map_or(Ok(()), Err)?;
-            let Some((run, step)) = attempt.running.next().await else { return Ok(Event::Done) };
-            match self.take(attempt, run, step) {
+            if let Some(error) = self.pending_error.take() {
+                return Err(error);
+            }
+            let Some((active, step)) = attempt.running.next().await else { return Ok(Event::Done) };
+            match self.apply_step(attempt, active, step) {
                 // Its tokens were spent all the same.
                 Err(error) if error.kind == ErrorKind::InvalidOutput => {
                     self.ready.push_back(Event::Counted(self.usage()));
@@ -165,9 +175,10 @@ impl ResponseState {
 
     fn open_next(&mut self, attempt: &mut Attempt) {
         let Some(job) = attempt.waiting.pop_front() else { return };
-        let (run, backend) = (Box::new(self.choices[job.choice].begin(job)), attempt.backend.clone());
+        let active = Box::new(self.choices[job.choice].begin(job));
+        let backend = attempt.backend.clone();
         attempt.running.push(Box::pin(async move {
-            let job = &run.job;
+            let job = &active.job;
             let outputs = if job.room > 0 || job.generation.prompt_logprobs {
                 backend.generate(job.generation.clone()).await
             } else {
@@ -177,32 +188,39 @@ impl ResponseState {
                 ];
                 Ok(stream::iter(nothing.map(Ok)).boxed())
             };
-            (run, Step::Opened(outputs))
+            (active, Step::Opened(outputs))
         }));
     }
 
-    fn take(&mut self, attempt: &mut Attempt, mut run: Box<ActiveJob>, step: Step) -> Result<(), Error> {
-        let index = run.job.choice;
+    /// Applies one step of a job to its choice, and then polls that job again or starts the next.
+    fn apply_step(
+        &mut self,
+        attempt: &mut Attempt,
+        mut active: Box<ActiveJob>,
+        step: Step,
+    ) -> Result<(), Error> {
+        let index = active.job.choice;
         if let Step::Read(Some(Ok(Output::Interrupted(error))), _) = &step {
-            if self.choices[index].generated() <= run.before {
+            if self.choices[index].generated() <= active.before {
                 return Err(error.clone().unwrap_or_else(Error::closed_early));
             }
-            if let Ok(rest) = self.next_job(&run.job) {
+            if let Ok(rest) = self.next_job(&active.job) {
                 attempt.waiting.push_front(rest);
                 self.open_next(attempt);
                 return Ok(());
             }
         }
-        let (choice, echo) = (&mut self.choices[index], self.prompts[index / self.request.n].echo.as_ref());
+        let choice = &mut self.choices[index];
+        let echo = self.prompts[index / self.request.n].echo.as_ref();
         let mut outputs = match step {
             Step::Opened(outputs) => outputs?,
             Step::Read(Some(Ok(output)), outputs) => {
-                choice.advance(&mut run, output, echo, &mut self.ready)?;
+                choice.advance(&mut active, output, echo, &mut self.ready)?;
                 outputs
             }
             // Only its counts were still to come.
             Step::Read(_, outputs) if choice.is_stopped() => {
-                choice.finish(&run, FinishReason::Stop, false, &mut self.ready)?;
+                choice.finish(&active, FinishReason::Stop, false, &mut self.ready)?;
                 outputs
             }
             Step::Read(Some(Err(error)), _) => return Err(error),
@@ -211,15 +229,20 @@ impl ResponseState {
         if choice.is_finished() || choice.is_between_segments() {
             // The engine stops now, however slowly the rest is read.
             drop(outputs);
-            match choice.is_between_segments().then(|| self.next_job(&run.job)) {
-                Some(Err(error)) if error.kind == ErrorKind::ContextLength => {
-                    self.choices[index].end(FinishReason::Length, &mut self.ready)
+            if choice.is_between_segments() {
+                match self.next_job(&active.job) {
+                    Ok(job) => attempt.waiting.push_front(job),
+                    Err(error) if error.kind == ErrorKind::ContextLength => {
+                        self.choices[index].end(FinishReason::Length, &mut self.ready)
+                    }
+                    Err(error) => return Err(error),
                 }
-                next => next.transpose()?.into_iter().for_each(|segment| attempt.waiting.push_front(segment)),
             }
             self.open_next(attempt);
         } else {
-            attempt.running.push(Box::pin(async move { (run, Step::Read(outputs.next().await, outputs)) }));
+            attempt
+                .running
+                .push(Box::pin(async move { (active, Step::Read(outputs.next().await, outputs)) }));
         }
         Ok(())
     }

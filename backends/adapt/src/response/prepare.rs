@@ -1,4 +1,5 @@
-//! From a draft to the jobs that one backend can run, or to the reason why it cannot.
+//! Turns what is left of a reply into the jobs that one backend can run, or finds the reason why it cannot.
+//! Routing asks this of each candidate before it chooses one.
 
 use std::sync::Arc;
 
@@ -13,19 +14,20 @@ use crate::preprocess::prompts::{estimate, too_long};
 /// Stands for the longest reply where neither the request nor the engine gives a limit.
 const LIKELY_LONGEST: usize = 32_768;
 
-/// A job for each choice that has not finished.
+/// The work that one backend would be given: a job for each choice that has not finished.
 #[derive(Default)]
 pub struct PreparedRequest {
     pub(crate) jobs: Vec<Job>,
-    /// In their place, for passages.
+    /// The one job of an embedding or rerank request, in place of `jobs`.
     pub(crate) encoding: Option<Encoding>,
-    /// Each prompt once. An estimate, where only the engine can count.
+    /// The tokens of all prompts, each counted once. An estimate if the model has no tokenizer.
     pub prompt_tokens: usize,
-    /// The most that all choices can take.
+    /// The most tokens that all choices together can produce.
     pub output_tokens: usize,
 }
 
 impl ResponseState {
+    /// Makes the jobs for an engine with these capabilities. The error names what the engine cannot do.
     pub fn prepare(
         &self,
         backend: &dyn Backend,
@@ -42,22 +44,21 @@ impl ResponseState {
             });
         }
         self.check(capabilities)?;
-        let (mut prepared, mut accepted) = (PreparedRequest::default(), None);
+        let mut prepared = PreparedRequest::default();
+        let mut checked_level = None;
         prepared.jobs.reserve_exact(self.choices.len());
         for (prompt, choices) in self.choices.chunks(self.request.n).enumerate() {
             let whole = self.job(prompt, capabilities)?;
-            let level = Some(whole.generation.input.level());
-            if std::mem::replace(&mut accepted, level) != level {
+            let level = whole.generation.input.level();
+            if checked_level != Some(level) {
                 self.check_grammars(backend, &whole.generation)?;
+                checked_level = Some(level);
             }
             prepared.prompt_tokens += whole.prompt_tokens;
             for choice in choices.iter().filter(|choice| !choice.is_finished()) {
                 let job = self.job_for_choice(choice, whole.clone(), capabilities)?;
-                prepared.output_tokens = prepared.output_tokens.saturating_add(if job.room == usize::MAX {
-                    LIKELY_LONGEST
-                } else {
-                    job.room
-                });
+                let longest = if job.room == usize::MAX { LIKELY_LONGEST } else { job.room };
+                prepared.output_tokens = prepared.output_tokens.saturating_add(longest);
                 prepared.jobs.push(job);
             }
         }
@@ -74,18 +75,16 @@ impl ResponseState {
         )
     }
 
-    /// Asks about every segment that the reply may come to have.
+    /// Checks that the backend can enforce every grammar that this reply may need.
     fn check_grammars(&self, backend: &dyn Backend, job: &Generation) -> Result<(), Error> {
-        let is_relayed = job.input.level() == Level::Chat;
-        let forms = self.constraints.all_compiled().take(if is_relayed {
-            self.constraints.format.iter().count()
-        } else {
-            usize::MAX
-        });
-        let constraints = forms.map(|compiled| Some(self.constraint(&compiled.constraint)));
-        constraints
-            .chain([None])
-            .try_for_each(|constraint| backend.accepts(&Generation { constraint, ..job.clone() }))
+        // At chat level the engine is sent the tools themselves, and not their grammars.
+        let is_chat = job.input.level() == Level::Chat;
+        let needed = if is_chat { self.constraints.format.iter().count() } else { usize::MAX };
+        for compiled in self.constraints.all_compiled().take(needed) {
+            let constraint = Some(self.constraint(&compiled.constraint));
+            backend.accepts(&Generation { constraint, ..job.clone() })?;
+        }
+        backend.accepts(&Generation { constraint: None, ..job.clone() })
     }
 
     pub(crate) fn constraint(&self, constraint: &Constraint) -> Constraint {
@@ -93,7 +92,7 @@ impl ResponseState {
         Constraint { vocabulary, ..constraint.clone() }
     }
 
-    /// What does not depend on the prompt.
+    /// Checks the parameters that do not depend on the prompt.
     fn check(&self, capabilities: &Capabilities) -> Result<(), Error> {
         let request = &self.request;
         if let Some(most) = capabilities.max_sequences.filter(|most| self.choices.len() > *most) {
@@ -109,8 +108,11 @@ impl ResponseState {
             let scores_prompt = request.echo && request.logprobs.is_some();
             return if scores_prompt { Err(Error::unsupported("echo", reason)) } else { Ok(()) };
         };
+        if capabilities.reports_every_id {
+            return Ok(());
+        }
         let is_partial = |id: &&u32| str::from_utf8(&tokenizer.bytes(**id)).is_err();
-        match request.stop_token_ids.iter().filter(|_| !capabilities.reports_every_id).find(is_partial) {
+        match request.stop_token_ids.iter().find(is_partial) {
             Some(id) => Err(Error::unsupported(
                 "stop_token_ids",
                 format!("this model's engine does not report {id}, which is part of a character"),
@@ -139,7 +141,9 @@ impl ResponseState {
 
     /// The job for a choice that has not begun.
     fn job(&self, index: usize, capabilities: &Arc<Capabilities>) -> Result<Job, Error> {
-        let (request, model, forms) = (&self.request, &self.model, &self.prompts[index]);
+        let request = &self.request;
+        let model = &self.model;
+        let forms = &self.prompts[index];
         let prompt = &request.prompts[index];
         let level = model.level(prompt, capabilities)?;
         if let Some(Ok(tokenized)) = &forms.tokens {
@@ -152,11 +156,10 @@ impl ResponseState {
                 let ids = forms.tokens.clone().ok_or_else(unread)??.ids;
                 (Input::Tokens(ids.clone()), Some(ids.len()))
             }
-            Level::Text => forms
-                .text
-                .clone()
-                .ok_or_else(unread)?
-                .map(|compiled| (Input::Text(compiled.text), compiled.tokens))?,
+            Level::Text => {
+                let prompt = forms.text.clone().ok_or_else(unread)??;
+                (Input::Text(prompt.text), prompt.tokens)
+            }
             Level::Chat => (Input::Chat(forms.chat.clone().ok_or_else(unread)??), None),
         };
 

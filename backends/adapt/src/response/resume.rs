@@ -1,4 +1,5 @@
-//! The job for one choice as it stands: not begun, between two segments, or broken off by another engine.
+//! Makes the job for a choice in whatever state it is: not begun, between two segments, or broken off by an
+//! engine that failed. It refuses to continue where the result would differ from an unbroken reply.
 
 use roundhouse_api::{Capabilities, Error, ErrorKind, Input, Level, Prompt};
 
@@ -11,7 +12,7 @@ use crate::preprocess::detokenize::detokenize;
 use crate::preprocess::files::ModelFiles;
 
 impl ResponseState {
-    /// `job` is that of the choice's prompt.
+    /// Adapts `job`, which has only the prompt, to what `choice` has generated so far.
     pub(crate) fn job_for_choice(
         &self,
         choice: &Choice,
@@ -20,8 +21,8 @@ impl ResponseState {
     ) -> Result<Job, Error> {
         // Far apart, so that a choice does not repeat the first choice of a nearby seed.
         let apart = ((choice.index % self.request.n) as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        (job.choice, job.generation.seed) =
-            (choice.index, self.request.seed.map(|seed| seed.wrapping_add(apart)));
+        job.choice = choice.index;
+        job.generation.seed = self.request.seed.map(|seed| seed.wrapping_add(apart));
         job.generation.prompt_logprobs &= !choice.is_open();
 
         let opening = (choice.generated() == 0 && !choice.is_between_segments())
@@ -50,8 +51,9 @@ impl ResponseState {
     }
 
     fn opening(&self, job: &Job) -> Result<(OutputState, Transcript), Error> {
-        let (prompt, constraints, mut transcript) =
-            (job.choice / self.request.n, self.constraints.clone(), Transcript::default());
+        let prompt = job.choice / self.request.n;
+        let constraints = self.constraints.clone();
+        let mut transcript = Transcript::default();
         let output_state =
             match (job.generation.input.level(), self.prompts[prompt].syntax, self.model.tokenizer()) {
                 (Level::Chat, ..) => OutputState::relayed(constraints, !self.model.settings.keeps_reasoning),
@@ -111,7 +113,7 @@ impl ResponseState {
     }
 }
 
-/// Refuses to go on with a segment that has left a state in its engine.
+/// Refuses to continue a segment whose engine held state that another engine would lack.
 fn check_state(Job { generation, exact, .. }: &Job, capabilities: &Capabilities) -> Result<(), Error> {
     let sampling = generation.sampling;
     let counts_output = [sampling.presence_penalty, sampling.frequency_penalty] != [0.0; 2]

@@ -16,6 +16,7 @@ use super::tokens::Tokens;
 /// Between two JSON tokens: enough to indent, and too little to stall in.
 const WHITESPACE: &str = r"\x20|\n[\x20\t]{0,40}";
 
+/// Compiles grammars for one vocabulary.
 pub(super) struct Compiler {
     factory: ParserFactory,
     tokens: Arc<Tokens>,
@@ -78,6 +79,7 @@ fn cause(error: anyhow::Error) -> String {
     Vec::from_iter(lines.map(str::trim)).join(" ")
 }
 
+/// A position in a compiled grammar, after the tokens that a sequence has generated.
 #[derive(Clone)]
 pub(super) struct GrammarCursor {
     matcher: Matcher,

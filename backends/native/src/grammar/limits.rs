@@ -1,19 +1,20 @@
 //! Ends a JSON number or a nesting that would run on. JSON sets no limit, and a model that repeats itself finds none.
 
-/// In a row: enough for any 64-bit integer, and for any double's precision.
+/// The most digits in a row: enough for any 64-bit integer, and for any double's precision.
 const MAX_DIGITS: usize = 20;
 /// Keeps a number within the range of a double.
 const MAX_EXPONENT_DIGITS: usize = 2;
-/// Of objects and arrays within each other.
+/// The deepest nesting of objects and arrays.
 const MAX_DEPTH: usize = 32;
 
-/// Where a JSON text stands.
+/// The kind of JSON token that a text ends in, and how deeply it is nested there.
 #[derive(Clone, Copy, Default)]
 pub(super) struct JsonPosition {
     within: Within,
     depth: usize,
 }
 
+/// The kind of JSON token that is being written.
 #[derive(Clone, Copy, Default)]
 enum Within {
     #[default]
@@ -58,7 +59,7 @@ impl JsonPosition {
     }
 }
 
-/// The tokens of a vocabulary that the limits bear on.
+/// Masks out the tokens that would make a JSON number too long or a nesting too deep.
 pub(super) struct GrammarLimits {
     /// Each that starts with digits, and how many.
     numerals: Vec<(usize, usize)>,

@@ -1,4 +1,5 @@
-//! From a request's grammar to a guide for the engine: compiled once, and on threads of its own.
+//! Compiles a request's grammar into a guide for the engine. Compiling can take seconds, so it runs on
+//! threads of its own, and the results are cached.
 
 mod guide;
 mod limits;
@@ -17,7 +18,7 @@ use tokio::sync::{OnceCell, Semaphore, oneshot};
 use self::guide::{Compiler, GrammarCursor};
 use self::tokens::Tokens;
 
-/// Of the sources of the grammars that are kept. Each counts as at least `LEAST_BYTES`.
+/// The total size of the sources of the cached grammars. Each counts as at least `LEAST_BYTES`.
 const CACHE_BYTES: usize = 4 << 20;
 const LEAST_BYTES: usize = 32 << 10;
 const COMPILATIONS: usize = 2;
@@ -27,6 +28,7 @@ const STACK_BYTES: usize = 64 << 20;
 /// A grammar's start, or why it has none.
 type Compiled = Arc<OnceCell<Result<GrammarCursor, String>>>;
 
+/// One engine's grammar compilers and their caches.
 pub(crate) struct Grammars {
     /// The model's rows of logits, which may be more than its tokenizer has.
     rows: usize,
@@ -35,6 +37,7 @@ pub(crate) struct Grammars {
     permits: Arc<Semaphore>,
 }
 
+/// The compiler for one tokenizer, and the grammars that it has compiled.
 struct TokenizerCache {
     vocabulary: Weak<dyn Vocabulary>,
     compiler: OnceLock<Result<Compiler, String>>,
@@ -69,7 +72,8 @@ impl Grammars {
     ) -> Result<Box<dyn Guide>, Error> {
         let vocabulary = constraint.vocabulary.clone();
         let vocabulary = vocabulary.ok_or_else(|| refusal(constraint, "the model has no tokenizer"))?;
-        let (tokenizer_cache, grammar) = (self.tokenizer_cache(&vocabulary), constraint.grammar.clone());
+        let tokenizer_cache = self.tokenizer_cache(&vocabulary);
+        let grammar = constraint.grammar.clone();
         let finding = tokio::task::spawn_blocking(move || {
             (tokenizer_cache.entry(&grammar, &salt), tokenizer_cache, grammar)
         });
@@ -135,7 +139,8 @@ impl TokenizerCache {
             Grammar::Schema(schema) => format!("{salt:?} {schema}"),
             other => format!("{salt:?} {other:?}"),
         };
-        let (key, size) = (blake3::hash(source.as_bytes()), source.len().clamp(LEAST_BYTES, CACHE_BYTES));
+        let key = blake3::hash(source.as_bytes());
+        let size = source.len().clamp(LEAST_BYTES, CACHE_BYTES);
         let mut cache = self.cache.lock().unwrap_or_else(PoisonError::into_inner);
         let found = cache.iter().position(|(other, ..)| *other == key).and_then(|index| cache.remove(index));
         let compiled = found.map_or_else(Compiled::default, |(.., compiled)| compiled);

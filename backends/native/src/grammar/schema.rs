@@ -4,11 +4,11 @@ use std::collections::{HashMap, HashSet};
 
 use serde_json::{Value, json};
 
-/// Of subschemas and references within each other.
+/// The deepest nesting of subschemas and references.
 const MAX_DEPTH: usize = 256;
-/// Of one object's properties, and of one union's branches. The compiler's time grows as their square.
+/// The most properties of one object, or branches of one union. The compiler's time grows as their square.
 const MAX_MEMBERS: usize = 2048;
-/// Of subschemas, once references are filled in and combinations multiplied out.
+/// The most subschemas, once references are filled in and combinations multiplied out.
 const MAX_SIZE: usize = 1_000_000;
 
 const UNENFORCED: &str = "not if contains uniqueItems propertyNames dependencies dependentRequired dependentSchemas \
@@ -45,6 +45,7 @@ pub(super) fn check_cost(schema: &Value) -> Result<(), String> {
     CostEstimator { root: schema, references: HashMap::new(), pairs: 0 }.cost(schema, 0).map(drop)
 }
 
+/// Walks a schema to estimate what compiling it would cost.
 struct CostEstimator<'a> {
     root: &'a Value,
     references: HashMap<&'a str, Cost>,
@@ -52,6 +53,7 @@ struct CostEstimator<'a> {
     pairs: usize,
 }
 
+/// The size of a schema as the compiler would expand it.
 #[derive(Clone, Copy)]
 struct Cost {
     size: usize,
@@ -64,8 +66,10 @@ impl<'a> CostEstimator<'a> {
         if depth > MAX_DEPTH {
             return Err(format!("it has over {MAX_DEPTH} levels"));
         }
-        let (mut own, mut others) = (Cost { size: 1, width: 1 }, Vec::new());
-        for (keyword, value) in schema.as_object().filter(|_| !is_never(schema)).into_iter().flatten() {
+        let mut own = Cost { size: 1, width: 1 };
+        let mut others = Vec::new();
+        let keywords = if is_never(schema) { None } else { schema.as_object() };
+        for (keyword, value) in keywords.into_iter().flatten() {
             let mut members = |members: Vec<&'a Value>| match members.len() {
                 ..=MAX_MEMBERS => members.into_iter().map(|member| self.cost(member, depth + 1)).collect(),
                 _ => Err::<Vec<Cost>, _>(format!("`{keyword}` has over {MAX_MEMBERS} entries")),
@@ -214,7 +218,8 @@ fn is_tagged(branches: &[Value], root: &Value) -> bool {
     let tells_apart = |name: &str| {
         let mut seen = HashSet::new();
         objects.iter().all(|object| {
-            let (tag, required) = (&object["properties"][name], object["required"].as_array());
+            let tag = &object["properties"][name];
+            let required = object["required"].as_array();
             let texts =
                 tag.get("const").map(std::slice::from_ref).or(tag["enum"].as_array().map(Vec::as_slice));
             texts.is_some_and(|texts| {

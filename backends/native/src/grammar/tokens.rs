@@ -12,6 +12,7 @@ const LONGEST_TOKEN: usize = 1000;
 /// Text that a grammar dictates is tokenized again at each step, so more than this is done the quick way.
 const LONGEST_DICTATION: usize = 1024;
 
+/// A vocabulary as a trie, which llguidance walks to compute a mask.
 pub(super) struct Tokens {
     trie: TokTrie,
     vocabulary: Weak<dyn Vocabulary>,

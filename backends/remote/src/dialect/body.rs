@@ -1,4 +1,4 @@
-//! A job, as the body of a request. Every setting is either written or refused.
+//! Writes a job as the JSON body of a request. Every setting is either written or refused.
 
 use roundhouse_api::{Conversation, Error, Generation, Input, Level, Message, Role, Sampling, ToolChoice};
 use serde_json::{Map, Value, json};
@@ -23,11 +23,13 @@ pub const RENAMABLE: [&str; 14] = [
     "chat_template_kwargs",
 ];
 
+/// Writes one job's body with one route's field names.
 pub(crate) struct BodyWriter<'a> {
     pub(crate) names: &'a FieldNames,
     pub(crate) job: &'a Generation,
 }
 
+/// One value that a job wants sent, under our name for it.
 struct Setting {
     name: &'static str,
     value: Value,
@@ -66,7 +68,11 @@ impl BodyWriter<'_> {
                         format!("this model's engine takes at most {limit}"),
                     ));
                 }
-                _ => value.as_array_mut().into_iter().for_each(|list| list.truncate(limit as usize)),
+                _ => {
+                    if let Some(list) = value.as_array_mut() {
+                        list.truncate(limit as usize);
+                    }
+                }
             }
         }
         Ok(settings)
@@ -79,7 +85,8 @@ impl BodyWriter<'_> {
     }
 
     pub(crate) fn body(&self) -> Result<Value, Error> {
-        let (route, settings) = (self.names.route, self.settings()?);
+        let route = self.names.route;
+        let settings = self.settings()?;
         let mut body = Value::Object(Map::with_capacity(settings.len()));
         settings.into_iter().for_each(|Setting { name, value, .. }| self.set(&mut body, name, value));
         add(&mut body, self.grammar()?);
@@ -101,10 +108,14 @@ impl BodyWriter<'_> {
         }
     }
 
+    /// Every setting that the job needs, whether or not the engine has a field for it.
     fn wanted(&self) -> Result<Vec<Setting>, Error> {
-        let (job, mut all) = (self.job, Vec::with_capacity(16));
+        let job = self.job;
+        let mut all = Vec::with_capacity(16);
         let mut want = |name, value: Value, needed_for| {
-            all.extend((!value.is_null()).then_some(Setting { name, value, needed_for }));
+            if !value.is_null() {
+                all.push(Setting { name, value, needed_for });
+            }
         };
         want("model", json!(Some(&job.capabilities.model).filter(|name| !name.is_empty())), None);
         want("adapter", json!(job.adapter), Some("model"));
@@ -135,19 +146,17 @@ impl BodyWriter<'_> {
 
         // The caller can find its own stop tokens among ids, but cannot keep them from being drawn.
         let engine_stops = !job.stop_tokens.is_empty() && (job.min_tokens > 0 || !self.names.route.ids);
-        let (mut min_tokens, mut stop_tokens) =
-            (job.min_tokens, [&job.end_tokens[..], &job.stop_tokens].concat());
+        let mut min_tokens = job.min_tokens;
+        let mut stop_tokens = [&job.end_tokens[..], &job.stop_tokens].concat();
         if job.ignore_eos {
             // Most engines' own `ignore_eos` draws an end token and goes on. A minimum length bans them.
-            match max_tokens.filter(|_| self.has("min_tokens")) {
-                _ if engine_stops => {
-                    return Err(Error::unsupported(
-                        "ignore_eos",
-                        "this model's engine cannot combine it with `stop_token_ids`",
-                    ));
-                }
-                Some(most) => min_tokens = most,
-                None => want("ignore_eos", json!(true), Some("ignore_eos")),
+            if engine_stops {
+                let reason = "this model's engine cannot combine it with `stop_token_ids`";
+                return Err(Error::unsupported("ignore_eos", reason));
+            }
+            match max_tokens {
+                Some(most) if self.has("min_tokens") => min_tokens = most,
+                _ => want("ignore_eos", json!(true), Some("ignore_eos")),
             }
             stop_tokens = job.end_tokens.to_vec();
         }
@@ -222,10 +231,13 @@ fn message(message: &Message) -> Value {
     let mut value = json!({"role": role, "content": message.content});
     if !message.images.is_empty() {
         let text = |text: &str| (!text.is_empty()).then(|| json!({"type": "text", "text": text}));
-        let (mut parts, mut from) = (Vec::new(), 0);
+        let mut parts = Vec::new();
+        let mut from = 0;
         for image in &message.images {
             let mut part = json!({"type": "image_url", "image_url": {"url": image.url}});
-            image.detail.into_iter().for_each(|detail| part["image_url"]["detail"] = detail.into());
+            if let Some(detail) = image.detail {
+                part["image_url"]["detail"] = detail.into();
+            }
             parts.extend(text(&message.content[from..image.at]).into_iter().chain([part]));
             from = image.at;
         }
@@ -236,7 +248,9 @@ fn message(message: &Message) -> Value {
         ("tool_call_id", &message.tool_call_id),
         ("reasoning_content", &message.reasoning),
     ] {
-        text.iter().for_each(|text| value[key] = text.as_str().into());
+        if let Some(text) = text {
+            value[key] = text.as_str().into();
+        }
     }
     if !message.tool_calls.is_empty() {
         let calls = message.tool_calls.iter().map(|call| {

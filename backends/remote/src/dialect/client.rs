@@ -24,6 +24,7 @@ const QUERY_TIMEOUT: Duration = Duration::from_secs(5);
 /// For one event or one whole reply. An event may repeat the prompt.
 const MAX_MESSAGE_BYTES: usize = 32 << 20;
 
+/// Sends requests to one engine, and turns its failures into our errors.
 #[derive(Clone)]
 pub(crate) struct Client {
     transport: Transport,
@@ -50,12 +51,13 @@ impl Client {
         parse(&self.fetch(path, Some(body)).await?)
     }
 
+    /// Like [`Client::exchange`], but a status other than success is an error.
     pub(crate) async fn fetch(&self, path: &str, body: Option<&Value>) -> Result<Bytes, Error> {
         let (status, reply) = self.exchange(path, body).await?;
         if status.is_success() { Ok(reply) } else { Err(refusal(self, Some(status.as_u16()), &reply)) }
     }
 
-    /// A question that an engine answers at once, with any status.
+    /// Sends a request that an engine answers at once, and returns the reply whatever its status.
     pub(crate) async fn exchange(
         &self,
         path: &str,
@@ -69,7 +71,8 @@ impl Client {
         timeout(wait, answer).await.map_err(|_| Error::silent(wait))?
     }
 
-    /// A job whose reply comes whole, with any status. The caller bounds the wait.
+    /// Sends a job whose reply is not streamed, and returns the reply whatever its status. The caller bounds
+    /// the wait.
     pub(crate) async fn post_job(
         &self,
         path: &str,
@@ -143,8 +146,8 @@ fn add_trace_headers(trace: &Trace, headers: &mut HeaderMap) {
 }
 
 async fn collect(mut body: Body) -> Result<Bytes, Error> {
-    let (mut whole, unread) =
-        (Vec::new(), |cause: String| bad_backend(format!("cannot read the engine's reply: {cause}")));
+    let mut whole = Vec::new();
+    let unread = |cause: String| bad_backend(format!("cannot read the engine's reply: {cause}"));
     while let Some(part) = body.try_next().await.map_err(|error| unread(error.to_string()))? {
         whole.extend_from_slice(&part);
         if whole.len() > MAX_MESSAGE_BYTES {

@@ -1,4 +1,4 @@
-//! Embeddings and rerank scores.
+//! Asks an engine for embeddings or rerank scores, in batches that every engine accepts.
 
 use roundhouse_api::{Encoding, Error, Passage, Vectors};
 use serde::Deserialize;
@@ -8,15 +8,17 @@ use crate::dialect::body::forward;
 use crate::dialect::client::{Client, parse};
 use crate::dialect::refusal::{refusal, unexpected};
 
-/// Of one request: within every engine's limit on a batch, and its reply within ours on a message.
+/// The most texts in one request: within every engine's limit on a batch, and within ours on a reply's size.
 const PASSAGES: usize = 32;
 
+/// The API through which an engine makes embeddings.
 #[derive(Clone, Copy)]
 pub(crate) enum Embedder {
     OpenAi,
     Ollama,
 }
 
+/// What the numbers in an engine's rerank reply mean.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Reranker {
     /// Its scores are passed on as they are.
@@ -57,7 +59,8 @@ pub(crate) async fn encode(client: &Client, job: &Encoding) -> Result<Vectors, E
 }
 
 async fn batch(client: &Client, job: &Encoding, passages: &[Passage]) -> Result<Vectors, Error> {
-    let (dialect, texts) = (client.dialect, Vec::from_iter(passages.iter().map(|passage| &passage.text)));
+    let dialect = client.dialect;
+    let texts = Vec::from_iter(passages.iter().map(|passage| &passage.text));
     let unable = || {
         let what = if job.query.is_some() { "rerank" } else { "make embeddings" };
         Error::unsupported("model", format!("this model's engine does not {what}, or was not started to"))
@@ -72,7 +75,7 @@ async fn batch(client: &Client, job: &Encoding, passages: &[Passage]) -> Result<
         _ => return Err(unable()),
     };
     body["model"] = job.adapter.as_deref().unwrap_or(&job.capabilities.model).into();
-    let reranker = dialect.reranker.filter(|_| job.query.is_some());
+    let reranker = if job.query.is_some() { dialect.reranker } else { None };
     if reranker == Some(Reranker::AskedForLogits) {
         body["use_activation"] = false.into();
     }

@@ -1,4 +1,5 @@
-//! What can differ between engines.
+//! Describes an engine's API as data, and has the one writer and one reader that follow such a description. A
+//! setting that has no name in the description is refused, so none can be dropped unnoticed.
 
 pub(crate) mod body;
 pub(crate) mod client;
@@ -20,13 +21,14 @@ use crate::dialect::stream::{Chunk, StreamState};
 
 pub(crate) type Answer<'a, T> = BoxFuture<'a, Result<T, Error>>;
 
+/// All that is particular to one kind of engine: its routes, its field names, and how to ask it about itself.
 pub struct Dialect {
     /// The config's `driver`.
     pub name: &'static str,
     /// What messages call it.
     pub title: &'static str,
     pub(crate) fingerprint: Fingerprint,
-    /// The best first.
+    /// How to generate at each level that the engine offers, the best first.
     pub(crate) routes: &'static [RouteSpec],
     /// A route that fails when the engine cannot generate.
     pub(crate) health: Option<&'static str>,
@@ -59,7 +61,7 @@ impl Dialect {
     }
 }
 
-/// How an engine is recognised: a route, a place in its JSON, and what stands there if not just anything.
+/// A request whose reply tells this kind of engine from the others.
 pub(crate) struct Fingerprint {
     pub(crate) path: &'static str,
     /// A JSON pointer into the reply.
@@ -68,36 +70,37 @@ pub(crate) struct Fingerprint {
     pub(crate) expected: Option<&'static str>,
 }
 
-/// A route with Prometheus text, and the series in it.
+/// The Prometheus series that tell how many requests an engine is running and queueing.
 pub(crate) struct LoadMetrics {
     pub(crate) path: &'static str,
     pub(crate) running: &'static str,
     pub(crate) waiting: &'static str,
 }
 
-/// How to generate at one level.
+/// How to ask an engine to generate at one level, and how to read its reply.
 pub(crate) struct RouteSpec {
     pub(crate) level: Level,
     /// `{model}` stands for the model's name.
     pub(crate) path: &'static str,
-    /// What it honours, by the names of [`crate::dialect::body`], apart by spaces: `name`; `name=theirs`; or `name=` for
-    /// what needs no field. A job that wants anything else is refused.
+    /// The settings that the route honours, separated by spaces. Each is `name`, or `name=theirs` if the
+    /// engine calls it something else, or `name=` if it needs no field. A job that wants any other is
+    /// refused.
     pub(crate) fields: &'static [&'static str],
-    /// The same, for what goes into the object `nest`, as forwarded fields then do too.
+    /// Like `fields`, for the settings that go into the object named `nest`. Forwarded fields go there too.
     pub(crate) nested: &'static str,
     pub(crate) nest: &'static str,
     /// The highest value or the longest list that it takes.
     pub(crate) limits: &'static [(&'static str, f64)],
     /// Whether its events have ids.
     pub(crate) ids: bool,
-    /// The fields that hold it to a grammar, if it can keep to that one.
+    /// Returns the fields that make the engine enforce a grammar, or `None` if it cannot.
     pub(crate) grammar: fn(&Constraint) -> Option<Value>,
     /// Adds what every request has, and what renaming cannot say.
     pub(crate) finish: fn(&Generation, &mut Value),
     pub(crate) read: fn(&[u8], &Generation, &mut StreamState) -> Result<Chunk, Error>,
 }
 
-/// A form's fields under the operator's names, worked out once.
+/// The engine's name for each setting on one route, with the operator's renamings applied.
 pub(crate) struct FieldNames {
     pub(crate) route: &'static RouteSpec,
     /// Our name, the engine's, and whether that is nested. The first entry for a name counts.
@@ -105,7 +108,7 @@ pub(crate) struct FieldNames {
 }
 
 impl FieldNames {
-    /// The operator's names come before the form's. `None` is a field that the engine lacks.
+    /// The operator's names come before the route's. `None` is a field that the engine lacks.
     pub(crate) fn new(route: &'static RouteSpec, renamed: &[(String, Option<String>)]) -> Self {
         let pairs = |list: &'static str| {
             list.split_whitespace().map(|pair| pair.split_once('=').unwrap_or((pair, pair)))

@@ -1,4 +1,4 @@
-//! Which engine this is, which models it has, and how busy it is.
+//! Reads which models an engine has, and how busy it is.
 
 use roundhouse_api::{Error, ErrorKind, Load};
 use serde::Deserialize;
@@ -8,7 +8,7 @@ use crate::dialect::client::Client;
 use crate::dialect::refusal::bad_backend;
 use crate::dialect::{Dialect, LoadMetrics};
 
-/// A name that an engine answers to.
+/// One entry in an engine's list of models.
 #[derive(Clone, Default, PartialEq)]
 pub struct ModelCard {
     pub name: String,
@@ -43,7 +43,8 @@ pub(crate) fn choose<'a>(
     named: Option<&str>,
 ) -> Result<&'a ModelCard, Error> {
     let mut bases = cards.iter().filter(|card| card.base.is_none());
-    let (first, second) = (bases.next().ok_or_else(no_model)?, bases.next());
+    let first = bases.next().ok_or_else(no_model)?;
+    let second = bases.next();
     match named {
         Some(name) => cards.iter().find(|card| card.is_called(name)).ok_or_else(|| {
             Error::new(ErrorKind::Unavailable, "the engine does not list the backend's `model`")

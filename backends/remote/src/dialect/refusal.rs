@@ -1,4 +1,5 @@
-//! Every engine's errors, into ours.
+//! Gives each error of an engine one of our kinds. This is the only place that reads an error's text: from
+//! here on, the kind decides the status and whether to retry.
 
 use roundhouse_api::{Error, ErrorKind};
 use serde_json::Value;
@@ -40,7 +41,8 @@ pub(crate) fn refusal(client: &Client, status: Option<u16>, body: &[u8]) -> Erro
     let coded = [&error["code"], &error["status_code"]].into_iter().find_map(Value::as_u64);
     let status = status.or(coded.and_then(|code| code.try_into().ok())).unwrap_or_else(|| tgi_status(reason));
 
-    let (title, words) = (client.dialect.title, format!("{reason} {} {}", error["type"], error["code"]));
+    let title = client.dialect.title;
+    let words = format!("{reason} {} {}", error["type"], error["code"]);
     let message = format!("{title} answered {status}: {}", client.upstream.redact(reason));
     let kind = match status {
         401 | 403 => {

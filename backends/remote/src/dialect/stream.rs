@@ -1,4 +1,4 @@
-//! An engine's stream of events, into outputs.
+//! Reads an engine's stream of events into outputs, for server-sent events and lines of JSON alike.
 
 use std::time::Duration;
 
@@ -15,10 +15,10 @@ use crate::dialect::refusal::{bad_backend, is_refusal, refusal, unexpected};
 const TRAILER: Duration = Duration::from_secs(2);
 /// How long the end of the HTTP body may follow the last event, if the connection is to be kept.
 const CLOSING: Duration = Duration::from_millis(5);
-/// Of one choice: millions of tokens.
+/// The most text in one choice. It is millions of tokens, so only an engine that never stops reaches it.
 const MAX_TEXT_BYTES: usize = 64 << 20;
 
-/// What one event says.
+/// The content of one event of an engine's stream, in our terms.
 #[derive(Default)]
 pub(crate) struct Chunk {
     pub(crate) outputs: Vec<Output>,
@@ -29,7 +29,7 @@ pub(crate) struct Chunk {
     pub(crate) failure: Option<serde_json::Value>,
 }
 
-/// What a reader remembers from one event to the next.
+/// What a dialect's reader remembers from one event to the next.
 #[derive(Default)]
 pub(crate) struct StreamState {
     pub(crate) events: usize,
@@ -55,6 +55,7 @@ pub(crate) fn finish_reason(word: Option<&str>) -> Result<Option<FinishReason>, 
     }))
 }
 
+/// Parses the lines of one reply into chunks.
 struct Reader<L> {
     client: Client,
     route: &'static RouteSpec,

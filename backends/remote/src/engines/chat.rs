@@ -129,7 +129,9 @@ pub(super) fn read(event: &[u8], _: &Generation, _: &mut StreamState) -> Result<
     trim_end(&mut text, &mut scores, chunk.finish);
     let has_text = !text.is_empty() || (!scores.is_empty() && reasoning.is_none());
     chunk.outputs.extend(reasoning.map(Output::Reasoning));
-    chunk.outputs.extend(has_text.then_some(Output::Text { text, scores }));
+    if has_text {
+        chunk.outputs.push(Output::Text { text, scores });
+    }
     chunk.outputs.extend(tool_calls.into_iter().flatten().map(Call::output));
     Ok(chunk)
 }

@@ -1,6 +1,6 @@
 //! The events of `/v1/completions`, with ids where an engine adds them.
 
-use roundhouse_api::{Alternative, Error, Generation, Input, Output, Scores, Token};
+use roundhouse_api::{Alternative, Error, Generation, Input, Level, Output, Scores, Token};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
@@ -28,6 +28,7 @@ struct Choice {
     finish_reason: Option<String>,
 }
 
+/// The logprobs of a completion, which this API gives as parallel lists.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Columns {
@@ -36,6 +37,7 @@ struct Columns {
     top_logprobs: Option<Vec<Option<Top>>>,
 }
 
+/// The alternatives at one position, in either of the forms that engines use.
 #[derive(Deserialize)]
 #[serde(untagged)]
 enum Top {
@@ -46,7 +48,7 @@ enum Top {
 impl Columns {
     fn rows(self, job: &Generation) -> Vec<(Vec<u8>, Scores)> {
         let alternative = |(name, logprob): (String, Option<f32>)| {
-            let id = name.strip_prefix("token_id:").filter(|_| matches!(job.input, Input::Tokens(_)));
+            let id = if job.input.level() == Level::Tokens { name.strip_prefix("token_id:") } else { None };
             Alternative {
                 id: id.and_then(|id| id.parse().ok()),
                 logprob: logprob.unwrap_or(f32::NEG_INFINITY),
@@ -84,22 +86,20 @@ pub(super) fn read(event: &[u8], job: &Generation, state: &mut StreamState) -> R
         chunk.prompt_scores =
             scores.drain(..prompt.len().min(scores.len())).skip(1).map(|row| row.1).collect();
     }
-    let (ids, mut text) = (
-        choice.token_ids.or(nvext.unwrap_or_default().completion_token_ids),
-        choice.text.unwrap_or_default(),
-    );
-    match ids.filter(|_| matches!(job.input, Input::Tokens(_))) {
-        Some(ids) => {
+    let ids = choice.token_ids.or(nvext.unwrap_or_default().completion_token_ids);
+    let mut text = choice.text.unwrap_or_default();
+    match ids {
+        Some(ids) if job.input.level() == Level::Tokens => {
             let mut scores = scores.into_iter().map(|row| row.1);
             chunk.outputs =
                 ids.into_iter().map(|id| Output::Token(Token::of_id(id, scores.next()))).collect();
         }
         // An engine too old to give ids still gives their text.
-        None => {
+        _ => {
             trim_end(&mut text, &mut scores, chunk.finish);
-            chunk
-                .outputs
-                .extend((!text.is_empty() || !scores.is_empty()).then_some(Output::Text { text, scores }));
+            if !text.is_empty() || !scores.is_empty() {
+                chunk.outputs.push(Output::Text { text, scores });
+            }
         }
     }
     Ok(chunk)

@@ -40,11 +40,10 @@ pub(super) fn read(event: &[u8], _: &Generation, state: &mut StreamState) -> Res
     let ids = &ids[ids.len().checked_sub(new).ok_or_else(unexpected)?..];
     let mut scores = last(new, meta.output_token_logprobs, meta.output_top_logprobs).into_iter();
     state.tokens += new;
-    let scored = meta
-        .input_token_logprobs
-        .as_ref()
-        .filter(|_| state.events == 0)
-        .map_or(0, |all| all.len().saturating_sub(1));
+    let scored = match &meta.input_token_logprobs {
+        Some(all) if state.events == 0 => all.len().saturating_sub(1),
+        _ => 0,
+    };
     Ok(Chunk {
         outputs: ids.iter().map(|id| Output::Token(Token::of_id(*id, scores.next()))).collect(),
         prompt_scores: last(scored, meta.input_token_logprobs, meta.input_top_logprobs),

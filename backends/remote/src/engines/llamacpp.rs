@@ -76,8 +76,10 @@ pub(super) const LLAMACPP: Dialect = Dialect {
 };
 
 fn sample_as_asked(job: &Generation, body: &mut Value) {
-    let banned = job.end_tokens.iter().filter(|_| job.ignore_eos).map(|token| json!([token, false]));
-    let logit_bias = Value::from_iter(job.logit_bias.iter().map(|bias| json!(bias)).chain(banned));
+    let mut logit_bias = Vec::from_iter(job.logit_bias.iter().map(|bias| json!(bias)));
+    if job.ignore_eos {
+        logit_bias.extend(job.end_tokens.iter().map(|token| json!([token, false])));
+    }
     // The server's own list has more samplers, and applies the temperature last.
     let samplers = ["penalties", "temperature", "top_k", "top_p", "min_p"].into_iter();
     let samplers = Vec::from_iter(samplers.chain(job.typical_p.map(|_| "typ_p")));
@@ -200,7 +202,9 @@ fn read(event: &[u8], _: &Generation, state: &mut StreamState) -> Result<Chunk, 
     };
     // A progress event carries a placeholder id.
     if let Some(PromptProgress { processed, .. }) = event.prompt_progress {
-        chunk.outputs.extend((processed > state.prompt).then_some(Output::Progress));
+        if processed > state.prompt {
+            chunk.outputs.push(Output::Progress);
+        }
         state.prompt = state.prompt.max(processed);
         return Ok(chunk);
     }
@@ -217,7 +221,8 @@ fn read(event: &[u8], _: &Generation, state: &mut StreamState) -> Result<Chunk, 
             logprob: chosen.logprob(),
             top: chosen.top_logprobs.into_iter().map(alternative).collect(),
         });
-        let (id, bytes) = (event.tokens.last().copied(), Some(event.content.into_bytes()));
+        let id = event.tokens.last().copied();
+        let bytes = Some(event.content.into_bytes());
         chunk.outputs.push(Output::Token(Token { count, id, bytes, scores }));
     }
     if event.stop {

@@ -94,10 +94,9 @@ fn message(message: &Message) -> Value {
         "role": role, "content": message.content, "images": Value::from_iter(images), "thinking": message.reasoning,
         "tool_calls": Value::from_iter(calls), "tool_call_id": message.tool_call_id,
     });
-    value
-        .as_object_mut()
-        .into_iter()
-        .for_each(|fields| fields.retain(|_, it| !it.is_null() && *it != json!([])));
+    if let Some(fields) = value.as_object_mut() {
+        fields.retain(|_, field| !field.is_null() && *field != json!([]));
+    }
     value
 }
 
@@ -192,7 +191,7 @@ fn read(line: &[u8], _: &Generation, state: &mut StreamState) -> Result<Chunk, E
             .chain(tool_calls.into_iter().map(Call::output))
             .collect(),
         counts: Counts { prompt: line.prompt_eval_count, output: line.eval_count, ..Counts::default() },
-        finish: finish_reason(line.done_reason.as_deref().filter(|_| line.done))?,
+        finish: if line.done { finish_reason(line.done_reason.as_deref())? } else { None },
         ..Chunk::default()
     })
 }

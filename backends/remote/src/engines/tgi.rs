@@ -91,10 +91,9 @@ fn omit(fields: &mut Value, neutral: &[(&str, f64)]) {
     let is_neutral = |name: &str, value: &Value| {
         value.as_f64().is_some_and(|it| neutral.contains(&(name, (it as f32).into())))
     };
-    fields
-        .as_object_mut()
-        .into_iter()
-        .for_each(|fields| fields.retain(|name, value| !is_neutral(name, value)));
+    if let Some(fields) = fields.as_object_mut() {
+        fields.retain(|name, value| !is_neutral(name, value));
+    }
 }
 
 async fn describe(client: &Client, capabilities: &mut Capabilities) -> Result<(), Error> {

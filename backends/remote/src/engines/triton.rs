@@ -110,7 +110,8 @@ fn read(event: &[u8], job: &Generation, state: &mut StreamState) -> Result<Chunk
     state.tokens = state.tokens.saturating_add(event.num_output_tokens);
     let is_due = !event.text_output.is_empty() || finish.is_some() || Some(state.tokens) > job.max_tokens;
     let output = if is_due {
-        let (count, bytes) = (std::mem::take(&mut state.tokens), Some(event.text_output.into()));
+        let count = std::mem::take(&mut state.tokens);
+        let bytes = Some(event.text_output.into());
         Some(Output::Token(Token { count, id: None, bytes, scores }))
     } else {
         (event.num_output_tokens > 0).then_some(Output::Progress)

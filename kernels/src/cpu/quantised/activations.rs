@@ -10,6 +10,7 @@ use crate::cpu::simd::{Ints, LANES, ROUNDER, with_integers};
 
 pub(super) const RUN: usize = 32;
 
+/// Consecutive activations of one row, rounded to bytes that share a scale.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Run {
@@ -43,7 +44,8 @@ with_integers! {
     pub(super) fn round<S>(encoding: BlockLayout, x: &Rows, rows: Range<usize>, runs: Range<usize>, out: &mut [Run]) {
         /// Runs whose scales are found first. One run's steps wait for each other, and these overlap.
         const TOGETHER: usize = 16;
-        let (height, is_coarse) = (rows.len(), encoding.is_coarse());
+        let height = rows.len();
+        let is_coarse = encoding.is_coarse();
         for (index, row) in rows.enumerate() {
             for (turn, runs) in x.row(row).as_chunks::<RUN>().0[runs.clone()].chunks(TOGETHER).enumerate() {
                 let mut scales = [0u32; TOGETHER];

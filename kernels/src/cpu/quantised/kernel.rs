@@ -35,7 +35,8 @@ fn multiply_by<S: Ints, const F: usize, const P: usize>(
     mut prefetcher: Prefetcher,
 ) {
     let encoding = const { layout_of(F) };
-    let (runs, groups) = (encoding.values / RUN, RUN / encoding.group_values());
+    let runs = encoding.values / RUN;
+    let groups = RUN / encoding.group_values();
     sums.fill([0.0; STRIP]);
     for block in weights.chunks_exact(encoding.block_words()) {
         for run in 0..runs {
@@ -121,7 +122,8 @@ impl<S: Ints, const F: usize, const P: usize> Group<S, F, P> {
     /// Adds the group's products to the sums of every row.
     #[inline(always)]
     fn pass(&self, x: &[Run], sums: &mut [[f32; STRIP]], prefetcher: &mut Prefetcher) {
-        let ((bands, rest), (band_sums, rest_sums)) = (x.as_chunks::<BAND>(), sums.as_chunks_mut::<BAND>());
+        let (bands, rest) = x.as_chunks::<BAND>();
+        let (band_sums, rest_sums) = sums.as_chunks_mut::<BAND>();
         for (x, sums) in bands.iter().zip(band_sums) {
             prefetcher.step();
             self.add(x, sums);
@@ -155,7 +157,8 @@ impl<S: Ints, const F: usize, const P: usize> Group<S, F, P> {
         }
         for r in 0..R {
             for p in 0..P {
-                let (out, scale) = (&mut sums[r][self.lane + p * LANES..][..LANES], S::splat(x[r].scale));
+                let out = &mut sums[r][self.lane + p * LANES..][..LANES];
+                let scale = S::splat(x[r].scale);
                 let mut sum = if encoding.is_coarse() {
                     S::read(out, 0.0).fma(dots[r][p].sub(scale), self.scales[p])
                 } else {

@@ -41,13 +41,17 @@ const fn layout_of(format: usize) -> BlockLayout {
 }
 
 pub(super) fn multiply(cpu: &mut Cpu, x: &Rows, part: &Part, out: &Target) {
-    let (shape, Cpu { isa, pool, packed, packer, buffers, .. }) = (part.shape, cpu);
-    let (isa, runs, tiles) = (*isa, x.width / RUN, Tiles { rows: x.len, count: x.len.div_ceil(TILE_ROWS) });
+    let shape = part.shape;
+    let Cpu { isa, pool, packed, packer, buffers, .. } = cpu;
+    let isa = *isa;
+    let runs = x.width / RUN;
+    let tiles = Tiles { rows: x.len, count: x.len.div_ceil(TILE_ROWS) };
     let encoding = shape.dtype.encoding().expect("the part is quantised");
 
     // Tile after tile; within one, for each run of inputs, every row's run.
     let rounded: &mut [Run] = bytemuck::cast_slice_mut(scratch(packed, x.len * runs * size_of::<Run>() / 4));
-    let (target, pieces) = (Disjoint::new(rounded), runs.div_ceil((256 / x.len).max(4)));
+    let target = Disjoint::new(rounded);
+    let pieces = runs.div_ceil((256 / x.len).max(4));
     pool.run(tiles.count * pieces, |range, _| {
         for item in range {
             let (rows, piece) =
@@ -60,12 +64,16 @@ pub(super) fn multiply(cpu: &mut Cpu, x: &Rows, part: &Part, out: &Target) {
         }
     });
 
-    let (rounded, words) = (&*rounded, STRIP_PANELS * shape.panel_words());
+    let rounded = &*rounded;
+    let words = STRIP_PANELS * shape.panel_words();
     pool.stream(shape.outputs.div_ceil(STRIP), |strips, thread| {
-        let (mut buffer, mut stored, packed) = (lock(&buffers[thread]), Vec::new(), part.packed());
+        let mut buffer = lock(&buffers[thread]);
+        let mut stored = Vec::new();
+        let packed = part.packed();
         let buffer = scratch(&mut buffer, TILE_ROWS * STRIP + if packed.is_some() { 0 } else { words });
         let (sums, spare) = buffer.split_at_mut(TILE_ROWS * STRIP);
-        let (sums, spare) = (sums.as_chunks_mut::<STRIP>().0, bytemuck::cast_slice_mut(spare));
+        let sums = sums.as_chunks_mut::<STRIP>().0;
+        let spare = bytemuck::cast_slice_mut(spare);
         for strip in strips {
             if packed.is_none() {
                 packer.note(part.pack(strip * STRIP_PANELS, &mut stored, spare));
@@ -78,7 +86,8 @@ pub(super) fn multiply(cpu: &mut Cpu, x: &Rows, part: &Part, out: &Target) {
                     prefetch(at);
                     prefetch(at.wrapping_add(STRIP - 1));
                 }
-                let (x, sums) = (&rounded[rows.start * runs..rows.end * runs], &mut sums[..rows.len()]);
+                let x = &rounded[rows.start * runs..rows.end * runs];
+                let sums = &mut sums[..rows.len()];
                 let prefetcher = Prefetcher::new(weights, packed.map_or(0, size_of_val), tiles.rows);
                 with_format!(shape.dtype, multiply_strip(isa, weights, x, sums, prefetcher));
                 for (out, sums) in rows.map(outputs).zip(sums) {

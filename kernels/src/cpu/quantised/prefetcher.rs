@@ -18,6 +18,7 @@ const NEAR: usize = 3072;
 const FAR: usize = 8192;
 const SMALL_BYTES: usize = 2 << 20;
 
+/// The range of weights that is still to be prefetched.
 pub(super) struct Prefetcher {
     /// Addresses of the weights in use. What is fetched for each lies ahead of it.
     next: usize,
@@ -50,7 +51,8 @@ impl Prefetcher {
     /// Returns whether a piece was due.
     #[inline(always)]
     pub(super) fn step(&mut self) -> bool {
-        let (at, piece) = (self.next, self.next % WINDOW / PIECE);
+        let at = self.next;
+        let piece = self.next % WINDOW / PIECE;
         if at >= self.end {
             return false;
         }

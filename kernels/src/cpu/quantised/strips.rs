@@ -77,7 +77,9 @@ pub(in crate::cpu) fn pack(dtype: Dtype, rows: &[u8], out: &mut [u32]) {
 }
 
 fn pack_as<const F: usize>(rows: &[u8], out: &mut [u32]) {
-    let (encoding, row_bytes, mut block) = (const { layout_of(F) }, rows.len() / STRIP, Block::EMPTY);
+    let encoding = const { layout_of(F) };
+    let row_bytes = rows.len() / STRIP;
+    let mut block = Block::EMPTY;
     for (index, out) in out.chunks_exact_mut(encoding.block_words()).enumerate() {
         out[..encoding.codes_start(0)].fill(0);
         for lane in 0..STRIP {
@@ -127,7 +129,8 @@ pub(super) fn locate_field(encoding: BlockLayout, field: usize) -> (usize, usize
 
 /// The weights of one output of a strip.
 pub(in crate::cpu) fn widen(dtype: Dtype, strip: &[u32], lane: usize, out: &mut [f32]) {
-    let (encoding, mut block) = (dtype.encoding().expect("the strip is quantised"), Block::EMPTY);
+    let encoding = dtype.encoding().expect("the strip is quantised");
+    let mut block = Block::EMPTY;
     for (words, out) in strip.chunks_exact(encoding.block_words()).zip(out.chunks_exact_mut(encoding.values))
     {
         let halves: &[u16] = bytemuck::cast_slice(words);

@@ -49,7 +49,8 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     #[inline(always)]
     unsafe fn load_f16(p: *const u16) -> Self {
         unsafe {
-            let (low, high) = (_mm_loadu_si128(p.cast()), _mm_loadu_si128(p.add(8).cast()));
+            let low = _mm_loadu_si128(p.cast());
+            let high = _mm_loadu_si128(p.add(8).cast());
             Self(_mm256_cvtph_ps(low), _mm256_cvtph_ps(high))
         }
     }
@@ -121,7 +122,8 @@ impl<const VNNI: bool> Ints for Avx2<VNNI> {
     #[inline(always)]
     unsafe fn load_byte_pairs(p: *const i8) -> Self {
         unsafe {
-            let (low, high) = (_mm_loadu_si128(p.cast()), _mm_loadu_si128(p.add(16).cast()));
+            let low = _mm_loadu_si128(p.cast());
+            let high = _mm_loadu_si128(p.add(16).cast());
             Self(
                 _mm256_castsi256_ps(_mm256_cvtepi8_epi16(low)),
                 _mm256_castsi256_ps(_mm256_cvtepi8_epi16(high)),

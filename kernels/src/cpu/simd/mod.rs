@@ -120,9 +120,11 @@ pub(super) trait Simd: Copy {
 
     #[inline(always)]
     fn exp2_by<const N: usize>(self, coefficients: [f32; N]) -> Self {
-        let (magic, x) = (Self::splat(ROUNDER + 127.0), Self::splat(-127.0).max(self));
+        let magic = Self::splat(ROUNDER + 127.0);
+        let x = Self::splat(-127.0).max(self);
         let biased = magic.add(x);
-        let (r, mut series) = (x.sub(biased.sub(magic)), Self::splat(coefficients[0]));
+        let r = x.sub(biased.sub(magic));
+        let mut series = Self::splat(coefficients[0]);
         for coefficient in &coefficients[1..] {
             series = Self::splat(*coefficient).fma(series, r);
         }

@@ -23,7 +23,8 @@ pub(super) fn version(driver: i32) -> Result<String> {
         );
         sys::cublasLtGetVersion()
     };
-    let (major, rest) = (version as i32 / 10_000, format!("{}.{}", version / 100 % 100, version % 100));
+    let major = version as i32 / 10_000;
+    let rest = format!("{}.{}", version / 100 % 100, version % 100);
     ensure!(
         (12..=driver).contains(&major),
         "cuBLASLt {major}.{rest} was loaded, but this driver needs a version from 12 to {driver}"
@@ -44,6 +45,7 @@ impl<T> Drop for Descriptor<T> {
 // SAFETY: cuBLASLt's objects are not tied to a thread.
 unsafe impl<T> Send for Descriptor<T> {}
 
+/// The descriptors and the algorithm that cuBLASLt chose for one shape of product.
 struct MatmulPlan {
     operation: Descriptor<sys::cublasLtMatmulDescOpaque_t>,
     /// Of the weights, the rows and the result.
@@ -51,6 +53,7 @@ struct MatmulPlan {
     algorithm: sys::cublasLtMatmulAlgo_t,
 }
 
+/// A cuBLASLt handle, with a plan for each shape that has been multiplied.
 pub(super) struct Blas {
     /// Bounded by the sizes that rows are padded to.
     plans: HashMap<ProductShape, MatmulPlan>,
@@ -69,7 +72,8 @@ impl Blas {
                 Entry::Occupied(plan) => plan.into_mut(),
                 Entry::Vacant(place) => place.insert(plan(self.handle.0, product.shape)?),
             };
-        let (alpha, beta) = (1f32, 0f32);
+        let alpha = 1f32;
+        let beta = 0f32;
         // SAFETY: the descriptors are alive, and the host reads only the two factors.
         unsafe {
             result::matmul(
@@ -107,15 +111,16 @@ fn plan(handle: sys::cublasLtHandle_t, shape: ProductShape) -> Result<MatmulPlan
         anyhow::Ok(Descriptor(layout, result::destroy_matrix_layout))
     };
     let weights = layout(shape.operands, shape.inputs, shape.outputs)?;
-    let (x, out) =
-        (layout(shape.operands, shape.inputs, shape.rows)?, layout(shape.result, shape.outputs, shape.rows)?);
+    let x = layout(shape.operands, shape.inputs, shape.rows)?;
+    let out = layout(shape.result, shape.outputs, shape.rows)?;
     let operation = result::create_matmul_desc(
         sys::cublasComputeType_t::CUBLAS_COMPUTE_32F,
         sys::cudaDataType::CUDA_R_32F,
     )?;
     let operation = Descriptor(operation, result::destroy_matmul_desc);
     let preference = Descriptor(result::create_matmul_pref()?, result::destroy_matmul_pref);
-    let (transposed, workspace) = (TRANSPOSED, WORKSPACE_BYTES as u64);
+    let transposed = TRANSPOSED;
+    let workspace = WORKSPACE_BYTES as u64;
     // SAFETY: the descriptors are alive, and each attribute has the type that cuBLASLt documents.
     let choice = unsafe {
         let attribute = sys::cublasLtMatmulDescAttributes_t::CUBLASLT_MATMUL_DESC_TRANSA;

@@ -53,6 +53,7 @@ pub(super) fn devices() -> Result<usize> {
     }
 }
 
+/// One NVIDIA GPU, with its context and its stream.
 pub(super) struct Cuda {
     info: Info,
     device: sys::CUdevice,
@@ -74,7 +75,8 @@ fn describe(device: sys::CUdevice) -> Result<Info> {
         |attribute| written(|value| check(unsafe { sys::cuDeviceGetAttribute(value, attribute, device) }));
     let major = get(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
     let minor = get(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
-    let (name, driver) = (text(&name), (driver / 1000, driver % 1000 / 10));
+    let name = text(&name);
+    let driver = (driver / 1000, driver % 1000 / 10);
     ensure!(
         major >= 8,
         "{name} is too old: its compute capability is {major}.{minor}, and 8.0 (Ampere) is needed"
@@ -240,7 +242,8 @@ impl Driver for Cuda {
     }
 
     fn capture(&self, submit: &dyn Fn() -> Result<()>) -> Result<Handle> {
-        let (stream, mode) = (self.stream as _, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED);
+        let stream = self.stream as _;
+        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         self.call(|| unsafe { sys::cuStreamBeginCapture_v2(stream, mode) })?;
         let submitted = submit();
         // Also after a failure: only this returns the stream to running work.
@@ -287,7 +290,8 @@ impl Driver for Cuda {
         let first = if early && self.info.early_start { 0 } else { 1 };
         let end = if launch.kernel.clustered { 2 } else { 1 };
         let config = self.launch_config(launch.kernel, launch.grid, &mut both[first..end]);
-        let (function, mut arguments) = (launch.kernel.function as _, launch.pointers());
+        let function = launch.kernel.function as _;
+        let mut arguments = launch.pointers();
         self.call(|| unsafe {
             sys::cuLaunchKernelEx(&config, function, arguments.as_mut_ptr(), std::ptr::null_mut())
         })

@@ -8,7 +8,8 @@ use cudarc::nvrtc::{result, sys};
 use crate::gpu::driver::{text, written};
 
 pub(in crate::gpu) fn version() -> Result<(i32, i32)> {
-    let (mut major, mut minor) = (0, 0);
+    let mut major = 0;
+    let mut minor = 0;
     // SAFETY: the library is there, and writes two integers.
     unsafe {
         ensure!(

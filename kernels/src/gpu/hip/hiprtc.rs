@@ -18,14 +18,16 @@ fn check(status: c_int) -> Result<()> {
 }
 
 pub(super) fn version() -> Result<String> {
-    let (mut major, mut minor) = (0, 0);
+    let mut major = 0;
+    let mut minor = 0;
     // SAFETY: it writes two integers.
     check(unsafe { (compiler()?.hiprtcVersion)(&raw mut major, &raw mut minor) })?;
     Ok(format!("{major}.{minor}"))
 }
 
 pub(in crate::gpu) fn compile(source: &CStr, architecture: &str) -> Result<Vec<u8>> {
-    let (rtc, target) = (compiler()?, CString::new(format!("--offload-arch={architecture}"))?);
+    let rtc = compiler()?;
+    let target = CString::new(format!("--offload-arch={architecture}"))?;
     let options = [&target, c"-O3", c"-std=c++17"].map(CStr::as_ptr);
     // SAFETY: the program lives until the end, and each buffer has the size that hiprtc asks for.
     unsafe {

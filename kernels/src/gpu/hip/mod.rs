@@ -52,6 +52,7 @@ pub(super) fn devices() -> Result<usize> {
     Ok(count as usize)
 }
 
+/// One AMD GPU, with its streams.
 pub(super) struct Hip {
     hip: &'static Runtime,
     info: Info,
@@ -71,7 +72,8 @@ fn describe(hip: &Runtime, device: c_int) -> Result<Info> {
     check(hip, unsafe { (hip.hipGetDevicePropertiesR0600)(properties.as_mut_ptr().cast(), device) })?;
     let (name, rest) = bytemuck::cast_slice::<_, u8>(&properties).split_at(256);
     let start = rest.windows(3).rposition(|bytes| bytes == b"gfx").context("ROCm names no architecture")?;
-    let (name, architecture) = (text(name), text(&rest[start..]));
+    let name = text(name);
+    let architecture = text(&rest[start..]);
     let model = architecture[3..].split(':').next().and_then(|model| u32::from_str_radix(model, 16).ok());
     ensure!(
         // gfx90c is older than its number says.
@@ -105,7 +107,8 @@ fn describe(hip: &Runtime, device: c_int) -> Result<Info> {
 
 impl Hip {
     pub(super) fn open(index: usize) -> Result<Self> {
-        let (hip, device) = (Runtime::get()?, index as c_int);
+        let hip = Runtime::get()?;
+        let device = index as c_int;
         let mut this = Self {
             hip,
             info: describe(hip, device)?,
@@ -200,7 +203,8 @@ impl Driver for Hip {
     }
 
     fn capture(&self, submit: &dyn Fn() -> Result<()>) -> Result<Handle> {
-        let (hip, stream) = (self.hip, self.capture_stream as _);
+        let hip = self.hip;
+        let stream = self.capture_stream as _;
         self.call(|| unsafe { (hip.hipStreamBeginCapture)(stream, hipStreamCaptureModeRelaxed) })?;
         self.is_capturing.store(true, Relaxed);
         let submitted = submit();
@@ -237,8 +241,12 @@ impl Driver for Hip {
     }
 
     fn launch(&self, launch: &Launch, _: bool) -> Result<()> {
-        let (kernel, [x, y], mut arguments) = (launch.kernel, launch.grid, launch.pointers());
-        let (function, threads, shared) = (kernel.function as _, kernel.threads, kernel.shared_bytes);
+        let kernel = launch.kernel;
+        let [x, y] = launch.grid;
+        let mut arguments = launch.pointers();
+        let function = kernel.function as _;
+        let threads = kernel.threads;
+        let shared = kernel.shared_bytes;
         let stream = if self.is_capturing.load(Relaxed) { self.capture_stream } else { self.stream };
         self.call(|| unsafe {
             (self.hip.hipModuleLaunchKernel)(
@@ -258,7 +266,8 @@ impl Driver for Hip {
     }
 
     fn multiply(&self, product: &Product) -> Result<()> {
-        let ((blas, handle), shape) = (self.blas.context("hipBLAS is missing")?, product.shape);
+        let (blas, handle) = self.blas.context("hipBLAS is missing")?;
+        let shape = product.shape;
         let [rows, inputs, outputs] = [shape.rows, shape.inputs, shape.outputs].map(|size| size as c_int);
         let format = |format| match format {
             Format::Fp8 => bail!("hipBLAS has no FP8"),
@@ -266,7 +275,8 @@ impl Driver for Hip {
             Format::F16 => Ok(HIP_R_16F),
             Format::F32 => Ok(HIP_R_32F),
         };
-        let (operands, result) = (format(shape.operands)?, format(shape.result)?);
+        let operands = format(shape.operands)?;
+        let result = format(shape.result)?;
         self.bind()?;
         check_blas(unsafe {
             (blas.hipblasGemmEx_v2)(

@@ -1,4 +1,5 @@
-//! One choice of a reply: engines' outputs in, events out. It outlives an engine that fails.
+//! Turns engines' outputs into the events of one choice. The state is kept here and not in a job, so that
+//! another engine can continue the choice when one fails.
 
 mod scores;
 mod tokens;
@@ -15,9 +16,9 @@ use crate::postprocess::job::Job;
 use crate::postprocess::output_state::{Delta, OutputState, Rewind, Transition};
 use crate::postprocess::stops::StopMatcher;
 use crate::postprocess::transcript::Transcript;
-use crate::preprocess::detokenize::Detokenized;
-use crate::preprocess::detokenize::Utf8Decoder;
+use crate::preprocess::detokenize::{Detokenized, Utf8Decoder};
 
+/// One of the `n` completions of a prompt, and all that has been generated for it so far.
 pub(crate) struct Choice {
     pub(crate) index: usize,
     model: Arc<Model>,
@@ -26,37 +27,40 @@ pub(crate) struct Choice {
     token_events: bool,
     stage: Stage,
     usage: Usage,
-    /// `None` once it is not known.
+    /// The output as token ids. `None` once an engine has produced something that cannot be told as ids.
     transcript: Option<Transcript>,
     utf8: Utf8Decoder,
     stops: StopMatcher,
     output_state: OutputState,
     /// The tokens that were generated before this segment.
     tokens_before_segment: usize,
-    /// Characters so far, and how many of them have been sent.
+    /// The number of characters decoded so far.
     decoded: usize,
+    /// The number of those that have been passed on. The rest may be the start of a stop string.
     sent: usize,
     /// Each waits for its token's text, so that it cannot give away a stop string.
     logprobs: VecDeque<TokenLogprobs>,
 }
 
+/// How far a choice has come.
 #[derive(Clone, Copy, PartialEq)]
 enum Stage {
+    /// No engine has read its prompt yet.
     Waiting,
     Open,
     /// It needs a job for its next segment.
     BetweenSegments,
-    /// At this stop string. The engine may be about to tell its counts.
+    /// The stop string with this index was found. The engine may still be about to report its counts.
     Stopped(usize),
     Finished,
 }
 
-/// One engine's part of a choice.
+/// A job that is running on an engine, and what it has produced.
 pub(crate) struct ActiveJob {
     pub(crate) job: Job,
-    /// The choice's tokens before it.
+    /// The number of tokens that the choice had before this job.
     pub(crate) before: usize,
-    /// The fewest tokens that it can have had.
+    /// A lower bound on the tokens that this job has produced. Some engines do not report each token.
     at_least: usize,
     counts: Counts,
 }
@@ -131,9 +135,12 @@ impl Choice {
         job.capabilities.reports_every_id && job.input.level() == Level::Tokens
     }
 
+    /// Readies the choice for `job`, which may continue what another engine began.
     pub(crate) fn begin(&mut self, mut job: Job) -> ActiveJob {
         if let Some(opening) = job.opening.take() {
-            (self.output_state, self.transcript) = (opening.0, Some(opening.1));
+            let (output_state, transcript) = *opening;
+            self.output_state = output_state;
+            self.transcript = Some(transcript);
         }
         if let (Some(transcript), Some(tokenizer)) = (&mut self.transcript, self.model.tokenizer())
             && !Self::keeps_partial_characters(&job.generation)
@@ -148,6 +155,7 @@ impl Choice {
         ActiveJob { job, before: self.generated(), at_least: 0, counts: Counts::default() }
     }
 
+    /// Takes one output of the engine, and appends the events that follow from it.
     pub(crate) fn advance(
         &mut self,
         active: &mut ActiveJob,
@@ -178,7 +186,8 @@ impl Choice {
             }
             // An engine may send a call's name and its arguments apart, for one token.
             Output::Call(piece) => {
-                let (tokens, mut deltas) = (self.count(active, 0, 1), Vec::new());
+                let tokens = self.count(active, 0, 1);
+                let mut deltas = Vec::new();
                 let rest = self.stops.flush();
                 self.send(rest, tokens, true, events)?;
                 self.transcript = None;
@@ -210,6 +219,7 @@ impl Choice {
         tokens
     }
 
+    /// Passes newly decoded text through the stop matcher, and sends what is safe to send.
     fn write(
         &mut self,
         active: &ActiveJob,
@@ -237,7 +247,8 @@ impl Choice {
         }
     }
 
-    /// Ends a segment. `by_engine` says that the engine's count of the output is of just what was taken from it.
+    /// Ends a segment. `by_engine` is true if the engine ended it, so that the engine's count of output
+    /// tokens is exactly what was read from it.
     pub(crate) fn finish(
         &mut self,
         active: &ActiveJob,
@@ -249,30 +260,42 @@ impl Choice {
             if let Stage::Stopped(which) = self.stage { FinishReason::StopString(which) } else { reason };
         let unseen = self.apply_counts(active, by_engine);
         // All that was held back for a stop string that never came.
-        let (rest, mut deltas) = (self.stops.flush(), Vec::new());
-        let transition = self.send(rest, unseen, true, events)?;
-        let transition = transition.map_or_else(|| self.output_state.end(reason, &mut deltas), Ok);
+        let rest = self.stops.flush();
+        let mut deltas = Vec::new();
+        let transition = match self.send(rest, unseen, true, events)? {
+            Some(transition) => Ok(transition),
+            None => self.output_state.end(reason, &mut deltas),
+        };
         self.push_deltas(deltas, events);
         self.transition(transition?, events)
     }
 
     /// Takes in the engine's counts, and returns the tokens that no output has shown.
     fn apply_counts(&mut self, active: &ActiveJob, by_engine: bool) -> usize {
-        let (counts, usage) = (active.counts, &mut self.usage);
-        let total =
-            counts.output.filter(|_| by_engine).map(|output| active.before + output.min(active.job.room));
-        // A correction of estimates goes out as `Counted`, which no budget withholds: those tokens are spent.
-        let unseen =
-            total.filter(|_| active.job.exact).map_or(0, |total| total.saturating_sub(usage.output_tokens));
-        usage.output_tokens = total.unwrap_or(usage.output_tokens);
+        let counts = active.counts;
+        let usage = &mut self.usage;
+        let mut unseen = 0;
+        if by_engine && let Some(output) = counts.output {
+            let total = active.before + output.min(active.job.room);
+            // A correction of estimates goes out as `Counted`, which no budget withholds: those tokens are spent.
+            if active.job.exact {
+                unseen = total.saturating_sub(usage.output_tokens);
+            }
+            usage.output_tokens = total;
+        }
         usage.reasoning_tokens = counts.reasoning.unwrap_or(usage.reasoning_tokens).min(usage.output_tokens);
         if self.counts_prompt && active.before == 0 {
-            usage.prompt_tokens = counts.prompt.filter(|_| !active.job.exact).unwrap_or(usage.prompt_tokens);
+            if !active.job.exact
+                && let Some(prompt_tokens) = counts.prompt
+            {
+                usage.prompt_tokens = prompt_tokens;
+            }
             usage.cached_tokens = counts.cached.unwrap_or(usage.cached_tokens).min(usage.prompt_tokens);
         }
         unseen
     }
 
+    /// Ends the choice, or rewinds the transcript and readies it for the next segment.
     fn transition(&mut self, transition: Transition, events: &mut Events) -> Result<(), Error> {
         let (rewind, prefix) = match transition {
             Transition::Steer(rewind, prefix) => (rewind, prefix),
@@ -291,8 +314,9 @@ impl Choice {
             Rewind::Segment => transcript.rewind_segment(),
         }
         transcript.steer(&tokenizer.encode_rendered(&prefix)?);
-        (self.stage, self.tokens_before_segment, self.sent) =
-            (Stage::BetweenSegments, self.generated(), self.decoded);
+        self.stage = Stage::BetweenSegments;
+        self.tokens_before_segment = self.generated();
+        self.sent = self.decoded;
         Ok(())
     }
 
@@ -301,7 +325,8 @@ impl Choice {
         self.stage = Stage::Finished;
     }
 
-    /// `tokens` go first, so that a budget can withhold all that they say.
+    /// Parses `text` into events. The event that counts `tokens` goes first, so that a budget can withhold
+    /// all that those tokens say.
     fn send(
         &mut self,
         text: String,
@@ -310,7 +335,8 @@ impl Choice {
         events: &mut Events,
     ) -> Result<Option<Transition>, Error> {
         self.sent += text.chars().count();
-        let (was_thinking, mut deltas) = (self.output_state.is_thinking(), Vec::new());
+        let was_thinking = self.output_state.is_thinking();
+        let mut deltas = Vec::new();
         let transition = self.output_state.read(text, &mut deltas);
         let content = match &mut deltas[..] {
             [Delta::Content(text)] => std::mem::take(text),
@@ -325,6 +351,7 @@ impl Choice {
         transition
     }
 
+    /// A text event, with the logprobs of the tokens whose text has now been sent.
     fn counted(&mut self, text: String, tokens: usize, all_logprobs: bool) -> Event {
         let due = self.logprobs.partition_point(|entry| all_logprobs || entry.offset < self.sent);
         Event::Text { choice: self.index, text, tokens, logprobs: self.logprobs.drain(..due).collect() }
@@ -332,7 +359,7 @@ impl Choice {
 
     fn push_deltas(&self, deltas: Vec<Delta>, events: &mut Events) {
         let choice = self.index;
-        events.extend(deltas.into_iter().filter_map(|deltas| match deltas {
+        events.extend(deltas.into_iter().filter_map(|delta| match delta {
             Delta::Content(text) if text.is_empty() => None,
             Delta::Content(text) => Some(Event::Text { choice, text, tokens: 0, logprobs: vec![] }),
             Delta::Reasoning(text) => Some(Event::Reasoning { choice, text, tokens: 0 }),

@@ -1,4 +1,4 @@
-//! An engine's scores, into a choice's logprobs.
+//! Turns an engine's scores into the logprobs that a client sees, with each token's text and offset.
 
 use roundhouse_api::{Alternative, Error, Event, Logprob, Scores, TokenLogprobs};
 
@@ -9,6 +9,7 @@ use crate::preprocess::detokenize::Detokenized;
 const IMPOSSIBLE: f32 = -9999.0;
 
 impl Choice {
+    /// The event that repeats the prompt, with its logprobs if those were asked for.
     pub(super) fn echo(
         &mut self,
         active: &ActiveJob,
@@ -21,17 +22,15 @@ impl Choice {
         }
         self.decoded = echo.text.chars().count();
         self.sent = self.decoded;
-        let scores = std::iter::once(None).chain(scores.into_iter().map(Some)).filter(|_| scored);
-        let entries = echo.ids.iter().zip(&echo.offsets).zip(scores);
-        let logprobs = entries.map(|((id, offset), scores)| {
-            self.entry(active, Some(*id), self.detokenize(*id), *offset, scores)
-        });
-        Ok(Event::Text {
-            choice: self.index,
-            text: echo.text.clone(),
-            tokens: 0,
-            logprobs: logprobs.collect(),
-        })
+        let mut logprobs = Vec::new();
+        if scored {
+            // Nothing predicts the first token.
+            let scores = std::iter::once(None).chain(scores.into_iter().map(Some));
+            for ((id, offset), scores) in echo.ids.iter().zip(&echo.offsets).zip(scores) {
+                logprobs.push(self.entry(active, Some(*id), self.detokenize(*id), *offset, scores));
+            }
+        }
+        Ok(Event::Text { choice: self.index, text: echo.text.clone(), tokens: 0, logprobs })
     }
 
     pub(super) fn detokenize(&self, id: u32) -> Vec<u8> {
@@ -57,7 +56,10 @@ impl Choice {
         let top = top.map(|Alternative { id, bytes, logprob }| Logprob {
             id,
             is_special: is_special(id),
-            bytes: id.filter(|_| tokenizer.is_some()).map_or(bytes, |id| self.detokenize(id)),
+            bytes: match (id, tokenizer) {
+                (Some(id), Some(tokenizer)) => tokenizer.bytes(id),
+                _ => bytes,
+            },
             logprob: logprob.max(IMPOSSIBLE),
         });
         TokenLogprobs { id, is_special: is_special(id), bytes, offset, logprob, top: top.collect() }

@@ -1,4 +1,4 @@
-//! An engine's tokens, or its text, into a choice's.
+//! Adds an engine's tokens to a choice. An engine that gives only text has it tokenized again, to count it.
 
 use roundhouse_api::{Error, Event, FinishReason, Scores, Token, TokenLogprobs};
 
@@ -22,10 +22,12 @@ impl Choice {
         events: &mut Events,
     ) -> Result<(), Error> {
         let fits = active.at_least.saturating_add(token.count) <= active.job.room;
-        let (tokens, place) = (self.count(active, token.count, token.count), events.len());
-        let (job, model) = (&active.job.generation, self.model.clone());
+        let tokens = self.count(active, token.count, token.count);
+        let place = events.len();
+        let job = &active.job.generation;
+        let model = self.model.clone();
         let tokenizer = model.tokenizer();
-        let id = token.id.filter(|_| token.count == 1 && tokenizer.is_some());
+        let id = if token.count == 1 && tokenizer.is_some() { token.id } else { None };
         let is_special = id.zip(tokenizer).is_some_and(|(id, tokenizer)| tokenizer.is_special(id));
         let bytes = match (id, token.bytes) {
             (Some(id), given) if is_special || job.capabilities.reports_every_id || given.is_none() => {
@@ -38,14 +40,12 @@ impl Choice {
             .then(|| self.entry(active, token.id, bytes.clone(), self.decoded, token.scores.clone()));
         if !fits || token.id.is_some_and(|id| job.ending_tokens().any(|end| end == id)) {
             self.send(String::new(), tokens, false, events)?;
-            self.finish(active, if fits { FinishReason::Stop } else { FinishReason::Length }, false, events)?;
-            self.push_token_events(
-                active,
-                item.filter(|_| fits).into_iter().collect(),
-                String::new(),
-                place,
-                events,
-            );
+            if fits {
+                self.finish(active, FinishReason::Stop, false, events)?;
+                self.push_token_events(active, Vec::from_iter(item), String::new(), place, events);
+            } else {
+                self.finish(active, FinishReason::Length, false, events)?;
+            }
             return Ok(());
         }
 
@@ -82,10 +82,13 @@ impl Choice {
         let at_least = scores.len().max(1);
         let tokens = self.count(active, at_least, if at_least > 1 { at_least } else { ids.len().max(1) });
         self.record(active, &ids, text);
-        let (mut offset, mut entries, is_aligned) = (self.decoded, Vec::new(), ids.len() == scores.len());
-        for (place, (bytes, scores)) in
-            scores.into_iter().enumerate().filter(|_| active.job.generation.logprobs.is_some())
-        {
+        if active.job.generation.logprobs.is_none() {
+            scores.clear();
+        }
+        let is_aligned = ids.len() == scores.len();
+        let mut offset = self.decoded;
+        let mut entries = Vec::new();
+        for (place, (bytes, scores)) in scores.into_iter().enumerate() {
             // Engines spell a part of a character as U+FFFD.
             let id = is_aligned.then(|| ids[place]);
             let bytes = id.map_or(bytes, |id| self.detokenize(id));
@@ -109,7 +112,8 @@ impl Choice {
         Ok(())
     }
 
-    /// Puts an event for each token after the one at `place`, which counts them. The last has their text.
+    /// Inserts an event for each token after the event at `place`, which counts them. The last carries their
+    /// text.
     fn push_token_events(
         &self,
         active: &ActiveJob,
@@ -120,14 +124,18 @@ impl Choice {
     ) {
         let mut is_last = self.is_finished() || self.is_stopped() || active.at_least >= active.job.room;
         for token in items.into_iter().rev() {
-            let (text, is_last) = (std::mem::take(&mut text), std::mem::take(&mut is_last));
+            let text = std::mem::take(&mut text);
+            let is_last = std::mem::take(&mut is_last);
             events.insert(place + 1, Event::Token { choice: self.index, token: token.into(), text, is_last });
         }
     }
 
+    /// The ids of a piece of output, or none if this job's tokens are not counted here.
     fn encode(&self, active: &ActiveJob, piece: &[u8]) -> Vec<u32> {
-        let tokenizer = self.model.tokenizer().filter(|_| active.job.exact);
-        tokenizer.map(|tokenizer| tokenizer.encode_piece(piece)).unwrap_or_default()
+        match self.model.tokenizer() {
+            Some(tokenizer) if active.job.exact => tokenizer.encode_piece(piece),
+            _ => Vec::new(),
+        }
     }
 
     fn record(&mut self, active: &ActiveJob, ids: &[u32], text: &str) {

@@ -1,8 +1,9 @@
-//! The course of one choice: what its text means, and where a grammar has to take over.
+//! Decides what a choice's text means, and where a grammar has to take over.
 //!
 //! An engine holds a whole job to one grammar, or to none. A reply that thinks freely and then must be JSON,
-//! or that has turned out to call a strict tool, is therefore several jobs, its segments. Each goes on from the
-//! prompt and the segments before it, which the engine has cached, and from the words that lead into it.
+//! or that turns out to call a strict tool, is therefore generated as several jobs, called segments. Each
+//! segment's input is the prompt and the earlier segments, which the engine has cached, and then a prefix
+//! that we write for the model, such as the start of a tool call.
 
 mod relayed;
 
@@ -16,7 +17,7 @@ use crate::preprocess::constraints::{CompiledConstraint, OutputConstraints};
 use crate::preprocess::syntax::{CallFormat, OutputSyntax, ReplyStart};
 use crate::preprocess::validator::unmet;
 
-/// A piece of the reply.
+/// A piece of the reply, as the client will see it.
 pub(crate) enum Delta {
     Reasoning(String),
     Content(String),
@@ -24,38 +25,45 @@ pub(crate) enum Delta {
     Arguments(String),
 }
 
-/// The end of a segment.
+/// What happens at the end of a segment.
 pub(crate) enum Transition {
-    /// Take back some output, write this for the model, and go on.
+    /// Take back some output, append this prefix, and start the next segment.
     Steer(Rewind, String),
     End(FinishReason),
 }
 
+/// How much of the output is taken back before the next segment.
 pub(crate) enum Rewind {
     Bytes(usize),
-    /// All of the segment, with the words that led into it.
+    /// The whole segment, with its prefix.
     Segment,
 }
 
+/// What the model is writing in the current job, which decides the job's grammar.
 #[derive(Clone, Copy, PartialEq)]
 enum Segment {
+    /// Anything: reasoning, content or calls.
     Free,
     /// The model names the tool that it will call.
     ToolName,
+    /// The arguments of a call to the tool with this index.
     Arguments(usize),
+    /// Content in the format that the request asks for.
     Answer,
 }
 
+/// The tool call that the model is writing.
 #[derive(Clone)]
 struct Call {
     tool: Option<usize>,
-    /// What it was called by an engine.
+    /// How the engine identified the call, if the engine parsed it.
     label: relayed::EngineLabel,
     arguments: String,
-    nesting: JsonScanner,
+    scanner: JsonScanner,
     is_whole: bool,
 }
 
+/// Where a choice stands in its reply: in reasoning, content or a tool call, and under which grammar.
 #[derive(Clone)]
 pub(crate) struct OutputState {
     constraints: Arc<OutputConstraints>,
@@ -63,16 +71,17 @@ pub(crate) struct OutputState {
     syntax: Option<OutputSyntax>,
     parser: Option<Parser>,
     segment: Segment,
-    /// The text that is to be checked.
+    /// The text that must pass the format's validator when the reply ends.
     unvalidated: String,
     call: Option<Call>,
     /// Content that came amid a call's arguments, and waits for their end.
     deferred: String,
+    /// The ids of the tool calls so far.
     ids: Vec<String>,
 }
 
 impl OutputState {
-    /// For a reply whose prompt was made here. Returns what to write after that prompt.
+    /// For a reply whose prompt our template rendered. Also returns the prefix to append to that prompt.
     pub(crate) fn steered(constraints: Arc<OutputConstraints>, mut syntax: OutputSyntax) -> (Self, String) {
         let mut output_state = Self { syntax: Some(syntax), ..Self::plain(constraints) };
         let prefix = match (output_state.is_forced(), syntax.opening, syntax.thought) {
@@ -91,20 +100,19 @@ impl OutputState {
 
     /// For a reply whose text is all content.
     pub(crate) fn plain(constraints: Arc<OutputConstraints>) -> Self {
-        let (unvalidated, deferred, ids) = Default::default();
         Self {
             constraints,
             syntax: None,
             parser: None,
             segment: Segment::Free,
-            unvalidated,
+            unvalidated: String::new(),
             call: None,
-            deferred,
-            ids,
+            deferred: String::new(),
+            ids: Vec::new(),
         }
     }
 
-    /// For this segment.
+    /// The grammar that the engine must enforce in the current segment.
     pub(crate) fn constraint(&self) -> Option<&Constraint> {
         match self.segment {
             Segment::Free if self.syntax.is_some() => None,
@@ -116,11 +124,13 @@ impl OutputState {
         }
     }
 
+    /// Whether this reply can come to have more than one segment.
     pub(crate) fn may_transition(&self) -> bool {
         self.syntax.is_some() && self.constraints.any_constraint().is_some()
     }
 
-    /// A stop string ends what may be the answer, and nothing that only leads up to one.
+    /// Whether stop strings apply now. They end an answer, but not the reasoning or the call that leads to
+    /// one.
     pub(crate) fn heeds_stops(&self) -> bool {
         match self.segment {
             Segment::Free => !(self.may_transition() && self.constraints.constrain_the_answer()),
@@ -128,7 +138,7 @@ impl OutputState {
         }
     }
 
-    /// Whether a special token that is spelled so is to be read.
+    /// Whether the parser needs to see this special token, which is otherwise dropped from the text.
     pub(crate) fn reads(&self, token: &str) -> bool {
         self.syntax.is_some_and(|syntax| syntax.has(token, !self.constraints.tools.is_empty()))
     }
@@ -141,6 +151,7 @@ impl OutputState {
         self.segment == Segment::Free && self.parser.as_ref().is_some_and(Parser::is_thinking)
     }
 
+    /// Takes the next piece of text. Returns a transition if the segment must end here.
     pub(crate) fn read(
         &mut self,
         text: String,
@@ -164,7 +175,7 @@ impl OutputState {
         Ok(None)
     }
 
-    /// The engine has ended this segment.
+    /// Takes the end of the engine's job. Validates the reply if it is complete, or starts the next segment.
     pub(crate) fn end(&mut self, reason: FinishReason, deltas: &mut Vec<Delta>) -> Result<Transition, Error> {
         let reason = match (reason, &self.call) {
             (FinishReason::StopString(_), Some(Call { is_whole: false, .. })) => FinishReason::Length,
@@ -179,12 +190,14 @@ impl OutputState {
             Segment::Free if needs_constrained_answer && is_whole && self.ids.is_empty() => {
                 return Ok(self.after_thought());
             }
-            // It only might have called again.
+            // The model has made a call, and was cut off before it began another.
             Segment::Free if needs_constrained_answer && self.call.is_none() && !self.ids.is_empty() => {
                 return Ok(Transition::End(FinishReason::ToolCalls));
             }
             Segment::Free if !needs_constrained_answer || self.is_thinking() || self.call.is_some() => {
-                self.parser.iter_mut().for_each(|parser| parser.end(is_whole));
+                if let Some(parser) = &mut self.parser {
+                    parser.end(is_whole);
+                }
                 self.follow(deltas, false)?;
             }
             _ => {}
@@ -209,9 +222,10 @@ impl OutputState {
         Ok(Transition::End(if reason == FinishReason::ToolCalls { FinishReason::Stop } else { reason }))
     }
 
+    /// Handles all the events that the parser has ready.
     fn follow(&mut self, deltas: &mut Vec<Delta>, may_transition: bool) -> Result<Option<Transition>, Error> {
-        let (constraints, may_transition) =
-            (self.constraints.clone(), may_transition && self.syntax.is_some());
+        let constraints = self.constraints.clone();
+        let may_transition = may_transition && self.syntax.is_some();
         while let Some(piece) = self.parser.as_mut().and_then(Parser::next) {
             match piece {
                 ParseEvent::Reasoning(text) => deltas.push(Delta::Reasoning(text)),
@@ -259,7 +273,7 @@ impl OutputState {
         self.syntax.map_or(CallFormat::Plain, |syntax| syntax.format)
     }
 
-    /// Enters the segment that is due, and returns the words that lead into it.
+    /// Enters the segment that the constraints force next, and returns its prefix.
     fn enter_forced_segment(&mut self) -> String {
         let format = self.format();
         match (self.constraints.must_call, self.constraints.forced_tool) {
@@ -270,11 +284,13 @@ impl OutputState {
         format.answer().to_owned() + if self.segment == Segment::ToolName { format.opening() } else { "" }
     }
 
+    /// Enters the arguments of a call to `tool`, and returns the call's text up to them.
     fn head(&mut self, tool: usize) -> String {
         self.segment = Segment::Arguments(tool);
         self.format().head(&self.constraints.tools[tool].name)
     }
 
+    /// Closes the reasoning, and moves on to the forced segment.
     fn after_thought(&mut self) -> Transition {
         let thought = self.syntax.and_then(|syntax| syntax.thought);
         let prefix = match (thought, &self.parser) {
@@ -282,17 +298,18 @@ impl OutputState {
             (Some(thought), _) if self.is_forced() => thought.gap.to_owned(),
             _ => String::new(),
         };
-        let (rewind, lead) = (self.abandon(), self.enter_forced_segment());
-        // A pick is taken back with all its words, and these must stay.
+        let rewind = self.abandon();
+        let lead = self.enter_forced_segment();
+        // A `ToolName` segment is later rewound with its whole prefix, so keep the part that must be written again.
         self.unvalidated = if self.segment == Segment::ToolName { prefix.clone() } else { String::new() };
         Transition::Steer(rewind, prefix + &lead)
     }
 
     fn end_tool_name(&mut self) -> Result<Transition, Error> {
         let text = std::mem::take(&mut self.unvalidated);
-        let (before, tool_name_grammar) = text.split_at(text.find('{').unwrap_or(0));
-        let tool_name_grammar: Value = serde_json::from_str(tool_name_grammar).unwrap_or_default();
-        let tool = self.constraints.tools.iter().position(|tool| tool_name_grammar["name"] == tool.name);
+        let (before, json) = text.split_at(text.find('{').unwrap_or(0));
+        let named: Value = serde_json::from_str(json).unwrap_or_default();
+        let tool = self.constraints.tools.iter().position(|tool| named["name"] == tool.name);
         let tool = tool.ok_or_else(|| unmet("tool_choice", "it named no tool"))?;
         Ok(Transition::Steer(Rewind::Segment, [before, self.format().opening(), &self.head(tool)].concat()))
     }
@@ -304,9 +321,11 @@ impl OutputState {
         self.close_call(deltas)?;
         self.abandon();
         self.segment = Segment::Free;
-        Ok(match self.format().closing().filter(|_| !self.constraints.single_call) {
-            Some(closing) => Transition::Steer(Rewind::Bytes(0), closing.into()),
-            None => Transition::End(FinishReason::ToolCalls),
+        Ok(match self.format().closing() {
+            Some(closing) if !self.constraints.single_call => {
+                Transition::Steer(Rewind::Bytes(0), closing.into())
+            }
+            _ => Transition::End(FinishReason::ToolCalls),
         })
     }
 
@@ -329,8 +348,9 @@ impl OutputState {
     }
 
     fn flush_deferred(&mut self, deltas: &mut Vec<Delta>) {
-        deltas
-            .extend((!self.deferred.is_empty()).then(|| Delta::Content(std::mem::take(&mut self.deferred))));
+        if !self.deferred.is_empty() {
+            deltas.push(Delta::Content(std::mem::take(&mut self.deferred)));
+        }
     }
 
     fn open_call(
@@ -352,7 +372,7 @@ impl OutputState {
             tool,
             label,
             arguments: String::new(),
-            nesting: JsonScanner::default(),
+            scanner: JsonScanner::default(),
             is_whole: false,
         });
         deltas.push(Delta::Call { id, name });
@@ -362,9 +382,11 @@ impl OutputState {
     fn arguments(&mut self, text: String, deltas: &mut Vec<Delta>) {
         let Some(call) = &mut self.call else { return };
         let text = if call.arguments.is_empty() { text.trim_start().to_owned() } else { text };
-        call.is_whole = call.is_whole || call.nesting.read(&text).is_some();
+        call.is_whole = call.is_whole || call.scanner.read(&text).is_some();
         call.arguments += &text;
-        deltas.extend((!text.is_empty()).then_some(Delta::Arguments(text)));
+        if !text.is_empty() {
+            deltas.push(Delta::Arguments(text));
+        }
         if call.is_whole {
             self.flush_deferred(deltas);
         }
@@ -376,9 +398,10 @@ impl OutputState {
         }
         self.flush_deferred(deltas);
         let Some(Call { tool: Some(tool), arguments, .. }) = self.call.take() else { return Ok(()) };
-        let is_bound = self.constraints.tools[tool].is_strict || self.constraints.must_call;
-        self.compiled(tool)
-            .filter(|_| is_bound)
-            .map_or(Ok(()), |compiled| compiled.validator.verify(&arguments))
+        let is_enforced = self.constraints.tools[tool].is_strict || self.constraints.must_call;
+        match self.compiled(tool) {
+            Some(compiled) if is_enforced => compiled.validator.verify(&arguments),
+            _ => Ok(()),
+        }
     }
 }

@@ -1,4 +1,5 @@
-//! A reply from an engine that has the template, and parses calls itself.
+//! Handles a reply from an engine that applies the template and parses tool calls itself. Engines number and
+//! name their calls unreliably, so the pieces are sorted into calls again here.
 
 use std::sync::Arc;
 
@@ -10,6 +11,7 @@ use crate::preprocess::constraints::OutputConstraints;
 use crate::preprocess::syntax::{CallFormat, OutputSyntax, ReasoningMarkers, ReplyStart};
 use crate::preprocess::validator::unmet;
 
+/// How an engine identified a tool call, to tell whether its next piece belongs to the same call.
 #[derive(Clone, Default)]
 pub(super) struct EngineLabel {
     index: Option<usize>,
@@ -18,7 +20,8 @@ pub(super) struct EngineLabel {
 }
 
 impl OutputState {
-    /// An engine may leave the reasoning in the content, and `separates` has it taken out.
+    /// For a reply at chat level. With `separates`, reasoning that the engine leaves in the content is taken
+    /// out.
     pub(crate) fn relayed(constraints: Arc<OutputConstraints>, separates: bool) -> Self {
         let syntax = OutputSyntax {
             format: CallFormat::Plain,
@@ -47,7 +50,9 @@ impl OutputState {
             return self.close_call(deltas);
         } else if opens {
             // Text that was held back for a mark came before the call.
-            self.parser.iter_mut().for_each(|parser| parser.end(true));
+            if let Some(parser) = &mut self.parser {
+                parser.end(true);
+            }
             self.follow(deltas, false)?;
             self.open_call(name.clone(), EngineLabel { index, id, name }, deltas)?;
         }

@@ -3,6 +3,7 @@
 use super::{HEAD_BYTES, ParseEvent, Parser, State, find};
 use crate::preprocess::syntax::{MESSAGE, MESSAGE_ENDS, START};
 
+/// What a Harmony message holds: reasoning, the answer, or a tool call.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Channel {
     Analysis,
@@ -20,8 +21,8 @@ impl Parser {
             self.ready.push_back(ParseEvent::Answer);
             return self.go(State::Message(Channel::Final));
         };
-        let (start, end) =
-            (if header.starts_with(START) { START.len() } else { 0 }, header.len() + MESSAGE.len());
+        let start = if header.starts_with(START) { START.len() } else { 0 };
+        let end = header.len() + MESSAGE.len();
         let recipient = header.split_once("to=").and_then(|(_, rest)| rest.split([' ', '<']).next());
         let name = recipient.map(|name| name.strip_prefix("functions.").unwrap_or(name));
         match name.filter(|name| !name.is_empty()) {

@@ -1,4 +1,4 @@
-//! The head of a call, and calls that are written in JSON.
+//! Parses the head of a tool call, which names the tool, and arguments that are written in JSON.
 
 use std::sync::LazyLock;
 
@@ -51,7 +51,7 @@ impl JsonScanner {
     }
 }
 
-/// Places in what is held.
+/// The progress of the search for a call's name. The offsets are into the text that the parser holds.
 #[derive(Clone, Debug, Default)]
 pub(super) struct CallHead {
     /// The end of the opener, and where to look for the call.
@@ -60,7 +60,7 @@ pub(super) struct CallHead {
     /// With no opener, only the name of a tool makes it a call.
     is_bare: bool,
     scanned: usize,
-    nesting: JsonScanner,
+    scanner: JsonScanner,
 }
 
 impl CallHead {
@@ -88,7 +88,7 @@ impl Parser {
         if let Some((name, end)) = named(&TAGGED) {
             let state = State::Xml(xml::Call::new(self.tools.iter().position(|tool| tool.name == name)));
             return self.call(name, start, end, state);
-        } else if let Some((name, end)) = named(&NAMED).filter(|_| is_mistral) {
+        } else if is_mistral && let Some((name, end)) = named(&NAMED) {
             return self.call(name, start, end - 1, State::Arguments(JsonScanner::default()));
         } else if let Some((name, end)) = named(&ENVELOPE) {
             return match is_tool(&name) {
@@ -107,7 +107,7 @@ impl Parser {
 
         // The name is not first, so the whole object is needed.
         let from = head.scanned.max(start);
-        let end = head.nesting.read(&self.held[from..]).map(|length| from + length);
+        let end = head.scanner.read(&self.held[from..]).map(|length| from + length);
         head.scanned = self.held.len();
         let is_answer = head.is_bare && end.map_or(is_full, |end| end > head.from + HEAD_BYTES);
         let whole = end.and_then(|end| Some((whole_call(&self.held[start..end])?, end)));
@@ -123,33 +123,33 @@ impl Parser {
         }
     }
 
-    pub(super) fn arguments(&mut self, mut nesting: JsonScanner) -> bool {
-        let end = nesting.read(&self.held);
+    pub(super) fn arguments(&mut self, mut scanner: JsonScanner) -> bool {
+        let end = scanner.read(&self.held);
         let text = self.take(end.unwrap_or(self.held.len()));
         self.give(ParseEvent::Arguments, text);
         if end.is_none() {
-            return self.wait(State::Arguments(nesting));
+            return self.wait(State::Arguments(scanner));
         }
         self.ready.push_back(ParseEvent::CallEnd);
         self.go(State::Tail(JsonScanner::default()))
     }
 
-    pub(super) fn tail(&mut self, mut nesting: JsonScanner) -> bool {
-        if nesting.depth == 0 {
+    pub(super) fn tail(&mut self, mut scanner: JsonScanner) -> bool {
+        if scanner.depth == 0 {
             self.skip_blanks();
             match self.held.chars().next() {
-                None => return self.wait(State::Tail(nesting)),
-                Some('}' | ',') => nesting.depth = 1,
+                None => return self.wait(State::Tail(scanner)),
+                Some('}' | ',') => scanner.depth = 1,
                 // There was no object around them.
                 Some(_) => return self.go(State::Lead { skips_blanks: true }),
             }
         }
-        let end = nesting.read(&self.held);
+        let end = scanner.read(&self.held);
         self.take(end.unwrap_or(self.held.len()));
         if end.is_some() {
             self.go(State::Lead { skips_blanks: true })
         } else {
-            self.wait(State::Tail(nesting))
+            self.wait(State::Tail(scanner))
         }
     }
 }

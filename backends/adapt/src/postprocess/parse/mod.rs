@@ -1,4 +1,5 @@
-//! A model's text into reasoning, content and tool calls. Any split of the text gives the same.
+//! Separates a model's text into reasoning, content and tool calls while it streams. The result does not
+//! depend on how the text is split into pieces.
 
 mod harmony;
 mod json;
@@ -18,6 +19,7 @@ const BLANKS: usize = 64;
 /// The most that comes before a call's name is known, unless its arguments do.
 const HEAD_BYTES: usize = 512;
 
+/// What the parser has found in the text.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum ParseEvent {
     Reasoning(String),
@@ -30,6 +32,7 @@ pub(crate) enum ParseEvent {
     CallEnd,
 }
 
+/// Which part of a reply the parser is in.
 #[derive(Clone, Debug)]
 enum State {
     /// Where a thought may open.
@@ -51,6 +54,7 @@ enum State {
     Message(harmony::Channel),
 }
 
+/// A streaming parser for one choice. It holds back text that may be the start of a marker.
 #[derive(Clone)]
 pub(crate) struct Parser {
     syntax: OutputSyntax,
@@ -59,7 +63,7 @@ pub(crate) struct Parser {
     state: State,
     held: String,
     ready: VecDeque<ParseEvent>,
-    /// The bytes that the last `Call` or `Answer` took.
+    /// The number of bytes that the last `Call` or `Answer` event consumed.
     undo: usize,
     has_called: bool,
 }
@@ -91,11 +95,12 @@ impl Parser {
         matches!(self.state, State::Thought { .. } | State::Message(harmony::Channel::Analysis))
     }
 
-    /// Forgets all that has not been given out, and a `Call` or `Answer` that has just been. Returns the
-    /// bytes of that. What is pushed next follows a call.
+    /// Discards the text that is held, and the text of a `Call` or `Answer` event that was just returned.
+    /// Returns the number of bytes discarded. Text that is pushed next is parsed as if it followed a call.
     pub(crate) fn abandon(&mut self) -> usize {
         self.ready.clear();
-        (self.state, self.has_called) = (State::Lead { skips_blanks: true }, true);
+        self.state = State::Lead { skips_blanks: true };
+        self.has_called = true;
         std::mem::take(&mut self.held).len() + std::mem::take(&mut self.undo)
     }
 
@@ -124,8 +129,8 @@ impl Parser {
             State::Lead { skips_blanks } => self.lead(skips_blanks),
             State::Text => self.text(),
             State::CallHead(head) => self.head(head),
-            State::Arguments(nesting) => self.arguments(nesting),
-            State::Tail(nesting) => self.tail(nesting),
+            State::Arguments(scanner) => self.arguments(scanner),
+            State::Tail(scanner) => self.tail(scanner),
             State::Xml(call) => self.parameters(call),
             State::Header => self.header(),
             State::Message(channel) => self.message(channel),
@@ -133,7 +138,8 @@ impl Parser {
     }
 
     fn start(&mut self) -> bool {
-        let (blanks, open) = (self.leading_blanks(), self.syntax.thought.map(|thought| thought.open));
+        let blanks = self.leading_blanks();
+        let open = self.syntax.thought.map(|thought| thought.open);
         match begins(&self.held[blanks..], open.as_slice()) {
             Found::Whole(_, mark) => {
                 self.take(blanks + mark.len());
@@ -162,8 +168,10 @@ impl Parser {
         if skips_blanks {
             self.skip_blanks();
         }
-        let (format, blanks) = (self.syntax.format, self.leading_blanks());
-        let (rest, glue) = (&self.held[blanks..], if self.has_called { format.glue() } else { &[] });
+        let format = self.syntax.format;
+        let blanks = self.leading_blanks();
+        let rest = &self.held[blanks..];
+        let glue = if self.has_called { format.glue() } else { &[] };
         let may_be_bare = !self.tools.is_empty() && (format == CallFormat::Llama3 || self.has_called);
         match [begins(rest, self.openers()), begins(rest, glue)] {
             _ if rest.is_empty() => self.wait(State::Lead { skips_blanks }),
@@ -205,7 +213,8 @@ impl Parser {
     fn call(&mut self, name: String, start: usize, end: usize, state: State) -> bool {
         self.take(end);
         self.ready.push_back(ParseEvent::Call(name));
-        (self.undo, self.has_called) = (end - start, true);
+        self.undo = end - start;
+        self.has_called = true;
         self.go(state)
     }
 
@@ -229,7 +238,9 @@ impl Parser {
     }
 
     fn give(&mut self, kind: fn(String) -> ParseEvent, text: String) {
-        self.ready.extend((!text.is_empty()).then(|| kind(text)));
+        if !text.is_empty() {
+            self.ready.push_back(kind(text));
+        }
     }
 
     fn take(&mut self, bytes: usize) -> String {
@@ -244,16 +255,20 @@ impl Parser {
         self.take(self.held.len() - self.held.trim_ascii_start().len());
     }
 
+    /// Enters `state`, and tells the caller to keep parsing.
     fn go(&mut self, state: State) -> bool {
         self.state = state;
         true
     }
 
+    /// Enters `state`, and tells the caller that more text is needed.
     fn wait(&mut self, state: State) -> bool {
-        !self.go(state)
+        self.state = state;
+        false
     }
 }
 
+/// The result of searching a text for markers.
 #[derive(Clone, Copy)]
 enum Found {
     Whole(usize, &'static str),

@@ -8,6 +8,7 @@ use crate::preprocess::syntax::END_TAG;
 const PARAMETER: &str = "<parameter=";
 const VALUE_ENDS: [&str; 2] = ["\n</parameter>", "</parameter>"];
 
+/// The XML call that is being converted to JSON.
 #[derive(Clone, Debug)]
 pub(super) struct Call {
     tool: Option<usize>,
@@ -15,6 +16,7 @@ pub(super) struct Call {
     value: Option<Pending>,
 }
 
+/// The value of a parameter whose end has not come yet.
 #[derive(Clone, Debug)]
 struct Pending {
     is_begun: bool,
@@ -123,8 +125,8 @@ impl Parser {
         let schema = call.tool.map_or(&Value::Null, |tool| &self.tools[tool].parameters);
         let types = types(&schema["properties"][&key], schema, 3);
         let value = Pending { is_begun: false, types, text: String::new() };
-        let (before, quote) =
-            (if call.parameters == 0 { "{" } else { ", " }, if value.is_string() { "\"" } else { "" });
+        let before = if call.parameters == 0 { "{" } else { ", " };
+        let quote = if value.is_string() { "\"" } else { "" };
         self.give(ParseEvent::Arguments, format!("{before}{}: {quote}", Value::from(key)));
         self.go(State::Xml(Call { parameters: call.parameters + 1, value: Some(value), ..call }))
     }

@@ -7,6 +7,7 @@ use super::Template;
 use crate::preprocess::escaper::SpecialTokenEscaper;
 use crate::preprocess::syntax::{CallFormat, ReasoningMarkers};
 
+/// What a chat template can render, and how its model writes calls and reasoning.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct TemplateCapabilities {
     /// `None` if it writes calls in no way that is known here.
@@ -42,8 +43,9 @@ impl TemplateCapabilities {
         };
         let shows =
             |messages: &[Message], word: &str| render(messages, None).is_some_and(|text| text.contains(word));
-        let (user, assistant, system) =
-            (said(Role::User, "a"), said(Role::Assistant, "zqa"), said(Role::System, "zqs"));
+        let user = said(Role::User, "a");
+        let assistant = said(Role::Assistant, "zqa");
+        let system = said(Role::System, "zqs");
         let calling = |ids: &[&str]| {
             let call = |id: &&str| ToolCall {
                 id: (*id).into(),

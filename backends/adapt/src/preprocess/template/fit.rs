@@ -12,7 +12,8 @@ use crate::preprocess::syntax::CallFormat;
 
 impl TemplateCapabilities {
     pub(crate) fn fit(&self, conversation: &Conversation, format: CallFormat) -> Conversation {
-        let (mut chat, is_plain) = (conversation.clone(), format == CallFormat::Plain);
+        let mut chat = conversation.clone();
+        let is_plain = format == CallFormat::Plain;
         let flattens = !self.shows_calls || (is_plain && chat.may_call());
         if chat.may_call() && (is_plain || !self.shows_tools) {
             describe_tools(&mut chat, format);
@@ -42,17 +43,19 @@ impl TemplateCapabilities {
                 .for_each(|id| *id = blake3::hash(id.as_bytes()).to_hex()[..9].into());
             // Such a template goes through the arguments, which a model may have got wrong.
             let is_malformed = |call: &&mut ToolCall| !arguments(call).is_object();
-            for call in
-                message.tool_calls.iter_mut().filter(|_| format == CallFormat::QwenXml).filter(is_malformed)
-            {
-                call.arguments = json!({"arguments": call.arguments}).to_string();
+            if format == CallFormat::QwenXml {
+                for call in message.tool_calls.iter_mut().filter(is_malformed) {
+                    call.arguments = json!({"arguments": call.arguments}).to_string();
+                }
             }
         }
         Conversation { messages: self.arrange(messages), ..chat }
     }
 
     fn arrange(&self, messages: Vec<Message>) -> Vec<Message> {
-        let (mut arranged, mut is_opening, mut takes_next) = (Vec::<Message>::new(), true, false);
+        let mut arranged = Vec::<Message>::new();
+        let mut is_opening = true;
+        let mut takes_next = false;
         for mut message in messages {
             let is_system = matches!(message.role, Role::System | Role::Developer);
             is_opening &= is_system;
@@ -136,7 +139,8 @@ fn describe_tools(chat: &mut Conversation, format: CallFormat) {
 
 /// Calls become the assistant's text, and their results, unless they are to be kept, the user's.
 fn flatten(messages: Vec<Message>, format: CallFormat, keeps_results: bool) -> Vec<Message> {
-    let (mut flat, mut follows_result) = (Vec::<Message>::new(), false);
+    let mut flat = Vec::<Message>::new();
+    let mut follows_result = false;
     for mut message in messages {
         for call in std::mem::take(&mut message.tool_calls) {
             join(&mut message.content, &format_call(&call.name, &arguments(&call).to_string(), format));
@@ -146,18 +150,19 @@ fn flatten(messages: Vec<Message>, format: CallFormat, keeps_results: bool) -> V
             message =
                 Message::new(Role::User, format!("<tool_response>\n{}\n</tool_response>", message.content));
         }
-        let joins = std::mem::replace(&mut follows_result, is_result) && is_result;
-        match flat.last_mut().filter(|_| joins) {
-            Some(results) => join(&mut results.content, &message.content),
-            None => flat.push(message),
+        match flat.last_mut() {
+            Some(results) if is_result && follows_result => join(&mut results.content, &message.content),
+            _ => flat.push(message),
         }
+        follows_result = is_result;
     }
     flat
 }
 
 /// A turn with several calls becomes a turn for each, followed by its result.
 fn one_call_each(messages: Vec<Message>) -> Vec<Message> {
-    let (mut turns, mut messages) = (Vec::new(), messages.into_iter().peekable());
+    let mut turns = Vec::new();
+    let mut messages = messages.into_iter().peekable();
     while let Some(mut message) = messages.next() {
         if message.tool_calls.len() < 2 {
             turns.push(message);
@@ -174,12 +179,10 @@ fn one_call_each(messages: Vec<Message>) -> Vec<Message> {
         let results = std::iter::from_fn(|| messages.next_if(|next| next.role == Role::Tool));
         for (order, result) in results.enumerate() {
             // Without ids that tell the calls apart, results are in their order.
-            let place = result
-                .tool_call_id
-                .as_ref()
-                .and_then(|id| places.get(id))
-                .filter(|_| places.len() == groups.len());
-            let place = place.copied().unwrap_or(order.min(groups.len() - 1));
+            let place = match result.tool_call_id.as_ref().and_then(|id| places.get(id)) {
+                Some(place) if places.len() == groups.len() => *place,
+                _ => order.min(groups.len() - 1),
+            };
             groups[place].push(result);
         }
         turns.extend(groups.into_iter().flatten());

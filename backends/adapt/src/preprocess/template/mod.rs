@@ -25,14 +25,15 @@ pub(crate) const SPECIAL_TOKENS: [&str; 7] =
 /// What `chat_template_kwargs` may not replace, beside the special tokens.
 const RESERVED: [&str; 5] = ["messages", "tools", "chat_template", "raise_exception", "strftime_now"];
 
+/// A compiled chat template, and what has been learnt about it.
 pub(crate) struct Template {
     environment: Environment<'static>,
     special_tokens: Map<String, Value>,
-    /// What it replaces by nothing.
+    /// The strings that the template removes from messages, which could join the halves of a control token.
     deleted: Vec<String>,
     knows_developer: bool,
     pub(crate) has_reasoning_effort: bool,
-    /// `enable_thinking`
+    /// Whether the template reads `enable_thinking`.
     pub(crate) has_thinking_switch: bool,
     /// Its name for a message's reasoning is `thinking`.
     knows_thinking: bool,
@@ -71,8 +72,8 @@ impl Template {
         let deleted = deletion.captures_iter(&source).map(|found| found[1].replace("\\n", "\n")).collect();
         let knows_developer = source.contains("'developer'") || source.contains("\"developer\"");
         let has_reasoning_effort = source.contains("reasoning_effort");
-        let (has_thinking_switch, knows_thinking) =
-            (source.contains("enable_thinking"), source.contains("message.thinking"));
+        let has_thinking_switch = source.contains("enable_thinking");
+        let knows_thinking = source.contains("message.thinking");
         environment.add_template_owned("chat", source.clone())?;
         let capabilities = TemplateCapabilities::default();
         let template = Self {
@@ -142,10 +143,13 @@ impl Template {
             ("reasoning_content", &message.reasoning),
         ];
         for (key, text) in optional {
-            text.iter().for_each(|text| value[key] = text.as_str().into());
+            if let Some(text) = text {
+                value[key] = text.as_str().into();
+            }
         }
         // Beside a call, gpt-oss takes the content for reasoning, and refuses to have both.
-        if let Some(reasoning) = message.reasoning.as_deref().filter(|_| self.knows_thinking)
+        if self.knows_thinking
+            && let Some(reasoning) = message.reasoning.as_deref()
             && (message.content.is_empty() || message.tool_calls.is_empty())
         {
             value["thinking"] = reasoning.into();

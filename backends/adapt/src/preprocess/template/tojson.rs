@@ -19,7 +19,8 @@ pub(super) fn tojson(value: Value, ensure_ascii: Option<bool>, options: Kwargs) 
     let sorted = options.get::<Option<bool>>("sort_keys")?.unwrap_or(false);
     options.assert_all_used()?;
 
-    let (mut json, python) = (Vec::new(), Python { indent, comma, colon, ascii, depth: 0, empty: false });
+    let mut json = Vec::new();
+    let python = Python { indent, comma, colon, ascii, depth: 0, empty: false };
     let written = serde_json::to_value(&value).and_then(|mut value| {
         if sorted {
             value.sort_all_objects();
@@ -30,6 +31,7 @@ pub(super) fn tojson(value: Value, ensure_ascii: Option<bool>, options: Kwargs) 
     Ok(String::from_utf8_lossy(&json).into_owned())
 }
 
+/// Formats JSON exactly as Python's `json.dumps` does, since the model was trained on that spacing.
 struct Python {
     indent: Option<usize>,
     comma: String,
@@ -46,7 +48,8 @@ impl Python {
     }
 
     fn open(&mut self, out: &mut (impl Write + ?Sized), bracket: &[u8]) -> io::Result<()> {
-        (self.depth, self.empty) = (self.depth + 1, true);
+        self.depth += 1;
+        self.empty = true;
         out.write_all(bracket)
     }
 
