@@ -14,7 +14,7 @@ const MAX_FILE_BYTES: usize = 1 << 30;
 /// One request of a workload file.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Item {
-    /// Its `custom_id`, or its line.
+    /// The request's `custom_id`, or else its line.
     pub(crate) name: String,
     pub(crate) path: &'static str,
     pub(crate) body: Value,

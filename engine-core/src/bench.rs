@@ -22,7 +22,7 @@ const TIME_LIMIT: Duration = Duration::from_secs(2);
 struct Step {
     sequences: usize,
     new: usize,
-    /// With the new tokens.
+    /// The length of each sequence, the new tokens included.
     context: usize,
 }
 
@@ -260,7 +260,7 @@ fn time_step(model: &mut impl Model, batch: &Batch, sampler: &Sampler, runs: usi
     Ok(seconds)
 }
 
-/// After one run that is not counted.
+/// The median time of `work`, after one run that is not counted.
 fn median_seconds(runs: usize, mut work: impl FnMut() -> Result<()>) -> Result<f64> {
     work()?;
     let mut times: Vec<Duration> = Vec::new();

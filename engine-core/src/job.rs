@@ -64,7 +64,7 @@ impl Outputs {
         self.taken(output)
     }
 
-    /// For a thread outside any async runtime.
+    /// Like [`Outputs::next`], but blocks. It is for a thread outside any async runtime.
     pub(crate) fn wait(&mut self) -> Output {
         let output = self.receiver.blocking_recv();
         self.taken(output)

@@ -15,7 +15,7 @@ pub(crate) const LEVELS: [u8; 16] = [1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 
 /// The sizes of one block format, and how its codes and scales become values.
 #[derive(Clone, Copy)]
 pub(crate) struct BlockLayout {
-    /// In a block.
+    /// The number of weights in a block.
     pub(crate) values: usize,
     pub(crate) bytes: usize,
     pub(crate) code_bits: usize,

@@ -78,11 +78,15 @@ impl Sample {
         // Choices are made side by side, and an event may hold several tokens.
         let steps = output_tokens as f64 / reply.choices.len().max(1) as f64 - 1.0;
         let span = times.first().zip(times.last()).map(|(first, last)| ms(*first, *last));
-        let one_choice = times.windows(2).filter(|_| reply.choices.len() == 1);
+        let tpot = if steps > 0.0 && times.len() > 1 { span.map(|span| span / steps) } else { None };
+        let mut gaps = Vec::new();
+        if reply.choices.len() == 1 {
+            gaps.extend(times.windows(2).map(|pair| ms(pair[0], pair[1]) as f32));
+        }
         Ok(Self {
             ttft: times.first().map(|first| ms(due, *first)),
-            gaps: one_choice.map(|pair| ms(pair[0], pair[1]) as f32).collect(),
-            tpot: span.filter(|_| steps > 0.0 && times.len() > 1).map(|span| span / steps),
+            gaps,
+            tpot,
             e2e: ms(due, reply.ended),
             prompt_tokens: reply.count("prompt_tokens").unwrap_or(0),
             output_tokens,

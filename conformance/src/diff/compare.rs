@@ -181,7 +181,10 @@ fn lead(old: &Reply, new: &Reply) -> Option<f64> {
         }
         // Calls have no text, so only their tokens show where they part.
         let parted = a.tokens.iter().zip(&b.tokens).find(|(a, b)| a.bytes != b.bytes);
-        parted.filter(|_| a.called() != b.called()).map_or([None; 2], |(a, b)| [a.ahead_of(b), b.ahead_of(a)])
+        match parted {
+            Some((one, other)) if a.called() != b.called() => [one.ahead_of(other), other.ahead_of(one)],
+            _ => [None; 2],
+        }
     });
     leads.flatten().reduce(f64::max)
 }

@@ -89,7 +89,7 @@ impl Comparison {
 struct Side {
     url: String,
     model: String,
-    /// Of the requests that both served.
+    /// The median time of the requests that both servers served.
     median_ms: f64,
 }
 

@@ -12,9 +12,9 @@ pub(crate) struct Setting {
     pub(crate) name: &'static str,
     /// The value that does nothing, which is OpenAI's default where it has one.
     pub(crate) neutral: f64,
-    /// One that must change a sample.
+    /// A value that must change a sampled reply.
     drastic: f64,
-    /// Those that servers and models are known to choose.
+    /// The values that servers and models are known to use as defaults.
     pub(crate) usual: &'static [f64],
 }
 

@@ -64,7 +64,8 @@ pub(crate) async fn test(
     terminal: &mut Terminal<'_>,
 ) -> anyhow::Result<bool> {
     let checks = args.selection.checks()?;
-    let Some(url) = args.url.as_ref().filter(|_| !args.list) else {
+    let url = if args.list { None } else { args.url.as_ref() };
+    let Some(url) = url else {
         let row = |(id, check): &(String, &Check)| {
             vec![id.clone(), output::word(check.level), check.expected.into()]
         };

@@ -44,7 +44,7 @@ pub(super) struct Finding {
 struct Summary {
     passed: usize,
     failed: usize,
-    /// Of those that failed.
+    /// How many of the failed checks are known failures.
     known: usize,
     unsupported: usize,
     skipped: usize,

@@ -23,7 +23,7 @@ pub(crate) struct ToolCall {
 
 pub(crate) struct Token {
     pub(crate) text: String,
-    /// Those of `text`, if the server gives none.
+    /// The token's bytes. If the server gives none, they are those of `text`.
     pub(crate) bytes: Vec<u8>,
     /// NaN if it is not a number.
     pub(crate) logprob: f64,

@@ -32,7 +32,7 @@ pub(crate) struct Server {
     pub(crate) other_key: Option<String>,
     /// Fields to add to each chat request that lacks them.
     pub(crate) extra: Map<String, Value>,
-    /// For one request, to the end of its reply.
+    /// How long one request may take, to the end of its reply.
     pub(crate) timeout: Duration,
 }
 

@@ -2,9 +2,9 @@
 
 /// The parts of the Llama architecture that one `model_type` switches on or changes.
 pub(crate) struct Family {
-    /// Its `model_type`.
+    /// The family's `model_type` in `config.json`.
     pub(crate) name: &'static str,
-    /// Its architecture in GGUF, unless it goes by Llama's.
+    /// The family's architecture in GGUF, unless it goes by Llama's.
     pub(crate) gguf: Option<&'static str>,
     /// What transformers takes for fields that a config leaves out, as JSON.
     pub(crate) defaults: &'static str,

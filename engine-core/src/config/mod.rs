@@ -35,10 +35,10 @@ pub(crate) struct Config {
     pub(crate) tied_embeddings: bool,
     pub(crate) attention_bias: bool,
     pub(crate) mlp_bias: bool,
-    /// For each layer.
+    /// How each layer attends.
     pub(crate) attention_params: Vec<AttentionParams>,
     pub(crate) frequencies: Vec<f32>,
-    /// Those of the layers with a window, if they have their own.
+    /// The rotary frequencies of the layers with a sliding window, if they have their own.
     pub(crate) local_frequencies: Option<Vec<f32>>,
     pub(crate) experts: Option<MoeConfig>,
 }

@@ -85,7 +85,7 @@ impl Encoder {
         self.limits
     }
 
-    /// In jobs. `None` if the encoder's thread has died.
+    /// The numbers of running and waiting jobs. `None` if the encoder's thread has died.
     pub fn current_load(&self) -> Option<Load> {
         let jobs = self.queue.jobs()?;
         let running = jobs.min(self.limits.running);

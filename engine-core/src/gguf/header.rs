@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 /// The largest vocabularies take about 16 MiB.
 const MAX_HEADER_BYTES: u64 = 128 << 20;
-/// Of keys, and of tensors.
+/// The most keys, and the most tensors, in one file.
 const MAX_ENTRIES: u64 = 1 << 16;
 const MAX_NAME_BYTES: u64 = 1024;
 const MAX_LIST_ITEMS: u64 = 1 << 21;
@@ -40,7 +40,7 @@ pub(super) struct TensorInfo {
     /// The slowest dimension first, as in safetensors.
     pub(super) shape: Vec<usize>,
     pub(super) kind: u32,
-    /// From the start of the data.
+    /// The tensor's offset from the start of the file's data.
     pub(super) offset: u64,
 }
 

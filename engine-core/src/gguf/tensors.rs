@@ -59,7 +59,7 @@ impl Part {
     }
 }
 
-/// From ggml's number for it.
+/// The type that ggml gives this number.
 fn dtype(kind: u32) -> Result<Dtype> {
     use Dtype::*;
     #[rustfmt::skip]

@@ -12,7 +12,7 @@ use crate::config::MoeConfig;
 /// The router and the experts of one layer.
 pub(super) struct Experts<D: Device> {
     router: D::Matrix,
-    /// Each one's gate and up, and its down.
+    /// Each expert's stacked gate and up matrices, and its down matrix.
     matrices: Vec<[D::Matrix; 2]>,
 }
 
@@ -23,7 +23,7 @@ pub(super) struct Routing<D: Device> {
     logits: D::Rows,
     scores: Vec<f32>,
     ranking: Vec<u32>,
-    /// By expert, then by row.
+    /// Each chosen expert with the token that chose it, sorted by expert and then by row.
     routes: Vec<(u32, RoutedToken)>,
     routed: D::RoutedTokens,
     hidden: D::Rows,

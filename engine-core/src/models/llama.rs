@@ -49,7 +49,7 @@ struct Layer<D: Device> {
     output: Linear<D>,
     mlp_norm: D::Rows,
     mlp: Mlp<D>,
-    /// For what attention and the feed-forward add to the residual.
+    /// The norms of what attention and the feed-forward add to the residual.
     post_norms: Option<[D::Rows; 2]>,
 }
 

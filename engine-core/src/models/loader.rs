@@ -12,7 +12,7 @@ use crate::weights::{StoredTensor, Weights};
 pub(super) struct Linear<D: Device> {
     matrix: D::Matrix,
     bias: Option<D::Rows>,
-    /// For each adapter.
+    /// What each adapter adds to the product, if anything.
     updates: Vec<Option<LoraWeights<D>>>,
 }
 

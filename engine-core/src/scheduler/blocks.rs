@@ -10,7 +10,7 @@ pub(super) type BlockHash = [u8; 32];
 struct Block {
     ref_count: u32,
     hash: Option<BlockHash>,
-    /// Its key in `evictable`, while it is there.
+    /// The block's key in `evictable`, while it is there.
     released_at: u64,
 }
 

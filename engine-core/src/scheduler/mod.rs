@@ -54,7 +54,7 @@ pub(crate) struct SchedulerOutput {
 pub(crate) struct Scheduler<T> {
     pub(crate) config: SchedulerConfig,
     blocks: BlockPool,
-    /// In the order of arrival.
+    /// All sequences, running or waiting, in the order of their arrival.
     pub(crate) slots: Vec<Slot<T>>,
     arrivals: u64,
     pub(crate) preemptions: u64,

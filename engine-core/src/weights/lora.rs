@@ -34,7 +34,7 @@ const UNSUPPORTED: [&str; 9] = [
 pub(crate) struct Lora {
     pub(crate) name: String,
     weights: Weights,
-    /// Those not taken yet, by their names in the text model.
+    /// The modules that have not been taken yet, by their names in the text model.
     modules: BTreeMap<String, Module>,
 }
 

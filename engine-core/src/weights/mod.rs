@@ -24,7 +24,7 @@ pub(crate) use self::stored::StoredTensor;
 /// The tensors of a model that have not been taken yet.
 #[derive(Clone, Default)]
 pub(crate) struct Weights {
-    /// By their names in the files.
+    /// The tensors, by their names in the files.
     tensors: BTreeMap<String, Entry>,
     gguf: Option<GgufNaming>,
     /// Makes up whatever is asked for instead.

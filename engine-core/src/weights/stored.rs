@@ -20,7 +20,7 @@ pub(crate) struct StoredTensor {
     pub(super) source: Source,
     pub(super) dtype: Dtype,
     pub(super) shape: (usize, usize),
-    /// For each row, if it is float8. It is then read as bfloat16.
+    /// The scale of each row, if the tensor is float8. It is then read as bfloat16.
     pub(super) scales: Option<Vec<f32>>,
 }
 

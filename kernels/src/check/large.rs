@@ -11,7 +11,7 @@ use super::{Finding, relative_error, worst};
 use crate::{BLOCK_TOKENS, Batch, Cpu, Device, Dtype, Isa, KvShape, Tensor, widen_fp8};
 
 const FOUR_GIB: usize = 1 << 32;
-/// For all that a check allocates beside its largest buffer.
+/// Room for all that a check allocates beside its largest buffer.
 const SPARE_BYTES: u64 = 512 << 20;
 
 /// A check was not run, since the device has too little memory for it.

@@ -17,7 +17,7 @@ pub(super) struct Info {
     pub(super) name: String,
     /// The compiler's name for it, such as `sm_90` or `gfx942`.
     pub(super) architecture: String,
-    /// Of the driver, the compiler and the matrix library.
+    /// The versions of the driver, the compiler and the matrix library.
     pub(super) versions: String,
     pub(super) warp: usize,
     pub(super) multiprocessors: usize,

@@ -33,7 +33,7 @@ pub(crate) struct ModelFiles {
     pub(crate) end_tokens: Vec<u32>,
     /// The context that the model was made for.
     pub(crate) window: Option<usize>,
-    /// Those of `generation_config.json`, if there is one.
+    /// The sampling values in `generation_config.json`, if there is one.
     pub(crate) defaults: Option<SamplingOverrides>,
 }
 

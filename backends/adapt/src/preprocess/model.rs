@@ -15,7 +15,7 @@ use crate::preprocess::tokenizer::Tokenizer;
 pub enum Defaults {
     /// These, and OpenAI's for the rest.
     Given(SamplingOverrides),
-    /// Those of the model's `generation_config.json`.
+    /// The values in the model's `generation_config.json`.
     Model,
 }
 

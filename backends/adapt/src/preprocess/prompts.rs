@@ -29,7 +29,7 @@ pub(crate) struct PromptForms {
     pub(crate) text: Option<Result<PromptText, Error>>,
     pub(crate) chat: Option<Result<Arc<Conversation>, Error>>,
     pub(crate) echo: Option<Detokenized>,
-    /// For a conversation that the template here has rendered.
+    /// The syntax of the reply, if our template has rendered the conversation.
     pub(crate) syntax: Option<OutputSyntax>,
 }
 
@@ -44,7 +44,7 @@ pub(crate) struct PromptTokens {
 #[derive(Clone)]
 pub(crate) struct PromptText {
     pub(crate) text: Arc<str>,
-    /// As the engine will count them; `None` with no tokenizer.
+    /// The number of tokens that the engine will make of the text. `None` if the model has no tokenizer.
     pub(crate) tokens: Option<usize>,
 }
 

@@ -61,9 +61,9 @@ impl JsonPosition {
 
 /// Masks out the tokens that would make a JSON number too long or a nesting too deep.
 pub(super) struct GrammarLimits {
-    /// Each that starts with digits, and how many.
+    /// Each token that starts with digits, and the number of those.
     numerals: Vec<(usize, usize)>,
-    /// Each that has an opening bracket, and its bytes.
+    /// Each token that has an opening bracket, and its bytes.
     openers: Vec<(usize, Vec<u8>)>,
     /// A mask of those that are more than whitespace.
     solid: Vec<u32>,

@@ -41,7 +41,7 @@ pub(crate) struct Grammars {
 struct TokenizerCache {
     vocabulary: Weak<dyn Vocabulary>,
     compiler: OnceLock<Result<Compiler, String>>,
-    /// Each with its key and size, the least recently used first.
+    /// The compiled grammars, each with its key and size, the least recently used first.
     cache: Mutex<VecDeque<(blake3::Hash, usize, Compiled)>>,
 }
 

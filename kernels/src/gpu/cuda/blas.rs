@@ -48,7 +48,7 @@ unsafe impl<T> Send for Descriptor<T> {}
 /// The descriptors and the algorithm that cuBLASLt chose for one shape of product.
 struct MatmulPlan {
     operation: Descriptor<sys::cublasLtMatmulDescOpaque_t>,
-    /// Of the weights, the rows and the result.
+    /// The layouts of the weights, the rows and the result.
     layouts: [Descriptor<sys::cublasLtMatrixLayoutOpaque_t>; 3],
     algorithm: sys::cublasLtMatmulAlgo_t,
 }

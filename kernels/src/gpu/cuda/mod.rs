@@ -18,7 +18,7 @@ use super::driver::{
     Driver, Handle, Info, Kernel, Launch, Library, OnChip, Product, Resource, text, written,
 };
 
-/// For cuBLASLt: what NVIDIA advises for Hopper.
+/// The size of cuBLASLt's workspace, as NVIDIA advises for Hopper.
 const WORKSPACE_BYTES: usize = 32 << 20;
 
 fn check(status: CUresult) -> Result<()> {

@@ -20,7 +20,7 @@ pub(super) struct Call {
 #[derive(Clone, Debug)]
 struct Pending {
     is_begun: bool,
-    /// Those that the schema allows; none if it does not say.
+    /// The types that the schema allows. Empty if it does not say.
     types: Vec<String>,
     /// A string is sent as it comes. Anything else waits here.
     text: String,

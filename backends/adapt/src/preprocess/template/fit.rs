@@ -121,7 +121,7 @@ fn format_call(name: &str, arguments: &str, format: CallFormat) -> String {
     format!("{}{} {arguments}{closing}", format.opening(), format.head(name))
 }
 
-/// For a model that may never have been trained for tools.
+/// Lists the tools in the system message, for a model that may never have been trained for them.
 fn describe_tools(chat: &mut Conversation, format: CallFormat) {
     let list =
         Vec::from_iter(std::mem::take(&mut chat.tools).iter().map(|tool| tool["function"].to_string()))

@@ -35,7 +35,7 @@ pub(crate) struct Template {
     pub(crate) has_reasoning_effort: bool,
     /// Whether the template reads `enable_thinking`.
     pub(crate) has_thinking_switch: bool,
-    /// Its name for a message's reasoning is `thinking`.
+    /// Whether the template reads a message's reasoning from `thinking`.
     knows_thinking: bool,
     pub(crate) capabilities: TemplateCapabilities,
     pub(crate) source: String,
