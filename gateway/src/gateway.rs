@@ -119,9 +119,9 @@ impl Gateway {
             let mut models = self.access.models(&request.caller);
             let task = request.kind.task().or((models.len() > 1).then_some(Task::Generate));
             let fits = |route: &Arc<Route>| {
-                let model_info = route.model_info();
-                !model_info.is_adapter
-                    && model_info.task.zip(task).is_none_or(|(offered, asked)| offered == asked)
+                let model_features = route.model_features();
+                !model_features.is_adapter
+                    && model_features.task.zip(task).is_none_or(|(offered, asked)| offered == asked)
             };
             models.retain(|name| self.router.routes.get(name).is_some_and(fits));
             let place = models.iter().position(|name| name == "tgi" || models.len() == 1);

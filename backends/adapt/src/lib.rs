@@ -15,7 +15,7 @@ mod response;
 
 pub use deadlines::Deadlines;
 pub use preprocess::files::TOKENIZER_FILES;
-pub use preprocess::inspect::ModelInfo;
+pub use preprocess::inspect::ModelFeatures;
 pub use preprocess::model::{Defaults, Model, Settings};
 pub use preprocess::syntax::CallFormat;
 pub use response::{Attempt, PreparedRequest, ResponseState};

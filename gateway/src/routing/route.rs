@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 use futures::{StreamExt, stream};
-use roundhouse_adapt::{Model, ModelInfo};
+use roundhouse_adapt::{Model, ModelFeatures};
 use roundhouse_api::{Delays, Error, Event, Prompt, Reply, Request, Task};
 use serde_json::{Value, json};
 use tokio::task::spawn_blocking;
@@ -149,7 +149,7 @@ impl Route {
         let canary = |(target, canary): &(Target, Arc<Canary>)| json!({"backend": target.pool.name, "weight": canary.weight, "withdrawn": canary.is_withdrawn()});
         json!({
             "name": name, "backends": names(&self.backends), "fallbacks": names(&self.fallbacks),
-            "can_chat": self.can_chat() && self.model_info().task.is_none_or(|task| task == Task::Generate),
+            "can_chat": self.can_chat() && self.model_features().task.is_none_or(|task| task == Task::Generate),
             "shadow": self.shadow.as_ref().map(|(target, share)| json!({"backend": target.pool.name, "share": share})),
             "canary": self.canary.as_ref().map(canary),
         })
@@ -160,17 +160,17 @@ impl Route {
     }
 
     /// As the first of its backends that has ever answered has them.
-    pub fn model_info(&self) -> ModelInfo {
-        self.model_info_for(&Prompt::Chat(Default::default()))
+    pub fn model_features(&self) -> ModelFeatures {
+        self.model_features_for(&Prompt::Chat(Default::default()))
     }
 
     /// A prompt with images may go at another level than one without.
-    pub fn model_info_for(&self, prompt: &Prompt) -> ModelInfo {
+    pub fn model_features_for(&self, prompt: &Prompt) -> ModelFeatures {
         let mut offers = self.backends.iter().filter_map(|target| {
             Some((target, target.pool.members().ok()?.iter().find_map(|member| member.capabilities().ok())?))
         });
         let (target, capabilities) = offers.next().unwrap_or_else(|| (&self.backends[0], Arc::default()));
-        target.model.model_info(&capabilities, prompt)
+        target.model.model_features(&capabilities, prompt)
     }
 
     pub fn template(&self) -> Option<&str> {

@@ -12,10 +12,10 @@ pub(super) fn greeting(scheme: &str, address: SocketAddr, gateway: &Gateway, ope
     let reachable =
         if address.ip().is_unspecified() { (Ipv4Addr::LOCALHOST, address.port()).into() } else { address };
     let (path, body) = match routes.first_key_value() {
-        Some((model, route)) if route.model_info().task == Some(Task::Embed) => {
+        Some((model, route)) if route.model_features().task == Some(Task::Embed) => {
             ("embeddings", json!({"model": model, "input": "Hello!"}))
         }
-        Some((model, route)) if route.model_info().task == Some(Task::Rerank) => (
+        Some((model, route)) if route.model_features().task == Some(Task::Rerank) => (
             "rerank",
             json!({"model": model, "query": "Which is a colour?", "documents": ["Tuesday", "Green"]}),
         ),

@@ -90,18 +90,20 @@ impl<'a> Reading<'a> {
         }
 
         let ([prompt], false) = (&mut request.prompts[..], self.wishes.is_empty()) else { return Ok(()) };
-        let (model_info, Prompt::Chat(chat)) = (route.model_info_for(prompt), prompt) else { return Ok(()) };
+        let (model_features, Prompt::Chat(chat)) = (route.model_features_for(prompt), prompt) else {
+            return Ok(());
+        };
         for (path, wish) in std::mem::take(&mut self.wishes) {
             let thinks = !matches!(wish, Wish::Effort("none") | Wish::Thinking(false));
-            if model_info.has_thinking_switch {
+            if model_features.has_thinking_switch {
                 chat.template_variables.entry("enable_thinking").or_insert(thinks.into());
             }
             match wish {
-                Wish::Effort(effort) if model_info.has_reasoning_effort => {
+                Wish::Effort(effort) if model_features.has_reasoning_effort => {
                     chat.reasoning_effort = Some(effort.into())
                 }
                 Wish::Effort(_) if thinks => self.hints.extend(path),
-                _ if model_info.has_thinking_switch || model_info.thinks == Some(thinks) => {}
+                _ if model_features.has_thinking_switch || model_features.thinks == Some(thinks) => {}
                 _ => self.hints.extend(path),
             }
         }

@@ -38,7 +38,7 @@ pub(super) fn tokenize(fields: &mut Fields, reading: &mut Reading) -> Decoded {
         let with_piece = |(id, piece)| json!({"id": id, "piece": piece});
         let tokens = if has_pieces { ids.iter().zip(pieces()).map(with_piece).collect() } else { json!(ids) };
         let strings = has_strings.then(|| Value::from_iter(pieces()));
-        json!({"count": ids.len(), "max_model_len": head.route.model_info().context, "tokens": tokens, "token_strs": strings})
+        json!({"count": ids.len(), "max_model_len": head.route.model_features().context, "tokens": tokens, "token_strs": strings})
     });
     Ok((request, encoder))
 }

@@ -14,7 +14,7 @@ const MAX_TOKENS: usize = 1 << 18;
 
 /// What a model can do on one engine, for the routes that describe models to clients.
 #[derive(Clone, Default)]
-pub struct ModelInfo {
+pub struct ModelFeatures {
     pub task: Option<Task>,
     pub context: Option<usize>,
     pub max_prompt: Option<usize>,
@@ -30,10 +30,10 @@ pub struct ModelInfo {
 }
 
 impl Model {
-    pub fn model_info(&self, capabilities: &Capabilities, prompt: &Prompt) -> ModelInfo {
+    pub fn model_features(&self, capabilities: &Capabilities, prompt: &Prompt) -> ModelFeatures {
         let template = self.files.as_ref().and_then(|files| files.template.as_ref());
         let is_relayed = self.level(prompt, capabilities) == Ok(Level::Chat);
-        ModelInfo {
+        ModelFeatures {
             task: capabilities.task,
             context: self.context(capabilities),
             max_prompt: self.max_prompt(capabilities),

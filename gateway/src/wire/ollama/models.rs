@@ -26,7 +26,7 @@ pub(in crate::wire) fn tags(gateway: &Gateway, caller: &Caller, _: &Settings) ->
 
 pub(in crate::wire) fn running(gateway: &Gateway, caller: &Caller, _: &Settings) -> Result<Response, Error> {
     let context = |name: &str| {
-        gateway.router.routes.get(name).and_then(|route| route.model_info().context).unwrap_or(0)
+        gateway.router.routes.get(name).and_then(|route| route.model_features().context).unwrap_or(0)
     };
     Ok(list(
         gateway,
@@ -42,17 +42,17 @@ pub(in crate::wire) fn show(fields: &mut Fields, _: &mut Reading) -> Decoded {
         .find(|name| !name.is_empty())
         .unwrap_or_default();
     let encoder = Encoder::Alone(Box::new(|head| {
-        let model_info = head.route.model_info();
-        let generates = model_info.task.is_none_or(|task| task == Task::Generate);
+        let model_features = head.route.model_features();
+        let generates = model_features.task.is_none_or(|task| task == Task::Generate);
         let capabilities = [
             ("completion", generates),
             ("tools", generates && head.route.can_chat()),
-            ("thinking", model_info.thinks == Some(true)),
-            ("vision", model_info.images),
-            ("embedding", model_info.task == Some(Task::Embed)),
+            ("thinking", model_features.thinks == Some(true)),
+            ("vision", model_features.images),
+            ("embedding", model_features.task == Some(Task::Embed)),
         ];
         let mut info = json!({"general.architecture": FAMILY, "general.basename": head.model});
-        model_info
+        model_features
             .context
             .into_iter()
             .for_each(|context| info[format!("{FAMILY}.context_length")] = context.into());

@@ -169,13 +169,13 @@ fn count(field: Field) -> Result<usize, Error> {
 /// A size that is not known is 0.
 pub(super) fn info(gateway: &Gateway, caller: &Caller, settings: &Settings) -> Result<Response, Error> {
     let mut request = Request { caller: caller.clone(), ..Request::default() };
-    let (model_info, limits) = (gateway.route(&mut request)?.model_info(), settings.tgi);
-    let total = model_info.context.unwrap_or(0);
+    let (model_features, limits) = (gateway.route(&mut request)?.model_features(), settings.tgi);
+    let total = model_features.context.unwrap_or(0);
     Ok(Response::json(&json!({
         "model_id": request.model, "model_sha": null, "model_pipeline_tag": "text-generation",
-        "max_concurrent_requests": limits.max_concurrent_requests.map(usize::from).or(model_info.slots).unwrap_or(0),
+        "max_concurrent_requests": limits.max_concurrent_requests.map(usize::from).or(model_features.slots).unwrap_or(0),
         "max_best_of": limits.best_of(), "max_stop_sequences": limits.stop_sequences(),
-        "max_input_tokens": model_info.max_prompt.unwrap_or(usize::MAX).min(total.saturating_sub(1)), "max_total_tokens": total,
+        "max_input_tokens": model_features.max_prompt.unwrap_or(usize::MAX).min(total.saturating_sub(1)), "max_total_tokens": total,
         "validation_workers": std::thread::available_parallelism().map_or(1, usize::from),
         "max_client_batch_size": openai::MAX_CHOICES,
         "router": "roundhouse", "version": env!("CARGO_PKG_VERSION"), "sha": null, "docker_label": null,
