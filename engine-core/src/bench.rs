@@ -4,23 +4,25 @@ use std::io::Write;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use roundhouse_kernels::{BLOCK_TOKENS, Batch, Cpu, Device, Draw, Dtype, Gpu, Sampler, Variant};
+use roundhouse_kernels::{BLOCK_TOKENS, Batch, Cpu, Device, Dtype, Gpu, SampleRequest, Sampler, Variant};
 
 use crate::config::Config;
-use crate::load::{free_beside, free_on_gpu};
+use crate::config::shapes;
 use crate::models::{Llama, Model};
+use crate::options::memory::{free_beside, free_on_gpu};
 use crate::weights::Weights;
-use crate::{Options, Quantize, shapes};
+use crate::{Options, Quantize};
 
 /// Each measurement stops at this many runs, or once it has three and has taken this long.
 const RUNS: usize = 30;
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIME_LIMIT: Duration = Duration::from_secs(2);
 
+/// The shape of a step to time.
 #[derive(Clone, Copy)]
 struct Step {
     sequences: usize,
     new: usize,
-    /// With the new tokens.
+    /// The length of each sequence, the new tokens included.
     context: usize,
 }
 
@@ -73,6 +75,7 @@ pub fn bench(shape: &str, options: Options, detail: bool, out: &mut dyn Write) -
     }
 }
 
+/// One run of the benchmark: a model's shape, and the steps to time on it.
 struct Bench<'a> {
     config: &'a Config,
     options: Options,
@@ -89,12 +92,15 @@ impl Bench<'_> {
         free: impl FnOnce(&D) -> Result<u64>,
         out: &mut dyn Write,
     ) -> Result<()> {
-        let (config, prompt, largest) = (self.config, self.prompt, self.decodes[2]);
+        let config = self.config;
+        let prompt = self.prompt;
+        let largest = self.decodes[2];
         let layout = self.options.layout(&device, prompt.new, largest.sequences)?;
         let ceilings = self.ceilings(&mut device)?;
         writeln!(out, "reads {:.1} GB/s, multiplies {:.1} GFLOP/s", ceilings[0] / 1e9, ceilings[1] / 1e9)?;
 
-        let (start, prompt_blocks) = (Instant::now(), prompt.context / BLOCK_TOKENS);
+        let start = Instant::now();
+        let prompt_blocks = prompt.context / BLOCK_TOKENS;
         let mut model = Llama::load(device, config, Weights::random(Dtype::Bf16), layout, |device| {
             let fitting = free(device)? as usize / (prompt.context * config.kv.bytes_per_token());
             Ok((largest.sequences * largest.context).div_ceil(prompt.context).min(fitting).max(1)
@@ -124,8 +130,8 @@ impl Bench<'_> {
             return Ok(writeln!(out, "not run: its KV does not fit in memory")?);
         }
         let batch = self.batch(step, 0);
-        let (seconds, floor) =
-            (time_step(model, &batch, &Sampler::GREEDY, RUNS)?, self.floor(step, ceilings));
+        let seconds = time_step(model, &batch, &Sampler::GREEDY, RUNS)?;
+        let floor = self.floor(step, ceilings);
         let rate = (sequences * new) as f64 / seconds;
         let share = 100.0 * floor / seconds;
         writeln!(
@@ -148,7 +154,8 @@ impl Bench<'_> {
         }
         if self.detail {
             for (kernel, launches, time) in profile {
-                let (all, each) = (time.as_secs_f64() * 1e3, time.as_secs_f64() * 1e6 / launches as f64);
+                let all = time.as_secs_f64() * 1e3;
+                let each = time.as_secs_f64() * 1e6 / launches as f64;
                 writeln!(out, "    {kernel:<28}{launches:4} x {each:9.1} us = {all:7.2} ms")?;
             }
             for variant in model.device.variants().into_iter().skip(1) {
@@ -166,8 +173,9 @@ impl Bench<'_> {
     }
 
     fn batch(&self, step: Step, first_block: usize) -> Batch {
-        let (mut batch, mut rng, blocks) =
-            (Batch::default(), fastrand::Rng::with_seed(1), step.context / BLOCK_TOKENS);
+        let mut batch = Batch::default();
+        let mut rng = fastrand::Rng::with_seed(1);
+        let blocks = step.context / BLOCK_TOKENS;
         for sequence in 0..step.sequences {
             let tokens: Vec<u32> = (0..step.new).map(|_| rng.u32(..self.config.vocabulary as u32)).collect();
             let table: Vec<u32> = ((first_block + sequence * blocks) as u32..).take(blocks).collect();
@@ -206,11 +214,12 @@ impl Bench<'_> {
     fn ceilings<D: Timed>(&self, device: &mut D) -> Result<[f64; 2]> {
         let Config { vocabulary, hidden, intermediate, .. } = *self.config;
         let mut weights = Weights::random(Dtype::Bf16);
-        let (table, marker) =
-            (device.matrix(&[&weights.take("", &[vocabulary, hidden])?])?, device.upload(&[0.0], 1)?);
+        let table = device.matrix(&[&weights.take("", &[vocabulary, hidden])?])?;
+        let marker = device.upload(&[0.0], 1)?;
         let largest = device.matrix(&[&weights.take("", &[2 * intermediate, hidden])?])?;
         let mut time = |matrix, outputs, rows: usize, repeats: usize| {
-            let (mut x, mut out) = (device.narrow_rows(rows, hidden)?, device.narrow_rows(rows, outputs)?);
+            let mut x = device.narrow_rows(rows, hidden)?;
+            let mut out = device.narrow_rows(rows, outputs)?;
             let batch = self.batch(Step { new: rows, ..self.prompt }, 0);
             device.begin(&batch);
             device.embed(&table, &batch, &mut x);
@@ -234,28 +243,28 @@ impl Bench<'_> {
 
 /// As in the engine, a GPU is given the next step before this one is waited for.
 fn time_step(model: &mut impl Model, batch: &Batch, sampler: &Sampler, runs: usize) -> Result<f64> {
-    let draw = Draw::plain(sampler, 0.5);
-    let (draws, mut drawn, mut under_way) =
-        (vec![draw; batch.wanted.len()], vec![None; batch.wanted.len()], false);
+    let draw = SampleRequest::plain(sampler, 0.5);
+    let (sample_requests, mut sampled, mut under_way) =
+        (vec![draw; batch.logits_indices.len()], vec![None; batch.logits_indices.len()], false);
     let seconds = median_seconds(runs, || {
         model.forward(batch);
-        if !model.start_sample(&draws) {
-            return model.sample(&draws, &mut drawn);
+        if !model.start_sample(&sample_requests) {
+            return model.sample(&sample_requests, &mut sampled);
         }
-        if std::mem::replace(&mut under_way, true) { model.finish_sample(&mut drawn) } else { Ok(()) }
+        if std::mem::replace(&mut under_way, true) { model.finish_sample(&mut sampled) } else { Ok(()) }
     })?;
     if under_way {
-        model.finish_sample(&mut drawn)?;
+        model.finish_sample(&mut sampled)?;
     }
-    anyhow::ensure!(drawn.iter().all(Option::is_some), "the model's output was not a number");
+    anyhow::ensure!(sampled.iter().all(Option::is_some), "the model's output was not a number");
     Ok(seconds)
 }
 
-/// After one run that is not counted.
+/// The median time of `work`, after one run that is not counted.
 fn median_seconds(runs: usize, mut work: impl FnMut() -> Result<()>) -> Result<f64> {
     work()?;
     let mut times: Vec<Duration> = Vec::new();
-    while times.len() < runs && (times.len() < 3 || times.iter().sum::<Duration>() < PATIENCE) {
+    while times.len() < runs && (times.len() < 3 || times.iter().sum::<Duration>() < TIME_LIMIT) {
         let start = Instant::now();
         work()?;
         times.push(start.elapsed());

@@ -2,7 +2,7 @@
 
 use std::thread::Thread;
 
-use roundhouse_kernels::{Drawn, Sampler};
+use roundhouse_kernels::{SampledToken, Sampler};
 use tokio::sync::mpsc;
 
 /// One sequence to generate.
@@ -28,20 +28,22 @@ pub struct Job {
     pub adapter: Option<u16>,
 }
 
+/// What the engine reports about a job, in order.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Output {
     /// The prompt is computed. If it was scored, `scores` has every token but the first.
     Prefilled {
         cached_tokens: usize,
-        scores: Vec<Drawn>,
+        scores: Vec<SampledToken>,
     },
-    Token(Drawn),
+    Token(SampledToken),
     /// The last output of a job.
-    Ended(Ending),
+    Ended(EndReason),
 }
 
+/// Why a job ended.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Ending {
+pub enum EndReason {
     /// The last token was a stop token, or completed the grammar.
     Stop,
     Length,
@@ -62,7 +64,7 @@ impl Outputs {
         self.taken(output)
     }
 
-    /// For a thread outside any async runtime.
+    /// Like [`Outputs::next`], but blocks. It is for a thread outside any async runtime.
     pub(crate) fn wait(&mut self) -> Output {
         let output = self.receiver.blocking_recv();
         self.taken(output)
@@ -71,7 +73,7 @@ impl Outputs {
     fn taken(&self, output: Option<Output>) -> Output {
         // The worker may be asleep because this channel was full.
         self.worker.unpark();
-        output.unwrap_or(Output::Ended(Ending::Failed("the engine has stopped")))
+        output.unwrap_or(Output::Ended(EndReason::Failed("the engine has stopped")))
     }
 }
 
@@ -80,4 +82,15 @@ impl Drop for Outputs {
         self.receiver.close();
         self.worker.unpark();
     }
+}
+
+/// Why the engine did not accept a job.
+#[derive(Debug, PartialEq)]
+pub enum SubmitError {
+    EmptyPrompt,
+    UnknownToken(u32),
+    UnknownAdapter,
+    TooLong,
+    QueueFull,
+    Stopped,
 }

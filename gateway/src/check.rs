@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use roundhouse_adapt::Model;
-use roundhouse_api::{Conversation, Offer, Prompt};
+use roundhouse_api::{Capabilities, Conversation, Prompt};
 use roundhouse_router::{Endpoint, Pool};
 
 use crate::config::{Config, ModelEntry};
@@ -95,24 +95,26 @@ async fn describe(
     let endpoints = pool.endpoints()?;
     let up = Vec::from_iter(endpoints.iter().filter(|endpoint| endpoint.answers()));
     let endpoint = up.first().copied().or(endpoints.first()).context("it has no engine")?;
-    let offer = endpoint.offer()?;
+    let capabilities = endpoint.capabilities()?;
     let at = if endpoints.len() > 1 {
         format!(" at {} of its {} addresses", up.len(), endpoints.len())
     } else {
         String::new()
     };
-    let context =
-        offer.context.map(|context| format!(", with a context of {context} tokens")).unwrap_or_default();
+    let context = capabilities
+        .context
+        .map(|context| format!(", with a context of {context} tokens"))
+        .unwrap_or_default();
     println!("backend `{name}`: answers{at}{context}");
 
-    if !offer.cache_salt && cache_groups(config, served) > 1 {
+    if !capabilities.cache_salt && cache_groups(config, served) > 1 {
         println!(
             "warning: `{name}` takes no cache salt, so tenants share its prefix cache, and one can tell from \
              cached tokens or timing how another's prompt began"
         );
     }
     for served in served {
-        compare(served, endpoint, &offer).await;
+        compare(served, endpoint, &capabilities).await;
     }
     Ok(())
 }
@@ -120,21 +122,21 @@ async fn describe(
 async fn compare(
     ModelOnBackend { name, backend, model }: &ModelOnBackend<'_>,
     endpoint: &Endpoint,
-    offer: &Offer,
+    capabilities: &Capabilities,
 ) {
     let Some(model) = model else {
         return println!(
             "  model `{name}`: its tokenizer is not downloaded yet, so templates and defaults were not compared"
         );
     };
-    match model.level(&Prompt::Chat(Conversation::default()), offer) {
+    match model.level(&Prompt::Chat(Conversation::default()), capabilities) {
         Ok(level) => println!("  model `{name}`: at {} level", level.name()),
         Err(error) => println!("warning: for the model `{name}` on `{backend}`, {error}"),
     }
-    if !model.is_loaded(offer) {
+    if !model.is_loaded(capabilities) {
         println!("warning: `{backend}` does not have the adapter of the model `{name}`");
     }
-    for difference in model.differences(&*endpoint.backend, offer).await {
+    for difference in model.differences(&*endpoint.backend, capabilities).await {
         println!("warning: for the model `{name}`, `{backend}` {difference}");
     }
 }

@@ -12,9 +12,10 @@ use crate::Dtype;
 /// What a code of the IQ4 formats stands for, plus 128.
 pub(crate) const LEVELS: [u8; 16] = [1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241];
 
+/// The sizes of one block format, and how its codes and scales become values.
 #[derive(Clone, Copy)]
-pub(crate) struct Encoding {
-    /// In a block.
+pub(crate) struct BlockLayout {
+    /// The number of weights in a block.
     pub(crate) values: usize,
     pub(crate) bytes: usize,
     pub(crate) code_bits: usize,
@@ -26,7 +27,7 @@ pub(crate) struct Encoding {
     pub(crate) bias: u8,
 }
 
-impl Encoding {
+impl BlockLayout {
     #[inline(always)]
     pub(crate) const fn has_offset(self) -> bool {
         self.zero == 0
@@ -40,7 +41,7 @@ impl Encoding {
 }
 
 impl Dtype {
-    pub(crate) const fn encoding(self) -> Option<Encoding> {
+    pub(crate) const fn encoding(self) -> Option<BlockLayout> {
         let (values, bytes, code_bits, zero, scale_bits, bias) = match self {
             Self::Bf16 | Self::F16 | Self::F32 => return None,
             Self::Q8_0 => (32, 34, 8, 128, 0, 0),
@@ -57,7 +58,7 @@ impl Dtype {
             Self::IQ4_XS => (256, 136, 4, 128, 6, 32),
         };
         let looks_up = matches!(self, Self::IQ4_NL | Self::IQ4_XS);
-        Some(Encoding { values, bytes, code_bits, looks_up, zero, scale_bits, bias })
+        Some(BlockLayout { values, bytes, code_bits, looks_up, zero, scale_bits, bias })
     }
 }
 
@@ -102,13 +103,15 @@ impl Block {
             Dtype::Q5_0 | Dtype::Q5_1 => {
                 let at = if dtype == Dtype::Q5_1 { 4 } else { 2 };
                 let fifth = std::array::from_fn(|i| bytes[at..at + 4][i / 8] >> (i % 8) & 1);
-                (self.factor, self.codes[0]) = (half(0), join(nibbles(at + 4), fifth, 4));
+                self.factor = half(0);
+                self.codes[0] = join(nibbles(at + 4), fifth, 4);
                 if dtype == Dtype::Q5_1 {
                     self.offset = half(2);
                 }
             }
             Dtype::Q2_K => {
-                (self.factor, self.offset) = (half(80), -half(82));
+                self.factor = half(80);
+                self.offset = -half(82);
                 [self.scales, self.mins] = bytemuck::cast(nibbles(0));
                 runs.for_each(|(run, codes)| *codes = plane(16 + run / 4 * 32, run % 4 * 2, 2));
             }
@@ -122,11 +125,16 @@ impl Block {
                 }
             }
             Dtype::Q4_K | Dtype::Q5_K => {
-                (self.factor, self.offset) = (half(0), -half(2));
+                self.factor = half(0);
+                self.offset = -half(2);
                 for i in 0..4 {
-                    let (scale, min, both) = (bytes[4 + i], bytes[8 + i], bytes[12 + i]);
-                    (self.scales[i], self.scales[i + 4]) = (scale & 63, both & 15 | scale >> 6 << 4);
-                    (self.mins[i], self.mins[i + 4]) = (min & 63, both >> 4 | min >> 6 << 4);
+                    let scale = bytes[4 + i];
+                    let min = bytes[8 + i];
+                    let both = bytes[12 + i];
+                    self.scales[i] = scale & 63;
+                    self.scales[i + 4] = both & 15 | scale >> 6 << 4;
+                    self.mins[i] = min & 63;
+                    self.mins[i + 4] = both >> 4 | min >> 6 << 4;
                 }
                 for (run, codes) in runs {
                     let low = |at: usize| plane(at + run / 2 * 32, run % 2 * 4, 4);
@@ -134,7 +142,8 @@ impl Block {
                 }
             }
             Dtype::Q6_K => {
-                (self.factor, self.scales) = (half(208), std::array::from_fn(|i| bytes[192 + i] ^ 128));
+                self.factor = half(208);
+                self.scales = std::array::from_fn(|i| bytes[192 + i] ^ 128);
                 for (run, codes) in runs {
                     let low = plane(run / 4 * 64 + run % 2 * 32, run % 4 / 2 * 4, 4);
                     *codes = join(low, plane(128 + run / 4 * 32, run % 4 * 2, 2), 4);
@@ -151,8 +160,10 @@ impl Block {
         }
     }
 
-    pub(crate) fn widen(&self, encoding: Encoding, out: &mut [f32]) {
-        let (size, factor, offset) = (encoding.group_values(), self.factor.to_f32(), self.offset.to_f32());
+    pub(crate) fn widen(&self, encoding: BlockLayout, out: &mut [f32]) {
+        let size = encoding.group_values();
+        let factor = self.factor.to_f32();
+        let offset = self.offset.to_f32();
         for (group, (out, codes)) in
             out.chunks_mut(size).zip(self.codes.as_flattened().chunks(size)).enumerate()
         {

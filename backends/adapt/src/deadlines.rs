@@ -7,9 +7,12 @@ use std::time::Duration;
 use async_stream::try_stream;
 use async_trait::async_trait;
 use futures::StreamExt;
-use roundhouse_api::{Backend, Encoding, Error, Generation, Habits, Offer, Output, Outputs, Status, Vectors};
+use roundhouse_api::{
+    Backend, Capabilities, Encoding, EngineDefaults, Error, Generation, Output, Outputs, Status, Vectors,
+};
 use tokio::time::{Instant, timeout};
 
+/// Wraps a backend, and fails a job whose first or next token takes too long.
 pub struct Deadlines {
     pub backend: Arc<dyn Backend>,
     pub first_token: Duration,
@@ -27,11 +30,14 @@ impl Backend for Deadlines {
     }
 
     async fn generate(&self, job: Generation) -> Result<Outputs, Error> {
-        let (first_token, next_token, asked) = (self.first_token, self.next_token, Instant::now());
+        let first_token = self.first_token;
+        let next_token = self.next_token;
+        let asked = Instant::now();
         let mut outputs = timeout(first_token, self.backend.generate(job))
             .await
             .map_err(|_| Error::silent(first_token))??;
-        let (mut limit, mut left) = (first_token, first_token.saturating_sub(asked.elapsed()));
+        let mut limit = first_token;
+        let mut left = first_token.saturating_sub(asked.elapsed());
         Ok(Box::pin(try_stream! {
             // The clock runs only while this is polled, so a slow client never counts against the engine.
             while let Some(output) = timeout(left, outputs.next()).await.map_err(|_| Error::silent(limit))? {
@@ -39,7 +45,10 @@ impl Backend for Deadlines {
                 match output {
                     Output::Prefilled { .. } | Output::Counted(_) => {}
                     Output::Progress => left = limit,
-                    _ => (limit, left) = (next_token, next_token),
+                    _ => {
+                        limit = next_token;
+                        left = next_token;
+                    }
                 }
                 yield output;
             }
@@ -52,7 +61,7 @@ impl Backend for Deadlines {
             .map_err(|_| Error::silent(self.first_token))?
     }
 
-    async fn habits(&self, offer: &Offer, greeting: &str) -> Habits {
-        self.backend.habits(offer, greeting).await
+    async fn engine_defaults(&self, capabilities: &Capabilities, greeting: &str) -> EngineDefaults {
+        self.backend.engine_defaults(capabilities, greeting).await
     }
 }

@@ -13,7 +13,7 @@ pub struct RequestContext {
     /// The model's fallbacks that this caller may not use.
     pub barred_backends: Vec<String>,
     /// What is left of the caller's limits. The response's headers show it, even after a refusal.
-    pub limit_status: Standing,
+    pub limit_status: RateLimitStatus,
 }
 
 /// How many tokens a request may use, as counted for the backends that could serve it.
@@ -26,7 +26,7 @@ pub struct RequestSize {
 
 /// What is left of a caller's rates and budgets.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Standing {
+pub struct RateLimitStatus {
     pub requests: Option<Headroom>,
     pub tokens: Option<Headroom>,
     /// The setting of a budget that is spent, and only warns.

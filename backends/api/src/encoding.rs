@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::Offer;
+use crate::Capabilities;
 
 /// What a model is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,7 +14,7 @@ pub enum Task {
 
 #[derive(Clone, Debug)]
 pub struct Encoding {
-    pub offer: Arc<Offer>,
+    pub capabilities: Arc<Capabilities>,
     /// With one, each passage is scored against it. Without, each is embedded.
     pub query: Option<Arc<str>>,
     pub passages: Arc<[Passage]>,
@@ -29,7 +29,7 @@ pub struct Encoding {
 #[derive(Clone, Debug, Default)]
 pub struct Passage {
     pub text: String,
-    /// All that the model reads: its special tokens and the query too. They fit the offer's context.
+    /// All that the model reads: its special tokens and the query too. They fit the engine's context.
     /// Empty where the model has no tokenizer.
     pub ids: Vec<u32>,
     /// The ids from here on have the second token type.

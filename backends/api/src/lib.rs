@@ -15,8 +15,8 @@ mod request;
 mod sampling;
 mod trace;
 
-pub use backend::{Backend, Habits, KvLoad, Level, Load, Offer, Rendering, Status};
-pub use context::{Headroom, RequestContext, RequestSize, Standing};
+pub use backend::{Backend, Capabilities, EngineDefaults, KvLoad, Level, Load, RenderedPrompt, Status};
+pub use context::{Headroom, RateLimitStatus, RequestContext, RequestSize};
 pub use conversation::{Conversation, Image, Message, Role, ToolCall, ToolChoice};
 pub use encoding::{Encoding, Passage, Task, Vectors};
 pub use error::{Error, ErrorKind};
@@ -24,8 +24,8 @@ pub use event::{
     Delays, Event, Events, FinishReason, Logprob, MeteredEvent, MeteredEvents, Reply, TokenLogprobs,
     Tokenized, Usage,
 };
-pub use generation::{Alternative, CallPiece, Counts, Generation, Input, Output, Outputs, Scores, Token};
+pub use generation::{Alternative, Counts, Generation, Input, Output, Outputs, Scores, Token, ToolCallDelta};
 pub use grammar::{Constraint, Grammar, Vocabulary};
-pub use request::{Ask, Caller, Prompt, Rates, Request};
+pub use request::{Caller, Prompt, Rates, Request, RequestKind};
 pub use sampling::{Sampling, SamplingOverrides};
 pub use trace::Trace;

@@ -59,7 +59,7 @@ impl Prompt {
 
 /// What is to be done with the prompts.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub enum Ask {
+pub enum RequestKind {
     #[default]
     Generate,
     Embed,
@@ -71,7 +71,7 @@ pub enum Ask {
     },
 }
 
-impl Ask {
+impl RequestKind {
     /// `None` if any model will do.
     pub fn task(&self) -> Option<Task> {
         match self {
@@ -92,7 +92,7 @@ pub struct Request {
     pub end_user: Option<String>,
     pub model: String,
     pub trace: Option<Arc<Trace>>,
-    pub ask: Ask,
+    pub kind: RequestKind,
     pub prompts: Vec<Prompt>,
     /// A text of more tokens, or of more than the context takes, is cut: a prompt keeps its end, and a
     /// passage its start.
@@ -117,7 +117,7 @@ pub struct Request {
     /// Report logprobs, with this many alternatives.
     pub logprobs: Option<u8>,
     /// Report each token in an event of its own.
-    pub itemise: bool,
+    pub token_events: bool,
     /// Start each choice with its prompt.
     pub echo: bool,
     /// Fields unknown to the gateway, which the operator has it pass to the engine.

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures::{StreamExt, stream};
-use roundhouse_api::{Backend, Error, ErrorKind, Generation, Level, Offer, Outputs, Status};
+use roundhouse_api::{Backend, Capabilities, Error, ErrorKind, Generation, Level, Outputs, Status};
 use tokio::sync::{Semaphore, mpsc};
 
 use crate::engine::Engine;
@@ -22,6 +22,7 @@ const BACKLOG: usize = 32;
 const MAX_THREADS: usize = 1024;
 const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// A backend whose engine is a driver in a shared library.
 pub struct Plugin {
     engine: Arc<Engine>,
     can: AtomicU64,
@@ -43,8 +44,8 @@ impl Plugin {
     /// A driver's calls block, so each has a thread of its own.
     fn spawn(&self, work: impl FnOnce(&Engine) + Send + 'static) -> Result<(), Error> {
         let full = || Error::new(ErrorKind::Overloaded, "the driver has too many calls running");
-        let (engine, thread) =
-            (self.engine.clone(), self.threads.clone().try_acquire_owned().map_err(|_| full())?);
+        let engine = self.engine.clone();
+        let thread = self.threads.clone().try_acquire_owned().map_err(|_| full())?;
         let spawned =
             std::thread::Builder::new().name("plugin".into()).stack_size(8 << 20).spawn(move || {
                 work(&engine);
@@ -64,22 +65,23 @@ impl Backend for Plugin {
             status.ok_or_else(|| Error::new(ErrorKind::Timeout, "the driver's probe does not return"))??;
         self.can.store(status.can, Relaxed);
         let known = |count: u32| (count > 0).then_some(count as usize);
-        let offer = Offer {
+        let capabilities = Capabilities {
             levels: vec![Level::Tokens],
             context: known(status.context),
             vocabulary: known(status.vocabulary),
             slots: Some(known(status.slots).unwrap_or(DEFAULT_SLOTS)),
             cache_salt: status.can & abi::CAN_CACHE_SALT != 0,
-            every_id: true,
+            reports_every_id: true,
             lacks_top_k: status.can & abi::CAN_TOP_K == 0,
             task: Some(roundhouse_api::Task::Generate),
-            ..Offer::default()
+            ..Capabilities::default()
         };
-        Ok(Status { offer: offer.into(), load: None })
+        Ok(Status { capabilities: capabilities.into(), load: None })
     }
 
     fn accepts(&self, job: &Generation) -> Result<(), Error> {
-        let (sampling, can) = (job.sampling, self.can.load(Relaxed));
+        let sampling = job.sampling;
+        let can = self.can.load(Relaxed);
         let needs = [
             ("top_k", abi::CAN_TOP_K, sampling.top_k > 0 && !sampling.is_greedy()),
             ("min_p", abi::CAN_MIN_P, sampling.min_p > 0.0 && !sampling.is_greedy()),

@@ -10,7 +10,7 @@ use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
-use super::measure::{Limits, Run, Sample};
+use super::measure::{BenchRun, Sample, Slo};
 use super::source::{Conversation, Source};
 use crate::output::progress;
 use crate::probe::user;
@@ -19,14 +19,16 @@ use crate::wire::{CHAT, Client, EMBEDDINGS, Request};
 /// Past this, a request waits here for its turn, and the wait counts.
 pub(super) const MAX_OPEN: usize = 10_000;
 
+/// How load is applied: a fixed number of requests at once, or a number of arrivals a second.
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub(super) enum Pace {
+pub(super) enum LoadPattern {
     Concurrency(usize),
     /// Requests a second.
     Rate(f64),
 }
 
+/// A server that is being benchmarked.
 pub(super) struct Target {
     pub(super) sender: Arc<Sender>,
     seed: u32,
@@ -34,6 +36,7 @@ pub(super) struct Target {
     started: usize,
 }
 
+/// Sends a benchmark's requests, with only the optional fields that the server takes.
 pub(super) struct Sender {
     pub(super) client: Client,
     source: Source,
@@ -53,7 +56,7 @@ impl Target {
         Self { sender: Arc::new(Sender { client, source, takes_usage, takes_ignore_eos }), seed, started: 0 }
     }
 
-    pub(super) async fn run(&mut self, pace: Pace, requests: usize, limits: &Limits) -> Run {
+    pub(super) async fn run(&mut self, pace: LoadPattern, requests: usize, limits: &Slo) -> BenchRun {
         let turns = self.sender.source.turns();
         let conversations = requests.div_ceil(turns);
         // Given their number, Poisson arrivals fall evenly at random; so the mean rate is exactly the one asked for.
@@ -61,18 +64,22 @@ impl Target {
         let mut arrivals = Vec::from_iter((0..conversations).map(|_| random.f64()));
         arrivals.sort_by(f64::total_cmp);
         let (slots, span) = match pace {
-            Pace::Concurrency(slots) => (slots, None),
-            Pace::Rate(rate) => (MAX_OPEN, Some(Duration::from_secs_f64(requests as f64 / rate))),
+            LoadPattern::Concurrency(slots) => (slots, None),
+            LoadPattern::Rate(rate) => (MAX_OPEN, Some(Duration::from_secs_f64(requests as f64 / rate))),
         };
-        let (slots, bar) = (Arc::new(Semaphore::new(slots)), progress(requests));
-        let (start, mut tasks, mut samples) = (Instant::now(), JoinSet::new(), Vec::new());
+        let slots = Arc::new(Semaphore::new(slots));
+        let bar = progress(requests);
+        let start = Instant::now();
+        let mut tasks = JoinSet::new();
+        let mut samples = Vec::new();
         for (place, arrival) in arrivals.into_iter().enumerate() {
             let due = span.map(|span| start + span.mul_f64(arrival));
             if let Some(due) = due {
                 sleep_until(due).await;
             }
             let slot = slots.clone().acquire_owned().await;
-            let (sender, bar) = (self.sender.clone(), bar.clone());
+            let sender = self.sender.clone();
+            let bar = bar.clone();
             let conversation = Conversation::new(self.seed, self.started + place);
             let turns = turns.min(requests - place * turns);
             tasks.spawn(async move {
@@ -85,7 +92,7 @@ impl Target {
         }
         samples.extend(tasks.join_all().await.into_iter().flatten());
         self.started += conversations;
-        Run::new(pace, &samples, start.elapsed().max(span.unwrap_or_default()), limits)
+        BenchRun::new(pace, &samples, start.elapsed().max(span.unwrap_or_default()), limits)
     }
 }
 

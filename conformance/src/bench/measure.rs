@@ -6,12 +6,12 @@ use std::time::Duration;
 use serde::Serialize;
 use tokio::time::Instant;
 
-use super::load::Pace;
-use crate::cli::positive;
+use super::load::LoadPattern;
+use crate::args::positive;
 use crate::wire::{Reply, excerpt};
 
 #[derive(Clone, Copy, Serialize, clap::Args)]
-pub(super) struct Limits {
+pub(super) struct Slo {
     /// A good request's most time to its first token
     #[arg(long, value_name = "MS", value_parser = positive)]
     pub(super) max_ttft: Option<f64>,
@@ -31,7 +31,7 @@ fn percent(text: &str) -> Result<f64, &'static str> {
     percent.ok_or("give a percentage from 1 to 100")
 }
 
-impl Limits {
+impl Slo {
     pub(super) fn any(&self) -> bool {
         self.max_ttft.or(self.max_tpot).or(self.max_e2e).is_some()
     }
@@ -47,6 +47,7 @@ impl Limits {
     }
 }
 
+/// The timings and the token counts of one reply.
 pub(super) struct Sample {
     ttft: Option<f64>,
     gaps: Vec<f32>,
@@ -77,11 +78,15 @@ impl Sample {
         // Choices are made side by side, and an event may hold several tokens.
         let steps = output_tokens as f64 / reply.choices.len().max(1) as f64 - 1.0;
         let span = times.first().zip(times.last()).map(|(first, last)| ms(*first, *last));
-        let one_choice = times.windows(2).filter(|_| reply.choices.len() == 1);
+        let tpot = if steps > 0.0 && times.len() > 1 { span.map(|span| span / steps) } else { None };
+        let mut gaps = Vec::new();
+        if reply.choices.len() == 1 {
+            gaps.extend(times.windows(2).map(|pair| ms(pair[0], pair[1]) as f32));
+        }
         Ok(Self {
             ttft: times.first().map(|first| ms(due, *first)),
-            gaps: one_choice.map(|pair| ms(pair[0], pair[1]) as f32).collect(),
-            tpot: span.filter(|_| steps > 0.0 && times.len() > 1).map(|span| span / steps),
+            gaps,
+            tpot,
             e2e: ms(due, reply.ended),
             prompt_tokens: reply.count("prompt_tokens").unwrap_or(0),
             output_tokens,
@@ -90,8 +95,9 @@ impl Sample {
     }
 }
 
+/// The mean and the percentiles of one measure.
 #[derive(Serialize)]
-pub(super) struct Spread {
+pub(super) struct Distribution {
     pub(super) mean: f64,
     pub(super) p50: f64,
     pub(super) p90: f64,
@@ -103,7 +109,7 @@ pub(super) struct Spread {
     pub(super) curve: Vec<f64>,
 }
 
-impl Spread {
+impl Distribution {
     fn of(values: impl Iterator<Item = f64>) -> Option<Self> {
         let mut values = Vec::from_iter(values);
         values.sort_by(f64::total_cmp);
@@ -116,16 +122,18 @@ impl Spread {
     }
 }
 
+/// How often one kind of error occurred, with an example.
 #[derive(Serialize)]
 pub(super) struct Failure {
     pub(super) count: usize,
     pub(super) example: String,
 }
 
+/// The results of one server under one load.
 #[derive(Serialize)]
-pub(super) struct Run {
+pub(super) struct BenchRun {
     #[serde(flatten)]
-    pub(super) pace: Pace,
+    pub(super) pace: LoadPattern,
     pub(super) seconds: f64,
     pub(super) requests: usize,
     pub(super) failed: usize,
@@ -141,29 +149,31 @@ pub(super) struct Run {
     pub(super) goodput: f64,
     pub(super) good_percent: f64,
     pub(super) met: bool,
-    pub(super) ttft_ms: Option<Spread>,
-    pub(super) itl_ms: Option<Spread>,
-    pub(super) tpot_ms: Option<Spread>,
-    pub(super) e2e_ms: Option<Spread>,
+    pub(super) ttft_ms: Option<Distribution>,
+    pub(super) itl_ms: Option<Distribution>,
+    pub(super) tpot_ms: Option<Distribution>,
+    pub(super) e2e_ms: Option<Distribution>,
 }
 
-impl Run {
+impl BenchRun {
     pub(super) fn new(
-        pace: Pace,
+        pace: LoadPattern,
         results: &[Result<Sample, String>],
         took: Duration,
-        limits: &Limits,
+        limits: &Slo,
     ) -> Self {
         let mut errors = BTreeMap::<String, Failure>::new();
         for error in results.iter().filter_map(|result| result.as_ref().err()) {
             let kind = error.split(':').next().unwrap_or(error).to_owned();
             errors.entry(kind).or_insert_with(|| Failure { count: 0, example: error.clone() }).count += 1;
         }
-        let (samples, seconds) = (|| results.iter().flatten(), took.as_secs_f64().max(1e-6));
-        let (served, good) = (samples().count(), samples().filter(|sample| limits.allow(sample)).count());
+        let samples = || results.iter().flatten();
+        let seconds = took.as_secs_f64().max(1e-6);
+        let served = samples().count();
+        let good = samples().filter(|sample| limits.allow(sample)).count();
         let sum = |tokens: fn(&Sample) -> u64| samples().map(tokens).fold(0, u64::saturating_add);
-        let (prompt_tokens, output_tokens) =
-            (sum(|sample| sample.prompt_tokens), sum(|sample| sample.output_tokens));
+        let prompt_tokens = sum(|sample| sample.prompt_tokens);
+        let output_tokens = sum(|sample| sample.output_tokens);
         let good_percent = 100.0 * good as f64 / results.len() as f64;
         Self {
             pace,
@@ -180,10 +190,10 @@ impl Run {
             goodput: good as f64 / seconds,
             good_percent,
             met: good_percent >= limits.attainment,
-            ttft_ms: Spread::of(samples().filter_map(|sample| sample.ttft)),
-            itl_ms: Spread::of(samples().flat_map(|sample| &sample.gaps).map(|gap| f64::from(*gap))),
-            tpot_ms: Spread::of(samples().filter_map(|sample| sample.tpot)),
-            e2e_ms: Spread::of(samples().map(|sample| sample.e2e)),
+            ttft_ms: Distribution::of(samples().filter_map(|sample| sample.ttft)),
+            itl_ms: Distribution::of(samples().flat_map(|sample| &sample.gaps).map(|gap| f64::from(*gap))),
+            tpot_ms: Distribution::of(samples().filter_map(|sample| sample.tpot)),
+            e2e_ms: Distribution::of(samples().map(|sample| sample.e2e)),
         }
     }
 }

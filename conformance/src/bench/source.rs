@@ -6,7 +6,7 @@ use anyhow::ensure;
 use fastrand::Rng;
 use serde_json::{Value, json};
 
-use crate::cli::within;
+use crate::args::within;
 use crate::probe::user;
 use crate::wire::{CHAT, Client, Request};
 use crate::workload::Item;
@@ -54,6 +54,7 @@ pub(super) struct Synthetic {
     turns: usize,
 }
 
+/// Where a benchmark's requests come from.
 #[derive(Clone)]
 pub(super) enum Source {
     File(Arc<[Item]>),

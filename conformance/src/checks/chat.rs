@@ -39,7 +39,8 @@ async fn content_type(p: &Probe) -> Outcome {
 
 async fn unique_id(p: &Probe) -> Outcome {
     let request = p.chat(json!({}));
-    let (first, second) = (p.once(&request).await?, p.ok(&request).await?);
+    let first = p.once(&request).await?;
+    let second = p.ok(&request).await?;
     assure!(first.json["id"] != second.json["id"], "{} twice", first.json["id"]);
     Ok(())
 }
@@ -109,7 +110,7 @@ async fn large_body(p: &Probe) -> Outcome {
     let request = padded.filled("          ", 500_000);
     let reply = p.send(&request).await?;
     if reply.status == 413 && shaped(&reply, "error", Loose).is_ok() {
-        return Err(Halt::Unsupported(reply.summary()));
+        return Err(NotPassed::Unsupported(reply.summary()));
     }
     served(&request, reply).map(drop)
 }

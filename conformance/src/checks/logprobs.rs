@@ -33,7 +33,7 @@ async fn shape(p: &Probe) -> Outcome {
     let reply = p.once(&p.greedy(CHAT).await?.request.scored(5)).await?;
     let logprobs = &reply.json["choices"][0]["logprobs"];
     assure!(!items(&logprobs["content"]).is_empty(), "the logprobs {logprobs}");
-    crate::schema::validate("logprobs", Loose, logprobs).map_err(Halt::Failed)
+    crate::schema::validate("logprobs", Loose, logprobs).map_err(NotPassed::Failed)
 }
 
 async fn not_asked(p: &Probe) -> Outcome {
@@ -44,7 +44,8 @@ async fn not_asked(p: &Probe) -> Outcome {
 
 async fn one_each(p: &Probe) -> Outcome {
     let reply = scored(p).await?;
-    let (entries, tokens) = (reply.first().tokens.len() as u64, count(&reply, "completion_tokens")?);
+    let entries = reply.first().tokens.len() as u64;
+    let tokens = count(&reply, "completion_tokens")?;
     let plain =
         reply.said().is_ascii() && reply.first().reasoning.is_empty() && reply.first().finish == "length";
     need!(entries == tokens || plain, "some tokens are not whole characters of the content");
@@ -156,7 +157,8 @@ async fn finite(p: &Probe) -> Outcome {
 
 async fn raw(p: &Probe) -> Outcome {
     scored(p).await?;
-    let (request, mut spans) = (p.greedy(CHAT).await?.request.scored(5), Vec::new());
+    let request = p.greedy(CHAT).await?.request.scored(5);
+    let mut spans = Vec::new();
     for temperature in [0.5, 2.0] {
         let reply = p.ok(&request.with(json!({"temperature": temperature, "max_tokens": 4}))).await?;
         let top = reply.first().tokens.first().map_or(&[][..], |token| &token.top);
@@ -183,13 +185,14 @@ async fn completions(p: &Probe) -> Outcome {
     let logprobs = &reply.json["choices"][0]["logprobs"];
     let lengths = ["tokens", "token_logprobs", "top_logprobs"].map(|name| items(&logprobs[name]).len());
     assure!(lengths[0] > 0 && lengths == [lengths[0]; 3], "lists of {lengths:?} entries, in {logprobs}");
-    crate::schema::validate("text_logprobs", Loose, logprobs).map_err(Halt::Failed)
+    crate::schema::validate("text_logprobs", Loose, logprobs).map_err(NotPassed::Failed)
 }
 
 async fn offsets(p: &Probe) -> Outcome {
     let reply = p.scored(&p.greedy(COMPLETIONS).await?).await?;
     let logprobs = &reply.json["choices"][0]["logprobs"];
-    let (tokens, offsets) = (items(&logprobs["tokens"]), items(&logprobs["text_offset"]));
+    let tokens = items(&logprobs["tokens"]);
+    let offsets = items(&logprobs["text_offset"]);
     need!(!tokens.is_empty(), "the server gives no list of tokens");
     need!(
         reply.said().is_ascii() && tokens.iter().map(text).collect::<String>() == reply.said(),

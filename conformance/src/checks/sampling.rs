@@ -46,7 +46,8 @@ fn drawn_above(p: &Probe, reply: &Reply, floor: impl Fn(&[Token]) -> f64) -> Out
     let tokens = Vec::from_iter(reply.first().tokens.iter().filter(|token| token.lead().is_some()));
     need!(!tokens.is_empty(), "the server gives no logprobs");
     for token in tokens {
-        let (floor, best) = (floor(&token.top), &token.top[0]);
+        let floor = floor(&token.top);
+        let best = &token.top[0];
         let above = token.logprob >= floor - p.options.tolerance;
         assure!(
             above,
@@ -81,7 +82,7 @@ async fn narrows(p: &Probe, fields: Value) -> Outcome {
     let mut verdict = Ok(());
     for _ in 0..3 {
         match p.repeats(&greedy, &request).await {
-            Err(Halt::Skipped(reason)) => verdict = Err(Halt::Skipped(reason)),
+            Err(NotPassed::Skipped(reason)) => verdict = Err(NotPassed::Skipped(reason)),
             other => drop(other?),
         }
     }
@@ -127,7 +128,7 @@ async fn moves(p: &Probe, name: &str, values: [f64; 2], should: impl Fn(&[Token]
         return skip("nothing changed, and no logprobs show that it had to");
     };
     p.blame(&request);
-    Err(Halt::Failed(format!("{said:?}, the same as without it")))
+    Err(NotPassed::Failed(format!("{said:?}, the same as without it")))
 }
 
 async fn penalty(p: &Probe, name: &str) -> Outcome {
@@ -157,7 +158,7 @@ async fn repetition_penalty(p: &Probe) -> Outcome {
 /// As [`biased`], for a check that only uses a bias to choose a token.
 pub(super) async fn steered(p: &Probe, id: u32) -> Outcome<Greedy> {
     match biased(p, id).await {
-        Err(Halt::Failed(_)) => skip("`logit_bias` does not work, so no token can be chosen"),
+        Err(NotPassed::Failed(_)) => skip("`logit_bias` does not work, so no token can be chosen"),
         other => other,
     }
 }
@@ -171,7 +172,8 @@ async fn biased(p: &Probe, id: u32) -> Outcome<Greedy> {
 }
 
 async fn logit_bias(p: &Probe) -> Outcome {
-    let (first, second) = (biased(p, 70).await?, biased(p, 75).await?);
+    let first = biased(p, 70).await?;
+    let second = biased(p, 75).await?;
     assure!(first.text != second.text, "{:?} for both tokens", first.text);
     Ok(())
 }

@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::Pair;
 use super::cause::Cause;
-use super::report::{Answer, Comparison, Likeness};
+use super::report::{Answer, Comparison, Similarity};
 use crate::wire::{
     Choice, Client, EMBEDDINGS, MODELS, Reply, Request, cosine, excerpt, items, lead_over, parting, vector,
     whole,
@@ -16,6 +16,7 @@ use crate::workload::Item;
 const SAME_COSINE: f64 = 0.999;
 const MAX_CURL_BYTES: usize = 4096;
 
+/// A request, and one server's reply to it.
 pub(super) struct Exchange {
     pub(super) request: Request,
     pub(super) reply: Reply,
@@ -72,7 +73,9 @@ impl Pair {
             result,
             cause,
             differences,
-            curl: curl.filter(|line| result == Likeness::Different && line.len() <= MAX_CURL_BYTES).collect(),
+            curl: curl
+                .filter(|line| result == Similarity::Different && line.len() <= MAX_CURL_BYTES)
+                .collect(),
             old: Answer::of(old),
             new: Answer::of(new),
         })
@@ -83,9 +86,9 @@ impl Pair {
         item: &Item,
         both: &[Exchange; 2],
         found: &mut Vec<String>,
-    ) -> anyhow::Result<(Likeness, Option<Cause>)> {
+    ) -> anyhow::Result<(Similarity, Option<Cause>)> {
         let [old, new] = both.each_ref().map(|exchange| &exchange.reply);
-        let different = |cause| Ok((Likeness::Different, Some(cause)));
+        let different = |cause| Ok((Similarity::Different, Some(cause)));
         if old.status != new.status {
             let words = |reply: &Reply| {
                 if reply.is_ok() { String::new() } else { format!(" ({})", excerpt(&reply.message())) }
@@ -94,7 +97,7 @@ impl Pair {
             return different(self.why_status(item, both).await?);
         }
         if !old.is_ok() {
-            return Ok((Likeness::Same, None));
+            return Ok((Similarity::Same, None));
         }
         let sizes = [old, new].map(|reply| reply.count("prompt_tokens"));
         if sizes[0] != sizes[1] {
@@ -105,7 +108,7 @@ impl Pair {
         match sizes {
             [Some(a), Some(b)] if a != b => return different(self.why_size(item, both).await?),
             _ if sizes[0] != sizes[1] => return different(Cause::Reporting),
-            _ if !outputs_differ => return Ok((Likeness::Same, None)),
+            _ if !outputs_differ => return Ok((Similarity::Same, None)),
             _ if item.path == EMBEDDINGS => return different(Cause::Weights),
             _ if old.choices.len() != new.choices.len() => return different(Cause::Reporting),
             _ => {}
@@ -115,16 +118,18 @@ impl Pair {
         found.extend(lead.map(|lead| format!("where they part, the lead in logprob is {lead:.3}")));
         if lead.is_some_and(|lead| lead <= self.tolerance) {
             return Ok(if self.drifts(old, new) {
-                (Likeness::Different, Some(self.why_text(item, both).await?))
+                (Similarity::Different, Some(self.why_text(item, both).await?))
             } else {
-                (Likeness::Rounding, None)
+                (Similarity::Rounding, None)
             });
         }
         let again = send(&self.sides[0].client, &both[0].request).await?;
-        let (first, second, other) = (output(old), output(&again), output(new));
+        let first = output(old);
+        let second = output(&again);
+        let other = output(new);
         if again.is_ok() && first != second && parting(&first, &second) <= parting(&first, &other) {
             found.push("the old server differs as much from itself".to_owned());
-            return Ok((Likeness::Unstable, None));
+            return Ok((Similarity::Unstable, None));
         }
         different(self.why_text(item, both).await?)
     }
@@ -156,7 +161,8 @@ fn describe(old: &Reply, new: &Reply, found: &mut Vec<String>) -> bool {
             let [a, b] = [a, b].map(|choice| excerpt(&json!(choice.called()).to_string()));
             found.push(format!("tool calls: {a} → {b}"));
         }
-        let (a, b) = (a.said(), b.said());
+        let a = a.said();
+        let b = b.said();
         if whole(&a) != whole(&b) {
             let shared = a.chars().zip(b.chars()).take_while(|(a, b)| a == b).count();
             let [a, b] =
@@ -175,7 +181,10 @@ fn lead(old: &Reply, new: &Reply) -> Option<f64> {
         }
         // Calls have no text, so only their tokens show where they part.
         let parted = a.tokens.iter().zip(&b.tokens).find(|(a, b)| a.bytes != b.bytes);
-        parted.filter(|_| a.called() != b.called()).map_or([None; 2], |(a, b)| [a.ahead_of(b), b.ahead_of(a)])
+        match parted {
+            Some((one, other)) if a.called() != b.called() => [one.ahead_of(other), other.ahead_of(one)],
+            _ => [None; 2],
+        }
     });
     leads.flatten().reduce(f64::max)
 }

@@ -10,9 +10,10 @@ use super::defaults::Defaults;
 use crate::output::{Terminal, word};
 use crate::wire::Reply;
 
+/// How alike two servers' replies to one request are.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub(super) enum Likeness {
+pub(super) enum Similarity {
     Same,
     /// The texts part at a near tie.
     Rounding,
@@ -21,6 +22,7 @@ pub(super) enum Likeness {
     Different,
 }
 
+/// The outcome of the whole comparison.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub(super) enum Verdict {
@@ -29,6 +31,7 @@ pub(super) enum Verdict {
     Inconclusive,
 }
 
+/// What the report shows of one reply.
 #[derive(Serialize)]
 pub(super) struct Answer {
     status: u16,
@@ -53,10 +56,11 @@ impl Answer {
     }
 }
 
+/// The replies of both servers to one request, and how they differ.
 #[derive(Serialize)]
 pub(super) struct Comparison {
     pub(super) name: String,
-    pub(super) result: Likeness,
+    pub(super) result: Similarity,
     pub(super) cause: Option<Cause>,
     pub(super) differences: Vec<String>,
     pub(super) curl: Vec<String>,
@@ -80,14 +84,16 @@ impl Comparison {
     }
 }
 
+/// One of the two servers, as the report describes it.
 #[derive(Serialize)]
 struct Side {
     url: String,
     model: String,
-    /// Of the requests that both served.
+    /// The median time of the requests that both servers served.
     median_ms: f64,
 }
 
+/// A cause that was found, and the evidence for it.
 #[derive(Serialize)]
 struct Reason {
     name: Cause,
@@ -123,7 +129,7 @@ impl Report {
         let causes = Vec::from_iter(of_requests.chain(of_defaults));
 
         let served = Vec::from_iter(requests.iter().filter(|request| request.served()));
-        let unstable = served.iter().filter(|request| request.result == Likeness::Unstable).count();
+        let unstable = served.iter().filter(|request| request.result == Similarity::Unstable).count();
         let verdict = match () {
             _ if !causes.is_empty() => Verdict::Different,
             _ if served.is_empty() || 2 * unstable > served.len() => Verdict::Inconclusive,
@@ -133,8 +139,8 @@ impl Report {
             let mut times =
                 Vec::from_iter(served.iter().map(|request| [&request.old, &request.new][side].ms));
             times.sort_by(f64::total_cmp);
-            let (client, median_ms) =
-                (&pair.sides[side].client, times.get(times.len() / 2).copied().unwrap_or(0.0));
+            let client = &pair.sides[side].client;
+            let median_ms = times.get(times.len() / 2).copied().unwrap_or(0.0);
             Side { url: client.server.root.to_string(), model: client.model.clone(), median_ms }
         };
         let untold = Some(defaults.untold.join(", ")).filter(|names| !names.is_empty());
@@ -145,7 +151,7 @@ impl Report {
 
     pub(super) fn show(&self, terminal: &mut Terminal) {
         let [same, rounding, unstable, different] =
-            [Likeness::Same, Likeness::Rounding, Likeness::Unstable, Likeness::Different]
+            [Similarity::Same, Similarity::Rounding, Similarity::Unstable, Similarity::Different]
                 .map(|result| self.requests.iter().filter(|request| request.result == result).count());
         terminal.say("");
         terminal.say(format!("{same} same, {rounding} rounding, {unstable} unstable, {different} different"));

@@ -7,13 +7,14 @@ use serde_json::{Value, json};
 use super::{Outcome, Probe, need, skip, user};
 use crate::wire::{Choice, Reply, Request};
 
+/// A sampling setting, and the values to try for it.
 pub(crate) struct Setting {
     pub(crate) name: &'static str,
     /// The value that does nothing, which is OpenAI's default where it has one.
     pub(crate) neutral: f64,
-    /// One that must change a sample.
+    /// A value that must change a sampled reply.
     drastic: f64,
-    /// Those that servers and models are known to choose.
+    /// The values that servers and models are known to use as defaults.
     pub(crate) usual: &'static [f64],
 }
 

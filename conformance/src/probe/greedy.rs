@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use serde_json::json;
 
-use super::{Halt, Outcome, Probe, assure, need, skip, user};
+use super::{NotPassed, Outcome, Probe, assure, need, skip, user};
 use crate::wire::{CHAT, Reply, Request, lead_over, parting, whole};
 
 /// The length of the yardstick.
@@ -18,6 +18,7 @@ const QUESTIONS: [&str; 4] = [
 ];
 const OPENINGS: [&str; 4] = ["Once upon a time, a train", "The old station was", "1, 2, 3, 4,", "In the"];
 
+/// A greedy request and its reply, which checks vary and compare with.
 pub(crate) struct Greedy {
     pub(crate) request: Request,
     pub(crate) reply: Rc<Reply>,
@@ -65,7 +66,7 @@ impl Probe {
             self.excuse(greedy, came).await?;
             self.trail.replace(trail);
         }
-        Err(Halt::Failed(format!("{came:?} in place of {expected:?}")))
+        Err(NotPassed::Failed(format!("{came:?} in place of {expected:?}")))
     }
 
     /// Skips the check if rounding can explain that `came` is not the yardstick's text.
@@ -110,7 +111,7 @@ impl Probe {
         for seed in 1..=3 {
             let request = greedy.request.with(json!({"temperature": 1.8, "seed": seed}));
             let reply = match self.once(&request).await {
-                Err(Halt::Unsupported(_)) => self.ok(&request.without("seed")).await?,
+                Err(NotPassed::Unsupported(_)) => self.ok(&request.without("seed")).await?,
                 reply => reply?,
             };
             if reply.said() != greedy.text {

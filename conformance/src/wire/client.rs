@@ -22,6 +22,7 @@ const MAX_RETRY_SECONDS: u64 = 60;
 /// Anything shorter is a placeholder such as `none`, and may well be a word of the reply.
 const MIN_SECRET_BYTES: usize = 6;
 
+/// Where a server is, and what to send with each request to it.
 #[derive(Clone)]
 pub(crate) struct Server {
     pub(crate) root: Root,
@@ -31,10 +32,11 @@ pub(crate) struct Server {
     pub(crate) other_key: Option<String>,
     /// Fields to add to each chat request that lacks them.
     pub(crate) extra: Map<String, Value>,
-    /// For one request, to the end of its reply.
+    /// How long one request may take, to the end of its reply.
     pub(crate) timeout: Duration,
 }
 
+/// Sends requests to one server, for the model that was chosen on it.
 #[derive(Clone)]
 pub(crate) struct Client {
     transport: Arc<dyn Transport>,
@@ -45,7 +47,7 @@ pub(crate) struct Client {
 }
 
 /// A reply that has begun. Dropping it hangs up.
-pub(crate) struct Open {
+pub(crate) struct OpenReply {
     pub(crate) reply: Reply,
     body: BoxStream<'static, Result<Bytes, String>>,
     parser: Parser,
@@ -101,7 +103,7 @@ impl Client {
         }
     }
 
-    pub(crate) async fn open(&self, request: &Request) -> Result<Open, String> {
+    pub(crate) async fn open(&self, request: &Request) -> Result<OpenReply, String> {
         let key = match request.key {
             Key::Own => self.server.key.clone(),
             Key::Other => self.server.other_key.clone(),
@@ -109,11 +111,12 @@ impl Client {
             Key::Absent => None,
         };
         let call = Call { path: request.path.clone(), key, body: request.body() };
-        let (sent, timeout) = (Instant::now(), self.server.timeout);
+        let sent = Instant::now();
+        let timeout = self.server.timeout;
         let response =
             timeout_at(sent + timeout, self.transport.send(call)).await.map_err(|_| late(timeout))??;
         let reply = Reply::new(response.status, response.headers, sent);
-        Ok(Open { reply, body: response.body, parser: Parser::default(), values: 0, timeout })
+        Ok(OpenReply { reply, body: response.body, parser: Parser::default(), values: 0, timeout })
     }
 
     pub(crate) async fn send(&self, request: &Request) -> Result<Reply, String> {
@@ -153,7 +156,7 @@ impl Client {
     }
 }
 
-impl Open {
+impl OpenReply {
     /// Reads what comes next, and tells whether the reply goes on.
     pub(crate) async fn read(&mut self) -> Result<bool, String> {
         let reply = &mut self.reply;

@@ -61,6 +61,7 @@ impl std::fmt::Display for Root {
     }
 }
 
+/// The transport to a real server. Tests replace it with one that needs no socket.
 pub(crate) struct Http {
     root: String,
     client: reqwest::Client,
@@ -70,6 +71,7 @@ impl Http {
     /// Without `keep_alive` each request has its own connection, so that one check cannot upset the next.
     pub(crate) fn new(root: &Root, keep_alive: bool) -> anyhow::Result<Self> {
         let mut builder = reqwest::Client::builder()
+            .http1_only()
             .user_agent(concat!("conformance/", env!("CARGO_PKG_VERSION")))
             .http1_only()
             .redirect(reqwest::redirect::Policy::none())

@@ -10,12 +10,13 @@ use std::num::NonZeroUsize;
 use anyhow::{Result, bail, ensure};
 use roundhouse_kernels::check::large::{self, FarOffset, LacksMemory, WeightFormat};
 use roundhouse_kernels::check::{self, Finding, Scope};
-use roundhouse_kernels::{Api, Cpu, Device, Drawn, Dtype, Gpu, GpuId, Isa, NoGpu, Sampler, Variant};
+use roundhouse_kernels::{Api, Cpu, Device, Dtype, Gpu, GpuId, Isa, NoGpu, SampledToken, Sampler, Variant};
 
 use self::races::Workload;
 use crate::config::Config;
+use crate::config::shapes;
 use crate::weights::Weights;
-use crate::{Ending, Engine, Job, KvCacheType, Options, Output, Outputs, Placement, Quantize, shapes};
+use crate::{EndReason, Engine, Job, KvCacheType, Options, Output, Outputs, Placement, Quantize};
 
 /// The commonest two, one that is no power of two, and the largest.
 const HEAD_DIMS: [usize; 4] = [128, 64, 80, 256];
@@ -38,7 +39,8 @@ pub enum Depth {
 /// This blocks, and must not be called from async code.
 pub fn doctor(device: Placement, depth: Depth, out: &mut dyn Write) -> Result<bool> {
     device.check()?;
-    let (config, mut report) = (&shapes::config(shapes::TINY)?, Report { out, healthy: true });
+    let config = &shapes::config(shapes::TINY)?;
+    let mut report = Report { out, healthy: true };
     // Small enough that prompts are cut into chunks, and share their steps.
     let options = Options {
         step_tokens: NonZeroUsize::new(48),
@@ -205,6 +207,7 @@ fn real_sizes(report: &mut Report, id: GpuId, formats: &[WeightFormat], depth: D
     Ok(())
 }
 
+/// Prints the checks' results, and remembers whether any has failed.
 struct Report<'a> {
     out: &'a mut dyn Write,
     healthy: bool,
@@ -278,21 +281,22 @@ fn whole_model(
     };
     let running = jobs.iter().map(|job| submit(&engine, job.clone())).collect::<Result<Vec<_>>>()?;
 
-    let (mut got, mut expected) = (Vec::new(), Vec::new());
+    let mut got = Vec::new();
+    let mut expected = Vec::new();
     for (job, outputs) in jobs.into_iter().zip(running) {
-        let drawn = read(outputs)?;
+        let sampled = read(outputs)?;
         ensure!(
-            drawn.len() == GENERATED + if job.score_prompt { job.prompt.len() - 1 } else { 0 },
+            sampled.len() == GENERATED + if job.score_prompt { job.prompt.len() - 1 } else { 0 },
             "positions are missing"
         );
-        let generated = drawn[drawn.len() - GENERATED..].iter().map(|drawn| drawn.token);
+        let generated = sampled[sampled.len() - GENERATED..].iter().map(|sampled| sampled.token);
         let prompt = job.prompt.iter().copied().chain(generated).collect();
         let scores = read(submit(&oracle, Job { prompt, max_tokens: 0, score_prompt: true, ..job })?)?;
-        let logprobs = |drawn: &Drawn| {
-            [drawn.logprob, drawn.top.first().map(|(_, best)| *best)].map(|x| x.unwrap_or(f32::NAN))
+        let logprobs = |sampled: &SampledToken| {
+            [sampled.logprob, sampled.top.first().map(|(_, best)| *best)].map(|x| x.unwrap_or(f32::NAN))
         };
-        got.extend(drawn.iter().flat_map(logprobs));
-        expected.extend(scores[scores.len() - drawn.len()..].iter().flat_map(logprobs));
+        got.extend(sampled.iter().flat_map(logprobs));
+        expected.extend(scores[scores.len() - sampled.len()..].iter().flat_map(logprobs));
     }
     let (operation, bound) = match (options.quantize, dtype) {
         (Some(Quantize::Fp8), _) => ("whole model, made FP8", 0.5),
@@ -304,13 +308,13 @@ fn whole_model(
 }
 
 /// The prompt's scores, then the generated tokens.
-fn read(mut outputs: Outputs) -> Result<Vec<Drawn>> {
+fn read(mut outputs: Outputs) -> Result<Vec<SampledToken>> {
     let mut all = Vec::new();
     loop {
         match outputs.wait() {
             Output::Prefilled { scores, .. } => all.extend(scores),
-            Output::Token(drawn) => all.push(drawn),
-            Output::Ended(Ending::Failed(cause)) => bail!("{cause}"),
+            Output::Token(sampled) => all.push(sampled),
+            Output::Ended(EndReason::Failed(cause)) => bail!("{cause}"),
             Output::Ended(_) => return Ok(all),
         }
     }

@@ -13,23 +13,25 @@ use anyhow::{Result, ensure};
 use self::bert::Bert;
 use self::config::Config;
 use self::queue::Queue;
-use crate::load::free_beside;
+use crate::options::memory::free_beside;
 use crate::weights::Weights;
-use crate::{Load, Options, Placement, Quantize, Refusal};
+use crate::{Load, Options, Placement, Quantize, SubmitError};
 
 /// All that the model reads of one text, its special tokens too.
 #[derive(Clone, Debug)]
-pub struct Text {
+pub struct EncoderInput {
     pub ids: Vec<u32>,
     /// The ids from here on have the second token type.
     pub second_part: usize,
 }
 
+/// A loaded embedding or reranking model with its own thread.
 pub struct Encoder {
     limits: EncoderLimits,
     queue: Queue,
 }
 
+/// What an encoder makes, and the sizes that it was loaded with.
 #[derive(Clone, Copy, Debug)]
 pub struct EncoderLimits {
     /// It gives each text one score, and no embedding.
@@ -59,7 +61,8 @@ impl Encoder {
 
     /// Loads the model in `folder`, and starts its threads.
     pub fn load(folder: &Path, options: Options) -> Result<Self> {
-        let ((config, weights), cpu) = (open(folder, options)?, options.cpu()?);
+        let (config, weights) = open(folder, options)?;
+        let cpu = options.cpu()?;
         free_beside(&cpu, weights.bytes(None))?;
         if options.kv_cache_type.is_some() || options.kv_cache_tokens.is_some() || options.speculate > 0 {
             tracing::warn!("`kv_cache_type`, `kv_cache_tokens` and `speculate` have no effect on an encoder");
@@ -82,7 +85,7 @@ impl Encoder {
         self.limits
     }
 
-    /// In jobs. `None` if the encoder's thread has died.
+    /// The numbers of running and waiting jobs. `None` if the encoder's thread has died.
     pub fn current_load(&self) -> Option<Load> {
         let jobs = self.queue.jobs()?;
         let running = jobs.min(self.limits.running);
@@ -90,16 +93,18 @@ impl Encoder {
     }
 
     /// Each text's embedding, or its one score from 0 to 1. Dropping the future cancels the job.
-    pub async fn encode(&self, texts: Vec<Text>) -> Result<Vec<Vec<f32>>, Refusal> {
-        for Text { ids, .. } in &texts {
+    pub async fn encode(&self, texts: Vec<EncoderInput>) -> Result<Vec<Vec<f32>>, SubmitError> {
+        for EncoderInput { ids, .. } in &texts {
             match ids.iter().max() {
-                None => return Err(Refusal::EmptyPrompt),
-                Some(id) if *id as usize >= self.limits.vocabulary => return Err(Refusal::UnknownToken(*id)),
-                Some(_) if ids.len() > self.limits.context => return Err(Refusal::TooLong),
+                None => return Err(SubmitError::EmptyPrompt),
+                Some(id) if *id as usize >= self.limits.vocabulary => {
+                    return Err(SubmitError::UnknownToken(*id));
+                }
+                Some(_) if ids.len() > self.limits.context => return Err(SubmitError::TooLong),
                 Some(_) => {}
             }
         }
-        self.queue.submit(texts)?.await.map_err(|_| Refusal::Stopped)
+        self.queue.submit(texts)?.await.map_err(|_| SubmitError::Stopped)
     }
 }
 

@@ -14,15 +14,17 @@ const RANDOM_STARTS: usize = 65_537;
 /// Rounding takes this many values at a time, and a thread has at least as many.
 const ROUNDED_AT_ONCE: usize = 1 << 16;
 
+/// A tensor whose values a device reads, row by row, when it loads it.
 #[derive(Clone)]
-pub(crate) struct Stored {
+pub(crate) struct StoredTensor {
     pub(super) source: Source,
     pub(super) dtype: Dtype,
     pub(super) shape: (usize, usize),
-    /// For each row, if it is float8. It is then read as bfloat16.
+    /// The scale of each row, if the tensor is float8. It is then read as bfloat16.
     pub(super) scales: Option<Vec<f32>>,
 }
 
+/// Where a tensor's bytes come from.
 #[derive(Clone)]
 pub(super) enum Source {
     File {
@@ -35,7 +37,7 @@ pub(super) enum Source {
     Random(Vec<u8>),
 }
 
-impl Stored {
+impl StoredTensor {
     pub(super) fn random(dtype: Dtype, shape: (usize, usize), vector: bool, rng: &mut fastrand::Rng) -> Self {
         let (centre, size) = if vector { (1.0, 0.2) } else { (0.0, (3.0 / shape.1 as f32).sqrt()) };
         let mut bytes = vec![0; (RANDOM_STARTS + shape.1) * dtype.bytes()];
@@ -112,7 +114,7 @@ impl Stored {
     }
 }
 
-impl Tensor for Stored {
+impl Tensor for StoredTensor {
     fn dtype(&self) -> Dtype {
         self.dtype
     }

@@ -55,7 +55,7 @@ pub struct ModelInfo {
     /// Whether its template can switch reasoning on and off.
     pub has_thinking_switch: bool,
     /// Whether its template takes a reasoning effort.
-    pub has_effort_setting: bool,
+    pub has_reasoning_effort: bool,
 }
 
 /// Replaces a name that is no model's with the model that TGI's or Ollama's clients mean by it.
@@ -70,7 +70,7 @@ pub fn resolve_model_name(catalog: &dyn Catalog, request: &mut Request) -> Resul
     {
         request.model = name.to_owned();
     } else if tgi::is_placeholder(&request.model) {
-        request.model = tgi::default_model(catalog, request.ask.task())?;
+        request.model = tgi::default_model(catalog, request.kind.task())?;
     }
     Ok(())
 }

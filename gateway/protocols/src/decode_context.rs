@@ -90,7 +90,7 @@ impl<'a> DecodeContext<'a> {
                 chat.template_variables.entry("enable_thinking").or_insert(thinks.into());
             }
             match hint {
-                ReasoningHint::Effort(effort) if model_info.has_effort_setting => {
+                ReasoningHint::Effort(effort) if model_info.has_reasoning_effort => {
                     chat.reasoning_effort = Some(effort.into())
                 }
                 ReasoningHint::Effort(_) if thinks => self.hints.extend(path),

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 use async_stream::stream;
 use futures::StreamExt;
 use roundhouse_api::{
-    Ask, Delays, Error, ErrorKind, Event, FinishReason, MeteredEvent, MeteredEvents, Request, TokenLogprobs,
-    Tokenized, Usage,
+    Delays, Error, ErrorKind, Event, FinishReason, MeteredEvent, MeteredEvents, Request, RequestKind,
+    TokenLogprobs, Tokenized, Usage,
 };
 use serde_json::Value;
 
@@ -97,7 +97,11 @@ impl ReplyMetadata {
             model: request.model.clone(),
             created: UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
             served_model,
-            choices: if request.ask == Ask::Generate { request.prompts.len() * request.n } else { 0 },
+            choices: if request.kind == RequestKind::Generate {
+                request.prompts.len() * request.n
+            } else {
+                0
+            },
             usage: Usage::default(),
             delays: Delays::default(),
             began,

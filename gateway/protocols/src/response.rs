@@ -7,7 +7,7 @@ use futures::stream::BoxStream;
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue, StatusCode};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
-use roundhouse_api::Standing;
+use roundhouse_api::RateLimitStatus;
 use serde::Serialize;
 
 pub struct Response {
@@ -46,7 +46,7 @@ impl Response {
     }
 
     /// OpenAI's headers for rates, whichever API replies.
-    pub fn with_limit_status(mut self, status: Standing) -> Self {
+    pub fn with_limit_status(mut self, status: RateLimitStatus) -> Self {
         for (headroom, [limit, remaining, reset]) in [
             (
                 status.requests,

@@ -1,6 +1,6 @@
 //! `/tokenize` and `/detokenize`. TGI, vLLM and llama.cpp each have their own fields there, which tell them apart.
 
-use roundhouse_api::{Ask, Prompt, Request, Tokenized};
+use roundhouse_api::{Prompt, Request, RequestKind, Tokenized};
 use serde_json::{Value, json};
 
 use crate::body::MAX_VALUES;
@@ -61,11 +61,17 @@ pub(crate) fn chat_tokenize(fields: &mut Fields, context: &mut DecodeContext) ->
 
 /// The request for the tokens of another's prompt.
 pub(crate) fn counting(request: Request) -> Request {
-    Request { ask: Ask::Tokenize { adds_special: false }, n: 1, ..request }
+    Request { kind: RequestKind::Tokenize { adds_special: false }, n: 1, ..request }
 }
 
 fn asking(model: String, prompt: Prompt, adds_special: bool) -> Request {
-    Request { model, ask: Ask::Tokenize { adds_special }, prompts: vec![prompt], n: 1, ..Request::default() }
+    Request {
+        model,
+        kind: RequestKind::Tokenize { adds_special },
+        prompts: vec![prompt],
+        n: 1,
+        ..Request::default()
+    }
 }
 
 fn pieces(tokenized: &Tokenized) -> impl Iterator<Item = &str> {

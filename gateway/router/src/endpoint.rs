@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
-use roundhouse_api::{Backend, Error, ErrorKind, Load, Offer};
+use roundhouse_api::{Backend, Capabilities, Error, ErrorKind, Load};
 use tokio::sync::Notify;
 
 use crate::affinity::PrefixIndex;
@@ -33,7 +33,7 @@ pub struct Endpoint {
 #[derive(Default)]
 struct State {
     /// What it last said that it can do. This stands while it does not answer.
-    offer: Option<Arc<Offer>>,
+    capabilities: Option<Arc<Capabilities>>,
     load: Option<Load>,
     /// Its sequences that did not come from this gateway.
     others_sequences: usize,
@@ -78,11 +78,11 @@ impl Endpoint {
                 let theirs = status.load.map_or(0, |load| load.running + load.waiting);
                 state.load = status.load;
                 state.others_sequences = theirs.saturating_sub(in_flight.max(self.in_flight()));
-                let before = state.offer.replace(status.offer.clone());
+                let before = state.capabilities.replace(status.capabilities.clone());
                 if before.is_none() && earlier.is_some() {
                     tracing::info!(backend, address, "the engine has come up");
                 }
-                before.as_ref() != Some(&status.offer)
+                before.as_ref() != Some(&status.capabilities)
             }
             Err(error) => {
                 state.load = None;
@@ -93,7 +93,7 @@ impl Endpoint {
             }
         };
         // One that has never answered is only late, and serves as soon as it does.
-        let is_known = state.offer.is_some();
+        let is_known = state.capabilities.is_some();
         drop(state);
         if is_known {
             self.note(if answer.is_ok() { HealthSignal::Answered } else { HealthSignal::MissedProbe });
@@ -131,20 +131,20 @@ impl Endpoint {
     }
 
     /// What the engine last said that it can do, or why it has never said.
-    pub fn offer(&self) -> Result<Arc<Offer>, Error> {
+    pub fn capabilities(&self) -> Result<Arc<Capabilities>, Error> {
         let state = lock(&self.state);
         let unasked = || Error::new(ErrorKind::Unavailable, "the engine has not answered yet");
-        state.offer.clone().ok_or_else(|| state.failure.clone().unwrap_or_else(unasked))
+        state.capabilities.clone().ok_or_else(|| state.failure.clone().unwrap_or_else(unasked))
     }
 
     pub fn is_in_rotation(&self) -> bool {
         let state = lock(&self.state);
-        state.offer.is_some() && state.health.is_in()
+        state.capabilities.is_some() && state.health.is_in()
     }
 
     pub fn answers(&self) -> bool {
         let state = lock(&self.state);
-        state.offer.is_some() && state.failure.is_none()
+        state.capabilities.is_some() && state.failure.is_none()
     }
 
     /// The load that the engine reported to its last probe.
@@ -174,7 +174,7 @@ impl Endpoint {
     }
 
     pub fn capacity(&self) -> Option<usize> {
-        self.max_concurrent.or_else(|| lock(&self.state).offer.as_ref()?.slots)
+        self.max_concurrent.or_else(|| lock(&self.state).capabilities.as_ref()?.slots)
     }
 
     pub(crate) fn free_slots(&self) -> usize {

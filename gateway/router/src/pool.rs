@@ -153,7 +153,7 @@ impl Pool {
     fn watch(&self, endpoint: &Arc<Endpoint>) {
         let every = self.settings.probe_every;
         let wait = move |endpoint: &Endpoint| {
-            if endpoint.offer().is_ok() { every } else { every.min(Duration::from_secs(1)) }
+            if endpoint.capabilities().is_ok() { every } else { every.min(Duration::from_secs(1)) }
         };
         let mut next = wait(endpoint);
         let endpoint = Arc::downgrade(endpoint);

@@ -3,8 +3,8 @@
 use std::sync::{Arc, Mutex};
 
 use futures::{StreamExt, stream};
-use roundhouse_adapt::{Facts, Model};
-use roundhouse_api::{Ask, Delays, Error, Event, Prompt, Reply, Request, RequestContext, Task};
+use roundhouse_adapt::{Model, ModelFeatures};
+use roundhouse_api::{Delays, Error, Event, Prompt, Reply, Request, RequestContext, RequestKind, Task};
 use serde_json::{Value, json};
 
 use crate::Pool;
@@ -87,7 +87,7 @@ impl Route {
             let pinned = self.targets().filter(|target| *target.pool.name == **name).take(1);
             return pinned.map(|target| vec![Target { is_canary: false, ..target.clone() }]).collect();
         }
-        let suits = |target: &Target| request.ask != Ask::Embed || self.is_alike(target);
+        let suits = |target: &Target| request.kind != RequestKind::Embed || self.is_alike(target);
         let mut tiers = Vec::new();
         if let Some((target, canary)) = &self.canary
             && suits(target)
@@ -128,7 +128,7 @@ impl Route {
         let canary = |(target, canary): &(Target, Arc<Canary>)| json!({"backend": target.pool.name, "weight": canary.weight, "withdrawn": canary.is_withdrawn()});
         json!({
             "name": name, "backends": names(&self.backends), "fallbacks": names(&self.fallbacks),
-            "can_chat": self.can_chat() && self.facts().task.is_none_or(|task| task == Task::Generate),
+            "can_chat": self.can_chat() && self.features().task.is_none_or(|task| task == Task::Generate),
             "shadow": self.shadow.as_ref().map(|(target, share)| json!({"backend": target.pool.name, "share": share})),
             "canary": self.canary.as_ref().map(canary),
         })
@@ -139,17 +139,20 @@ impl Route {
     }
 
     /// The model's limits and abilities, according to the first of its backends that has ever answered.
-    pub fn facts(&self) -> Facts {
-        self.facts_for(&Prompt::Chat(Default::default()))
+    pub fn features(&self) -> ModelFeatures {
+        self.features_for(&Prompt::Chat(Default::default()))
     }
 
     /// A prompt with images may go at another level than one without.
-    pub fn facts_for(&self, prompt: &Prompt) -> Facts {
-        let mut offers = self.backends.iter().filter_map(|target| {
-            Some((target, target.pool.endpoints().ok()?.iter().find_map(|endpoint| endpoint.offer().ok())?))
+    pub fn features_for(&self, prompt: &Prompt) -> ModelFeatures {
+        let mut probed = self.backends.iter().filter_map(|target| {
+            Some((
+                target,
+                target.pool.endpoints().ok()?.iter().find_map(|endpoint| endpoint.capabilities().ok())?,
+            ))
         });
-        let (target, offer) = offers.next().unwrap_or_else(|| (&self.backends[0], Arc::default()));
-        target.model.facts(&offer, prompt)
+        let (target, capabilities) = probed.next().unwrap_or_else(|| (&self.backends[0], Arc::default()));
+        target.model.model_features(&capabilities, prompt)
     }
 
     pub fn template(&self) -> Option<&str> {

@@ -45,17 +45,17 @@ struct RoutedModel(Arc<Route>);
 
 impl ServedModel for RoutedModel {
     fn info_for(&self, prompt: &Prompt) -> ModelInfo {
-        let facts = self.0.facts_for(prompt);
+        let features = self.0.features_for(prompt);
         ModelInfo {
-            task: facts.task,
-            context: facts.context,
-            max_prompt: facts.max_prompt,
-            slots: facts.slots,
-            images: facts.images,
-            is_adapter: facts.is_adapter,
-            thinks: facts.thinks,
-            has_thinking_switch: facts.has_switch,
-            has_effort_setting: facts.has_effort,
+            task: features.task,
+            context: features.context,
+            max_prompt: features.max_prompt,
+            slots: features.slots,
+            images: features.images,
+            is_adapter: features.is_adapter,
+            thinks: features.thinks,
+            has_thinking_switch: features.has_thinking_switch,
+            has_reasoning_effort: features.has_reasoning_effort,
         }
     }
 

@@ -15,7 +15,7 @@ use std::time::Instant;
 use async_stream::try_stream;
 use futures::TryStreamExt;
 use roundhouse_api::{
-    Ask, Caller, Delays, Error, Event, Events, MeteredEvents, Reply, Request, RequestContext, Trace,
+    Caller, Delays, Error, Event, Events, MeteredEvents, Reply, Request, RequestContext, RequestKind, Trace,
 };
 use roundhouse_policies::{Permits, PolicyChain};
 use roundhouse_protocols::{
@@ -192,7 +192,7 @@ async fn start_reply(
     context: &mut RequestContext,
     inflight: &Arc<InflightRequest>,
 ) -> Result<Reply, Error> {
-    if let Ask::Tokenize { .. } = request.ask {
+    if let RequestKind::Tokenize { .. } = request.kind {
         return route.tokenize(request).await;
     }
     let mut dispatcher = Dispatcher::new(gateway.router.clone(), route, request, context);

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use roundhouse_api::{ErrorKind, Level};
-use roundhouse_remote::{Card, Dialect, recognise};
+use roundhouse_remote::{Dialect, ModelCard, recognise};
 use toml::Spanned;
 
 use super::{Config, ModelEntry};
@@ -61,7 +61,7 @@ impl UnknownEngine {
 
     /// Waits for as long as the engine is down.
     pub async fn discover(&self) -> Result<Config> {
-        let (endpoint, mut said) = (self.settings.endpoint(Path::new(""))?, None);
+        let (endpoint, mut said) = (self.settings.upstream(Path::new(""))?, None);
         loop {
             let error = match recognise(endpoint.clone(), self.dialect).await {
                 Ok((dialect, cards)) => return self.config(dialect, cards),
@@ -81,7 +81,7 @@ impl UnknownEngine {
         }
     }
 
-    fn config(&self, dialect: &'static Dialect, mut cards: Vec<Card>) -> Result<Config> {
+    fn config(&self, dialect: &'static Dialect, mut cards: Vec<ModelCard>) -> Result<Config> {
         let all = Vec::from_iter(cards.iter().map(|card| card.name.clone())).join(", ");
         if let Some(Text(wanted)) = &self.settings.model {
             cards.retain(|card| card.is_called(wanted));

@@ -5,8 +5,8 @@ use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::Result;
-use roundhouse_remote::{Access, Dialect, Endpoint, RENAMABLE, Remote, Settings, Url};
+use anyhow::{Result, ensure};
+use roundhouse_remote::{Dialect, RENAMABLE, Remote, Settings, Upstream, UpstreamOptions, Url};
 use roundhouse_router::PoolSettings;
 use schemars::JsonSchema;
 use serde::de::Error;
@@ -34,6 +34,8 @@ pub struct RemoteSettings {
     ca_file: Option<Text>,
     /// What stands before /chat/completions
     api_prefix: Option<Text>,
+    /// Whether HTTPS_PROXY, HTTP_PROXY, ALL_PROXY and NO_PROXY apply to it
+    proxy: Option<bool>,
     /// Renames, adds or switches off a field
     #[serde(default, deserialize_with = "fields")]
     #[schemars(with = "BTreeMap<String, String>")]
@@ -88,6 +90,7 @@ impl RemoteSettings {
             headers: BTreeMap::new(),
             ca_file: None,
             api_prefix: None,
+            proxy: None,
             fields: vec![],
             context: None,
             images: None,
@@ -103,28 +106,35 @@ impl RemoteSettings {
     }
 
     /// Relative paths start from `base`.
-    pub fn endpoint(&self, base: &Path) -> Result<Arc<Endpoint>> {
-        let access = Access {
+    pub fn upstream(&self, base: &Path) -> Result<Arc<Upstream>> {
+        let options = UpstreamOptions {
             key: self.api_key.clone().map(|key| key.0),
             headers: self.headers.iter().map(|(name, value)| (name.clone(), value.0.clone())).collect(),
             ca_file: self.ca_file.as_ref().map(|file| base.join(&file.0)),
             prefix: self.api_prefix.clone().map(|prefix| prefix.0),
             connect_timeout: seconds(self.connect_timeout_seconds, 5),
+            use_proxy: self.proxy.unwrap_or(true),
         };
-        Endpoint::new(self.url.clone(), access)
+        Upstream::new(self.url.clone(), options)
     }
 
     pub(super) fn open(self, dialect: &'static Dialect, base: &Path) -> Result<OpenedBackend> {
-        // A hosted API's addresses are doors to one service.
+        // A hosted API's addresses all lead to one service.
         let is_service = dialect.is_hosted() && self.url.is_secure();
-        let name = self.url.name().filter(|_| self.pool.unwrap_or(!is_service));
+        let upstream = self.upstream(base)?;
+        // A proxy resolves the host itself, so no one of its addresses can be chosen.
+        let is_pool = self.pool.unwrap_or(!is_service && !upstream.is_proxied());
+        ensure!(
+            !(is_pool && upstream.is_proxied()),
+            "`pool` does not work through a proxy; set `proxy = false`, or list the host in NO_PROXY"
+        );
+        let name = if is_pool { self.url.name() } else { None };
         let pool = PoolSettings {
             host: name.map(|(host, port)| (host.to_owned(), port)),
             max_concurrent: self.max_concurrent.map(NonZeroUsize::get),
             probe_every: seconds(self.probe_seconds, if is_service { 30 } else { 2 }),
             is_local: false,
         };
-        let endpoint = self.endpoint(base)?;
         let waits = [self.first_token_timeout_seconds, self.next_token_timeout_seconds]
             .map(|wait| wait.or(self.timeout_seconds));
         let Self { model, context, images, adapters, fields, .. } = self;
@@ -136,7 +146,7 @@ impl RemoteSettings {
             fields,
         };
         let open = move |address| {
-            with_deadlines(Arc::new(Remote::new(dialect, endpoint.clone(), address, settings.clone())), waits)
+            with_deadlines(Arc::new(Remote::new(dialect, upstream.clone(), address, settings.clone())), waits)
         };
         Ok(OpenedBackend { settings: pool, factory: Box::new(open), device: None })
     }

@@ -12,7 +12,7 @@ use anyhow::{Context, Result};
 use self::cases::{Heads, Kind};
 pub use self::values::tame_blocks;
 use self::values::{Blocks, Values};
-use crate::{Cpu, Device, Dtype, Focus, Isa};
+use crate::{AttentionParams, Cpu, Device, Dtype, Isa};
 
 /// What to check.
 pub struct Scope<'a> {
@@ -65,11 +65,13 @@ fn worst(got: &[f32], expected: &[f32], width: usize, error: impl Fn(&[f32], &[f
 
 /// One finding for each operation. An error means that the device could not run one.
 pub fn operations<D: Device>(device: &mut D, scope: &Scope) -> Result<Vec<Finding>> {
-    let (oracle, mut findings) = (&mut Cpu::new(Isa::Scalar, NonZeroUsize::MIN)?, Vec::<Finding>::new());
+    let oracle = &mut Cpu::new(Isa::Scalar, NonZeroUsize::MIN)?;
+    let mut findings = Vec::<Finding>::new();
     // Runs a case on both devices. With a width, the error is relative to each row.
     macro_rules! compare {
         ($operation:expr, $bound:expr, $width:expr, $case:expr, $run:ident($($argument:expr),*)) => {{
-            let (operation, case) = ($operation, $case);
+            let operation = $operation;
+            let case = $case;
             let got = cases::$run(device, $($argument),*).with_context(|| format!("{operation} ({case})"))?;
             let expected = cases::$run(oracle, $($argument),*)?;
             let error = match $width {
@@ -135,8 +137,9 @@ pub fn operations<D: Device>(device: &mut D, scope: &Scope) -> Result<Vec<Findin
         );
         if device.has_fp8() {
             // Rows that float8 holds exactly give the same result whether or not they are rounded to it.
-            let (x, case, width) =
-                (Values::fp8(rows, inputs), || case(inputs, outputs + 16), Some(outputs + 16));
+            let x = Values::fp8(rows, inputs);
+            let case = || case(inputs, outputs + 16);
+            let width = Some(outputs + 16);
             let parts = [outputs, 16].map(|outputs| Values::fp8(outputs, inputs));
             compare!("matmul, stored FP8", 2.0 * rounding, width, case(), matmul(&x, &parts, Kind::Fp8));
             let parts = [outputs, 16].map(|outputs| Values::noise(dtype, outputs, inputs, 1.0));
@@ -156,8 +159,8 @@ pub fn operations<D: Device>(device: &mut D, scope: &Scope) -> Result<Vec<Findin
     {
         let case = || format!("{:?} and {:?}, {rows} rows of {inputs}", formats[0], formats[1]);
         let parts = [Blocks::noise(formats[0], 19, inputs), Blocks::noise(formats[1], 21, inputs)];
-        let (x, kind) =
-            (Values::bytes(dtype, rows, inputs), if rows == 7 { Kind::Wide } else { Kind::Narrow });
+        let x = Values::bytes(dtype, rows, inputs);
+        let kind = if rows == 7 { Kind::Wide } else { Kind::Narrow };
         compare!("matmul, block formats", rounding, Some(40), case(), matmul(&x, &parts, kind));
         compare!("embed, block formats", rounding, Some(inputs), case(), embed(&parts[0]));
     }
@@ -171,7 +174,7 @@ pub fn operations<D: Device>(device: &mut D, scope: &Scope) -> Result<Vec<Findin
         [(8, 2, decode), (3, 1, mixed), (2, 2, &mixed[2..]), (18, 1, &[(530, 1)])].map(|shape| (dim, shape))
     }) {
         let (heads, case) = (
-            Heads { queries, kv, dim, eight_bit: false, focus: Focus::default() },
+            Heads { queries, kv, dim, eight_bit: false, attention_params: AttentionParams::default() },
             format!("{queries} and {kv} heads of {dim}, {spans:?}"),
         );
         compare!(
@@ -184,14 +187,17 @@ pub fn operations<D: Device>(device: &mut D, scope: &Scope) -> Result<Vec<Findin
     }
 
     let spans = &[(300, 1), (5, 1), (37, 70), (45, 3)][..];
-    let windowed = Focus { window: NonZeroUsize::new(21), scale: Some(0.07) };
+    let windowed = AttentionParams { window: NonZeroUsize::new(21), scale: Some(0.07) };
     let variations =
         scope.head_dims.iter().map(|dim| ("attention in a window", *dim, false, windowed, 2.0 * rounding));
     // A value that is rounded another way first can land on the next code.
-    let eight_bit =
-        scope.head_dims.iter().map(|dim| ("attention, 8-bit KV", *dim, true, Focus::default(), 0.02));
-    for (operation, dim, eight_bit, focus, bound) in variations.chain(eight_bit) {
-        let (heads, case) = (Heads { queries: 4, kv: 2, dim, eight_bit, focus }, format!("heads of {dim}"));
+    let eight_bit = scope
+        .head_dims
+        .iter()
+        .map(|dim| ("attention, 8-bit KV", *dim, true, AttentionParams::default(), 0.02));
+    for (operation, dim, eight_bit, attention_params, bound) in variations.chain(eight_bit) {
+        let (heads, case) =
+            (Heads { queries: 4, kv: 2, dim, eight_bit, attention_params }, format!("heads of {dim}"));
         compare!(operation, bound, Some(4 * dim), case, attention(dtype, heads, spans));
     }
 

@@ -32,15 +32,16 @@ use self::kv::KvPool;
 use self::matrix::Matrix;
 use self::packer::Packer;
 use self::pool::{Disjoint, Pool};
-use crate::{Batch, Device, Draw, Drawn, Focus, KvShape, Pick, Tensor};
+use crate::{AttentionParams, Batch, Device, KvShape, RoutedToken, SampleRequest, SampledToken, Tensor};
 
+/// The CPU as a device: its instruction set, its threads, and their working memory.
 pub struct Cpu {
     isa: Supported,
     pool: Pool,
     arena: memory::Arena,
     packer: Packer,
     packed: Vec<f32>,
-    plan: attention::Plan,
+    workspace: attention::Workspace,
     /// Working space for each thread.
     buffers: Vec<Mutex<Vec<f32>>>,
 }
@@ -53,12 +54,13 @@ impl Cpu {
             arena: memory::Arena::default(),
             packer: Packer::new(threads.get().div_ceil(2)),
             packed: Vec::new(),
-            plan: attention::Plan::default(),
+            workspace: attention::Workspace::default(),
             buffers: (0..threads.get()).map(|_| Mutex::default()).collect(),
         })
     }
 }
 
+/// Activations in float32, one row for each token.
 pub struct Rows {
     data: MmapMut,
     len: usize,
@@ -106,7 +108,7 @@ impl Device for Cpu {
     type Matrix = Matrix;
     type Rows = Rows;
     type KvPool = KvPool;
-    type Picks = Vec<Pick>;
+    type RoutedTokens = Vec<RoutedToken>;
 
     fn free_memory(&self) -> Result<u64> {
         memory::available()
@@ -145,7 +147,8 @@ impl Device for Cpu {
         epsilon: f32,
         out: &mut Rows,
     ) {
-        let (isa, width) = (self.isa, residual.width);
+        let isa = self.isa;
+        let width = residual.width;
         assert_eq!([out.width, weight.width, delta.map_or(width, |delta| delta.width)], [width; 3]);
         let out = Disjoint::new(out.resize(residual.len));
         self.pool.each_chunk(residual.values_mut(), width, |row, residual, _| {
@@ -181,27 +184,29 @@ impl Device for Cpu {
         kv::rope_and_store(self.isa, &mut self.pool, qkv, rotations, batch, kv, layer);
     }
 
-    fn focused_attention(
+    fn attention_with(
         &mut self,
         qkv: &Rows,
         batch: &Batch,
         kv: &KvPool,
         layer: usize,
-        focus: Focus,
+        attention_params: AttentionParams,
         out: &mut Rows,
     ) {
-        attention::attention(self, qkv, batch, kv, layer, focus, out);
+        attention::attention(self, qkv, batch, kv, layer, attention_params, out);
     }
 
     fn gated_silu(&mut self, x: &Rows, out: &mut Rows) {
-        let (isa, width) = (self.isa, out.width);
+        let isa = self.isa;
+        let width = out.width;
         assert_eq!(x.width, 2 * width);
         self.pool
             .each_chunk(out.resize(x.len), width, |row, out, _| rowwise::gated_silu(isa, x.row(row), out));
     }
 
     fn gated_gelu(&mut self, x: &Rows, out: &mut Rows) {
-        let (isa, width) = (self.isa, out.width);
+        let isa = self.isa;
+        let width = out.width;
         assert_eq!(x.width, 2 * width);
         self.pool
             .each_chunk(out.resize(x.len), width, |row, out, _| rowwise::gated_gelu(isa, x.row(row), out));
@@ -213,35 +218,37 @@ impl Device for Cpu {
     }
 
     fn norm_heads(&mut self, x: &mut Rows, weights: &Rows, epsilon: f32) {
-        let (isa, width) = (self.isa, x.width);
+        let isa = self.isa;
+        let width = x.width;
         assert!(weights.values().len() <= width);
         self.pool.each_chunk(x.values_mut(), width, |_, x, _| {
             rowwise::norm_heads(isa, x, weights.values(), weights.width, epsilon);
         });
     }
 
-    fn set_picks(&mut self, picks: impl Iterator<Item = Pick>, out: &mut Vec<Pick>) {
+    fn set_routed_tokens(&mut self, routed: impl Iterator<Item = RoutedToken>, out: &mut Vec<RoutedToken>) {
         out.clear();
-        out.extend(picks);
+        out.extend(routed);
     }
 
-    fn gather(&mut self, x: &Rows, picks: &Vec<Pick>, part: Range<usize>, out: &mut Rows) {
+    fn gather(&mut self, x: &Rows, routed: &Vec<RoutedToken>, part: Range<usize>, out: &mut Rows) {
         assert_eq!(x.width, out.width);
-        let picks = &picks[part];
-        self.pool.each_chunk(out.resize(picks.len()), x.width, |row, out, _| {
-            out.copy_from_slice(x.row(picks[row].row as usize));
+        let routed = &routed[part];
+        self.pool.each_chunk(out.resize(routed.len()), x.width, |row, out, _| {
+            out.copy_from_slice(x.row(routed[row].row as usize));
         });
     }
 
-    fn scatter_add(&mut self, x: &Rows, picks: &Vec<Pick>, part: Range<usize>, out: &mut Rows) {
-        let (picks, width) = (&picks[part], out.width);
-        assert!((x.len, x.width) == (picks.len(), width) && picks.is_sorted_by(|a, b| a.row < b.row));
+    fn scatter_add(&mut self, x: &Rows, routed: &Vec<RoutedToken>, part: Range<usize>, out: &mut Rows) {
+        let routed = &routed[part];
+        let width = out.width;
+        assert!((x.len, x.width) == (routed.len(), width) && routed.is_sorted_by(|a, b| a.row < b.row));
         let out = Disjoint::new(out.values_mut());
-        self.pool.run(picks.len(), |rows, _| {
+        self.pool.run(routed.len(), |rows, _| {
             for row in rows {
                 // SAFETY: no two picks name one row.
-                let out = unsafe { out.slice(picks[row].row as usize * width, width) };
-                rowwise::add_scaled(out, x.row(row), picks[row].weight);
+                let out = unsafe { out.slice(routed[row].row as usize * width, width) };
+                rowwise::add_scaled(out, x.row(row), routed[row].weight);
             }
         });
     }
@@ -251,22 +258,30 @@ impl Device for Cpu {
         out.extend_from_slice(x.values());
     }
 
-    fn keep_wanted(&mut self, x: &mut Rows, batch: &Batch) {
-        let (width, values) = (x.width, x.values_mut());
-        for (to, from) in batch.wanted.iter().map(|row| *row as usize).enumerate() {
+    fn keep_logits_rows(&mut self, x: &mut Rows, batch: &Batch) {
+        let width = x.width;
+        let values = x.values_mut();
+        for (to, from) in batch.logits_indices.iter().map(|row| *row as usize).enumerate() {
             values.copy_within(from * width..(from + 1) * width, to * width);
         }
-        x.len = batch.wanted.len();
+        x.len = batch.logits_indices.len();
     }
 
-    fn sample(&mut self, logits: &mut Rows, draws: &[Draw], out: &mut [Option<Drawn>]) -> Result<()> {
-        assert_eq!([draws.len(), out.len()], [logits.len; 2]);
-        let (isa, width, buffers) = (self.isa, logits.width, &self.buffers);
+    fn sample(
+        &mut self,
+        logits: &mut Rows,
+        sample_requests: &[SampleRequest],
+        out: &mut [Option<SampledToken>],
+    ) -> Result<()> {
+        assert_eq!([sample_requests.len(), out.len()], [logits.len; 2]);
+        let isa = self.isa;
+        let width = logits.width;
+        let buffers = &self.buffers;
         let logits = Disjoint::new(logits.values_mut());
         self.pool.each_chunk(out, 1, |row, out, thread| {
             // SAFETY: each row is handed out once.
             let logits = unsafe { logits.slice(row * width, width) };
-            out[0] = sample::sample(isa, logits, &draws[row], &mut lock(&buffers[thread]));
+            out[0] = sample::sample(isa, logits, &sample_requests[row], &mut lock(&buffers[thread]));
         });
         self.packer.check()
     }

@@ -7,7 +7,8 @@ use anyhow::{Result, ensure};
 use super::{cuda, hip};
 
 /// A vendor's programming interface.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 pub enum Api {
     Cuda,
     Hip,
@@ -36,7 +37,8 @@ pub struct GpuId {
 
 impl GpuId {
     pub fn ensure_present(self) -> Result<()> {
-        let (api, count) = (self.api, self.api.devices()?);
+        let api = self.api;
+        let count = self.api.devices()?;
         let present = || Vec::from_iter((0..count).map(|index| Self { api, index }.to_string())).join(", ");
         ensure!(self.index < count, "there is no device {self}; this machine has {}", present());
         Ok(())
@@ -60,9 +62,3 @@ impl fmt::Display for NoGpu {
 }
 
 impl std::error::Error for NoGpu {}
-
-impl fmt::Display for Api {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.pad(if *self == Self::Cuda { "cuda" } else { "hip" })
-    }
-}

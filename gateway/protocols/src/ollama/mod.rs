@@ -5,7 +5,7 @@ mod messages;
 mod models;
 
 use roundhouse_api::{
-    Ask, Constraint, Conversation, Error, Grammar, Message, Prompt, Request, Role, Sampling,
+    Constraint, Conversation, Error, Grammar, Message, Prompt, Request, RequestKind, Role, Sampling,
 };
 use serde_json::json;
 
@@ -137,7 +137,7 @@ fn embedding(
     fields.get("options", Field::object)?.into_iter().for_each(|options| context.rest_are_hints(options));
     Ok(Request {
         model: fields.text("model")?,
-        ask: Ask::Embed,
+        kind: RequestKind::Embed,
         prompts: input.map(vectors::inputs).transpose()?.unwrap_or_default(),
         truncate: fields.get("truncate", Field::boolean)?.unwrap_or(true).then_some(usize::MAX),
         n: 1,

@@ -126,7 +126,7 @@ fn decode(
         format: parameters.get("grammar", |field| grammar::format(field, "grammar", context))?.flatten(),
         logprobs: (details || best_of > 1 || form == ReplyShape::Stream).then_some(top as u8),
         exact_stops: true,
-        itemise: true,
+        token_events: true,
         ..request
     };
     parameters.finish(&mut context.unknown);

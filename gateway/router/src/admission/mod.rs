@@ -239,7 +239,11 @@ impl State {
             let message = "the gateway's queue is full (`max_queued_bytes`)";
             let _ = waiter.answer.send(Err(refusal(ErrorKind::RateLimited, message)));
         }
-        let most = endpoint.offer().ok().and_then(|offer| offer.max_sequences).unwrap_or(usize::MAX);
+        let most = endpoint
+            .capabilities()
+            .ok()
+            .and_then(|capabilities| capabilities.max_sequences)
+            .unwrap_or(usize::MAX);
         let sequences =
             |waiter: &Waiter| if waiter.counted_on.id == endpoint.id { waiter.request.sequences } else { 0 };
         while endpoint.in_flight() + endpoint.queued() > most

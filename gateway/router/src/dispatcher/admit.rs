@@ -68,15 +68,15 @@ impl Dispatcher {
         let prompt_bytes = Vec::from_iter(self.request.prompts.iter().map(Prompt::weight));
         let largest_prompt = prompt_bytes.iter().max().unwrap_or(&0);
         let job_bytes = REQUEST_BYTES + largest_prompt + 64 * self.request.logit_bias.len();
-        let (_, draft) = &self.candidates.drafts[candidates[0].draft];
-        let prompt_tokens = candidates[0].plan.prompt_tokens;
+        let (_, response) = &self.candidates.responses[candidates[0].response_index];
+        let prompt_tokens = candidates[0].prepared.prompt_tokens;
         let is_continuation = self.interrupted.is_some();
         SlotRequest {
             tenant: self.request.caller.tenant.clone(),
             arrival: self.arrival,
             candidates: candidates.iter().map(weighted).collect(),
             balancer: self.route.balancer.clone(),
-            sequences: draft.unfinished().min((RUNNING_BYTES / job_bytes).max(1)),
+            sequences: response.unfinished().min((RUNNING_BYTES / job_bytes).max(1)),
             prompt_tokens: if is_continuation { 0 } else { prompt_tokens },
             bytes: REQUEST_BYTES + prompt_bytes.iter().sum::<usize>() + 4 * prompt_tokens,
             was_admitted: self.has_waited || is_continuation,

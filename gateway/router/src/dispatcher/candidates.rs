@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use roundhouse_adapt::{Draft, Model, Plan};
-use roundhouse_api::{Error, ErrorKind, Offer, Request};
+use roundhouse_adapt::{Model, PreparedRequest, ResponseState};
+use roundhouse_api::{Capabilities, Error, ErrorKind, Request};
 
 use crate::Endpoint;
 use crate::route::Target;
@@ -13,16 +13,16 @@ use crate::route::Target;
 pub(crate) struct Candidate {
     pub(crate) target: Target,
     pub(crate) endpoint: Arc<Endpoint>,
-    pub(crate) offer: Arc<Offer>,
-    /// Its place among [`Candidates::drafts`].
-    pub(crate) draft: usize,
-    pub(crate) plan: Arc<Plan>,
+    pub(crate) capabilities: Arc<Capabilities>,
+    /// Its place among [`Candidates::responses`].
+    pub(crate) response_index: usize,
+    pub(crate) prepared: Arc<PreparedRequest>,
 }
 
 impl Candidate {
     /// Whether an engine runs the same weights as this one.
-    fn is_same_model(&self, target: &Target, offer: &Offer) -> bool {
-        let is_namesake = !offer.model.is_empty() && offer.model == self.offer.model;
+    fn is_same_model(&self, target: &Target, capabilities: &Capabilities) -> bool {
+        let is_namesake = !capabilities.model.is_empty() && capabilities.model == self.capabilities.model;
         let is_known = (target.has_same_weights && self.target.has_same_weights)
             || Arc::ptr_eq(&target.pool, &self.target.pool);
         Arc::ptr_eq(&target.model, &self.target.model) && (is_known || is_namesake)
@@ -48,7 +48,7 @@ pub(crate) struct Candidates {
     /// In order of preference. Those of one tier share the load.
     tiers: Vec<Vec<Target>>,
     /// One for each tokenizer that has been needed, since a fallback may be another model.
-    pub(crate) drafts: Vec<(Arc<Model>, Draft)>,
+    pub(crate) responses: Vec<(Arc<Model>, ResponseState)>,
     /// Engines by id, and whether each may be asked again.
     tried: Vec<(u64, bool)>,
     /// The context of an engine that found the prompt too long.
@@ -64,7 +64,7 @@ impl Candidates {
             request,
             tiers,
             is_pinned,
-            drafts: vec![],
+            responses: vec![],
             tried: vec![],
             too_small: 0,
             has_tried_ejected: false,
@@ -111,14 +111,16 @@ impl Candidates {
             Arc::default()
         });
         // An engine that is still starting says nothing of a pool that has others.
-        if endpoints.iter().all(|endpoint| endpoint.offer().is_err())
-            && let Some(Err(error)) = endpoints.first().map(|endpoint| endpoint.offer())
+        if endpoints.iter().all(|endpoint| endpoint.capabilities().is_err())
+            && let Some(Err(error)) = endpoints.first().map(|endpoint| endpoint.capabilities())
         {
             self.note(error);
         }
-        let mut last: Option<(Arc<Offer>, Arc<Plan>)> = None;
+        let mut last: Option<(Arc<Capabilities>, Arc<PreparedRequest>)> = None;
         for endpoint in endpoints.iter() {
-            let Some(offer) = endpoint.offer().ok().filter(|offer| target.model.is_loaded(offer)) else {
+            let Some(capabilities) =
+                endpoint.capabilities().ok().filter(|capabilities| target.model.is_loaded(capabilities))
+            else {
                 continue;
             };
             let is_due = match self.tried.iter().rfind(|(id, _)| *id == endpoint.id) {
@@ -126,16 +128,16 @@ impl Candidates {
                 None => round == if endpoint.is_in_rotation() { Round::Fresh } else { Round::Ejected },
             };
             if !is_due
-                || offer.context.is_some_and(|context| context <= self.too_small)
-                || interrupted.is_some_and(|interrupted| !interrupted.is_same_model(target, &offer))
+                || capabilities.context.is_some_and(|context| context <= self.too_small)
+                || interrupted.is_some_and(|interrupted| !interrupted.is_same_model(target, &capabilities))
             {
                 continue;
             }
-            let draft = self.draft(&target.model).await?;
-            let plan = match last.take().filter(|(earlier, _)| *earlier == offer) {
-                Some((_, plan)) => plan,
-                None => match self.drafts[draft].1.plan(&*endpoint.backend, &offer) {
-                    Ok(plan) => Arc::new(plan),
+            let response_index = self.response_index(&target.model).await?;
+            let prepared = match last.take().filter(|(earlier, _)| *earlier == capabilities) {
+                Some((_, prepared)) => prepared,
+                None => match self.responses[response_index].1.prepare(&*endpoint.backend, &capabilities) {
+                    Ok(prepared) => Arc::new(prepared),
                     Err(error) if error.kind.is_backend_specific() || target.is_canary => {
                         self.note(error);
                         continue;
@@ -143,24 +145,33 @@ impl Candidates {
                     Err(error) => return Err(error),
                 },
             };
-            last = Some((offer.clone(), plan.clone()));
-            found.push(Candidate { target: target.clone(), endpoint: endpoint.clone(), offer, draft, plan });
+            last = Some((capabilities.clone(), prepared.clone()));
+            found.push(Candidate {
+                target: target.clone(),
+                endpoint: endpoint.clone(),
+                capabilities,
+                response_index,
+                prepared,
+            });
         }
         Ok(())
     }
 
-    async fn draft(&mut self, model: &Arc<Model>) -> Result<usize, Error> {
-        if let Some(index) = self.drafts.iter().position(|(known, _)| Arc::ptr_eq(known, model)) {
+    async fn response_index(&mut self, model: &Arc<Model>) -> Result<usize, Error> {
+        if let Some(index) = self.responses.iter().position(|(known, _)| Arc::ptr_eq(known, model)) {
             return Ok(index);
         }
         let targets = self.tiers.iter().flatten().filter(|target| Arc::ptr_eq(&target.model, model));
         let endpoints = targets.flat_map(|target| target.pool.endpoints().unwrap_or_default().to_vec());
-        let mut offers = Vec::from_iter(endpoints.filter_map(|endpoint| endpoint.offer().ok()));
-        offers.dedup();
-        // A draft is large, and an open stream seldom needs a second.
-        self.drafts.reserve_exact(1);
-        self.drafts.push((model.clone(), Draft::new(model.clone(), self.request.clone(), &offers).await?));
-        Ok(self.drafts.len() - 1)
+        let mut capabilities = Vec::from_iter(endpoints.filter_map(|endpoint| endpoint.capabilities().ok()));
+        capabilities.dedup();
+        // A response's state is large, and an open stream seldom needs a second.
+        self.responses.reserve_exact(1);
+        self.responses.push((
+            model.clone(),
+            ResponseState::new(model.clone(), self.request.clone(), &capabilities).await?,
+        ));
+        Ok(self.responses.len() - 1)
     }
 
     /// Takes an engine off the list, for the reason that it gave.
@@ -171,7 +182,7 @@ impl Candidates {
             return;
         }
         if error.kind == ErrorKind::ContextLength {
-            self.too_small = self.too_small.max(candidate.offer.context.unwrap_or(0));
+            self.too_small = self.too_small.max(candidate.capabilities.context.unwrap_or(0));
             let alike = candidate.target.pool.endpoints().unwrap_or_default();
             self.tried.extend(alike.iter().map(|endpoint| (endpoint.id, false)));
         }

@@ -17,8 +17,8 @@ mod stream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use roundhouse_adapt::Work;
-use roundhouse_api::{Ask, Delays, Error, Request, RequestContext, RequestSize};
+use roundhouse_adapt::Attempt;
+use roundhouse_api::{Delays, Error, Request, RequestContext, RequestKind, RequestSize};
 use tokio::sync::futures::OwnedNotified;
 use tokio::time::Instant;
 
@@ -78,7 +78,7 @@ pub struct Admitted {
 pub struct Accepted {
     candidate: Candidate,
     /// It comes before the slot, so that these jobs are cancelled before the next ones start.
-    work: Work,
+    attempt: Attempt,
     slot: SlotPermit,
 }
 
@@ -128,7 +128,7 @@ impl Dispatcher {
     }
 
     pub(crate) fn may_be_mirrored(&self) -> bool {
-        self.traffic == Traffic::Client && self.request.ask == Ask::Generate
+        self.traffic == Traffic::Client && self.request.kind == RequestKind::Generate
     }
 
     /// The time that all attempts so far have spent in preparing and in the queue.
@@ -149,11 +149,11 @@ impl Dispatcher {
     /// Sends the request to its endpoint, and returns once the engine has accepted it.
     pub async fn dispatch(&mut self, admitted: Admitted) -> Result<Accepted, AttemptError> {
         let Admitted { candidate, slot } = admitted;
-        let (_, draft) = &mut self.candidates.drafts[candidate.draft];
-        match draft.start(&candidate.plan, candidate.endpoint.backend.clone(), slot.count).await {
-            Ok(work) => {
+        let (_, response) = &mut self.candidates.responses[candidate.response_index];
+        match response.start(&candidate.prepared, candidate.endpoint.backend.clone(), slot.count).await {
+            Ok(attempt) => {
                 self.record_continuation(&candidate);
-                Ok(Accepted { candidate, work, slot })
+                Ok(Accepted { candidate, attempt, slot })
             }
             Err(error) => Err(self.after_refusal(&candidate, error)),
         }
@@ -163,10 +163,10 @@ impl Dispatcher {
 impl Prepared {
     /// The largest size that the request has on any of its candidates.
     pub fn size(&self) -> RequestSize {
-        let plans = || self.candidates.iter().map(|candidate| &candidate.plan);
+        let requests = || self.candidates.iter().map(|candidate| &candidate.prepared);
         RequestSize {
-            prompt_tokens: plans().map(|plan| plan.prompt_tokens).max().unwrap_or(0),
-            max_output_tokens: plans().map(|plan| plan.output_tokens).max().unwrap_or(0),
+            prompt_tokens: requests().map(|prepared| prepared.prompt_tokens).max().unwrap_or(0),
+            max_output_tokens: requests().map(|prepared| prepared.output_tokens).max().unwrap_or(0),
         }
     }
 }

@@ -10,9 +10,9 @@
 use half::f16;
 
 use super::activations::RUN;
-use super::encoding_of;
+use super::layout_of;
 use crate::Dtype;
-use crate::blocks::{Block, Encoding};
+use crate::blocks::{Block, BlockLayout};
 use crate::cpu::simd::LANES;
 
 pub(in crate::cpu) const STRIP_PANELS: usize = 2;
@@ -28,7 +28,7 @@ pub(super) struct Piece {
     pub(super) place: usize,
 }
 
-impl Encoding {
+impl BlockLayout {
     /// Numbers that each group has: a scale, and perhaps a min.
     #[inline(always)]
     pub(super) const fn fields(self) -> usize {
@@ -77,7 +77,9 @@ pub(in crate::cpu) fn pack(dtype: Dtype, rows: &[u8], out: &mut [u32]) {
 }
 
 fn pack_as<const F: usize>(rows: &[u8], out: &mut [u32]) {
-    let (encoding, row_bytes, mut block) = (const { encoding_of(F) }, rows.len() / STRIP, Block::EMPTY);
+    let encoding = const { layout_of(F) };
+    let row_bytes = rows.len() / STRIP;
+    let mut block = Block::EMPTY;
     for (index, out) in out.chunks_exact_mut(encoding.block_words()).enumerate() {
         out[..encoding.codes_start(0)].fill(0);
         for lane in 0..STRIP {
@@ -114,20 +116,21 @@ fn pack_as<const F: usize>(rows: &[u8], out: &mut [u32]) {
 }
 
 #[inline(always)]
-fn field_count(encoding: Encoding) -> usize {
+fn field_count(encoding: BlockLayout) -> usize {
     if encoding.scale_bits == 0 { 0 } else { encoding.values / encoding.group_values() * encoding.fields() }
 }
 
 /// The start of the line in which a scale or min begins, and the bit. It may end in the next line.
 #[inline(always)]
-pub(super) fn locate_field(encoding: Encoding, field: usize) -> (usize, usize) {
+pub(super) fn locate_field(encoding: BlockLayout, field: usize) -> (usize, usize) {
     let bit = field * encoding.scale_bits;
     (encoding.scales_start() + bit / 32 * STRIP, bit % 32)
 }
 
 /// The weights of one output of a strip.
 pub(in crate::cpu) fn widen(dtype: Dtype, strip: &[u32], lane: usize, out: &mut [f32]) {
-    let (encoding, mut block) = (dtype.encoding().expect("the strip is quantised"), Block::EMPTY);
+    let encoding = dtype.encoding().expect("the strip is quantised");
+    let mut block = Block::EMPTY;
     for (words, out) in strip.chunks_exact(encoding.block_words()).zip(out.chunks_exact_mut(encoding.values))
     {
         let halves: &[u16] = bytemuck::cast_slice(words);

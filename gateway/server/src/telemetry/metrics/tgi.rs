@@ -12,7 +12,7 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
-use roundhouse_api::{Ask, Delays, Error, ErrorKind, Event, Reply, Request, RequestContext, Usage};
+use roundhouse_api::{Delays, Error, ErrorKind, Event, Reply, Request, RequestContext, RequestKind, Usage};
 use roundhouse_policies::{Permit, Policy};
 
 const FAILURES: [&str; 3] = ["validation", "overloaded", "generation"];
@@ -110,7 +110,7 @@ impl Policy for TgiMetrics {
         request: &mut Request,
         _: &mut RequestContext,
     ) -> Result<Option<Box<dyn Permit>>, Error> {
-        if request.ask != Ask::Generate {
+        if request.kind != RequestKind::Generate {
             return Ok(None);
         }
         self.series.requests.inc();

@@ -10,7 +10,9 @@ use async_trait::async_trait;
 use opentelemetry::trace::{SpanContext, SpanKind, Status, TraceFlags, TraceState};
 use opentelemetry::{InstrumentationScope, KeyValue, StringValue, Value};
 use opentelemetry_sdk::trace::SpanData;
-use roundhouse_api::{Ask, Error, Event, FinishReason, Prompt, Reply, Request, RequestContext, Trace, Usage};
+use roundhouse_api::{
+    Error, Event, FinishReason, Prompt, Reply, Request, RequestContext, RequestKind, Trace, Usage,
+};
 use roundhouse_policies::{Permit, Policy};
 use roundhouse_protocols::error_code;
 
@@ -77,12 +79,12 @@ impl Policy for Traces {
 
 /// `None` for a request that no engine sees.
 fn operation_name(request: &Request) -> Option<&'static str> {
-    match (&request.ask, request.prompts.first()) {
-        (Ask::Generate, Some(Prompt::Chat(_))) => Some("chat"),
-        (Ask::Generate, _) => Some("text_completion"),
-        (Ask::Embed, _) => Some("embeddings"),
-        (Ask::Rerank(_), _) => Some("rerank"),
-        (Ask::Tokenize { .. }, _) => None,
+    match (&request.kind, request.prompts.first()) {
+        (RequestKind::Generate, Some(Prompt::Chat(_))) => Some("chat"),
+        (RequestKind::Generate, _) => Some("text_completion"),
+        (RequestKind::Embed, _) => Some("embeddings"),
+        (RequestKind::Rerank(_), _) => Some("rerank"),
+        (RequestKind::Tokenize { .. }, _) => None,
     }
 }
 

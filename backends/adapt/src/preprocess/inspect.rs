@@ -1,0 +1,101 @@
+//! Answers questions that need no work from an engine: how a prompt is tokenized, and what a model can do.
+
+use std::sync::Arc;
+
+use roundhouse_api::{Capabilities, Error, Level, Prompt, Request, RequestKind, Task, Tokenized};
+
+use crate::Model;
+use crate::preprocess::detokenize::Utf8Decoder;
+use crate::preprocess::escaper;
+use crate::preprocess::prompts::{check_size, off_thread};
+
+/// The most tokens in a prompt that is only counted, unless the model's window is larger.
+const MAX_TOKENS: usize = 1 << 18;
+
+/// What a model can do on one engine, for the routes that describe models to clients.
+#[derive(Clone, Default)]
+pub struct ModelFeatures {
+    pub task: Option<Task>,
+    pub context: Option<usize>,
+    pub max_prompt: Option<usize>,
+    pub slots: Option<usize>,
+    pub images: bool,
+    pub is_adapter: bool,
+    /// `None` where only the engine knows.
+    pub thinks: Option<bool>,
+    /// Whether the template lets a request turn reasoning on and off.
+    pub has_thinking_switch: bool,
+    /// Whether a request can set `reasoning_effort`.
+    pub has_reasoning_effort: bool,
+}
+
+impl Model {
+    pub fn model_features(&self, capabilities: &Capabilities, prompt: &Prompt) -> ModelFeatures {
+        let template = self.files.as_ref().and_then(|files| files.template.as_ref());
+        let is_relayed = self.level(prompt, capabilities) == Ok(Level::Chat);
+        ModelFeatures {
+            task: capabilities.task,
+            context: self.context(capabilities),
+            max_prompt: self.max_prompt(capabilities),
+            slots: capabilities.slots,
+            images: capabilities.images,
+            is_adapter: self.settings.adapter.is_some(),
+            thinks: template.map(|_| self.thought().is_some()),
+            has_thinking_switch: template.is_some_and(|template| template.has_thinking_switch)
+                && !(is_relayed && capabilities.lacks_template_kwargs),
+            has_reasoning_effort: template.map_or(is_relayed, |template| template.has_reasoning_effort)
+                && !(is_relayed && capabilities.lacks_reasoning_effort),
+        }
+    }
+
+    pub fn template(&self) -> Option<&str> {
+        Some(&self.files.as_ref()?.template.as_ref()?.source)
+    }
+
+    /// Answers [`RequestKind::Tokenize`].
+    pub async fn inspect(self: Arc<Self>, request: Arc<Request>) -> Result<Tokenized, Error> {
+        let asked = request.clone();
+        off_thread(&request, false, move || {
+            let missing =
+                || Error::unsupported("model", "only a model with a `tokenizer` can show or count tokens");
+            let (files, prompt) = self.files.as_ref().zip(asked.prompts.first()).ok_or_else(missing)?;
+            let tokenizer = &files.tokenizer;
+            let most = MAX_TOKENS.max(files.window.unwrap_or(0));
+            let ids = match prompt {
+                Prompt::Text(text) => {
+                    check_size(files, prompt.param(), text, most)?;
+                    return tokenizer.spans(text, asked.kind == RequestKind::Tokenize { adds_special: true });
+                }
+                Prompt::Chat(chat) => {
+                    let (rendered, _) = self.render(files, chat)?;
+                    check_size(files, prompt.param(), &rendered, most)?;
+                    let keep = escaper::unmark();
+                    let text: String = rendered.chars().filter(|c| keep(*c)).collect();
+                    let ids = tokenizer.encode_rendered(&rendered)?;
+                    let plain = tokenizer.spans(&text, false)?;
+                    if plain.ids == ids {
+                        return Ok(plain);
+                    }
+                    ids
+                }
+                Prompt::Tokens(ids) => ids.clone(),
+            };
+            if let Some(id) = ids.iter().find(|id| **id as usize >= tokenizer.size()) {
+                return Err(Error::invalid(
+                    "tokens",
+                    format!("has the id {id}; this model's are below {}", tokenizer.size()),
+                ));
+            }
+            let mut utf8 = Utf8Decoder::default();
+            let mut text = String::new();
+            let mut spans = Vec::with_capacity(ids.len());
+            for id in &ids {
+                let start = text.len();
+                text += &utf8.push(&tokenizer.bytes(*id));
+                spans.push(start..text.len());
+            }
+            Ok(Tokenized { text, ids, spans })
+        })
+        .await
+    }
+}

@@ -1,0 +1,162 @@
+//! HTTP towards one engine, with every size bounded.
+//!
+//! No error from here holds the engine's address or key, since errors are shown to callers.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::{Stream, StreamExt, TryStreamExt};
+use http::{HeaderMap, Method, Request, StatusCode};
+use roundhouse_api::{Error, ErrorKind, Trace};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use tokio::time::timeout;
+use tokio_util::codec::{FramedRead, LinesCodec, LinesCodecError};
+use tokio_util::io::StreamReader;
+
+use crate::dialect::refusal::{bad_backend, refusal, unexpected};
+use crate::transport::{Body, SendError, Transport};
+use crate::{Dialect, Upstream};
+
+const QUERY_TIMEOUT: Duration = Duration::from_secs(5);
+/// For one event or one whole reply. An event may repeat the prompt.
+const MAX_MESSAGE_BYTES: usize = 32 << 20;
+
+/// Sends requests to one engine, and turns its failures into our errors.
+#[derive(Clone)]
+pub(crate) struct Client {
+    transport: Transport,
+    pub(crate) upstream: Arc<Upstream>,
+    pub(crate) dialect: &'static Dialect,
+}
+
+impl Client {
+    /// With `address`, the URL's host is only what the engine is called.
+    pub(crate) fn new(
+        upstream: Arc<Upstream>,
+        dialect: &'static Dialect,
+        address: Option<SocketAddr>,
+    ) -> Self {
+        let transport = Transport::new(&upstream, address, dialect.keeps_connections);
+        Self { transport, upstream, dialect }
+    }
+
+    pub(crate) async fn get(&self, path: &str) -> Result<Value, Error> {
+        parse(&self.fetch(path, None).await?)
+    }
+
+    pub(crate) async fn post(&self, path: &str, body: &Value) -> Result<Value, Error> {
+        parse(&self.fetch(path, Some(body)).await?)
+    }
+
+    /// Like [`Client::exchange`], but a status other than success is an error.
+    pub(crate) async fn fetch(&self, path: &str, body: Option<&Value>) -> Result<Bytes, Error> {
+        let (status, reply) = self.exchange(path, body).await?;
+        if status.is_success() { Ok(reply) } else { Err(refusal(self, Some(status.as_u16()), &reply)) }
+    }
+
+    /// Sends a request that an engine answers at once, and returns the reply whatever its status.
+    pub(crate) async fn exchange(
+        &self,
+        path: &str,
+        body: Option<&Value>,
+    ) -> Result<(StatusCode, Bytes), Error> {
+        let answer = async {
+            let (status, reply) = self.send(path, body, None).await?;
+            Ok((status, collect(reply).await?))
+        };
+        let wait = QUERY_TIMEOUT.max(self.upstream.connect_timeout);
+        timeout(wait, answer).await.map_err(|_| Error::silent(wait))?
+    }
+
+    /// Sends a job whose reply is not streamed, and returns the reply whatever its status. The caller bounds
+    /// the wait.
+    pub(crate) async fn post_job(
+        &self,
+        path: &str,
+        body: &Value,
+        trace: Option<&Trace>,
+    ) -> Result<(StatusCode, Bytes), Error> {
+        let (status, reply) = self.send(path, Some(body), trace).await?;
+        Ok((status, collect(reply).await?))
+    }
+
+    /// Posts `body`, and yields the lines that answer it. The caller bounds the waits.
+    pub(crate) async fn lines(
+        &self,
+        path: &str,
+        body: Value,
+        trace: Option<&Trace>,
+    ) -> Result<impl Stream<Item = Result<String, Error>> + Unpin + use<>, Error> {
+        let (status, reply) = self.send(path, Some(&body), trace).await?;
+        if !status.is_success() {
+            return Err(refusal(self, Some(status.as_u16()), &collect(reply).await?));
+        }
+        let reader = StreamReader::new(reply.map_err(std::io::Error::other));
+        Ok(FramedRead::with_capacity(reader, LinesCodec::new_with_max_length(MAX_MESSAGE_BYTES), 512).map(
+            |line| {
+                line.map_err(|error| match error {
+                    LinesCodecError::MaxLineLengthExceeded => bad_backend("the engine sent an endless line"),
+                    LinesCodecError::Io(error) => {
+                        bad_backend(format!("the engine's stream broke off: {error}"))
+                    }
+                })
+            },
+        ))
+    }
+
+    async fn send(
+        &self,
+        path: &str,
+        body: Option<&Value>,
+        trace: Option<&Trace>,
+    ) -> Result<(StatusCode, Body), Error> {
+        let mut request = Request::builder()
+            .method(if body.is_some() { Method::POST } else { Method::GET })
+            .uri(self.upstream.url_for(path))
+            .body(())
+            .map_err(|_| bad_backend("the model's name cannot be part of a URL"))?;
+        *request.headers_mut() = self.upstream.headers.clone();
+        if let Some(trace) = trace {
+            add_trace_headers(trace, request.headers_mut());
+        }
+        let body = body.and_then(|body| serde_json::to_vec(body).ok()).unwrap_or_default();
+        self.transport.send(request, body).await.map_err(|error| {
+            let (kind, error) = match error {
+                SendError::Connect(error) => (ErrorKind::Unreachable, error),
+                SendError::Exchange(error) => (ErrorKind::BadBackend, error),
+            };
+            let cause = self.upstream.redact(&error.root_cause().to_string());
+            Error::new(kind, format!("the engine does not answer: {cause}"))
+        })
+    }
+}
+
+fn add_trace_headers(trace: &Trace, headers: &mut HeaderMap) {
+    if let Ok(parent) = trace.parent_header().try_into() {
+        headers.insert("traceparent", parent);
+    }
+    if let Some(state) = &trace.state
+        && let Ok(state) = state.try_into()
+    {
+        headers.insert("tracestate", state);
+    }
+}
+
+async fn collect(mut body: Body) -> Result<Bytes, Error> {
+    let mut whole = Vec::new();
+    let unread = |cause: String| bad_backend(format!("cannot read the engine's reply: {cause}"));
+    while let Some(part) = body.try_next().await.map_err(|error| unread(error.to_string()))? {
+        whole.extend_from_slice(&part);
+        if whole.len() > MAX_MESSAGE_BYTES {
+            return Err(unread(format!("it is over the limit of {MAX_MESSAGE_BYTES} bytes")));
+        }
+    }
+    Ok(whole.into())
+}
+
+pub(crate) fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T, Error> {
+    serde_json::from_slice(json).map_err(|_| unexpected())
+}
