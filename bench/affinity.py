@@ -72,7 +72,7 @@ def measure(args: argparse.Namespace, balance: str) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--roundhouse", default="target/release/roundhouse")
+    parser.add_argument("--roundhouse", default="target/dist/roundhouse")
     parser.add_argument("--llama-server", required=True)
     parser.add_argument("--gguf", required=True)
     parser.add_argument("--tokenizer", default=SMOL)

@@ -62,7 +62,7 @@ class Phase:
 def arguments() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("--binary", type=Path, default=ROOT / "target/release/roundhouse")
+    add("--binary", type=Path, default=ROOT / "target/dist/roundhouse")
     add("--baseline", type=Path, default=ROOT.parent / "shared/bench/gpu_baseline.py", help="the PyTorch baseline")
     add("--out", type=Path, default=ROOT / "target/gpu-check", help="the folder for the report and the log")
     add("--stages", nargs="+", default=list(STAGES), metavar="NAME", help="such as 1, oracle.llama or 4.q4_0")

@@ -250,7 +250,7 @@ def main() -> None:
     measurements = {measure.__name__: measure for measure in [processor, latency, memory, streams, prompts, overload]}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="|".join(measurements))
-    parser.add_argument("--binary", type=Path, default=ROOT / "target/release/roundhouse")
+    parser.add_argument("--binary", type=Path, default=ROOT / "target/dist/roundhouse")
     parser.add_argument("--tokenizer", default=SMOL)
     parser.add_argument("--engine", type=json.loads, help=argparse.SUPPRESS)
     arguments = parser.parse_args()

@@ -54,7 +54,7 @@ class Server:
 
 def arguments(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--binary", type=Path, default=ROOT / "target/release/roundhouse")
+    parser.add_argument("--binary", type=Path, default=ROOT / "target/dist/roundhouse")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     return parser
 

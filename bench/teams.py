@@ -206,8 +206,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     if not options.binary:
-        subprocess.run(["cargo", "build", "--release"], cwd=ROOT, check=True)
-    binary = (options.binary or ROOT / "target/release/roundhouse").resolve()
+        subprocess.run(["cargo", "build", "--profile", "dist"], cwd=ROOT, check=True)
+    binary = (options.binary or ROOT / "target/dist/roundhouse").resolve()
     loop = asyncio.new_event_loop()
     port = loop.run_until_complete(asyncio.start_server(engine, "127.0.0.1", 0)).sockets[0].getsockname()[1]
     threading.Thread(target=loop.run_forever, daemon=True).start()

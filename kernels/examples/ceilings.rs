@@ -1,6 +1,6 @@
 //! This machine's memory and arithmetic ceilings, and the large CPU kernels against them.
 //!
-//! `cargo run --release -p roundhouse-kernels --example ceilings [ISA [WORD...]]`
+//! `cargo run --profile dist -p roundhouse-kernels --example ceilings [ISA [WORD...]]`
 //!
 //! With words, only the kernels whose names contain one of them run.
 
