@@ -48,7 +48,6 @@ fn job(level: Level) -> Generation {
     }
 }
 
-/// B07
 #[test]
 fn a_setting_changes_the_request_or_is_refused_whatever_else_is_set() {
     let changes: [fn(&mut Generation); _] = [

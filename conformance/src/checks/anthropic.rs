@@ -21,7 +21,6 @@ async fn plain(p: &Probe) -> Outcome<(Request, Rc<Reply>)> {
     Ok((request, reply))
 }
 
-/// A15
 async fn blocks(p: &Probe) -> Outcome {
     let (request, _) = plain(p).await?;
     // Sent again, so that both find the prompt cached and round alike.
@@ -46,7 +45,6 @@ async fn blocks(p: &Probe) -> Outcome {
     Ok(())
 }
 
-/// E04
 async fn agent_fields(p: &Probe) -> Outcome {
     let system = json!([{"type": "text", "text": "Be brief.", "cache_control": {"type": "ephemeral"}}]);
     let fields =
@@ -54,7 +52,6 @@ async fn agent_fields(p: &Probe) -> Outcome {
     p.firm(&plain(p).await?.0.with(fields)).await.map(drop)
 }
 
-/// E06
 async fn billing_header(p: &Probe) -> Outcome {
     let request = plain(p).await?.0;
     let mut sizes = Vec::new();
@@ -70,7 +67,6 @@ async fn billing_header(p: &Probe) -> Outcome {
     Ok(())
 }
 
-/// E03
 async fn overflow(p: &Probe) -> Outcome {
     let request = plain(p).await?.0.with(json!({"messages": [user(FILL)], "max_tokens": 1}));
     let reply = super::context::overflows(p, &request, p.window()).await?;

@@ -33,14 +33,12 @@ async fn shape(p: &Probe) -> Outcome {
     shaped(&reply, "error", Loose)
 }
 
-/// B09
 async fn secret(p: &Probe) -> Outcome {
     let reply = knock(p, Key::Wrong).await?;
     assure!(!format!("{:?}{}", reply.headers, reply.text()).contains(Key::WRONG), "{}", reply.summary());
     Ok(())
 }
 
-/// B15
 async fn other_routes(p: &Probe) -> Outcome {
     knock(p, Key::Absent).await?;
     let fields = json!({"prompt": "Hi", "input": "Hi", "inputs": "Hi", "text": "Hi", "content": "Hi"});

@@ -62,7 +62,6 @@ async fn abandon(p: &Probe, request: &Request, leave: Leave, usual: Duration) ->
     Ok(())
 }
 
-/// B03, B05
 async fn frees(p: &Probe, leave: Leave) -> Outcome {
     let greedy = p.greedy(CHAT).await?;
     let request = long(p, &greedy).await?;

@@ -80,7 +80,6 @@ async fn hints(p: &Probe) -> Outcome {
     p.repeats(&greedy, &request).await.map(drop)
 }
 
-/// E01
 async fn unknown_fields(p: &Probe) -> Outcome {
     let greedy = p.greedy(CHAT).await?;
     let mut request = greedy.request.with(json!({"num_ctx": 2048}));
@@ -88,7 +87,6 @@ async fn unknown_fields(p: &Probe) -> Outcome {
     p.repeats(&greedy, &request).await.map(drop)
 }
 
-/// B07
 async fn template_kwargs(p: &Probe) -> Outcome {
     let plain = p.chat(json!({}));
     let before = p.prompt_tokens(&plain).await?;
@@ -104,7 +102,6 @@ async fn template_kwargs(p: &Probe) -> Outcome {
     Ok(())
 }
 
-/// B16
 async fn large_body(p: &Probe) -> Outcome {
     let padded = p.chat(json!({})).rewritten(|body| body.replacen('{', &format!("{{{FILL}"), 1));
     let request = padded.filled("          ", 500_000);

@@ -49,7 +49,6 @@ async fn greedy(p: &Probe) -> Outcome {
     each_is(p, &greedy, &reply, &greedy.text).await
 }
 
-/// C15
 async fn independent(p: &Probe) -> Outcome {
     let mut said = String::new();
     for seed in 5..8 {
@@ -70,7 +69,6 @@ async fn streamed(p: &Probe) -> Outcome {
     each_is(p, &greedy, &reply, &greedy.text).await
 }
 
-/// A03
 async fn role(p: &Probe) -> Outcome {
     opens_with_role(&pair(p, json!({"stream": true})).await?.1)
 }

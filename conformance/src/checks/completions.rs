@@ -72,7 +72,6 @@ async fn echo(p: &Probe, stream: bool) -> Outcome {
     }
 }
 
-/// A12
 async fn echo_logprobs(p: &Probe) -> Outcome {
     // A server that takes 0 for no limit would run on and on.
     let limit = if zero_tokens(p).await.is_ok() { 0 } else { 1 };

@@ -51,7 +51,6 @@ pub(super) async fn overflows(p: &Probe, request: &Request, window: Option<usize
     Ok(reply)
 }
 
-/// A18
 async fn refuses(p: &Probe, request: Request) -> Outcome {
     p.once(&if request.path == CHAT { p.chat(json!({})) } else { p.completion(json!({})) }).await?;
     overflows(p, &request, p.window()).await.map(drop)
@@ -65,14 +64,12 @@ async fn refusal(p: &Probe) -> Outcome<Rc<Reply>> {
     }
 }
 
-/// E03
 async fn code(p: &Probe) -> Outcome {
     let reply = refusal(p).await?;
     assure!(reply.json["error"]["code"] == "context_length_exceeded", "{}", reply.summary());
     Ok(())
 }
 
-/// A18
 async fn message(p: &Probe) -> Outcome {
     let message = refusal(p).await?.message().replace(',', "");
     let numbers = message.split(|c: char| !c.is_ascii_digit()).filter(|digits| digits.len() >= 2).count();
@@ -80,7 +77,6 @@ async fn message(p: &Probe) -> Outcome {
     Ok(())
 }
 
-/// E02
 async fn large_limit(p: &Probe) -> Outcome {
     let limit = p.window().unwrap_or(UNKNOWN_WINDOW).min(MAX_WINDOW) + 1000;
     let reply =
@@ -89,7 +85,6 @@ async fn large_limit(p: &Probe) -> Outcome {
     Ok(())
 }
 
-/// E02
 async fn full(p: &Probe) -> Outcome {
     let window = p.window().filter(|window| *window <= QUICK_WINDOW || p.options.context.is_some());
     let Some(window) = window.map(|window| window as u64) else {

@@ -71,7 +71,6 @@ async fn unit_length(p: &Probe) -> Outcome {
     Ok(())
 }
 
-/// A17
 async fn base64(p: &Probe) -> Outcome {
     let reply = embed(p, request(p, INPUTS[0]).with(json!({"encoding_format": "base64"}))).await?;
     assure!(reply.json["data"][0]["embedding"].is_string(), "{}", reply.summary());
@@ -104,7 +103,6 @@ async fn empty(p: &Probe) -> Outcome {
     refuses(p, request(p, json!([]))).await
 }
 
-/// E07
 async fn token_ids(p: &Probe) -> Outcome {
     refuses(p, request(p, json!([[70, super::errors::NO_TOKEN]]))).await
 }

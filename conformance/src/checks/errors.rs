@@ -128,7 +128,6 @@ async fn wrong_method(p: &Probe) -> Outcome {
     Ok(())
 }
 
-/// C20
 async fn prompt(p: &Probe, ids: Value) -> Outcome {
     p.refused(&p.completion(json!({"prompt": ids}))).await.map(drop)
 }

@@ -13,7 +13,6 @@ pub(super) const CHECKS: &[Check] = &[
     check!(Advice, tenants, "One tenant's prompt is not found in the cache by another."),
 ];
 
-/// C11, C14
 async fn crowd(p: &Probe) -> Outcome {
     let greedy = p.greedy(CHAT).await?;
     let mut requests = Vec::from_iter((1..=15).map(|number| {
@@ -56,7 +55,6 @@ async fn streams(p: &Probe) -> Outcome {
     Ok(())
 }
 
-/// C20, C22
 async fn bad_neighbour(p: &Probe) -> Outcome {
     let greedy = p.greedy(CHAT).await?;
     let bad = [p.completion(json!({"prompt": [super::errors::NO_TOKEN]})), p.chat(json!({"top_p": -1}))];
@@ -81,7 +79,6 @@ async fn prefix(p: &Probe) -> Outcome {
     p.repeats(&first, &first.request).await.map(drop)
 }
 
-/// C13
 async fn tenants(p: &Probe) -> Outcome {
     need!(p.client.server.other_key.is_some(), "no --other-key was given");
     let words = p.window().map_or(600, |window| (window / 4).min(600));

@@ -39,7 +39,6 @@ async fn max_tokens(p: &Probe, path: &str) -> Outcome {
     cut(p, &greedy, &*p.once(&greedy.request.with(json!({"max_tokens": 3}))).await?, 3).await
 }
 
-/// A10
 async fn max_completion_tokens(p: &Probe) -> Outcome {
     let greedy = p.greedy(CHAT).await?;
     let request = greedy.request.without("max_tokens").with(json!({"max_completion_tokens": 3}));
@@ -56,7 +55,6 @@ async fn one_token(p: &Probe) -> Outcome {
     Ok(())
 }
 
-/// D08
 async fn finish_reason(p: &Probe) -> Outcome {
     let reply = p.once(&p.greedy(CHAT).await?.request.with(json!({"max_tokens": 3}))).await?;
     assure!(reply.first().finish == "length", "{:?}", reply.first().finish);
@@ -69,14 +67,12 @@ async fn no_default(p: &Probe) -> Outcome {
         .map_or(Ok(()), |limit| Err(NotPassed::Failed(format!("`length` after {limit} tokens"))))
 }
 
-/// D08
 async fn end(p: &Probe) -> Outcome {
     let reply = p.ending().await?.reply;
     assure!(reply.first().finish == "stop", "{:?}", reply.first().finish);
     Ok(())
 }
 
-/// C04
 async fn end_token(p: &Probe) -> Outcome {
     let said = p.ending().await?.text;
     let ends =

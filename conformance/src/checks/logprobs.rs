@@ -76,7 +76,6 @@ pub(super) fn spelled_by_tokens(choice: &Choice) -> Outcome {
     Ok(())
 }
 
-/// C19
 async fn spelling(p: &Probe, path: &str, fields: Value) -> Outcome {
     let greedy = p.greedy(path).await?;
     p.scored(&greedy).await?;
@@ -148,7 +147,6 @@ pub(super) fn all_finite(reply: &Reply) -> Outcome {
     Ok(())
 }
 
-/// A11
 async fn finite(p: &Probe) -> Outcome {
     scored(p).await?;
     let request = p.greedy(CHAT).await?.request.scored(5);

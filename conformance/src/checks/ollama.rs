@@ -15,7 +15,6 @@ async fn chat(p: &Probe) -> Outcome<(Rc<Reply>, Vec<Value>)> {
     Ok((reply, lines))
 }
 
-/// A19
 async fn lines(p: &Probe) -> Outcome {
     let (reply, lines) = chat(p).await?;
     let kind = reply.header("content-type");
@@ -27,7 +26,6 @@ async fn lines(p: &Probe) -> Outcome {
     Ok(())
 }
 
-/// A19
 async fn last_line(p: &Probe) -> Outcome {
     let last = chat(p).await?.1.pop().unwrap_or_default();
     let counted = last["prompt_eval_count"].is_u64() && last["eval_count"].is_u64();

@@ -13,7 +13,6 @@ pub(super) const CHECKS: &[Check] = &[
     check!(Advice, seeded, "A seed gives the same sample, streamed or not."),
 ];
 
-/// C19
 async fn same_text(p: &Probe, path: &str) -> Outcome {
     let greedy = p.greedy(path).await?;
     p.repeats(&greedy, &greedy.request.streamed()).await.map(drop)

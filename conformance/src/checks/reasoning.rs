@@ -19,7 +19,6 @@ async fn thinking(p: &Probe) -> Outcome<Greedy> {
     p.yardstick(p.chat(json!({"messages": [question], "max_tokens": TOKENS}))).await
 }
 
-/// A14
 async fn separate(p: &Probe) -> Outcome {
     let reply = thinking(p).await?.reply;
     assure!(!reply.first().content.trim_start().starts_with("<think>"), "{:?}", reply.first().content);
@@ -27,7 +26,6 @@ async fn separate(p: &Probe) -> Outcome {
     Ok(())
 }
 
-/// A14
 async fn streamed(p: &Probe) -> Outcome {
     let greedy = thinking(p).await?;
     need!(!greedy.reply.first().reasoning.is_empty(), "the model does not reason");
@@ -40,7 +38,6 @@ async fn streamed(p: &Probe) -> Outcome {
     Ok(())
 }
 
-/// A14
 async fn history(p: &Probe) -> Outcome {
     let mut sizes = Vec::new();
     for name in NAMES {

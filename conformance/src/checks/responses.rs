@@ -20,7 +20,6 @@ async fn stream(p: &Probe, fields: Value) -> Outcome<Rc<Reply>> {
     p.once(&request.with(fields)).await
 }
 
-/// A16
 async fn events(p: &Probe) -> Outcome {
     let reply = stream(p, json!({})).await?;
     let mut kinds =
@@ -44,7 +43,6 @@ async fn events(p: &Probe) -> Outcome {
     Ok(())
 }
 
-/// A16
 async fn completed(p: &Probe) -> Outcome {
     let reply = stream(p, json!({})).await?;
     let deltas = reply.chunks().filter(|event| event["type"] == "response.output_text.delta");
@@ -60,7 +58,6 @@ async fn completed(p: &Probe) -> Outcome {
     Ok(())
 }
 
-/// E04
 async fn agent_fields(p: &Probe) -> Outcome {
     let function =
         json!({"type": "function", "name": "signal", "parameters": {"type": "object", "properties": {}}});

@@ -68,7 +68,6 @@ fn answered(content: Value) -> Value {
     json!([user("Hi"), said("assistant", content), user("Hello")])
 }
 
-/// E05
 fn late_system(words: &str) -> Value {
     json!([user("Hi"), said("assistant", "Yes"), said("system", words), user("Hello")])
 }
@@ -94,7 +93,6 @@ async fn size(p: &Probe, messages: Value) -> Outcome<u64> {
     p.prompt_tokens(&p.chat(json!({"messages": messages}))).await
 }
 
-/// A09
 async fn reaches(p: &Probe, messages: impl Fn(&str) -> Value) -> Outcome {
     let short = size(p, messages(SHORT)).await?;
     let long = size(p, messages(LONG)).await?;
@@ -109,13 +107,11 @@ async fn one_part(p: &Probe) -> Outcome {
     Ok(())
 }
 
-/// A08
 async fn each_part(p: &Probe, messages: fn(Value) -> Value) -> Outcome {
     reaches(p, |words| messages(parts(&[words, "Use metres."]))).await?;
     reaches(p, |words| messages(parts(&["Use metres.", words]))).await
 }
 
-/// A08
 async fn plain_parts(p: &Probe) -> Outcome {
     let string = size(p, json!([user(format!("{SHORT}\n\nUse metres."))])).await?;
     let parts = size(p, json!([user(parts(&[SHORT, "Use metres."]))])).await?;
@@ -123,7 +119,7 @@ async fn plain_parts(p: &Probe) -> Outcome {
     Ok(())
 }
 
-/// A08: the first token's alternatives are a fingerprint of the prompt.
+/// The first token's alternatives are a fingerprint of the prompt.
 async fn part_order(p: &Probe) -> Outcome {
     p.scored(&p.greedy(CHAT).await?).await?;
     let a = "Name a colour.";
@@ -159,7 +155,6 @@ async fn image(p: &Probe) -> Outcome {
     Ok(())
 }
 
-/// C21
 async fn control_tokens(p: &Probe) -> Outcome {
     let plain = size(p, json!([user("Hello")])).await?;
     for name in ["<|im_start|>", "<|start_header_id|>", "<start_of_turn>", "<|start|>", "<|user|>", "[INST]"]
@@ -173,7 +168,6 @@ async fn control_tokens(p: &Probe) -> Outcome {
     Ok(())
 }
 
-/// A07
 async fn call_content(p: &Probe) -> Outcome {
     let mut messages = called(&["{\"track\":4}"], SHORT);
     let empty = size(p, messages.clone()).await?;
@@ -190,7 +184,6 @@ async fn call_content(p: &Probe) -> Outcome {
     Ok(())
 }
 
-/// C07
 async fn bad_arguments(p: &Probe) -> Outcome {
     p.once(&p.chat(json!({"messages": called(&["{}"], SHORT)}))).await?;
     for arguments in ["", "{\"track\":"] {

@@ -74,7 +74,6 @@ async fn temperature(p: &Probe) -> Outcome {
     p.must_vary(&greedy, &samples).await
 }
 
-/// C16
 async fn narrows(p: &Probe, fields: Value) -> Outcome {
     let greedy = p.sampling().await?;
     let request = greedy.request.with(json!({"temperature": 1.8})).with(fields);
@@ -103,7 +102,6 @@ async fn top_k_rank(p: &Probe) -> Outcome {
     sampled_above(p, json!({"temperature": 1.8, "top_k": 2}), |top| top[1].logprob).await
 }
 
-/// B07
 async fn min_p(p: &Probe) -> Outcome {
     // At temperature 1, it does not matter whether a server applies the temperature first.
     sampled_above(p, json!({"temperature": 1, "min_p": 0.5}), |top| top[0].logprob + 0.5f64.ln()).await

@@ -25,7 +25,6 @@ pub(super) const CHECKS: &[Check] = &[
     check!(Required, absent, "Without a seed, samples vary.", |p| varies(p, false)),
 ];
 
-/// C15
 async fn repeats(p: &Probe, path: &str, fields: Value) -> Outcome {
     p.sampling().await?;
     let request = p.greedy(path).await?.request.with(json!({"temperature": 1.8})).with(fields);
@@ -33,7 +32,6 @@ async fn repeats(p: &Probe, path: &str, fields: Value) -> Outcome {
     Ok(())
 }
 
-/// C15
 async fn varies(p: &Probe, seeded: bool) -> Outcome {
     let greedy = p.greedy(CHAT).await?;
     let request = greedy.request.with(json!({"temperature": 1.8}));

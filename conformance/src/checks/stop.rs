@@ -109,14 +109,12 @@ impl Sample {
     }
 }
 
-/// D03
 async fn plain(p: &Probe, path: &str) -> Outcome {
     let sample = Sample::of(p, path).await?;
     let stop = sample.any()?;
     sample.ends_at(p, &stop, json!({"stop": stop.text})).await
 }
 
-/// D08
 async fn finish_reason(p: &Probe) -> Outcome {
     let sample = Sample::of(p, CHAT).await?;
     let reply = sample.stopped(p, &sample.any()?).await?;
@@ -131,7 +129,6 @@ async fn earliest(p: &Probe) -> Outcome {
     sample.ends_at(p, &first, json!({"stop": [later.text, first.text]})).await
 }
 
-/// A01
 async fn across_tokens(p: &Probe, stream: bool) -> Outcome {
     let sample = Sample::of(p, CHAT).await?;
     let stop = sample.find(|stop| stop.at > 0 && sample.spans_tokens(stop))?;
@@ -174,7 +171,6 @@ async fn case(p: &Probe) -> Outcome {
     sample.unmoved_by(p, &stop.text.to_ascii_uppercase(), false).await
 }
 
-/// E01
 async fn many(p: &Probe) -> Outcome {
     let sample = Sample::of(p, CHAT).await?;
     let stop = sample.any()?;

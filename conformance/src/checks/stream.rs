@@ -63,7 +63,6 @@ async fn shape(p: &Probe, path: &str, nulls: Nulls) -> Outcome {
     shaped(&*stream(p, path).await?, if path == CHAT { "chat_chunk" } else { "completion" }, nulls)
 }
 
-/// A03
 async fn role(p: &Probe) -> Outcome {
     opens_with_role(&*stream(p, CHAT).await?)
 }
@@ -94,7 +93,6 @@ pub(super) fn finishes(reply: &Reply) -> Vec<&str> {
     reply.deltas().filter_map(|choice| choice["finish_reason"].as_str()).collect()
 }
 
-/// B06
 async fn one_finish(p: &Probe) -> Outcome {
     let reply = stream(p, CHAT).await?;
     assure!(finishes(&reply).len() == 1, "{:?}", finishes(&reply));

@@ -91,7 +91,6 @@ async fn json_object(p: &Probe) -> Outcome {
     fits(&json!({"type": "object"}), finished(&*p.ok(&request).await?)?)
 }
 
-/// A13
 async fn references(p: &Probe) -> Outcome {
     let mut schema = object_of(json!({"$ref": "#/$defs/outer"}));
     schema["$defs"] =
@@ -109,7 +108,6 @@ async fn cut(p: &Probe) -> Outcome {
     Ok(())
 }
 
-/// C18
 async fn whitespace(p: &Probe) -> Outcome {
     // A penalty below 0 makes any white space, once drawn, the likeliest token from then on.
     let request = simple(p).with(json!({"frequency_penalty": -2, "max_tokens": 2 * LIMIT}));
@@ -124,20 +122,17 @@ async fn whitespace(p: &Probe) -> Outcome {
     finished(&reply).map(drop)
 }
 
-/// A11
 async fn logprobs(p: &Probe) -> Outcome {
     p.once(&simple(p)).await?;
     p.scored(&p.greedy(CHAT).await?).await?;
     super::logprobs::all_finite(&*p.ok(&simple(p).scored(5)).await?)
 }
 
-/// A13
 async fn invalid(p: &Probe) -> Outcome {
     p.once(&simple(p)).await?;
     p.refused(&asking(p, &object_of(json!({"$ref": "#/$defs/absent"})))).await.map(drop)
 }
 
-/// C17
 async fn deep(p: &Probe) -> Outcome {
     p.once(&simple(p)).await?;
     let nest = |inner, level| json!({"oneOf": [{"const": level}, inner]});

@@ -40,7 +40,6 @@ fn said(reply: &Reply) -> &str {
     text(&reply.json["generated_text"])
 }
 
-/// D01
 async fn root(p: &Probe) -> Outcome {
     plain(p).await?;
     for path in ["/", "/invocations"] {
@@ -51,7 +50,6 @@ async fn root(p: &Probe) -> Outcome {
     Ok(())
 }
 
-/// D02
 async fn greedy(p: &Probe) -> Outcome {
     let first = generate(p, json!({})).await?;
     let second = generate(p, json!({})).await?;
@@ -59,7 +57,6 @@ async fn greedy(p: &Probe) -> Outcome {
     Ok(())
 }
 
-/// D02
 async fn temperature(p: &Probe) -> Outcome {
     let greedy = plain(p).await?;
     for _ in 0..4 {
@@ -72,7 +69,6 @@ async fn temperature(p: &Probe) -> Outcome {
     Err(NotPassed::Failed(format!("four times {:?}", said(&greedy))))
 }
 
-/// D03, D08
 async fn stop(p: &Probe) -> Outcome {
     let greedy = plain(p).await?;
     // TGI matches a stop string only where a token ends.
@@ -85,7 +81,6 @@ async fn stop(p: &Probe) -> Outcome {
     Ok(())
 }
 
-/// D08
 async fn length(p: &Probe) -> Outcome {
     let details = &plain(p).await?.json["details"];
     need!(details["generated_tokens"] == TOKENS, "the model ended the text by itself");
@@ -99,7 +94,6 @@ async fn length(p: &Probe) -> Outcome {
     Ok(())
 }
 
-/// D04
 async fn prefill(p: &Probe) -> Outcome {
     let reply = generate(p, json!({"decoder_input_details": true})).await?;
     let prefill = items(&reply.json["details"]["prefill"]);
@@ -108,7 +102,6 @@ async fn prefill(p: &Probe) -> Outcome {
     Ok(())
 }
 
-/// D07
 async fn headers(p: &Probe) -> Outcome {
     let reply = plain(p).await?;
     let [prompt, output] =
@@ -118,7 +111,6 @@ async fn headers(p: &Probe) -> Outcome {
     Ok(())
 }
 
-/// D05
 async fn regex(p: &Probe) -> Outcome {
     plain(p).await?;
     let request = p.chat(json!({"response_format": {"type": "regex", "value": "[0-9]{3}"}, "max_tokens": 8}));
@@ -127,7 +119,6 @@ async fn regex(p: &Probe) -> Outcome {
     Ok(())
 }
 
-/// D06
 async fn default_model(p: &Probe) -> Outcome {
     plain(p).await?;
     let reply = p.send(&p.chat(json!({"model": "tgi"}))).await?;

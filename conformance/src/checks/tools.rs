@@ -116,7 +116,6 @@ async fn arguments(p: &Probe) -> Outcome {
     fitting(&*calling(p, json!({})).await?)
 }
 
-/// A05
 async fn unique_ids(p: &Probe) -> Outcome {
     let replies = [calling(p, json!({})).await?, calling(p, json!({"max_tokens": 97})).await?];
     let ids =
@@ -146,7 +145,6 @@ async fn round_trip(p: &Probe) -> Outcome {
         .map(drop)
 }
 
-/// A06
 async fn parsed(p: &Probe) -> Outcome {
     let reply = p.once(&offering(p, json!({"stream": true}))).await?;
     let content = &reply.first().content;
@@ -162,7 +160,6 @@ async fn parsed(p: &Probe) -> Outcome {
     Ok(())
 }
 
-/// A03
 async fn streamed_role(p: &Probe) -> Outcome {
     opens_with_role(&*streaming(p).await?)
 }
@@ -171,7 +168,6 @@ fn pieces(reply: &Reply) -> impl Iterator<Item = &Value> {
     reply.deltas().flat_map(|choice| items(&choice["delta"]["tool_calls"]))
 }
 
-/// A05
 async fn streamed_opening(p: &Probe) -> Outcome {
     let reply = streaming(p).await?;
     for (index, call) in &reply.first().calls {
@@ -182,7 +178,6 @@ async fn streamed_opening(p: &Probe) -> Outcome {
     Ok(())
 }
 
-/// A05
 async fn streamed_indexes(p: &Probe) -> Outcome {
     let reply = streaming(p).await?;
     let openings = pieces(&reply).filter(|piece| !text(&piece["function"]["name"]).is_empty());
@@ -191,12 +186,10 @@ async fn streamed_indexes(p: &Probe) -> Outcome {
     Ok(())
 }
 
-/// A05
 async fn streamed_arguments(p: &Probe) -> Outcome {
     fitting(&*streaming(p).await?)
 }
 
-/// A06
 async fn streamed_finish(p: &Probe) -> Outcome {
     let reply = streaming(p).await?;
     assure!(finishes(&reply) == ["tool_calls"], "{:?}", finishes(&reply));

@@ -88,7 +88,6 @@ async fn bytes(p: &Probe) -> Outcome {
     super::logprobs::spells(&*p.scored(&wide(p, &[CHAT]).await?).await?)
 }
 
-/// A02
 async fn streamed(p: &Probe) -> Outcome {
     let greedy = wide(p, &[CHAT, COMPLETIONS]).await?;
     let reply = p.ok(&greedy.request.streamed()).await?;

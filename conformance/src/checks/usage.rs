@@ -103,7 +103,6 @@ async fn prompt_list(p: &Probe) -> Outcome {
     Ok(())
 }
 
-/// A04
 async fn chunk(p: &Probe, path: &str) -> Outcome {
     let reply = p.once(&p.greedy(path).await?.request.metered()).await?;
     let last = reply.chunks().next_back().unwrap_or(&Value::Null);
@@ -118,7 +117,6 @@ async fn one_chunk(p: &Probe) -> Outcome {
     Ok(())
 }
 
-/// A04
 async fn not_asked(p: &Probe) -> Outcome {
     for chunk in p.once(&p.greedy(CHAT).await?.request.streamed()).await?.chunks() {
         assure!(!items(&chunk["choices"]).is_empty(), "{chunk}");

@@ -42,7 +42,6 @@ fn wait_for(engine: &Engine, condition: impl Fn(Load) -> bool) {
     }
 }
 
-/// C14
 #[tokio::test]
 async fn a_job_gives_the_same_bits_alone_and_among_fifteen_others() {
     assert_same_as_alone(&engine(), &mixed_jobs(16, 1, 40)).await;
@@ -56,7 +55,6 @@ async fn a_job_gives_the_same_bits_however_its_prompt_is_chunked() {
     }
 }
 
-/// C11
 #[tokio::test]
 async fn preempted_jobs_finish_as_they_would_alone() {
     let engine = with(Options { kv_cache_tokens: NonZeroUsize::new(3 * 160), ..Options::default() });
@@ -77,7 +75,6 @@ async fn a_cached_prefix_gives_the_same_bits_and_includes_generated_tokens() {
     );
 }
 
-/// C13
 #[tokio::test]
 async fn different_salts_share_no_cached_tokens() {
     let engine = engine();
@@ -86,7 +83,6 @@ async fn different_salts_share_no_cached_tokens() {
     }
 }
 
-/// C10
 #[tokio::test]
 async fn a_prompt_beyond_the_pool_is_refused_and_the_next_is_served() {
     let engine = with(Options { kv_cache_tokens: NonZeroUsize::new(512), ..Options::default() });
@@ -94,7 +90,6 @@ async fn a_prompt_beyond_the_pool_is_refused_and_the_next_is_served() {
     assert_eq!(run(&engine, &job(2, 500, 9999)).await.tokens.len(), 12);
 }
 
-/// C20
 #[tokio::test]
 async fn a_bad_job_is_refused_while_the_batch_goes_on() {
     let (engine, beyond) = (engine(), VOCABULARY as u32);
@@ -110,7 +105,6 @@ async fn a_bad_job_is_refused_while_the_batch_goes_on() {
     assert_eq!(read(good).await.tokens.len(), 100);
 }
 
-/// C22
 #[tokio::test]
 async fn nan_logits_fail_one_job_and_leave_no_trace() {
     let mut model = Tiny::new();
@@ -123,7 +117,6 @@ async fn nan_logits_fail_one_job_and_leave_no_trace() {
     assert_eq!(read(beside).await.tokens, run(&engine(), &good).await.tokens);
 }
 
-/// B03
 #[tokio::test]
 async fn dropping_the_outputs_frees_the_place_and_the_blocks() {
     let engine =
@@ -136,7 +129,6 @@ async fn dropping_the_outputs_frees_the_place_and_the_blocks() {
     wait_for(&engine, |load| load == Load::default());
 }
 
-/// B10
 #[tokio::test]
 async fn an_unread_job_pauses_and_gives_way_to_others() {
     let options = Options {

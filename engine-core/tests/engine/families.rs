@@ -118,7 +118,6 @@ pub async fn assert_independent(together: &Engine, alone: &Engine, jobs: &[Job])
     }
 }
 
-/// C14
 #[tokio::test]
 async fn experts_windows_and_rounding_give_the_same_bits_in_any_batch() {
     let jobs =

@@ -32,7 +32,6 @@ fn rounded(mut file: GgufFile, kind: u32, dtype: Dtype) -> GgufFile {
     file
 }
 
-/// C09
 #[tokio::test]
 async fn each_family_agrees_with_transformers_as_gguf_too() {
     for name in CONVERTED {
@@ -44,7 +43,6 @@ async fn each_family_agrees_with_transformers_as_gguf_too() {
     }
 }
 
-/// C08
 #[tokio::test]
 async fn without_an_output_matrix_the_embedding_is_the_head() {
     let (mut tied, mut copied) = (rounded(file("llama_biased"), 8, Dtype::Q8_0), Vec::new());

@@ -36,7 +36,6 @@ fn assert_names(error: String, cause: &str) {
     assert!(error.contains(cause), "`{error}` does not name `{cause}`");
 }
 
-/// C01
 #[tokio::test]
 async fn the_rope_base_is_found_under_either_spelling() {
     let newer = configured(json!({"rope_theta": "absent", "rope_parameters": {"rope_theta": 250000}}));
@@ -48,7 +47,6 @@ async fn the_rope_base_is_found_under_either_spelling() {
     assert_names(error(&configured(json!({"rope_parameters": {"rope_theta": "big"}})), |_| ()), "rope_theta");
 }
 
-/// C02
 #[tokio::test]
 async fn the_rope_kind_is_found_under_either_key() {
     let scaled = async |scaling| reply(&configured(json!({"rope_scaling": scaling}))).await;
@@ -63,7 +61,6 @@ async fn the_rope_kind_is_found_under_either_key() {
     );
 }
 
-/// C03
 #[tokio::test]
 async fn the_tensors_decide_their_type_whatever_the_config_says() {
     let expected = reply(&Tiny::new()).await;

@@ -70,7 +70,6 @@ async fn an_adapter_fits_a_gguf_file_whose_query_and_key_rows_are_reordered() {
     assert!(differences(&got, &expected("llama3"))[0] > 0.1);
 }
 
-/// C14
 #[tokio::test]
 async fn adapters_that_are_mixed_in_a_batch_give_the_same_bits_as_alone() {
     let jobs = Vec::from_iter((0..9).map(|i| Job {
@@ -90,7 +89,6 @@ async fn adapters_that_are_mixed_in_a_batch_give_the_same_bits_as_alone() {
     }
 }
 
-/// C12
 #[tokio::test]
 async fn neither_the_base_nor_an_adapter_nor_new_weights_under_its_name_reuse_anothers_blocks() {
     let names = ["every_matrix", "patterned"];

@@ -52,7 +52,6 @@ async fn draws_follow_the_reported_probabilities() {
     assert!((f32::from(firsts) - expected).abs() < 50.0, "{firsts} is far from {expected}");
 }
 
-/// A12
 #[tokio::test]
 async fn a_cached_prompt_is_still_scored_whole() {
     let (engine, scored) = (engine(), Job { score_prompt: true, ..job(1, 200, 0) });

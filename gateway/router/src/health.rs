@@ -52,9 +52,8 @@ impl Health {
 mod tests {
     use super::*;
 
-    /// B11
     #[test]
-    fn leaving_takes_failures_in_a_row_and_returning_takes_successes_in_a_row() {
+    fn an_endpoint_is_ejected_after_consecutive_failures_and_returns_after_consecutive_successes() {
         for (signals, is_in) in [
             ("mm", true),
             ("mmm", false),

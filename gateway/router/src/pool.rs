@@ -215,7 +215,6 @@ pub(crate) mod tests {
         Arc::new(Endpoint::new("a".into(), None, Arc::new(Dead), Arc::default(), Some(slots), Arc::default()))
     }
 
-    /// C22
     #[tokio::test]
     async fn a_dead_engine_fails_health_only_if_it_is_local() {
         for is_local in [true, false] {

@@ -18,7 +18,6 @@ fn with_tenants() -> Server {
     Server::with_config(&Model::random(), &format!("models.m.backends = ['local']\n{TENANTS}\n{backend}"))
 }
 
-/// B15
 #[test]
 fn every_route_but_health_needs_a_key() {
     let mut server = with_tenants();
@@ -113,7 +112,6 @@ fn a_spent_rate_says_when_to_retry() {
     server.chat(json!({})).ok();
 }
 
-/// B05
 #[test]
 fn aborted_streams_give_their_seats_back() {
     let fake = Fake::llama_server(Script::Stall(vec![token("a", 1, 1)]));
@@ -135,7 +133,6 @@ fn aborted_streams_give_their_seats_back() {
     server.chat(json!({"stop": "a"})).ok();
 }
 
-/// C13
 #[test]
 fn tenants_share_cached_prefixes_only_within_a_group() {
     let mut server = with_tenants();

@@ -20,7 +20,6 @@ fn text_and_ids_one_or_many_give_the_same_choices() {
     assert_eq!(server.complete(json!({"max_tokens": null, "ignore_eos": true})).usage()[2], 16);
 }
 
-/// C15
 #[test]
 fn copies_of_a_prompt_are_alike_only_with_a_seed() {
     let server = Server::of(&Model::random());
@@ -30,7 +29,6 @@ fn copies_of_a_prompt_are_alike_only_with_a_seed() {
     }
 }
 
-/// A12
 #[test]
 fn echo_scores_every_prompt_token_even_when_it_is_cached() {
     let (server, prompt) =
@@ -51,7 +49,6 @@ fn echo_scores_every_prompt_token_even_when_it_is_cached() {
     assert_eq!(column("text_offset")[17..22], [16, 17, 17, 18, 19]);
 }
 
-/// C19
 #[test]
 fn sentencepiece_tokens_keep_their_spaces() {
     let server = Server::of(&Model {
@@ -68,7 +65,6 @@ fn sentencepiece_tokens_keep_their_spaces() {
     assert_eq!(reply.pieces(0)[0]["logprobs"]["text_offset"], json!([0, 1, 6, 12, 18]));
 }
 
-/// C05, C21
 #[test]
 fn a_raw_prompt_gets_a_bos_and_may_hold_control_tokens() {
     let fake = Fake::agreeable();
@@ -76,7 +72,6 @@ fn a_raw_prompt_gets_a_bos_and_may_hold_control_tokens() {
     assert_eq!(spelled(&fake.last_job()["prompt"]), "{bos}a{start}b");
 }
 
-/// C10
 #[test]
 fn a_prompt_beyond_a_small_pool_is_refused_and_the_next_is_served() {
     let server = Server::native(&Model::random(), "", "kv_cache_tokens = 512");
@@ -91,7 +86,6 @@ fn more_choices_than_the_engine_could_ever_hold_are_not_worth_a_retry() {
     server.complete(json!({"n": 3})).ok();
 }
 
-/// C22
 #[test]
 fn a_failed_sequence_is_an_error_and_the_server_goes_on() {
     let mut model = Model::saying(&[65, WORDS[0], 7]);

@@ -12,7 +12,7 @@ pub fn read_until(reader: &mut BufReader<TcpStream>, text: &str) {
     assert!(reader.lines().any(|line| line.unwrap().contains(text)), "the connection closed before `{text}`");
 }
 
-/// B03. The window is so long that no request here could end by itself.
+/// The window is so long that no request here could end by itself.
 #[test]
 fn a_client_that_hangs_up_frees_the_engine_wherever_its_request_is() {
     let mut model = Model::random();
@@ -52,7 +52,6 @@ fn a_client_that_hangs_up_frees_the_engine_wherever_its_request_is() {
     assert_eq!(server.metric("requests_total", "cancelled"), 4.0);
 }
 
-/// B03
 #[test]
 fn a_client_that_hangs_up_closes_the_remote_engines_connection() {
     for (pieces, stream) in [(vec![], true), (vec![token("a", 1, 1)], true), (vec![token("a", 1, 1)], false)]
@@ -66,7 +65,6 @@ fn a_client_that_hangs_up_closes_the_remote_engines_connection() {
     }
 }
 
-/// B10
 #[test]
 fn a_client_that_stops_reading_is_cut_off_and_is_no_fault_of_the_engine() {
     let fake = Fake::llama_server(Script::Endless("x".repeat(1000)));

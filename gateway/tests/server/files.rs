@@ -31,7 +31,6 @@ fn scores(server: &Server, model: &str) -> Vec<f64> {
     logprobs.as_array().unwrap().iter().filter_map(Value::as_f64).collect()
 }
 
-/// C04
 #[test]
 fn one_gguf_file_is_enough_to_chat_and_any_of_its_end_tokens_ends_a_reply() {
     for (end, given) in ENDS.into_iter().zip(["m.gguf", "m.GGUF", "m-00002-of-00002.gguf", "m"]) {
@@ -45,7 +44,6 @@ fn one_gguf_file_is_enough_to_chat_and_any_of_its_end_tokens_ends_a_reply() {
     }
 }
 
-/// C05
 #[test]
 fn a_gguf_file_serves_as_the_tokenizer_of_another_engine() {
     let fake = Fake::agreeable();
@@ -82,7 +80,6 @@ fn the_flags_for_rounding_act() {
     assert!(cache.1 > 1.5 * plain.1, "{cache:?} {plain:?}");
 }
 
-/// C12
 #[test]
 fn adapters_are_chosen_by_the_models_name_and_share_no_cache() {
     let config = "[backends.local]\ndriver = 'native'\nmodel = 'm'\nadapters = { one = 'every_matrix', two = 'patterned/' }\n\
@@ -127,7 +124,6 @@ fn an_adapter_that_cannot_be_served_is_named_at_the_start_and_by_check() {
     );
 }
 
-/// C05
 #[test]
 fn a_gguf_conversation_has_one_bos_if_the_file_wants_it_and_no_control_token_from_a_user() {
     let fake = Fake::agreeable();

@@ -10,7 +10,6 @@ fn event(json: Value) -> Vec<u8> {
     format!("data: {json}\r\n\r\n").into()
 }
 
-/// A10, B07
 #[test]
 fn every_sampling_value_is_sent_and_only_listed_fields_are_forwarded() {
     let fake = Fake::agreeable();
@@ -28,7 +27,6 @@ fn every_sampling_value_is_sent_and_only_listed_fields_are_forwarded() {
     expected.as_object().unwrap().iter().for_each(|(name, value)| assert_eq!(&job[name], value, "{name}"));
 }
 
-/// A12, B07
 #[test]
 fn what_the_engine_cannot_do_is_refused() {
     let server = Server::over(&Fake::agreeable(), "", "");
@@ -42,7 +40,6 @@ fn what_the_engine_cannot_do_is_refused() {
     server.complete(json!({"echo": true, "max_tokens": 0})).assert_says("A", "length");
 }
 
-/// A02, A03
 #[test]
 fn a_character_split_across_reads_and_missing_its_ids_arrives_whole_and_is_counted() {
     let progress = event(json!({"prompt_progress": {"cache": 5}, "tokens": [0], "tokens_predicted": 0}));
@@ -61,7 +58,6 @@ fn a_character_split_across_reads_and_missing_its_ids_arrives_whole_and_is_count
     assert_eq!((reply.usage(), &reply.pieces(0)[0]["delta"]["role"]), ([22, 5, 5], &json!("assistant")));
 }
 
-/// B06
 #[test]
 fn a_stream_that_breaks_off_is_an_error_and_is_not_restarted() {
     let five = || Vec::from_iter((1..=5).map(|total| token("a", 97, total)));

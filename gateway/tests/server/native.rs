@@ -12,7 +12,6 @@ fn object(properties: Value) -> Value {
     json!({"type": "object", "properties": properties, "required": names, "additionalProperties": false})
 }
 
-/// A13
 #[test]
 fn a_random_model_keeps_to_each_kind_of_grammar() {
     let server = Server::native(&Model::random(), "", "speculate = 4");
@@ -47,7 +46,6 @@ fn a_random_model_keeps_to_each_kind_of_grammar() {
     server.chat(json!({"guided_choice": [""]})).assert_says("", "stop");
 }
 
-/// A13
 #[test]
 fn a_schema_that_cannot_be_enforced_is_refused_by_its_parameter() {
     let server = Server::of(&Model::random());
@@ -64,7 +62,6 @@ fn a_schema_that_cannot_be_enforced_is_refused_by_its_parameter() {
     );
 }
 
-/// A11
 #[test]
 fn logprobs_under_a_grammar_of_one_token_are_the_models_own() {
     let server = Server::of(&Model::random());
@@ -78,7 +75,6 @@ fn logprobs_under_a_grammar_of_one_token_are_the_models_own() {
     assert!(all.len() == 6 && all.iter().all(|entry| entry["logprob"].as_f64().unwrap() < 0.0), "{bound}");
 }
 
-/// C18
 #[test]
 fn a_model_that_wants_only_whitespace_still_closes_its_object() {
     let server = Server::of(&Model::random());
@@ -89,7 +85,6 @@ fn a_model_that_wants_only_whitespace_still_closes_its_object() {
     }
 }
 
-/// C17
 #[test]
 fn deep_unions_compile_or_are_refused_while_another_stream_runs() {
     let server = Server::of(&Model::random());

@@ -73,7 +73,6 @@ fn each_reason_not_to_start_is_one_clear_message() {
     any_port("tiny", "`mamba`");
 }
 
-/// C13
 #[test]
 fn check_warns_where_tenants_would_share_an_engines_cache() {
     let (folder, fake) = (folder_with_model(), Fake::agreeable());

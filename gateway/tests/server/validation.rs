@@ -5,7 +5,6 @@ fn cases(table: Value) -> impl Iterator<Item = (Value, String, String)> {
     serde_json::from_value::<Vec<_>>(table).unwrap().into_iter()
 }
 
-/// Includes C20.
 #[test]
 fn a_bad_field_is_named_with_its_allowed_values_before_any_engine_sees_it() {
     let fake = Fake::agreeable();
@@ -72,7 +71,6 @@ fn a_bad_field_is_named_with_its_allowed_values_before_any_engine_sees_it() {
     assert_eq!(fake.jobs().len(), 0);
 }
 
-/// C20
 #[test]
 fn a_prompt_of_no_tokens_is_refused() {
     let folder = tempfile::tempdir().unwrap();
@@ -96,7 +94,6 @@ fn nulls_and_fields_that_change_nothing_are_accepted() {
     server.request("POST", "/v1/completions/", &[], saved_on_windows).ok();
 }
 
-/// E01
 #[test]
 fn unknown_fields_are_ignored_and_named() {
     let server = Server::over(&Fake::agreeable(), "", "");
@@ -150,7 +147,6 @@ fn mutated_requests_get_an_answer_or_a_clear_refusal() {
     assert!(served > 30);
 }
 
-/// B16
 #[test]
 fn a_large_body_is_taken_up_to_the_limit() {
     let padded = |megabytes: usize| json!({"metadata": {"padding": "x".repeat(megabytes << 20)}});

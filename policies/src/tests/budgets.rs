@@ -25,7 +25,6 @@ impl Replica {
     }
 }
 
-/// B01
 async fn random_crowds_never_overspend_and_leave_nothing_held(stores: Stores) {
     let (replica, mut limit) = (&Replica::new(&stores, daily(0)).await, 0);
     for seed in 0..12 {
@@ -118,7 +117,6 @@ async fn a_day_and_a_month_are_each_renewed(stores: Stores) {
     }
 }
 
-/// B12
 async fn a_budget_from_a_reload_counts_what_was_spent_before_it(stores: Stores) {
     let replica = Replica::new(&stores, Tenant::default()).await;
     replica.ask(request(400, 400)).await.unwrap();

@@ -3,7 +3,6 @@ use crate::ledger::MAX_WAITING;
 
 on_every_store!(each_request_has_one_record_however_it_ends);
 
-/// B04
 async fn each_request_has_one_record_however_it_ends(stores: Stores) {
     let replica = Replica::new(&stores, Tenant::default()).await;
     let named = |id: &str| Request { id: id.into(), stop: vec![id.into()], ..request(10, 100) };

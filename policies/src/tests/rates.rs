@@ -21,7 +21,6 @@ async fn replica(stores: &Stores, rates: Rates) -> Replica {
     Replica::new(stores, Tenant { rates, ..Tenant::default() }).await
 }
 
-/// B05
 async fn a_seat_is_held_exactly_as_long_as_its_request_however_that_ends(stores: Stores) {
     let (replica, mut rng, mut open) =
         (replica(&stores, limited(0, 0, 3)).await, fastrand::Rng::with_seed(1), Vec::new());

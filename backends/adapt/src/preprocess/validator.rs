@@ -187,7 +187,6 @@ mod tests {
         );
     }
 
-    /// C17
     #[test]
     fn a_grammar_that_is_wrong_or_without_bounds_is_refused() {
         let twice = |level: usize| json!({"$ref": format!("#/$defs/{}", level + 1)});

@@ -123,7 +123,6 @@ fn dictated_text_is_split_as_the_tokenizer_splits_it() {
     assert_eq!([first("true or not"), first("true or #1")], [[116], [258]]);
 }
 
-/// C18
 #[test]
 fn a_model_that_wants_only_digits_still_ends_its_value() {
     let bench = Bench::new();
@@ -154,7 +153,6 @@ fn a_model_that_wants_only_digits_still_ends_its_value() {
     }
 }
 
-/// C18
 #[test]
 fn a_value_nests_32_deep_and_deeper_only_where_its_schema_needs_it() {
     let bench = Bench::new();
@@ -176,7 +174,6 @@ fn a_value_nests_32_deep_and_deeper_only_where_its_schema_needs_it() {
     assert!(bench.takes(&Grammar::Regex(r"\[*".into()), &"[".repeat(40)));
 }
 
-/// A13, C17
 #[test]
 fn what_cannot_be_enforced_is_refused_with_its_cause() {
     let many = |count: usize, schema: Value| {
@@ -244,7 +241,6 @@ fn the_cache_is_bounded_and_keeps_apart_salts_and_orders_of_properties() {
     assert_eq!(bench.cached(), CACHE_BYTES / LEAST_BYTES);
 }
 
-/// C17
 #[test]
 fn slow_compilations_hold_up_neither_the_runtime_nor_a_grammar_that_is_cached() {
     let bench = Arc::new(Bench::new());

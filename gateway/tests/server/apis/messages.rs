@@ -9,7 +9,6 @@ fn body(fields: Value) -> Value {
     merged(json!({"model": "m", "messages": says("Hi"), "max_tokens": 500, "tools": [tool]}), fields)
 }
 
-/// A15
 #[test]
 fn each_block_has_its_own_start_deltas_and_stop() {
     let call = json!({"index": 0, "id": "call_abcdef", "function": {"name": "signal", "arguments": "{\"track\": 4}"}});
@@ -35,7 +34,6 @@ fn each_block_has_its_own_start_deltas_and_stop() {
     );
 }
 
-/// E04, E06
 #[test]
 fn an_agents_next_turn_continues_the_same_prompt_and_its_hints_are_named() {
     let model = Scripted::new(&[TURN, "ok"]);
@@ -71,7 +69,6 @@ fn an_agents_next_turn_continues_the_same_prompt_and_its_hints_are_named() {
     );
 }
 
-/// E03
 #[test]
 fn endings_and_errors_have_anthropics_words() {
     let model = Scripted::with(&["go west now"], TEMPLATE, "max_total_tokens = 99");

@@ -4,7 +4,6 @@ use serde_json::json;
 
 use super::*;
 
-/// A19
 #[test]
 fn a_chat_streams_lines_unless_told_not_to_and_a_call_comes_whole() {
     let model = Scripted::new(&[TURN]);

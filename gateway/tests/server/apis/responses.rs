@@ -9,7 +9,6 @@ pub fn respond(server: &Server, fields: Value) -> Reply {
     server.post("/v1/responses", merged(json!({"model": "m", "input": "Hi", "tools": [tool]}), fields))
 }
 
-/// A16
 #[test]
 fn a_stream_over_a_chat_only_engine_has_the_whole_sequence_of_events() {
     let call = json!({"index": 0, "id": "call_abcdef", "function": {"name": "signal", "arguments": "{}"}});
@@ -62,7 +61,6 @@ fn a_response_sent_back_with_a_result_continues_the_same_prompt() {
     );
 }
 
-/// E04
 #[test]
 fn namespaces_and_custom_tools_are_functions_and_hosted_tools_are_named() {
     let patch = "<tool_call>\n{\"name\": \"patch\", \"arguments\": {\"input\": \"a\\nb\"}}\n</tool_call>";
@@ -84,9 +82,8 @@ fn namespaces_and_custom_tools_are_functions_and_hosted_tools_are_named() {
     );
 }
 
-/// E03
 #[test]
-fn each_way_to_end_badly_is_told() {
+fn a_response_that_fails_or_is_cut_short_says_why() {
     let model = Scripted::with(&["{\"track\": 6}"], TEMPLATE, "max_total_tokens = 99");
     let respond = |fields| {
         respond(&model.server, merged(json!({"tools": [], "reasoning": {"effort": "none"}}), fields))

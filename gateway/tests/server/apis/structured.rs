@@ -8,9 +8,8 @@ fn of_schema(schema: Value) -> Value {
     json!({"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}})
 }
 
-/// A13, D05
 #[test]
-fn every_spelling_is_enforced() {
+fn structured_output_is_enforced_under_every_field_name() {
     let server = Server::of(&Model::random());
     let said = |fields| {
         let reply = server.chat(merged(json!({"temperature": 1, "seed": 1, "max_tokens": 200}), fields));

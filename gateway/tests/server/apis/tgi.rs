@@ -9,7 +9,6 @@ fn generate(server: &Server, path: &str, parameters: Value) -> Reply {
     server.post(path, json!({"inputs": "A\n", "parameters": parameters}))
 }
 
-/// D01, D07
 #[test]
 fn each_route_has_its_own_wrapping_and_the_headers_count_exactly() {
     let server = Server::of(&Fleet::new().model);
@@ -57,9 +56,8 @@ fn each_route_has_its_own_wrapping_and_the_headers_count_exactly() {
     }
 }
 
-/// D02
 #[test]
-fn it_is_greedy_unless_a_parameter_asks_for_sampling() {
+fn a_tgi_request_is_greedy_unless_a_parameter_asks_for_sampling() {
     let fake = Fake::agreeable();
     let server = Server::over(&fake, "", "defaults = { temperature = 0.7, top_k = 5 }");
     for (parameters, temperature) in [
@@ -76,9 +74,8 @@ fn it_is_greedy_unless_a_parameter_asks_for_sampling() {
     }
 }
 
-/// D03, D08
 #[test]
-fn endings_have_each_apis_words_on_every_engine() {
+fn finish_reasons_have_each_apis_words_on_every_engine() {
     let (server, _engines) = Fleet::new().of_every_kind("", "");
     for model in Kind::ALL.map(Kind::driver).into_iter().chain(["m"]) {
         for (stop, most, own, openai) in [
@@ -101,7 +98,6 @@ fn endings_have_each_apis_words_on_every_engine() {
     }
 }
 
-/// D04
 #[test]
 fn details_list_the_prompt_alternatives_and_other_sequences_or_the_request_is_refused() {
     let server = Server::of(&Model::random());
@@ -178,7 +174,6 @@ fn only_the_text_generation_package_gets_no_done() {
     }
 }
 
-/// D06
 #[test]
 fn the_default_model_answers_to_tgi_and_to_no_name_within_the_keys_access() {
     let fleet = Fleet::new();

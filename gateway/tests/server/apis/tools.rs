@@ -9,7 +9,6 @@ fn asking(fields: Value) -> Value {
     merged(json!({"tools": tools(), "max_tokens": 500}), fields)
 }
 
-/// A05, A06, A14
 #[test]
 fn a_turn_of_reasoning_text_and_two_calls_is_the_same_whole_and_streamed() {
     let said = [TURN, "\n", &CALL.replace("signal", "lamp")].concat();
@@ -33,7 +32,6 @@ fn a_turn_of_reasoning_text_and_two_calls_is_the_same_whole_and_streamed() {
     assert_eq!(server.chat(asking(json!({"max_tokens": 60}))).choice(0).1, "length");
 }
 
-/// A03, A05, A06
 #[test]
 fn calls_that_an_engine_numbers_and_names_badly_are_put_right() {
     let piece = |call| json!({"tool_calls": [merged(json!({"index": 0}), call)]});
@@ -79,7 +77,6 @@ fn a_call_that_a_stop_string_cuts_short_is_not_given_as_finished() {
     assert_eq!(Scripted::new(&[CALL]).server.chat(asking(json!({"stop": "ack"}))).choice(0).1, "length");
 }
 
-/// A13
 #[test]
 fn a_schema_that_cannot_be_enforced_is_refused_whichever_tool_has_it() {
     let mut tools = tools();
@@ -114,7 +111,6 @@ fn a_wish_to_think_is_only_named_where_the_engine_has_no_field_for_it() {
     assert_eq!(reply.ok().header("x-roundhouse-ignored"), Some("reasoning.effort"));
 }
 
-/// A07, A14, C07
 #[test]
 fn earlier_calls_and_reasoning_reach_the_template_however_they_are_sent_back() {
     let model = Scripted::new(&["ok"]);

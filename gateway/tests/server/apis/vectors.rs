@@ -28,7 +28,6 @@ fn serving(entry: &str) -> Server {
     Server::with_config(&Model::random(), &config)
 }
 
-/// A17
 #[test]
 fn vectors_come_in_order_as_numbers_or_base64_and_can_be_shortened() {
     let server = serving("");
@@ -51,7 +50,6 @@ fn vectors_come_in_order_as_numbers_or_base64_and_can_be_shortened() {
     assert!((unit["embeddings"][0][2].as_f64().unwrap() - 12.0 / 13.0).abs() < 1e-6, "{unit}");
 }
 
-/// E07
 #[test]
 fn token_ids_are_refused_unless_the_model_takes_them() {
     let embed = |server: Server| server.post("/v1/embeddings", json!({"model": "m", "input": [[72, 105]]}));

@@ -25,7 +25,6 @@ fn seen(reply: &Reply) -> Value {
     json!([choices, reply.usage()[0], reply.usage()[2], Value::from_iter(logprobs)])
 }
 
-/// A02, A10, B07
 #[test]
 fn each_engine_gives_the_native_engines_reply_or_a_refusal_by_name() {
     let (server, engines) = Fleet::new().of_every_kind("", "");
@@ -175,7 +174,6 @@ fn ollama_keeps_one_context_and_goes_on_where_it_gives_up_on_a_repeated_token() 
     }
 }
 
-/// C13
 #[test]
 fn tenants_cached_prefixes_are_kept_apart_on_engines_that_take_a_salt() {
     let fleet = Fleet::new();

@@ -22,7 +22,6 @@ fn models(kind: Kind) -> Vec<String> {
     [kind.driver().to_owned()].into_iter().chain(bare).collect()
 }
 
-/// B03
 #[test]
 fn a_client_that_hangs_up_cancels_its_request_wherever_it_is() {
     let (server, engines) = Fleet::new().of_every_kind("max_concurrent = 1", "");
@@ -51,7 +50,6 @@ fn a_client_that_hangs_up_cancels_its_request_wherever_it_is() {
     assert_eq!(server.metric("backend_in_flight", ""), 0.0);
 }
 
-/// B06
 #[test]
 fn a_stream_that_breaks_off_with_nowhere_to_go_on_ends_in_an_error() {
     let (server, engines) = Fleet::new().of_every_kind("next_token_timeout_seconds = 2", "");
@@ -94,7 +92,6 @@ fn an_engine_that_talks_nonsense_or_not_at_all_gives_a_502_or_a_504() {
     });
 }
 
-/// B08, B11
 #[test]
 fn two_retries_are_three_attempts_and_neither_an_overload_nor_a_400_is_held_against_an_engine() {
     let (server, engines) = Fleet::new().of_every_kind("", "retries = 2");
@@ -119,7 +116,6 @@ fn two_retries_are_three_attempts_and_neither_an_overload_nor_a_400_is_held_agai
     });
 }
 
-/// B11
 #[test]
 fn an_engine_leaves_after_several_failed_probes_is_still_tried_if_alone_and_returns() {
     let (server, engines) = Fleet::new().of_every_kind("probe_seconds = 1", "");
@@ -133,7 +129,6 @@ fn an_engine_leaves_after_several_failed_probes_is_still_tried_if_alone_and_retu
     eventually("all are back", || count("backend_engines") == engines.len() as f64);
 }
 
-/// B07
 #[test]
 fn a_listed_field_is_forwarded_and_cannot_replace_ours() {
     let (server, engines) = Fleet::new()
@@ -150,7 +145,6 @@ fn a_listed_field_is_forwarded_and_cannot_replace_ours() {
     }
 }
 
-/// B09
 #[test]
 fn no_secret_reaches_a_reply_the_metrics_or_the_log() {
     let fleet = Fleet::new();

@@ -10,7 +10,6 @@ use serde_json::json;
 use crate::engines::{Fault, Kind};
 use crate::fleet::*;
 
-/// A03, A14
 #[test]
 fn reasoning_by_either_name_and_a_content_filter_come_through() {
     let fleet = Fleet::new();
@@ -38,7 +37,6 @@ fn reasoning_by_either_name_and_a_content_filter_come_through() {
     assert_eq!((&streamed.pieces(0)[0]["delta"]["role"], streamed.usage()), (&json!("assistant"), [5, 4, 2]));
 }
 
-/// B11
 #[test]
 fn a_server_that_neither_streams_nor_gives_logprobs_is_served_and_stays_in_rotation() {
     let fleet = Fleet::new();
@@ -53,7 +51,6 @@ fn a_server_that_neither_streams_nor_gives_logprobs_is_served_and_stays_in_rotat
     assert_eq!(server.metric("attempts_total", "failed"), 0.0);
 }
 
-/// A10, B07
 #[test]
 fn the_operator_says_which_fields_a_server_has_and_what_it_calls_them() {
     let fleet = Fleet::new();

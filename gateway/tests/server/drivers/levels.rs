@@ -7,7 +7,6 @@ use crate::engines::Engine;
 use crate::engines::Kind::*;
 use crate::fleet::*;
 
-/// A02, A10, E02
 #[test]
 fn without_a_tokenizer_the_engine_counts_and_the_rest_is_still_supplied() {
     let (server, engines) = Fleet::new().of_every_kind("", "");
@@ -105,7 +104,6 @@ fn each_engine_is_told_of_an_adapter_in_its_own_way() {
     }
 }
 
-/// C05, C21
 #[test]
 fn a_model_can_choose_its_level_and_let_messages_spell_control_tokens() {
     let fleet = Fleet::new();

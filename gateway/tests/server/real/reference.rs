@@ -66,7 +66,6 @@ fn greedy_tokens_and_logprobs_match_transformers_on_every_vector_instruction_set
     }
 }
 
-/// C08, C09
 #[test]
 #[ignore = "needs ../shared, SmolLM2 and SMOL_GGUF"]
 fn a_gguf_file_alone_answers_to_the_bit_as_its_folder_does() {

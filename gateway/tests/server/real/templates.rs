@@ -30,7 +30,6 @@ const FAMILIES: [(&str, &str, &str); 12] = [
     ("openai-gpt-oss-120b", "", HARMONY),
 ];
 
-/// C07, E05
 #[test]
 #[ignore = "needs ../shared"]
 fn each_familys_calls_are_read_and_nothing_that_an_agent_sends_is_lost() {

@@ -69,7 +69,6 @@ fn an_engines_other_clients_count_as_its_load() {
     assert_eq!([(); 3].map(|()| server.chat(json!({})).backend()), ["idle"; 3]);
 }
 
-/// B08
 #[test]
 fn one_budget_covers_backends_and_fallbacks_and_an_engine_that_is_not_there_costs_none_of_it() {
     let (server, engines) =
@@ -88,7 +87,6 @@ fn one_budget_covers_backends_and_fallbacks_and_an_engine_that_is_not_there_cost
     assert_eq!(server.chat(json!({})).ok().backend(), "d");
 }
 
-/// B11
 #[test]
 fn an_engine_that_answers_probes_and_fails_requests_is_ejected() {
     let (server, [a, ..]) = &four("probe_seconds = 600", "backends = ['a', 'b'], balance = 'round-robin'");

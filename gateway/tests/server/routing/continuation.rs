@@ -84,9 +84,8 @@ fn an_engine_that_stalls_is_left_and_its_job_cancelled() {
     eventually("the stalled job is cancelled", || engine.open() == 0);
 }
 
-/// B06
 #[test]
-fn where_going_on_cannot_be_right_the_client_gets_an_error() {
+fn a_reply_that_cannot_be_continued_correctly_ends_in_an_error() {
     let fleet = Fleet::new();
     let engines = [Kind::Vllm, Kind::Vllm, Kind::Vllm, Kind::Ollama].map(|kind| (kind, fleet.engine(kind)));
     let lines = ["a", "b", "c", "other"]

@@ -1,6 +1,5 @@
 use super::*;
 
-/// B01
 #[test]
 fn twenty_requests_at_once_by_both_apis_share_the_last_thousand_tokens() {
     let site = Site::new("tenants.a = { keys = ['key-a'], tokens_per_day = 1000 }");
@@ -60,7 +59,6 @@ fn the_end_of_a_budget_stops_the_engine() {
     eventually("the engine has stopped", || fake.open_jobs() == 0);
 }
 
-/// B12
 #[test]
 fn spending_survives_a_reload_and_a_restart() {
     for (budget, stop) in [("tokens_per_day = 1000", "-TERM"), ("tokens_per_month = 1000", "-INT")] {

@@ -33,7 +33,6 @@ fn a_key_from_the_command_line_works_at_once_and_is_stored_only_as_a_digest() {
     assert_fails(&mut site.command("keys list --config none.toml"), "cannot read none.toml");
 }
 
-/// B13
 #[test]
 fn a_key_in_constant_use_on_one_replica_is_revoked_on_another() {
     revocation_reaches_every_replica(&Site::new(TENANTS));
@@ -60,7 +59,6 @@ pub(super) fn revocation_reaches_every_replica(site: &Site) {
     }
 }
 
-/// B15
 #[test]
 fn the_admin_api_takes_only_the_admin_key_and_no_foreign_origin() {
     let site = Site::new(&format!("cors_origins = ['*']\nanonymous_tenant = 'b'\n{TENANTS}"));
@@ -130,7 +128,6 @@ fn a_request_that_names_no_model_gets_its_tenants_default() {
     assert_eq!(server.ask("", 1, json!({"model": null})).error(400, "is required")["param"], "model");
 }
 
-/// B14
 #[test]
 fn a_fallback_is_no_way_to_a_model_that_the_tenant_may_not_use() {
     let (small, large) = (Fake::llama_server(Script::Status(503, "{}".into())), Fake::agreeable());
@@ -144,7 +141,6 @@ fn a_fallback_is_no_way_to_a_model_that_the_tenant_may_not_use() {
     assert_eq!(server.ask("key-b", 1, json!({})).ok().header("x-roundhouse-backend"), Some("large"));
 }
 
-/// B09
 #[test]
 fn no_secret_reaches_a_reply_a_metric_a_log_or_the_ledger() {
     let fake = Fake::llama_server(Script::Status(
@@ -186,7 +182,6 @@ fn no_secret_reaches_a_reply_a_metric_a_log_or_the_ledger() {
     assert!(!seen.contains("canary"), "{seen}");
 }
 
-/// C13
 #[test]
 fn a_stored_key_shares_cached_prefixes_with_its_own_tenant_alone() {
     let server = Server::native(

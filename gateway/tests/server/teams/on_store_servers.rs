@@ -41,7 +41,6 @@ fn three_replicas_and_two_hundred_callers_spend_one_budget_and_no_more() {
     }
 }
 
-/// B02
 #[test]
 #[ignore = "needs PostgreSQL and Redis"]
 fn three_replicas_share_each_rate() {
@@ -66,7 +65,6 @@ fn three_replicas_share_each_rate() {
     replicas[1].ask("key-c", 1, json!({})).error(429, "max_concurrent");
 }
 
-/// B13
 #[test]
 #[ignore = "needs PostgreSQL and Redis"]
 fn a_revocation_reaches_every_replica() {

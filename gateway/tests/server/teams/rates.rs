@@ -29,7 +29,6 @@ fn replies_say_how_much_of_the_tightest_rates_is_left() {
     assert_eq!(server.ask("key-b", 1, json!({})).header("x-ratelimit-limit-requests"), None);
 }
 
-/// B05
 #[test]
 fn a_key_that_aborts_fifty_streams_has_its_two_seats_again() {
     let site = Site::new(
@@ -46,7 +45,6 @@ fn a_key_that_aborts_fifty_streams_has_its_two_seats_again() {
     assert_eq!(server.rest("key-a"), 5000 - 75 * 11);
 }
 
-/// B02
 #[test]
 fn without_a_shared_store_each_replica_has_the_whole_rate() {
     let site = Site::new("tenants.a = { keys = ['key-a'], requests_per_minute = 1 }");

@@ -2,7 +2,6 @@ use super::*;
 
 const BEFORE: &str = "tenants.a = { keys = ['key-a'], max_concurrent = 1 }\ntenants.b.keys = ['key-b']";
 
-/// B12
 #[test]
 fn a_reload_changes_keys_limits_and_prices_and_leaves_open_streams_running() {
     let site = Site::new(BEFORE);

@@ -5,7 +5,6 @@ use crate::startup::assert_fails;
 
 const TENANTS: &str = "tenants.a.keys = [{ key = 'key-a', name = 'web' }]\ntenants.b.keys = ['key-b']";
 
-/// B04
 #[test]
 fn a_client_that_leaves_after_forty_tokens_has_one_cancelled_record() {
     let site = Site::new(TENANTS);

@@ -19,7 +19,7 @@ fn saying(role: Role, content: &str) -> Conversation {
     }
 }
 
-/// C06. The expected texts are what Python's Jinja and `json.dumps` give.
+/// The expected texts are what Python's Jinja and `json.dumps` give.
 #[test]
 fn python_idioms_render_as_in_python() {
     let mut conversation = saying(Role::User, " a <b> é ");
@@ -56,7 +56,6 @@ fn python_idioms_render_as_in_python() {
     }
 }
 
-/// C06
 #[test]
 fn a_template_that_fails_is_an_error() {
     assert!(Template::compile("{% if %}", Map::new()).is_err());
@@ -70,7 +69,6 @@ fn a_template_that_fails_is_an_error() {
     assert_eq!(render("{{ nothing.at.all }}", &hello).unwrap_err().param.unwrap(), "messages");
 }
 
-/// C21
 #[test]
 fn deleting_part_of_a_message_cannot_complete_a_control_token() {
     let template =
@@ -79,15 +77,13 @@ fn deleting_part_of_a_message_cannot_complete_a_control_token() {
     assert_eq!(template.render(&saying(Role::System, "<|e/thinknd|>"), &escaper).unwrap(), "<\u{fdd0}|end|>");
 }
 
-/// A09
 #[test]
-fn a_developer_is_the_system_unless_the_template_knows_both() {
+fn the_developer_role_becomes_system_unless_the_template_knows_both() {
     let developer = saying(Role::Developer, "Be brief.");
     assert_eq!(render("{{ messages[0].role }}", &developer).unwrap(), "system");
     assert_eq!(render("{{ messages[0].role == 'developer' }}", &developer).unwrap(), "True");
 }
 
-/// C07
 #[test]
 fn tool_arguments_are_encoded_once() {
     for (arguments, expected) in [(r#"{"track":4}"#, r#"{"track": 4}"#), ("", "{}"), ("{oops", r#""{oops""#)]
