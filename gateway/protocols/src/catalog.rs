@@ -2,9 +2,7 @@
 
 use std::sync::Arc;
 
-use roundhouse_api::{Error, Prompt, Request, Task};
-
-use crate::{ollama, tgi};
+use roundhouse_api::{Error, Prompt, Task};
 
 /// The gateway's models, as one caller sees them.
 pub trait Catalog {
@@ -56,21 +54,4 @@ pub struct ModelInfo {
     pub has_thinking_switch: bool,
     /// Whether its template takes a reasoning effort.
     pub has_reasoning_effort: bool,
-}
-
-/// Replaces a name that is no model's with the model that TGI's or Ollama's clients mean by it.
-///
-/// This holds on every route, since those clients also use OpenAI's.
-pub fn resolve_model_name(catalog: &dyn Catalog, request: &mut Request) -> Result<(), Error> {
-    if catalog.find(&request.model).is_some() {
-        return Ok(());
-    }
-    if let Some(name) = ollama::without_default_tag(&request.model)
-        && catalog.find(name).is_some()
-    {
-        request.model = name.to_owned();
-    } else if tgi::is_placeholder(&request.model) {
-        request.model = tgi::default_model(catalog, request.kind.task())?;
-    }
-    Ok(())
 }

@@ -10,6 +10,7 @@ mod errors;
 mod fields;
 mod grammar;
 mod image_host;
+mod model_name;
 mod ollama;
 mod openai;
 mod reply;
@@ -24,10 +25,11 @@ mod vectors;
 
 use roundhouse_api::{Error, Request};
 
-pub use self::catalog::{Catalog, ModelInfo, ServedModel, resolve_model_name};
+pub use self::catalog::{Catalog, ModelInfo, ServedModel};
 pub use self::decode_context::DecodeContext;
 pub use self::errors::{ApiFamily, error_code};
 pub use self::image_host::ImageHost;
+pub use self::model_name::resolve_model_name;
 pub use self::openai::get_model;
 pub use self::reply::{Encoder, ReplyMetadata};
 pub use self::response::{Body, Response, header_text};

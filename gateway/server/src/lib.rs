@@ -6,6 +6,7 @@ mod app;
 mod audit_log;
 mod browser;
 mod catalog;
+mod credentials;
 mod gateway;
 mod inflight;
 mod listeners;

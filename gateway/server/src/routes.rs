@@ -14,6 +14,7 @@ use serde_json::json;
 use crate::admin::{AdminRoute, Call};
 use crate::app::ConfigSnapshot;
 use crate::catalog::CallerCatalog;
+use crate::credentials::Credentials;
 use crate::stages::{self, Incoming};
 use crate::telemetry::metrics;
 use crate::{App, browser, ui};
@@ -41,31 +42,6 @@ pub(crate) enum HttpRoute {
 impl HttpRoute {
     pub(crate) fn has_body(&self) -> bool {
         matches!(self, Self::Post(..)) || matches!(self, Self::Admin(admin) if admin.has_body())
-    }
-}
-
-/// What a request's head shows of who sent it.
-pub(crate) struct Credentials<'a> {
-    pub(crate) key: Option<&'a str>,
-    head: &'a Parts,
-    /// It comes from a web page that `cors_origins` lists.
-    is_allowed_origin: bool,
-}
-
-impl Credentials<'_> {
-    /// Refuses what a caller without a key may not do in the name of the anonymous tenant.
-    pub(crate) fn check_anonymous_use(&self) -> Result<(), Error> {
-        // That tenant would otherwise be open to every site that a user visits.
-        if !self.is_allowed_origin {
-            browser::require_no_foreign_origin(&self.head.headers, "a request without a key")?;
-        }
-        if self.head.uri.path().trim_end_matches('/') == "/v1/usage" {
-            return Err(Error::new(
-                ErrorKind::Unauthorized,
-                "no key was sent, and usage is shown only for one",
-            ));
-        }
-        Ok(())
     }
 }
 

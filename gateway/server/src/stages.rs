@@ -25,9 +25,9 @@ use roundhouse_protocols::{
 use roundhouse_router::{Accepted, AttemptError, Dispatcher, Mirror, Route};
 
 use crate::catalog::{CallerCatalog, served_model};
+use crate::credentials::Credentials;
 use crate::gateway::Gateway;
 use crate::inflight::InflightRequest;
-use crate::routes::Credentials;
 use crate::telemetry::Telemetry;
 use crate::{App, PolicyState};
 

@@ -8,7 +8,6 @@ use std::sync::Arc;
 use roundhouse_api::{Caller, Error, ErrorKind};
 
 use self::oidc::Oidc;
-pub use self::oidc::OidcSettings;
 use self::stored::StoredKeys;
 use crate::digest::digest;
 use crate::store::StoredKey;

@@ -9,12 +9,10 @@ use jsonwebtoken::jwk::{AlgorithmParameters, Jwk, PublicKeyUse};
 use jsonwebtoken::{DecodingKey, Validation};
 use roundhouse_api::{Caller, Error, ErrorKind};
 use serde_json::Value;
-use url::Url;
 
 use super::refused;
-use crate::locked;
 use crate::rules::RulesSnapshot;
-use crate::store::is_loopback;
+use crate::{OidcSettings, locked};
 
 /// The keys are fetched again when they are this old, or when a token names another; but not more
 /// often than the gap. If that fails, they serve for the longest life.
@@ -25,23 +23,6 @@ const FETCH_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_DOCUMENT_BYTES: usize = 1 << 20;
 const MAX_TOKEN_BYTES: usize = 32 << 10;
 const MAX_SUBJECT_BYTES: usize = 255;
-
-#[derive(Clone, PartialEq)]
-pub struct OidcSettings {
-    pub issuer: String,
-    pub audience: String,
-    pub tenant_claim: String,
-    /// `None` asks the issuer.
-    pub jwks_url: Option<String>,
-}
-
-impl OidcSettings {
-    /// Whoever can change the keys on their way can make tokens.
-    pub fn is_safe_source(url: &str) -> bool {
-        Url::parse(url)
-            .is_ok_and(|url| url.scheme() == "https" || (url.scheme() == "http" && is_loopback(&url)))
-    }
-}
 
 #[derive(Default)]
 pub(super) struct Oidc {

@@ -10,7 +10,7 @@ use roundhouse_api::{
 use serde_json::json;
 
 use self::encode::Writer;
-pub(super) use self::models::{running, show, tags, version, without_default_tag};
+pub(super) use self::models::{running, show, tags, version};
 use super::decode_context::{DecodeContext, ReasoningHint};
 use super::fields::{Field, Fields};
 use super::reply::Encoder;

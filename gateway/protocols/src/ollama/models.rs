@@ -15,11 +15,6 @@ const VERSION: &str = "0.33.0";
 /// Clients look for the context under the architecture's name.
 const FAMILY: &str = "roundhouse";
 
-/// Ollama's clients add this tag to a name that has none.
-pub(crate) fn without_default_tag(name: &str) -> Option<&str> {
-    name.strip_suffix(":latest")
-}
-
 pub(crate) fn version(_: &dyn Catalog, _: &ProtocolSettings) -> Result<Response, Error> {
     Ok(Response::json(&json!({"version": VERSION})))
 }

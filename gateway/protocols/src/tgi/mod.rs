@@ -1,13 +1,11 @@
 //! Text Generation Inference's own routes.
 
 mod encode;
-mod model_name;
 
 use roundhouse_api::{Error, Prompt, Request, Sampling, SamplingOverrides};
 use serde_json::json;
 
 use self::encode::Writer;
-pub(crate) use self::model_name::{default_model, is_placeholder};
 use super::decode_context::DecodeContext;
 use super::fields::{Field, Fields};
 use super::{Decoded, ProtocolSettings, grammar, openai};
