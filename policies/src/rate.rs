@@ -70,6 +70,7 @@ impl Policy for RateLimiter {
             }))
         };
         // Replicas of different versions share these prefixes in the store.
+        // The name is part of the keys in Redis, on which replicas of different versions must agree.
         let concurrency = limits("seats", |rates| rates.max_concurrent);
         let requests = limits("requests", |rates| rates.requests_per_minute);
         let tokens = limits("tokens", |rates| rates.tokens_per_minute);

@@ -54,11 +54,11 @@ impl GgufTensor {
 /// The character that stands for each byte in a byte-level vocabulary.
 pub fn byte_tokens() -> Vec<String> {
     let mut stand_ins = '\u{100}'..;
-    let spell = |byte| match byte {
+    let decode = |byte| match byte {
         0x21..=0x7e | 0xa1..=0xac | 0xae.. => char::from(byte),
         _ => stand_ins.next().unwrap(),
     };
-    (0..=255u8).map(spell).map(String::from).collect()
+    (0..=255u8).map(decode).map(String::from).collect()
 }
 
 impl GgufFile {

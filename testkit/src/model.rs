@@ -121,11 +121,11 @@ impl Model {
 
 /// A prompt's ids as text, with each control token in braces.
 pub fn spelled(ids: &Value) -> String {
-    let spell = |id: &Value| match id.as_u64().unwrap() as u32 {
+    let decode = |id: &Value| match id.as_u64().unwrap() as u32 {
         byte @ ..256 => vec![byte as u8],
         BOS => b"{bos}".to_vec(),
         START => b"{start}".to_vec(),
         _ => b"{end}".to_vec(),
     };
-    String::from_utf8(ids.as_array().unwrap().iter().flat_map(spell).collect()).unwrap()
+    String::from_utf8(ids.as_array().unwrap().iter().flat_map(decode).collect()).unwrap()
 }

@@ -67,7 +67,7 @@ pub enum Event {
         choice: usize,
         text: String,
     },
-    /// For a request that asks to `token_events`: each token, even the end token and those of a stop string.
+    /// For a request that sets `token_events`: each token, even the end token and those of a stop string.
     /// `text` is the characters that it completes.
     Token {
         choice: usize,

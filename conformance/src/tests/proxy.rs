@@ -67,14 +67,14 @@ impl Proxy {
 }
 
 /// An open request, which notes how far it had come if it is dropped.
-struct Work {
+struct OpenRequest {
     proxy: Proxy,
     quirk: Option<Quirk>,
     length: Duration,
     if_dropped: Option<Mishap>,
 }
 
-impl Drop for Work {
+impl Drop for OpenRequest {
     fn drop(&mut self) {
         let mut history = self.proxy.history.lock().unwrap();
         history.open -= 1;
@@ -113,14 +113,14 @@ impl Transport for Proxy {
         };
         let length = self.first_token + self.next_token * answer.tokens.saturating_sub(1) as u32;
         let if_dropped = Some(if answer.is_events { Mishap::LeftEarly } else { Mishap::LeftUnstreamed });
-        let mut work = Work { proxy: self.clone(), quirk, length, if_dropped };
+        let mut open_request = OpenRequest { proxy: self.clone(), quirk, length, if_dropped };
         let headers = answer.headers.drain(..).fold(http::HeaderMap::new(), |mut headers, (name, value)| {
             headers.insert(name, value.parse().unwrap());
             headers
         });
         let (proxy, status) = (self.clone(), answer.status);
         let body = async_stream::stream! {
-            let (work, takes_time) = (&mut work, answer.tokens > 0);
+            let (open_request, takes_time) = (&mut open_request, answer.tokens > 0);
             let _slot = if takes_time { proxy.slots.acquire().await.ok() } else { None };
             let is_paced = takes_time && answer.is_events && quirk != Some(Quirk::Buffered);
             if quirk == Some(Quirk::Hangs) {
@@ -133,7 +133,7 @@ impl Transport for Proxy {
                 let choice = &object["choices"][0];
                 if is_paced && choice["finish_reason"].is_null() && choice.is_object() && choice["delta"]["role"].is_null() {
                     sleep(std::mem::replace(&mut wait, proxy.next_token)).await;
-                    work.if_dropped = Some(Mishap::LeftMidStream);
+                    open_request.if_dropped = Some(Mishap::LeftMidStream);
                 }
                 let upsets = |mishap: &Mishap| quirk == Some(Quirk::UpsetBy(*mishap));
                 if proxy.history.lock().unwrap().mishaps[earlier..].iter().any(upsets) {
@@ -147,7 +147,7 @@ impl Transport for Proxy {
                 yield Ok(bytes.into());
                 yield Ok(rest.into());
             }
-            work.if_dropped = None;
+            open_request.if_dropped = None;
         };
         Ok(Response { status, headers, body: body.boxed() })
     }

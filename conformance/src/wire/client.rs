@@ -121,7 +121,9 @@ impl Client {
 
     pub(crate) async fn send(&self, request: &Request) -> Result<Reply, String> {
         let mut open = self.open(request).await?;
-        while request.patience.is_none_or(|pieces| open.reply.pieces.len() < pieces) && open.read().await? {}
+        while request.hang_up_after.is_none_or(|pieces| open.reply.pieces.len() < pieces)
+            && open.read().await?
+        {}
         let mut reply = open.close();
         if !reply.is_ok() {
             reply.body = self.scrub(&reply.text()).into_bytes();

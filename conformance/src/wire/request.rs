@@ -30,7 +30,7 @@ pub(crate) struct Request {
     pub(crate) json: Value,
     pub(crate) key: Key,
     /// Hang up after this many pieces of output.
-    pub(super) patience: Option<usize>,
+    pub(super) hang_up_after: Option<usize>,
     /// Sent in place of `json`.
     raw: Option<String>,
     fill: Option<(&'static str, usize)>,
@@ -78,7 +78,7 @@ impl Request {
 
     /// Streamed, and dropped after `pieces` of output: for a reply that might run on and on.
     pub(crate) fn cut_after(&self, pieces: usize) -> Self {
-        Self { patience: Some(pieces), ..self.streamed() }
+        Self { hang_up_after: Some(pieces), ..self.streamed() }
     }
 
     pub(crate) fn keyed(&self, key: Key) -> Self {

@@ -138,7 +138,7 @@ async fn an_unread_job_pauses_and_gives_way_to_others() {
     };
     let (small, slow) = (with(options), job(1, 20, 200));
     let unread = small.submit(slow.clone()).unwrap();
-    // This needs the whole pool and the only seat.
+    // This needs the whole pool and the only slot.
     assert_eq!(run(&small, &job(2, 56, 200)).await.tokens.len(), 200);
     assert_eq!(small.current_load().unwrap().waiting, 1);
     assert_eq!(read(unread).await, run(&engine(), &slow).await);

@@ -69,7 +69,7 @@ pub struct FoldedReply {
 pub(crate) struct ChoiceOutput {
     pub(crate) blocks: Vec<Block>,
     pub(crate) logprobs: Vec<TokenLogprobs>,
-    /// If they were itemised, each with its text.
+    /// Each token with its text, if the request set `token_events`.
     pub(crate) tokens: Vec<(TokenLogprobs, String)>,
     pub(crate) reason: Option<FinishReason>,
 }

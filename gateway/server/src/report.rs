@@ -99,7 +99,7 @@ impl ReportFormat {
     }
 }
 
-fn spell(cell: &Cell, kind: ColumnType) -> Cow<'_, str> {
+fn cell_text(cell: &Cell, kind: ColumnType) -> Cow<'_, str> {
     match (cell, kind) {
         (Cell::Null, _) => "".into(),
         (Cell::Text(text), _) => text.into(),
@@ -122,8 +122,8 @@ pub fn object(table: &Table, row: &[Cell]) -> String {
     for (cell, (name, kind)) in row.iter().zip(&table.columns) {
         let value = match cell {
             Cell::Null => "null".into(),
-            Cell::Integer(_) if is_number(*kind) => spell(cell, *kind),
-            _ => serde_json::Value::from(spell(cell, *kind)).to_string().into(),
+            Cell::Integer(_) if is_number(*kind) => cell_text(cell, *kind),
+            _ => serde_json::Value::from(cell_text(cell, *kind)).to_string().into(),
         };
         object.extend([if object.is_empty() { "{\"" } else { ",\"" }, name, "\":", &value]);
     }
@@ -138,7 +138,7 @@ fn csv(table: &Table) -> String {
         let _ = writer.write_record(row.iter().zip(&table.columns).map(|(cell, (_, kind))| match cell {
             // A spreadsheet would run it as a formula.
             Cell::Text(text) if text.trim_start().starts_with(['=', '+', '-', '@']) => format!("'{text}"),
-            _ => spell(cell, *kind).into_owned(),
+            _ => cell_text(cell, *kind).into_owned(),
         }));
     }
     String::from_utf8_lossy(&writer.into_inner().unwrap_or_default()).into_owned()
@@ -147,7 +147,7 @@ fn csv(table: &Table) -> String {
 fn aligned(table: &Table) -> String {
     let mut lines = vec![Vec::from_iter(table.columns.iter().map(|(name, _)| Cow::from(*name)))];
     lines.extend(table.rows.iter().map(|row| {
-        Vec::from_iter(row.iter().zip(&table.columns).map(|(cell, (_, kind))| match spell(cell, *kind) {
+        Vec::from_iter(row.iter().zip(&table.columns).map(|(cell, (_, kind))| match cell_text(cell, *kind) {
             text if text.is_empty() => "-".into(),
             // A caller's text must not steer the terminal, or forge a line.
             text if text.contains(char::is_control) => text.escape_debug().to_string().into(),

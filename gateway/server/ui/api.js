@@ -1,7 +1,7 @@
 // Calls the admin API, with the key that this tab was given.
 
 const STORED = "roundhouse-admin-key";
-const PATIENCE_MS = 15_000;
+const TIMEOUT_MS = 15_000;
 
 let key = remembered((storage) => storage.getItem(STORED));
 let clockSkew = 0;
@@ -26,7 +26,7 @@ export function setKey(given) {
 export const now = () => new Date(Date.now() + clockSkew);
 
 /** Resolves to a successful response. An error has the gateway's message, and its `status` if it answered. */
-export async function call(method, path, body, signal = AbortSignal.timeout(PATIENCE_MS)) {
+export async function call(method, path, body, signal = AbortSignal.timeout(TIMEOUT_MS)) {
   const headers = {
     ...(key && { authorization: `Bearer ${key}` }),
     ...(body && { "content-type": "application/json" }),

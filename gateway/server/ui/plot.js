@@ -35,12 +35,12 @@ function draw({ points, tone }, top, isFilled) {
 }
 
 /** Each line has a `label`, a `tone` and `points`, oldest first, each with an `age` in seconds and a `value`. */
-export function plot(title, spell, lines) {
+export function plot(title, format, lines) {
   const most = Math.max(0, ...lines.flatMap(({ points }) => points.map(({ value }) => value || 0)));
   const top = ceiling(most || 1);
   const latest = ({ label, tone, points }) =>
-    html("div", {}, html("dt", { class: `key ${tone}` }, label), html("dd", {}, spell(points.at(-1)?.value)));
-  const summary = `${title} over the last two minutes, at most ${spell(most)}`;
+    html("div", {}, html("dt", { class: `key ${tone}` }, label), html("dd", {}, format(points.at(-1)?.value)));
+  const summary = `${title} over the last two minutes, at most ${format(most)}`;
   return html(
     "figure",
     { class: "card plot" },
@@ -49,7 +49,7 @@ export function plot(title, spell, lines) {
     html(
       "div",
       { class: "scale", "aria-hidden": true },
-      [top, top / 2, 0].map((it) => html("span", {}, it && spell(it))),
+      [top, top / 2, 0].map((it) => html("span", {}, it && format(it))),
     ),
     svg(
       "svg",

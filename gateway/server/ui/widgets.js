@@ -27,11 +27,11 @@ export function bar(...parts) {
 export const shareOf = (used, limit) => (limit === 0 ? 1 : used / limit);
 
 /** What is used of a limit, which may be `null`. */
-export function gauge(used, limit, spell) {
-  if (limit === null) return html("div", { class: "gauge" }, spell(used));
+export function gauge(used, limit, format) {
+  if (limit === null) return html("div", { class: "gauge" }, format(used));
   const share = shareOf(used, limit);
   const tone = share >= 1 ? "bad" : share >= 0.8 ? "warn" : "";
-  return html("div", { class: "gauge" }, spell(used), html("span", {}, ` of ${spell(limit)}`), bar([share, tone]));
+  return html("div", { class: "gauge" }, format(used), html("span", {}, ` of ${format(limit)}`), bar([share, tone]));
 }
 
 /** The rates of a tenant or a key. */

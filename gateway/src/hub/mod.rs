@@ -21,7 +21,7 @@ pub use self::gguf::name_of_file;
 use self::repository::Repository;
 
 /// How long a model that is in the cache waits to hear of a file that the cache knows nothing about.
-const PATIENCE_WHEN_CACHED: Duration = Duration::from_secs(2);
+const TIMEOUT_WHEN_CACHED: Duration = Duration::from_secs(2);
 const INDEX: &str = "model.safetensors.index.json";
 const WEIGHT_FILES: [&str; 2] = ["model.safetensors", INDEX];
 /// What sentence-transformers keeps beside a model.

@@ -7,9 +7,9 @@ use anyhow::{Context, Result, anyhow, ensure};
 use tokio::time::timeout;
 
 use super::snapshot::{Snapshot, explain};
-use super::{PATIENCE_WHEN_CACHED, gguf, is_offline, is_plain};
+use super::{TIMEOUT_WHEN_CACHED, gguf, is_offline, is_plain};
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Repository {
     id: String,
@@ -78,7 +78,7 @@ impl Repository {
         }
         // The cache may hold only a variant, such as `UD-Q4_K_M`, of a file that fits the tag better.
         let cached = gguf::choose(&here, tag).ok();
-        match self.list(if cached.is_some() { PATIENCE_WHEN_CACHED } else { PATIENCE }).await {
+        match self.list(if cached.is_some() { TIMEOUT_WHEN_CACHED } else { TIMEOUT }).await {
             Ok(all) if self.is_folder(&all, usual) || (tag.is_none() && !gguf::has_model(&all)) => Ok(None),
             Ok(all) => gguf::choose(&all, tag).map(Some),
             Err(error) if tag.is_some() && cached.is_none() => Err(error),

@@ -12,7 +12,7 @@ use roundhouse_adapt::TOKENIZER_FILES;
 use serde::Deserialize;
 use tokio::time::timeout;
 
-use super::{INDEX, PATIENCE_WHEN_CACHED, is_offline, is_plain};
+use super::{INDEX, TIMEOUT_WHEN_CACHED, is_offline, is_plain};
 
 pub(super) struct Snapshot {
     repository: HFRepository<RepoTypeModel>,
@@ -41,7 +41,7 @@ impl Snapshot {
     pub(super) async fn with_tokenizer(self, more: &[&str]) -> Result<Self> {
         self.required(TOKENIZER_FILES[0]).await?;
         for file in TOKENIZER_FILES[1..].iter().chain(more) {
-            let drain_timeout = if self.known { PATIENCE_WHEN_CACHED } else { Duration::MAX };
+            let drain_timeout = if self.known { TIMEOUT_WHEN_CACHED } else { Duration::MAX };
             match timeout(drain_timeout, self.optional(file))
                 .await
                 .unwrap_or_else(|_| Err(anyhow!("it is silent")))

@@ -86,10 +86,10 @@ pub fn read_or_list<T>(text: &str, read: impl Fn(&Spanned<DeTable>) -> Result<T,
     );
     lines.sort_by_key(|(line, _)| *line);
     lines.dedup_by_key(|(line, _)| *line);
-    let spell = |(line, message): (Option<usize>, String)| {
+    let describe = |(line, message): (Option<usize>, String)| {
         line.map(|line| format!("line {line}: ")).unwrap_or_default() + &message
     };
-    bail!(Vec::from_iter(lines.into_iter().map(spell)).join("\n"))
+    bail!(Vec::from_iter(lines.into_iter().map(describe)).join("\n"))
 }
 
 /// Whether a error only comes of what has been taken out, which may be the last model or tenant.

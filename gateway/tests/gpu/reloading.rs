@@ -88,9 +88,9 @@ fn a_model_that_auto_put_on_the_cpu_stays_there() {
 #[ignore = "needs a C++ compiler"]
 fn an_upgrade_from_a_version_that_lists_no_devices_does_not_fall_back_to_the_cpu() {
     // Such a version names an empty folder. This one is gone, so a process that has loaded ends.
-    let heir = |machine: Machine| machine.set("ROUNDHOUSE_UPGRADE_FOLDER", "gone");
-    let full = || heir(Machine::with(CUDA).set("SHIM_MEMORY_MIB", "20"));
+    let successor = |machine: Machine| machine.set("ROUNDHOUSE_UPGRADE_FOLDER", "gone");
+    let full = || successor(Machine::with(CUDA).set("SHIM_MEMORY_MIB", "20"));
     full().assert_refuses(&[], "does not say whether this model runs on cuda:0");
     full().assert_refuses(&["--device", "cpu"], "cannot make the socket");
-    heir(Machine::with(&[])).assert_refuses(&[], "cannot make the socket");
+    successor(Machine::with(&[])).assert_refuses(&[], "cannot make the socket");
 }

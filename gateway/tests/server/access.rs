@@ -113,7 +113,7 @@ fn a_spent_rate_says_when_to_retry() {
 }
 
 #[test]
-fn aborted_streams_give_their_seats_back() {
+fn aborted_streams_give_their_slots_back() {
     let fake = Fake::llama_server(Script::Stall(vec![token("a", 1, 1)]));
     let mut server =
         Server::over(&fake, "admin_key = 'admin'\ntenants.a = { keys = ['key-a'], max_concurrent = 2 }", "");

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use foldhash::{HashMap, HashSet};
 use roundhouse_api::Error;
 
-use crate::limits::claim::{Claim, Counter, Own};
+use crate::limits::claim::{Claim, Counter, OwnSpending};
 use crate::store::Spending;
 use crate::{Budget, Day, Money, OnOutage, Store, locked};
 
@@ -56,7 +56,7 @@ impl BudgetLimit {
         if self.is_money { spending.cost } else { spending.tokens }
     }
 
-    pub(super) fn spell(&self, amount: i64) -> String {
+    pub(super) fn format_amount(&self, amount: i64) -> String {
         if self.is_money { Money(amount).to_string() } else { format!("{amount} tokens") }
     }
 }
@@ -114,7 +114,7 @@ impl Accounts {
                 name: budget_limit.name.clone(),
                 limit: budget_limit.limit,
                 life: (days + GRACE_DAYS as u32) * 86_400,
-                own: Some(Own { spent: budget_limit.of(spent), version }),
+                own: Some(OwnSpending { spent: budget_limit.of(spent), version }),
                 ..Counter::default()
             }
         };

@@ -153,10 +153,10 @@ impl BudgetPermit {
         let advice = if self.on_end == OnBudgetEnd::Refuse { ", counting all of `max_tokens`" } else { "" };
         let message = format!(
             "the budget of {} (`{}`) has {} left, and this request needs {}{advice}; it is renewed on {renewal} at 00:00 UTC",
-            budget.spell(budget.limit),
+            budget.format_amount(budget.limit),
             budget.setting,
-            budget.spell(left),
-            budget.spell(counter.amount(claim.least)),
+            budget.format_amount(left),
+            budget.format_amount(counter.amount(claim.least)),
         );
         let wait = Duration::from_millis((renewal.start() - calendar::now()).max(0) as u64);
         Error::new(ErrorKind::BudgetSpent, message).retry_after(wait)

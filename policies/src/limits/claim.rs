@@ -27,7 +27,7 @@ pub(crate) struct Claim {
     pub(crate) unseeded: bool,
 }
 
-/// Seats or a budget: what is spent and what leases hold stay within `limit` together.
+/// A concurrency limit or a budget: what is spent and what leases hold stay within `limit` together.
 #[derive(Clone, Default, Serialize)]
 pub(crate) struct Counter {
     #[serde(skip)]
@@ -39,7 +39,7 @@ pub(crate) struct Counter {
     /// Seconds for which it is kept when nobody uses it.
     pub(crate) life: u32,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub(crate) own: Option<Own>,
+    pub(crate) own: Option<OwnSpending>,
     /// What the ledger says that other processes have spent.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) seed: Option<Vec<(String, i64)>>,
@@ -47,7 +47,7 @@ pub(crate) struct Counter {
 
 /// All that this process has spent of a budget. The highest version stands.
 #[derive(Clone, Copy, Default, Serialize)]
-pub(crate) struct Own {
+pub(crate) struct OwnSpending {
     pub(crate) spent: i64,
     pub(crate) version: i64,
 }
@@ -67,7 +67,7 @@ pub(crate) struct Bucket {
 #[derive(Debug, PartialEq)]
 pub(crate) struct Answer {
     pub(crate) verdict: Verdict,
-    pub(crate) counters: Vec<Level>,
+    pub(crate) counters: Vec<CounterLevel>,
     /// How full each is afterwards, in [`PARTS`].
     pub(crate) buckets: Vec<i64>,
 }
@@ -82,7 +82,7 @@ pub(crate) enum Verdict {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Level {
+pub(crate) struct CounterLevel {
     pub(crate) spent: i64,
     /// By other leases.
     pub(crate) held: i64,

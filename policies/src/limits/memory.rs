@@ -5,20 +5,20 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use tokio::time::Instant;
 
-use super::claim::{Answer, Claim, Counter, Level, Own, PARTS, SHARE, Verdict};
+use super::claim::{Answer, Claim, Counter, CounterLevel, OwnSpending, PARTS, SHARE, Verdict};
 
 /// How long the ledger's figures are trusted. Other processes may be adding to them.
 const SEED_LIFE_MS: i64 = 60_000;
 
 pub(crate) struct Memory {
     started: Instant,
-    counters: HashMap<Arc<str>, Tally>,
-    buckets: HashMap<Arc<str>, Fill>,
+    counters: HashMap<Arc<str>, CounterState>,
+    buckets: HashMap<Arc<str>, BucketState>,
 }
 
 #[derive(Default)]
-struct Tally {
-    own: Own,
+struct CounterState {
+    own: OwnSpending,
     others: i64,
     held: i64,
     leases: HashMap<u64, i64>,
@@ -27,7 +27,7 @@ struct Tally {
 }
 
 #[derive(Clone, Copy, Default)]
-struct Fill {
+struct BucketState {
     level: i64,
     at: i64,
     empty_at: i64,
@@ -47,7 +47,7 @@ impl Memory {
             tally.learn(counter, now);
             seeded &= counter.own.is_none() || now < tally.seeded_until;
             let held = tally.held - tally.leases.get(&lease).unwrap_or(&0);
-            let level = Level { spent: tally.own.spent + tally.others, held };
+            let level = CounterLevel { spent: tally.own.spent + tally.others, held };
             fits &= counter.fits(claim.least, level.spent + held);
             if counter.each > 0 {
                 units =
@@ -78,7 +78,7 @@ impl Memory {
         for (bucket, level) in claim.buckets.iter().zip(&mut buckets).filter(|_| verdict != Verdict::Refused)
         {
             *level = (*level + bucket.take * PARTS).max(0);
-            let fill = Fill { level: *level, at: now, empty_at: now + *level / bucket.limit + 1 };
+            let fill = BucketState { level: *level, at: now, empty_at: now + *level / bucket.limit + 1 };
             self.buckets.insert(bucket.name.clone(), fill);
         }
         Answer { verdict, counters, buckets }
@@ -101,7 +101,7 @@ impl Memory {
     }
 }
 
-impl Tally {
+impl CounterState {
     fn learn(&mut self, counter: &Counter, now: i64) {
         self.kept_until = now + i64::from(counter.life) * 1000;
         self.own = counter.own.filter(|own| own.version >= self.own.version).unwrap_or(self.own);

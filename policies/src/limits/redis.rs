@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use redis::aio::MultiplexedConnection;
 use redis::{AsyncConnectionConfig, Client, Script, TlsCertificates};
 
-use super::claim::{Answer, Claim, Level, PARTS, SHARE, Verdict};
+use super::claim::{Answer, Claim, CounterLevel, PARTS, SHARE, Verdict};
 use crate::locked;
 use crate::store::{ServerUrl, within};
 
@@ -105,7 +105,7 @@ fn answer(claim: &Claim, numbers: &[i64]) -> Result<Answer> {
             -2 => Verdict::Unseeded,
             units => Verdict::Granted(units),
         },
-        counters: counters.chunks(2).map(|pair| Level { spent: pair[0], held: pair[1] }).collect(),
+        counters: counters.chunks(2).map(|pair| CounterLevel { spent: pair[0], held: pair[1] }).collect(),
         buckets: buckets.to_vec(),
     })
 }

@@ -35,8 +35,8 @@ async fn random_crowds_never_overspend_and_leave_nothing_held(stores: Stores) {
             let stop = vec![rng.choice(["", "", "refuses", "breaks"]).unwrap().to_owned()];
             let request =
                 Request { n: rng.usize(1..4), stop, ..request(rng.usize(1..80), rng.usize(0..150)) };
-            let patience = if rng.bool() { rng.usize(0..100) } else { usize::MAX };
-            async move { Some(replica.open(request).await.ok()?.take(patience).count().await) }
+            let events_to_read = if rng.bool() { rng.usize(0..100) } else { usize::MAX };
+            async move { Some(replica.open(request).await.ok()?.take(events_to_read).count().await) }
         });
         join_all(crowd).await;
         replica.limits.settled().await;

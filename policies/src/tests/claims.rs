@@ -3,7 +3,7 @@
 mod on_store_servers {
     use std::time::Duration;
 
-    use crate::limits::claim::{Claim, Counter, Level, Own, Verdict};
+    use crate::limits::claim::{Claim, Counter, CounterLevel, OwnSpending, Verdict};
     use crate::limits::memory::Memory;
     use crate::limits::redis::Redis;
     use crate::store::ServerUrl;
@@ -25,7 +25,10 @@ mod on_store_servers {
                 fixed: rng.i64(0..100) * scale,
                 each: rng.i64(0..4) * scale,
                 life: 600,
-                own: Some(Own { spent: rng.i64(0..500) * scale, version: step - rng.i64(0..3).min(step) }),
+                own: Some(OwnSpending {
+                    spent: rng.i64(0..500) * scale,
+                    version: step - rng.i64(0..3).min(step),
+                }),
                 seed: (rng.u8(0..20) == 0).then(|| vec![("other".into(), rng.i64(0..300) * scale)]),
             });
             let (least, forced, unseeded) = (rng.i64(0..10), rng.u8(0..9) == 0, rng.u8(0..9) == 0);
@@ -55,7 +58,7 @@ mod on_store_servers {
     async fn an_expired_lease_is_replaced_by_what_the_ledger_says_of_it() {
         let redis = open(&empty_redis(), Duration::from_millis(200)).await.unwrap();
         let claim = |seed| {
-            let own = Some(Own::default());
+            let own = Some(OwnSpending::default());
             let counter = Counter { name: "c".into(), limit: 100, fixed: 60, life: 600, own, seed, each: 0 };
             Claim { counters: vec![counter], ..Claim::default() }
         };
@@ -68,7 +71,7 @@ mod on_store_servers {
         let answer = redis.claim("alive", 1, &claim(Some(vec![("dead".into(), 30)]))).await.unwrap();
         assert_eq!(
             (answer.verdict, answer.counters),
-            (Verdict::Granted(0), vec![Level { spent: 30, held: 0 }])
+            (Verdict::Granted(0), vec![CounterLevel { spent: 30, held: 0 }])
         );
     }
 

@@ -5,7 +5,7 @@ use roundhouse_api::Rates;
 use super::*;
 
 on_every_store!(
-    a_seat_is_held_exactly_as_long_as_its_request_however_that_ends,
+    a_slot_is_held_exactly_as_long_as_its_request_however_that_ends,
     a_reply_is_never_cut_and_its_tokens_refuse_the_next,
     tokens_that_were_not_used_are_given_back,
     a_key_and_a_model_have_their_own_rates_and_a_refusal_spends_none,
@@ -21,7 +21,7 @@ async fn replica(stores: &Stores, rates: Rates) -> Replica {
     Replica::new(stores, Tenant { rates, ..Tenant::default() }).await
 }
 
-async fn a_seat_is_held_exactly_as_long_as_its_request_however_that_ends(stores: Stores) {
+async fn a_slot_is_held_exactly_as_long_as_its_request_however_that_ends(stores: Stores) {
     let (replica, mut rng, mut open) =
         (replica(&stores, limited(0, 0, 3)).await, fastrand::Rng::with_seed(1), Vec::new());
     for _ in 0..1000 {

@@ -191,8 +191,8 @@ impl Tokenizer {
 
 impl Vocabulary for Tokenizer {
     fn token_bytes(&self) -> Vec<Option<Vec<u8>>> {
-        let spell = |id| Some(self.bytes(id)).filter(|bytes| !bytes.is_empty() && !self.is_special(id));
-        (0..self.size as u32).map(spell).collect()
+        let decode = |id| Some(self.bytes(id)).filter(|bytes| !bytes.is_empty() && !self.is_special(id));
+        (0..self.size as u32).map(decode).collect()
     }
 
     fn ids(&self, text: &str) -> Vec<u32> {

@@ -42,7 +42,7 @@ struct Columns {
 #[serde(untagged)]
 enum Top {
     Named(Map<String, Value>),
-    Listed(Vec<Entry>),
+    List(Vec<Entry>),
 }
 
 impl Columns {
@@ -61,7 +61,7 @@ impl Columns {
                 Some(Top::Named(top)) => {
                     top.into_iter().map(|(name, it)| (name, it.as_f64().map(|it| it as f32))).collect()
                 }
-                Some(Top::Listed(top)) => top.into_iter().map(|entry| (entry.token, entry.logprob)).collect(),
+                Some(Top::List(top)) => top.into_iter().map(|entry| (entry.token, entry.logprob)).collect(),
                 None => vec![],
             };
             // The chosen token is among them, however unlikely, and may be first.

@@ -37,7 +37,7 @@ pub fn tokenize(text: &str) -> Vec<String> {
     tokens
 }
 
-fn spell(id: usize) -> Vec<u8> {
+fn token_bytes(id: usize) -> Vec<u8> {
     match id {
         ..END => WORDS[id].into(),
         END => b"</s>".into(),
@@ -102,7 +102,7 @@ pub fn generate(weights: u64, prompt: &[String], body: &Value, limit: usize, see
         let scores = [(id, own)].into_iter().chain(ranked.into_iter().take(alternatives));
         context = hash((context, id));
         ids.push(id);
-        bytes.extend(spell(id));
+        bytes.extend(token_bytes(id));
 
         let all = String::from_utf8_lossy(&bytes);
         let all = whole(&all);
@@ -113,7 +113,7 @@ pub fn generate(weights: u64, prompt: &[String], body: &Value, limit: usize, see
         let end = matched.or(held).unwrap_or(all.len());
         output.steps.push(Step {
             text: all[sent..end].into(),
-            scores: scores.map(|(id, score)| (spell(id), score)).collect(),
+            scores: scores.map(|(id, score)| (token_bytes(id), score)).collect(),
         });
         sent = end;
         if matched.is_some() {

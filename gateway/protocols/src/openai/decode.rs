@@ -3,7 +3,7 @@
 use roundhouse_api::{Conversation, Error, Prompt, Request, SamplingOverrides, ToolChoice};
 use serde_json::{Value, json};
 
-use super::encode::{Api, Client, Writer};
+use super::encode::{Api, ClientKind, Writer};
 use super::messages::messages;
 use crate::body::MAX_VALUES;
 use crate::decode_context::{DecodeContext, effort};
@@ -61,9 +61,9 @@ fn finish(api: Api, request: Request, fields: &mut Fields, context: &mut DecodeC
     let spells_all =
         ["repetition_penalty", "logit_bias", "top_logprobs", "tool_choice"].map(|name| fields.spells(name));
     let client = match &*request.model {
-        "tgi" if spells_all == [true; 4] && !fields.spells("stream_options") => Client::TextGeneration,
-        "tgi" => Client::OfTgi,
-        _ => Client::Other,
+        "tgi" if spells_all == [true; 4] && !fields.spells("stream_options") => ClientKind::TextGeneration,
+        "tgi" => ClientKind::OfTgi,
+        _ => ClientKind::Other,
     };
     let writer = Writer { api, logprobs: request.logprobs.is_some(), client };
     Ok((request, if stream { writer.stream(include_usage) } else { writer.whole() }))

@@ -19,11 +19,11 @@ pub(super) enum Api {
 pub(super) struct Writer {
     pub(super) api: Api,
     pub(super) logprobs: bool,
-    pub(super) client: Client,
+    pub(super) client: ClientKind,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Client {
+pub(super) enum ClientKind {
     Other,
     /// It asked for the model `tgi`.
     OfTgi,
@@ -80,7 +80,8 @@ enum Detail {
 impl Writer {
     /// TGI's clients want every field in every delta, and OpenAI's would join the roles.
     fn repeats_fields(&self, metadata: &ReplyMetadata) -> bool {
-        self.client == Client::TextGeneration || self.client == Client::OfTgi && metadata.model != "tgi"
+        self.client == ClientKind::TextGeneration
+            || self.client == ClientKind::OfTgi && metadata.model != "tgi"
     }
 
     pub(super) fn whole(self) -> Encoder {
@@ -238,7 +239,7 @@ impl StreamEncoder for Chunks {
                 (json!({"tool_calls": [piece]}), vec![], None)
             }
             Event::Finished { reason, .. } => (json!({}), vec![], Some(reason)),
-            Event::Done if self.writer.client == Client::TextGeneration => return String::new(),
+            Event::Done if self.writer.client == ClientKind::TextGeneration => return String::new(),
             Event::Done if self.include_usage => {
                 return self.frame(metadata, &[], Some(metadata.usage)) + "data: [DONE]\n\n";
             }

@@ -105,7 +105,7 @@ fn posted(x: &Exchange) -> Answer<Option<Value>> {
         (Triton, "/v2/repository/index") => json!([{"name": MODEL, "version": "1", "state": "READY"}]),
         (LlamaCpp, "/apply-template") => {
             // It leaves out a BOS that its tokenizer will add.
-            let (text, bos) = (x.model.render(body)?, x.model.spell(&x.model.encode("", true)));
+            let (text, bos) = (x.model.render(body)?, x.model.detokenize(&x.model.encode("", true)));
             json!({"prompt": text.strip_prefix(&bos).unwrap_or(&text)})
         }
         (Ollama, "/api/show") => {

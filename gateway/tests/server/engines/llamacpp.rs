@@ -84,7 +84,7 @@ pub fn generate(x: &mut Exchange) -> Answer {
         };
         x.send(json!({
             "index": 0, "content": "", "tokens": [], "id_slot": 0, "stop": true, "model": Engine::MODEL,
-            "tokens_predicted": predicted, "tokens_evaluated": total, "prompt": x.model.spell(&run.prompt),
+            "tokens_predicted": predicted, "tokens_evaluated": total, "prompt": x.model.detokenize(&run.prompt),
             "truncated": total + predicted == x.model.context, "stop_type": reason, "stopping_word": word,
             "tokens_cached": total + predicted - 1,
             "timings": {"cache_n": run.cached, "prompt_n": total - run.cached, "predicted_n": predicted},

@@ -74,7 +74,7 @@ pub fn generate(x: &mut Exchange) -> Answer {
         // The stop token is neither sent nor counted, unless it is asked for; then it is spelled out too.
         x.send(event("", &[], None))?;
         x.send(match body["include_stop_str_in_output"] == true {
-            true => event(&x.model.spell(&[step.drawn.token]), &[step.drawn], Some("stop")),
+            true => event(&x.model.detokenize(&[step.drawn.token]), &[step.drawn], Some("stop")),
             false => event("", &[], Some("stop")),
         })?;
         return x.send("[DONE]");

@@ -133,7 +133,7 @@ impl Model {
     }
 
     /// Tokens decoded by themselves, with U+FFFD for a part of a character.
-    pub fn spell(&self, ids: &[u32]) -> String {
+    pub fn detokenize(&self, ids: &[u32]) -> String {
         String::from_utf8_lossy(&ids.iter().flat_map(|id| self.bytes(*id)).collect::<Vec<_>>()).into()
     }
 }

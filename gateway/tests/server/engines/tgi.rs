@@ -65,12 +65,12 @@ pub fn generate(x: &mut Exchange) -> Answer {
             json!({"index": run.ids.len(), "token": chosen, "generated_text": null, "details": null});
         if !step.drawn.top.is_empty() {
             event["top_tokens"] =
-                step.drawn.top.iter().map(|&(id, p)| token(id, &model.spell(&[id]), Some(p))).collect();
+                step.drawn.top.iter().map(|&(id, p)| token(id, &model.detokenize(&[id]), Some(p))).collect();
         }
         if let Some(end) = step.end {
             let plain: Vec<u32> = run.ids.iter().copied().filter(|id| !model.is_special(*id)).collect();
             let before = body["inputs"].as_str().filter(|_| params["return_full_text"] == true);
-            event["generated_text"] = format!("{}{}", before.unwrap_or(""), model.spell(&plain)).into();
+            event["generated_text"] = format!("{}{}", before.unwrap_or(""), model.detokenize(&plain)).into();
             let reason = match end {
                 End::Token => "eos_token",
                 End::Word(_) => "stop_sequence",

@@ -95,7 +95,10 @@ pub fn generate(x: &mut Exchange) -> Answer {
             let entries =
                 [(drawn.token, logprob)].into_iter().chain(drawn.top.iter().copied()).map(|(id, p)| {
                     let rank = 1 + drawn.top.iter().take_while(|(other, _)| *other != id).count();
-                    (id.to_string(), json!({"logprob": p, "rank": rank, "decoded_token": model.spell(&[id])}))
+                    (
+                        id.to_string(),
+                        json!({"logprob": p, "rank": rank, "decoded_token": model.detokenize(&[id])}),
+                    )
                 });
             [Value::from_iter(entries)]
         });

@@ -12,15 +12,15 @@ use crate::connections::read_until;
 const STREAMS: usize = 500;
 
 /// The process that an upgrade started.
-struct Heir(String);
+struct Successor(String);
 
-impl Heir {
+impl Successor {
     fn signal(&self, name: &str) {
         kill(name, &self.0);
     }
 }
 
-impl Drop for Heir {
+impl Drop for Successor {
     fn drop(&mut self) {
         self.signal("-KILL");
     }
@@ -65,11 +65,12 @@ fn no_stream_is_dropped_by_a_reload_an_upgrade_or_a_stop() {
         is_over.store(true, SeqCst);
     });
     let log = server.log();
-    let heir = Heir(log.split_once("taken over pid=").expect(&log).1.lines().next().unwrap().into());
+    let successor =
+        Successor(log.split_once("taken over pid=").expect(&log).1.lines().next().unwrap().into());
     eventually("the old process has stopped listening", || server.log().contains("stopping"));
     assert_eq!(server.metric("requests_in_flight", ""), 0.0);
     streams.extend(open());
-    heir.signal("-TERM");
+    successor.signal("-TERM");
     eventually("both are stopping", || server.log().matches("stopping").count() == 2);
 
     barrier.wait();

@@ -66,7 +66,7 @@ fn a_request_that_its_engine_never_answers_is_found_by_its_backend_and_cancelled
 }
 
 #[test]
-fn open_requests_keep_their_seats_when_their_backends_entry_changes() {
+fn open_requests_keep_their_slots_when_their_backends_entry_changes() {
     let fake = Fake::llama_server(Script::Stall(vec![token("a", 1, 1)]));
     let server = Server::over(&fake, "", "");
     let (first, file) = (server.open(json!({})), server.folder.path().join("roundhouse.toml"));
@@ -78,7 +78,7 @@ fn open_requests_keep_their_seats_when_their_backends_entry_changes() {
     eventually("the next one waits", || server.metric("backend_waiting", "") == 1.0);
     assert_eq!((server.metric("backend_in_flight", ""), fake.jobs().len()), (1.0, 1));
     drop(first);
-    eventually("it gets the seat", || fake.jobs().len() == 2);
+    eventually("it gets the slot", || fake.jobs().len() == 2);
 }
 
 #[test]

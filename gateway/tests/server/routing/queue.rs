@@ -6,7 +6,7 @@ use std::net::TcpStream;
 use roundhouse_testkit::*;
 use serde_json::json;
 
-/// A backend of one seat, which a request of the tenant `a` holds.
+/// A backend of one slot, which a request of the tenant `a` holds.
 struct Full {
     server: Server,
     fake: Fake,
@@ -25,7 +25,7 @@ impl Full {
         let mut server = Server::with_config(&Model::random(), &config);
         server.key = Some("a");
         let holder = server.open(json!({}));
-        eventually("the seat is taken", || fake.open_jobs() == 1);
+        eventually("the slot is taken", || fake.open_jobs() == 1);
         fake.play(Script::Pieces(vec![token("ok", 1, 1), finished("eos", 1)]));
         Self { server, fake, holder, waiting: vec![] }
     }
@@ -37,7 +37,7 @@ impl Full {
         eventually("they wait", || self.server.metric("backend_waiting", "") == self.waiting.len() as f64);
     }
 
-    /// Frees the seat, and gives the tenant and the tokens of each request in the order served.
+    /// Frees the slot, and gives the tenant and the tokens of each request in the order served.
     fn drain(self) -> Vec<(char, usize)> {
         drop(self.holder);
         eventually("all are served", || self.fake.jobs().len() == 1 + self.waiting.len());
@@ -48,7 +48,7 @@ impl Full {
 }
 
 #[test]
-fn one_request_takes_the_next_free_seat_from_a_flood() {
+fn one_request_takes_the_next_free_slot_from_a_flood() {
     let mut full = Full::new("", "");
     full.join("a", 30, 1);
     full.join("b", 1, 1);
@@ -99,7 +99,7 @@ fn when_the_queue_has_too_many_bytes_the_heaviest_tenant_is_shed() {
 }
 
 #[test]
-fn more_choices_than_seats_run_in_turn() {
+fn more_choices_than_slots_run_in_turn() {
     let fake = Fake::llama_server(Script::Stall(vec![token("a", 1, 1)]));
     let config = format!(
         "models.m = {{ backends = ['old'], tokenizer = 'tiny' }}\n{}\nmax_concurrent = 2",

@@ -17,10 +17,10 @@ fn so_it_is_after_ten_thousand_requests() {
 }
 
 pub(super) fn mishaps_leave_exact_accounts(stores: &str, requests: usize) {
-    let config = |seats: usize, tokens: u64| {
+    let config = |slots: usize, tokens: u64| {
         format!(
-            "{stores}\ntenants.a = {{ keys = ['key-a'], max_concurrent = {seats}, tokens_per_day = {tokens}, \
-            cost_per_month = 9999, tokens_per_minute = 9_999_999, per_key.max_concurrent = {seats} }}"
+            "{stores}\ntenants.a = {{ keys = ['key-a'], max_concurrent = {slots}, tokens_per_day = {tokens}, \
+            cost_per_month = 9999, tokens_per_minute = 9_999_999, per_key.max_concurrent = {slots} }}"
         )
     };
     let site = Site::new(&config(999, 9_999_999));
@@ -62,7 +62,7 @@ pub(super) fn mishaps_leave_exact_accounts(stores: &str, requests: usize) {
         assert!(records.iter().any(|record| record["outcome"] == outcome), "{outcome}");
     }
 
-    // The one seat is free, and so is all of the budget that was not spent.
+    // The one slot is free, and so is all of the budget that was not spent.
     site.configure(&config(1, prompt + output + 500));
     server.reload();
     assert_eq!(server.rest("key-a"), 500);

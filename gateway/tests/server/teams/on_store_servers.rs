@@ -87,7 +87,7 @@ fn a_dead_replicas_leases_expire_and_a_live_ones_do_not() {
     let _streams = (alive.stalled("key-b", 1), dead.stalled("key-a", 30));
     eventually("the streams are in the ledger", || site.totals()[2] == 31);
     dead.stop("-KILL");
-    eventually("its seat is free", || {
+    eventually("its slot is free", || {
         std::thread::sleep(std::time::Duration::from_millis(200));
         alive.ask("key-a", 10, json!({})).status == 200
     });

@@ -30,7 +30,7 @@ fn replies_say_how_much_of_the_tightest_rates_is_left() {
 }
 
 #[test]
-fn a_key_that_aborts_fifty_streams_has_its_two_seats_again() {
+fn a_key_that_aborts_fifty_streams_has_its_two_slots_again() {
     let site = Site::new(
         "tenants.a = { keys = ['key-a', 'key-a2'], per_key.max_concurrent = 2, tokens_per_day = 5000 }",
     );

@@ -23,14 +23,14 @@ impl<'a> Choice<'a> {
 
     fn name(&self, x: &Exchange, id: u32) -> String {
         let as_id = matches!(x.kind, Vllm | Nim | Dynamo) && self.body["return_tokens_as_token_ids"] == true;
-        if as_id { format!("token_id:{id}") } else { x.model.spell(&[id]) }
+        if as_id { format!("token_id:{id}") } else { x.model.detokenize(&[id]) }
     }
 
     fn entry(&self, x: &Exchange, id: u32, logprob: Option<f32>) -> Value {
         let bytes = match x.kind {
             Tgi => return json!({"token": self.name(x, id), "logprob": logprob}),
             OpenAi => x.model.bytes(id),
-            _ => x.model.spell(&[id]).into(),
+            _ => x.model.detokenize(&[id]).into(),
         };
         json!({"token": self.name(x, id), "logprob": logprob, "bytes": bytes})
     }
@@ -56,7 +56,7 @@ impl<'a> Choice<'a> {
             if !with_ids {
                 text.insert_str(
                     0,
-                    &body["prompt"].as_str().map_or_else(|| x.model.spell(&run.prompt), str::to_owned),
+                    &body["prompt"].as_str().map_or_else(|| x.model.detokenize(&run.prompt), str::to_owned),
                 );
             }
             if !run.scores.is_empty() || vllm {
