@@ -11,6 +11,7 @@ use crate::wire::{Client, Root, Server, Transport};
 /// Opens the way to a server, with or without keeping connections alive.
 pub(crate) type Connector = dyn Fn(&Root, bool) -> anyhow::Result<Arc<dyn Transport>>;
 
+/// The flags that say which model to call, with which key and timeout.
 #[derive(clap::Args)]
 pub(crate) struct Connection {
     /// The model to ask for [default: the one that a workload's line names, or the first that is listed]

@@ -1,3 +1,5 @@
+//! Runs the `conformance` binary as a user's script would.
+
 use std::io::{Read, Write};
 use std::net::TcpListener;
 use std::process::Command;

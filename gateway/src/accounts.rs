@@ -14,6 +14,7 @@ use roundhouse_server::report::{ReportFormat, UsageQuery, object};
 use crate::config::Config;
 use crate::stores::store_url;
 
+/// The arguments of `roundhouse keys`.
 #[derive(Args)]
 pub struct Keys {
     #[command(subcommand)]
@@ -56,6 +57,7 @@ enum Action {
     },
 }
 
+/// The arguments of `roundhouse usage`.
 #[derive(Args)]
 pub struct Usage {
     #[command(flatten)]
@@ -67,6 +69,7 @@ pub struct Usage {
     common: Common,
 }
 
+/// The flags that `keys` and `usage` share: which store to open, and how to print.
 #[derive(Args)]
 struct Common {
     /// The config whose store to use

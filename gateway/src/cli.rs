@@ -1,4 +1,4 @@
-//! The command line.
+//! Declares the commands and their flags, from which the help and the shell completions are made.
 
 use std::path::PathBuf;
 

@@ -6,6 +6,7 @@ use roundhouse_native::{Depth, Placement};
 
 use crate::drivers::NativeSettings;
 
+/// The arguments of `roundhouse doctor`.
 #[derive(Args)]
 pub struct Doctor {
     /// Check only this device: cpu, cuda or hip, or one GPU of several, such as cuda:1 [default: all]
@@ -35,6 +36,7 @@ impl Doctor {
     }
 }
 
+/// The arguments of `roundhouse bench`.
 #[derive(Args)]
 #[command(mut_args(only_for_a_step))]
 pub struct Bench {

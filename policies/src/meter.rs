@@ -20,6 +20,7 @@ type Labels<const N: usize> = [(&'static str, Cow<'static, str>); N];
 /// The policy that keeps the Prometheus series by tenant and model.
 pub struct Meter(Arc<Families>);
 
+/// The Prometheus metric families that count requests and tokens by tenant.
 struct Families {
     requests: Family<Labels<3>, Counter>,
     tokens: Family<Labels<3>, Counter>,

@@ -10,6 +10,7 @@ const BILLION: i64 = 1_000_000_000;
 /// Prices are for this many tokens.
 const MILLION: i64 = 1_000_000;
 
+/// An amount of the operator's currency
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, PartialOrd)]
 #[serde(try_from = "f64")]
 pub struct Money(pub i64);
@@ -30,7 +31,7 @@ impl fmt::Display for Money {
     }
 }
 
-/// For a million tokens.
+/// What a million tokens of each kind cost
 #[derive(Clone, Copy, Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Price {

@@ -7,6 +7,7 @@ use std::sync::{Arc, Barrier, Mutex};
 
 use serde_json::{Value, json};
 
+/// How a [`Fake`] answers a request to generate.
 #[derive(Clone)]
 pub enum Script {
     /// Writes each piece by itself, then closes.
@@ -44,6 +45,7 @@ pub fn finished(reason: &str, total: usize) -> Vec<u8> {
     .into()
 }
 
+/// An engine on loopback that answers as its [`Script`] says, and records what it is asked.
 pub struct Fake {
     pub url: String,
     state: Arc<State>,

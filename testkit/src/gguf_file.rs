@@ -29,6 +29,7 @@ const NAMES: [(&str, &str); 16] = [
     ("_proj", ""),
 ];
 
+/// The keys and tensors of a GGUF file, which a test can change before it writes them.
 #[derive(Clone)]
 pub struct GgufFile {
     /// An object. Whole numbers are written as 32 bits, and fractions as float32. Nulls are left out.

@@ -16,6 +16,7 @@ const SPECIAL: [&str; 6] = ["<s>", "<|im_start|>", "<|im_end|>", "</s>", "<|eot|
 const TEMPLATE: &str = "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n\
     {% endfor %}{{ preface }}<|im_start|>assistant\n{{ '' }}";
 
+/// A tiny model with a tokenizer, which the binary can serve.
 pub struct Model {
     pub weights: Tiny,
     pub sentencepiece: bool,

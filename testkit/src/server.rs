@@ -26,6 +26,7 @@ pub fn roundhouse(folder: &TempDir) -> Command {
     command
 }
 
+/// A running `roundhouse serve`, with methods that call it.
 pub struct Server {
     pub process: Child,
     pub address: String,
@@ -166,6 +167,7 @@ impl Server {
     }
 }
 
+/// An HTTP response that has been read to its end.
 #[derive(Debug)]
 pub struct Reply {
     pub status: u16,

@@ -40,6 +40,7 @@ pub fn empty_redis() -> String {
     variable("TEST_REDIS")
 }
 
+/// The state of the connection to a store: working, refused, or open but silent.
 #[derive(Clone, Copy)]
 pub enum Line {
     Up,

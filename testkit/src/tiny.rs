@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 pub const VOCABULARY: usize = 270;
 pub const HIDDEN: usize = 40;
 
+/// The config and tensors of a tiny model, which a test can change before it writes them.
 #[derive(Clone)]
 pub struct Tiny {
     pub config: Value,

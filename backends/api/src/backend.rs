@@ -51,6 +51,7 @@ impl Level {
     }
 }
 
+/// What a probe of an engine reports: what it can do, and how busy it is.
 #[derive(Clone, Debug, Default)]
 pub struct Status {
     pub capabilities: Arc<Capabilities>,
@@ -90,6 +91,7 @@ pub struct Capabilities {
     pub lacks_template_kwargs: bool,
 }
 
+/// How many sequences an engine runs and queues, and how its cache and speculation fare.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Load {
     pub running: usize,
@@ -100,6 +102,7 @@ pub struct Load {
     pub confirmed: u64,
 }
 
+/// How full an engine's KV cache is, in tokens.
 #[derive(Clone, Copy, Debug)]
 pub struct KvLoad {
     pub tokens: usize,

@@ -1,6 +1,9 @@
+//! A chat in one form, so that templates and drivers need not know which API it came by.
+
 use serde::Serialize;
 use serde_json::{Map, Value};
 
+/// The messages and tools of a chat request, before any template is applied.
 #[derive(Clone, Debug, Default)]
 pub struct Conversation {
     pub messages: Vec<Message>,
@@ -16,6 +19,7 @@ pub struct Conversation {
     pub template_variables: Map<String, Value>,
 }
 
+/// Whether the model may, must or must not call a tool.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum ToolChoice {
     #[default]
@@ -57,6 +61,7 @@ impl Conversation {
     }
 }
 
+/// Who wrote a message.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Role {
@@ -68,6 +73,7 @@ pub enum Role {
     Tool,
 }
 
+/// One turn of a conversation.
 #[derive(Clone, Debug, Default)]
 pub struct Message {
     pub role: Role,
@@ -79,6 +85,7 @@ pub struct Message {
     pub tool_call_id: Option<String>,
 }
 
+/// An image in a message, with its place in the message's text.
 #[derive(Clone, Debug)]
 pub struct Image {
     /// The byte of the message's content that it stands before.
@@ -94,6 +101,7 @@ impl Message {
     }
 }
 
+/// A call that the model made in an earlier turn.
 #[derive(Clone, Debug)]
 pub struct ToolCall {
     pub id: String,

@@ -12,6 +12,7 @@ pub enum Task {
     Rerank,
 }
 
+/// One job for an engine that embeds or reranks texts.
 #[derive(Clone, Debug)]
 pub struct Encoding {
     pub capabilities: Arc<Capabilities>,
@@ -26,6 +27,7 @@ pub struct Encoding {
     pub trace: Option<Arc<crate::Trace>>,
 }
 
+/// One text to embed, or to score against a query.
 #[derive(Clone, Debug, Default)]
 pub struct Passage {
     pub text: String,
@@ -36,6 +38,7 @@ pub struct Passage {
     pub second_part: usize,
 }
 
+/// An engine's answer to an [`Encoding`].
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Vectors {
     /// For each passage in order: its embedding as the model pools and normalises it, or its one score, from

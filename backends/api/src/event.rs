@@ -106,6 +106,7 @@ impl Event {
     }
 }
 
+/// Why a choice ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FinishReason {
     Stop,

@@ -7,6 +7,7 @@ use serde_json::{Map, Value};
 
 use crate::{Capabilities, Constraint, Conversation, Error, FinishReason, Level, Sampling};
 
+/// A prompt as an engine is sent it, at one of the three [`Level`]s.
 #[derive(Clone, Debug)]
 pub enum Input {
     Tokens(Arc<[u32]>),
@@ -68,6 +69,7 @@ impl Generation {
 /// just closes has failed. Dropping it cancels the job.
 pub type Outputs = BoxStream<'static, Result<Output, Error>>;
 
+/// One step of what an engine yields for one sequence, before `adapt` makes events of it.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Output {
     /// `scores`, if asked for, has every token of the prompt but the first.
@@ -119,6 +121,7 @@ impl Token {
     }
 }
 
+/// The token counts that an engine reports for a sequence. `None` is a count that it did not give.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Counts {
     pub prompt: Option<usize>,

@@ -1,3 +1,5 @@
+//! Structured output in one form, so that each backend can enforce it in its own way or refuse it.
+
 use std::fmt::Debug;
 use std::sync::Arc;
 
@@ -16,6 +18,7 @@ pub enum Grammar {
     Choice(Vec<String>),
 }
 
+/// A grammar that a reply must follow, with the request parameter that asked for it.
 #[derive(Clone, Debug)]
 pub struct Constraint {
     pub grammar: Arc<Grammar>,
@@ -33,6 +36,7 @@ impl Constraint {
     }
 }
 
+/// A model's tokens, as a backend needs them to turn a grammar into masks.
 pub trait Vocabulary: Debug + Send + Sync {
     /// What each id spells, which may be part of a character. `None` is a token that leaves no text. This is
     /// slow: keep what is made of it for as long as the same `Arc` comes.

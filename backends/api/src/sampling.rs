@@ -1,3 +1,5 @@
+//! Sampling values. Every one is settled before an engine is asked, so that its own defaults never apply.
+
 use schemars::JsonSchema;
 use serde::Deserialize;
 

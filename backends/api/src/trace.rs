@@ -2,6 +2,7 @@
 
 const MAX_STATE_BYTES: usize = 512;
 
+/// The trace and span ids that a request passes on to its engine.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Trace {
     pub id: u128,

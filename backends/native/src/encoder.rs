@@ -9,6 +9,7 @@ use roundhouse_api::{
 };
 use roundhouse_engine::{Encoder, EncoderInput, SubmitError};
 
+/// A backend that runs an embedding or reranking model in this process.
 pub(crate) struct NativeEncoder(pub(crate) Encoder);
 
 fn cannot_generate() -> Error {

@@ -20,17 +20,20 @@ pub const CAN_BAN_TOKENS: u64 = 1 << 6;
 pub const CAN_LOGPROBS: u64 = 1 << 7;
 pub const CAN_CACHE_SALT: u64 = 1 << 8;
 
+/// A buffer into which a plugin writes why a call failed.
 #[repr(C)]
 pub struct Error {
     pub message: [u8; 512],
 }
 
+/// One of the `options` of a plugin's backend, as a name and a value.
 #[repr(C)]
 pub struct Setting {
     pub name: *const c_char,
     pub value: *const c_char,
 }
 
+/// What a plugin's engine can do, and its limits.
 #[derive(Default)]
 #[repr(C)]
 pub struct Status {
@@ -40,6 +43,7 @@ pub struct Status {
     pub slots: u32,
 }
 
+/// A token with a logprob or a bias.
 #[repr(C)]
 pub struct Score {
     pub token: u32,
@@ -56,6 +60,7 @@ impl<T> From<&[T]> for List<T> {
     }
 }
 
+/// One sequence for a plugin to generate.
 #[repr(C)]
 pub struct Job {
     pub prompt: List<u32>,
@@ -76,6 +81,7 @@ pub struct Job {
     pub repetition_penalty: f32,
 }
 
+/// The callbacks through which a plugin accepts a job and delivers its tokens.
 #[repr(C)]
 pub struct Sink {
     pub accept: unsafe extern "C" fn(*const Sink, u32) -> i32,
@@ -83,6 +89,7 @@ pub struct Sink {
     pub cancelled: unsafe extern "C" fn(*const Sink) -> i32,
 }
 
+/// The table of functions that a plugin exports.
 #[repr(C)]
 pub struct Driver {
     pub abi_version: u32,

@@ -10,6 +10,7 @@ use super::load::LoadPattern;
 use crate::args::positive;
 use crate::wire::{Reply, excerpt};
 
+/// The latency objectives of a benchmark, and the share of requests that must meet them.
 #[derive(Clone, Copy, Serialize, clap::Args)]
 pub(super) struct Slo {
     /// A good request's most time to its first token

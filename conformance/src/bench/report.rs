@@ -7,6 +7,7 @@ use super::load::{LoadPattern, Target};
 use super::measure::{BenchRun, Distribution, Slo};
 use crate::output::{Line, Plot, Terminal};
 
+/// One kind of latency in a report: its name, its figures in a run, and its objective.
 type Time = (&'static str, fn(&BenchRun) -> &Option<Distribution>, fn(&Slo) -> Option<f64>);
 const TIMES: [Time; 4] = [
     ("time to first token", |run| &run.ttft_ms, |limits| limits.max_ttft),

@@ -38,6 +38,7 @@ impl std::fmt::Display for Lengths {
     }
 }
 
+/// The flags that shape made-up requests.
 #[derive(Clone, Copy, clap::Args)]
 pub(super) struct Synthetic {
     /// The length of each user message, or a range such as 100-400

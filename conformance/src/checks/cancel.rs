@@ -26,6 +26,7 @@ pub(super) const CHECKS: &[Check] = &[
 const GRACE: Duration = Duration::from_secs(10);
 const AT_ONCE: usize = 6;
 
+/// When a client hangs up.
 #[derive(Clone, Copy, PartialEq)]
 enum Leave {
     MidStream,

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::probe::{Outcome, Probe};
 
+/// Whether a check is required of a server, or only advice.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Level {

@@ -52,6 +52,7 @@ pub(crate) fn progress(steps: usize) -> ProgressBar {
     ProgressBar::new(steps as u64).with_style(style).with_finish(ProgressFinish::AndClear)
 }
 
+/// The flags that name the JSON and HTML files to write.
 #[derive(clap::Args)]
 pub(crate) struct Files {
     /// Write the results as JSON

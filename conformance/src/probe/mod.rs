@@ -34,6 +34,7 @@ impl NotPassed {
     }
 }
 
+/// The result of a check, or of one of its steps.
 pub(crate) type Outcome<T = ()> = Result<T, NotPassed>;
 
 /// Fails the check, saying what came.
@@ -61,6 +62,7 @@ pub(crate) fn skip<T>(reason: &str) -> Outcome<T> {
     Err(NotPassed::Skipped(reason.to_owned()))
 }
 
+/// What the user has told the checks about the server.
 #[derive(Clone)]
 pub(crate) struct Options {
     /// The largest lead in logprob that rounding may overturn.

@@ -11,6 +11,7 @@ use crate::checks::{self, Check, Level};
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const MAX_PATTERN_BYTES: usize = 200;
 
+/// The flags that choose which checks run.
 #[derive(clap::Args)]
 pub(super) struct Selection {
     /// Run only these checks or groups; `*` matches anything
@@ -39,6 +40,7 @@ impl Selection {
     }
 }
 
+/// Globs over the names of checks.
 #[derive(Default)]
 pub(super) struct Patterns(Vec<GlobMatcher>);
 

@@ -3,6 +3,7 @@
 use serde_json::Value;
 use tokio::time::Instant;
 
+/// One server-sent event, and when it arrived.
 pub(crate) struct Event {
     pub(crate) name: String,
     pub(crate) data: String,

@@ -13,6 +13,7 @@ use super::events::Event;
 
 const EXCERPT_CHARS: usize = 400;
 
+/// A server's response, both as it came and as the choices that it holds.
 pub(crate) struct Reply {
     pub(crate) status: u16,
     pub(crate) headers: HeaderMap,

@@ -22,6 +22,7 @@ pub(crate) struct Call {
     pub(crate) body: Option<String>,
 }
 
+/// An HTTP response whose body has not been read yet.
 pub(crate) struct Response {
     pub(crate) status: u16,
     pub(crate) headers: HeaderMap,

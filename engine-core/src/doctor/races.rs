@@ -125,7 +125,7 @@ impl Workload {
     }
 }
 
-/// As in the engine, a step is submitted before the one before it is waited for.
+/// Runs a model's steps as the engine does: each is submitted before the previous one is waited for.
 struct Steps<'a> {
     model: &'a mut Llama<Gpu>,
     /// The number of draws that have been started and not finished.

@@ -221,6 +221,7 @@ const DISTILLED_NAMES: [&str; 8] = [
     "output_layer_norm",
 ];
 
+/// Reads an encoder's tensors into the CPU's matrices.
 struct Loader {
     cpu: Cpu,
     weights: Weights,

@@ -8,6 +8,7 @@ use serde_json::Value;
 use super::pooling::Pooling;
 use crate::config::read_json;
 
+/// The variant of BERT that an encoder is.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Family {
     Bert,
@@ -15,6 +16,7 @@ pub(super) enum Family {
     DistilBert,
 }
 
+/// The shape of an encoder model.
 pub(super) struct Config {
     pub(super) family: Family,
     pub(super) vocabulary: usize,

@@ -8,6 +8,7 @@ use serde_json::Value;
 use super::config::optional;
 use crate::config::read_json;
 
+/// How the vectors of a text's tokens are combined into one.
 #[derive(Clone, Copy, Debug)]
 enum Mode {
     First,

@@ -22,6 +22,7 @@ pub(super) struct Queue {
     thread: JoinHandle<()>,
 }
 
+/// The texts of one call that are still to be encoded, and the vectors of those that are done.
 struct Job {
     permit: OwnedSemaphorePermit,
     texts: VecDeque<EncoderInput>,

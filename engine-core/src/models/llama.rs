@@ -39,6 +39,7 @@ struct Rope<D: Device> {
     rotations: D::Rows,
 }
 
+/// The weights of one decoder layer.
 struct Layer<D: Device> {
     attention_norm: D::Rows,
     qkv: Linear<D>,
@@ -53,6 +54,7 @@ struct Layer<D: Device> {
     post_norms: Option<[D::Rows; 2]>,
 }
 
+/// A layer's feed-forward block: one network, or a mixture of experts.
 enum Mlp<D: Device> {
     Dense { gate_up: Linear<D>, down: Linear<D> },
     Sparse(Experts<D>),

@@ -1,3 +1,5 @@
+//! Drives the scheduler without a model, to check what must hold under any traffic.
+
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use roundhouse_kernels::Span;

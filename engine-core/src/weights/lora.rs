@@ -54,6 +54,7 @@ pub(crate) struct Factors {
     pub(crate) b: Vec<f32>,
 }
 
+/// What is read of an adapter's `adapter_config.json`.
 #[derive(Deserialize)]
 struct Settings {
     r: usize,

@@ -1,3 +1,5 @@
+//! Checks the loop that plans steps, runs them and delivers their tokens.
+
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicUsize, Ordering};
 

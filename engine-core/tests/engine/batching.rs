@@ -1,3 +1,5 @@
+//! Checks that jobs which share the engine do not change or harm each other.
+
 use std::num::NonZeroUsize;
 
 use roundhouse_engine::{EndReason, Engine, Job, Load, Options, Sampler, SubmitError};

@@ -1,3 +1,5 @@
+//! Checks that the many ways to save a model all load as that model, or are refused.
+
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::Path;

@@ -1,3 +1,5 @@
+//! Checks sampling and logprobs through the whole engine.
+
 use std::collections::HashSet;
 
 use roundhouse_engine::{EndReason, Job, Sampler};

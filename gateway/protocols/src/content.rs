@@ -9,6 +9,7 @@ use crate::fields::{Field, Fields};
 pub(crate) const MAX_MESSAGES: usize = 16_384;
 pub(crate) const MAX_PARTS: usize = 4096;
 
+/// One piece of a message's content.
 pub(crate) enum Part {
     Text(String),
     Image(Image),

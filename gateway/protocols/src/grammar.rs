@@ -12,6 +12,7 @@ const MAX_TEXT_BYTES: usize = 1 << 20;
 const NO_EBNF: &str =
     "engines share no language for grammars; send a JSON schema, a regex or a list of choices";
 
+/// Decodes one field that asks for structured output.
 type Reader = fn(Field) -> Result<Grammar, Error>;
 
 /// Whichever of its fields a chat or completion request has.

@@ -25,6 +25,7 @@ pub enum Encoder {
     Immediate(Box<dyn FnOnce(&ReplyMetadata) -> Response + Send>),
 }
 
+/// Writes a reply that is not streamed, once all its events have come.
 type WholeEncoder = dyn FnOnce(&ReplyMetadata, FoldedReply) -> Result<Response, Error> + Send;
 
 /// Writes each event of a streamed reply in the framing of one API.
@@ -82,6 +83,7 @@ pub(crate) struct Block {
     pub(crate) text: String,
 }
 
+/// What one run of a choice's output is: reasoning, text or a tool call.
 #[derive(Clone, PartialEq)]
 pub(crate) enum BlockKind {
     Reasoning,

@@ -16,6 +16,7 @@ pub struct Response {
     pub body: Body,
 }
 
+/// A response's body: all its bytes, or a stream of framed events.
 pub enum Body {
     Whole(Bytes),
     /// Server-sent events or lines, each already framed.

@@ -4,6 +4,7 @@ use std::num::NonZeroUsize;
 
 use crate::ImageHost;
 
+/// The parts of the config that decoders and encoders read.
 pub struct ProtocolSettings {
     /// Whether a field that no decoder knows is an error. Otherwise it is named in a header.
     pub refuses_unknown_fields: bool,

@@ -27,6 +27,7 @@ struct List {
     usage: Value,
 }
 
+/// One entry in the `data` of an embeddings reply.
 #[derive(Serialize)]
 struct Item {
     object: &'static str,
@@ -34,6 +35,7 @@ struct Item {
     embedding: Embedding,
 }
 
+/// A vector in the `encoding_format` that the client asked for.
 #[derive(Serialize)]
 #[serde(untagged)]
 enum Embedding {

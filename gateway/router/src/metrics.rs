@@ -4,6 +4,7 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::registry::Registry;
 
+/// A counter with `N` labels.
 type Labelled<const N: usize> = Family<[(&'static str, String); N], Counter>;
 
 /// The counters of attempts, retries, continuations and mirrored requests. They outlive a reload.

@@ -41,6 +41,7 @@ pub(crate) fn served_model(route: Arc<Route>) -> Arc<dyn ServedModel> {
     Arc::new(RoutedModel(route))
 }
 
+/// Presents one of the router's routes to the wire APIs as a [`ServedModel`].
 struct RoutedModel(Arc<Route>);
 
 impl ServedModel for RoutedModel {

@@ -8,6 +8,7 @@ use serde::Deserialize;
 
 use super::Text;
 
+/// A host whose URLs are passed on as images
 #[derive(Clone, Deserialize, JsonSchema)]
 #[serde(try_from = "Text")]
 pub struct ImageHostEntry(#[schemars(with = "String")] pub ImageHost);

@@ -14,6 +14,7 @@ use super::{Config, ModelEntry};
 use crate::drivers::{Driver, RemoteSettings, dialect, dialect_names};
 use crate::syntax::Text;
 
+/// The flags of `roundhouse serve` that apply only if the model is an engine's URL.
 #[derive(Args, Clone, Default, PartialEq)]
 #[group(id = "remote")]
 #[command(next_help_heading = "With a URL (ROUNDHOUSE_ENGINE_KEY is the engine's key)")]

@@ -149,6 +149,7 @@ impl Default for Config {
     }
 }
 
+/// What becomes of a request that has a field which the gateway does not know.
 #[derive(Clone, Copy, PartialEq, strum::EnumString)]
 #[strum(serialize_all = "kebab-case", ascii_case_insensitive)]
 #[strum(parse_err_ty = String, parse_err_fn = UnknownFields::unknown_name)]

@@ -82,6 +82,7 @@ pub struct ModelEntry {
     pub price: Option<super::Price>,
 }
 
+/// A backend that gets a copy of some of a model's requests, and whose replies no client sees
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ShadowEntry {
@@ -92,6 +93,7 @@ pub struct ShadowEntry {
     pub share: Fraction,
 }
 
+/// A backend on trial, which serves a share of a model's requests
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct CanaryEntry {
@@ -104,6 +106,7 @@ pub struct CanaryEntry {
     pub max_error_rate: Option<Fraction>,
 }
 
+/// A number from 0 to 1
 #[derive(Clone, Copy, Deserialize, JsonSchema)]
 #[serde(try_from = "f64")]
 #[schemars(extend("minimum" = 0, "maximum" = 1))]

@@ -65,6 +65,7 @@ pub struct TenantEntry {
     pub capture: Option<CaptureEntry>,
 }
 
+/// A file that gets a sample of a tenant's requests
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct CaptureEntry {
@@ -121,6 +122,7 @@ impl<'de> Deserialize<'de> for KeyEntry {
     }
 }
 
+/// An OpenID Connect provider whose tokens are taken as keys
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct OidcEntry {

@@ -1,3 +1,5 @@
+//! Checks that a config is read as written, and that each mistake is reported with its line.
+
 use super::*;
 
 const CLEAN: &str = r#"listen = "127.0.0.1:9000"

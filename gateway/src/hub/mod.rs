@@ -47,6 +47,7 @@ fn client() -> Result<HFClient> {
     Ok(HFClient::builder().cache_dir(cache()).build()?)
 }
 
+/// Where a model's files come from.
 pub enum Source {
     /// A folder, or a GGUF file.
     Local(PathBuf),

@@ -11,6 +11,7 @@ use super::{TIMEOUT_WHEN_CACHED, gguf, is_offline, is_plain};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 
+/// A model on the Hugging Face hub, as the user named it.
 pub struct Repository {
     id: String,
     revision: String,

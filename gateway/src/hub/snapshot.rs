@@ -14,6 +14,7 @@ use tokio::time::timeout;
 
 use super::{INDEX, TIMEOUT_WHEN_CACHED, is_offline, is_plain};
 
+/// Fetches the files of one commit of a repository into the cache.
 pub(super) struct Snapshot {
     repository: HFRepository<RepoTypeModel>,
     revision: String,

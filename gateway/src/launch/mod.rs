@@ -15,6 +15,7 @@ use crate::hub;
 use crate::serve::ServeOptions;
 use crate::syntax::Address;
 
+/// The arguments of `roundhouse serve`.
 #[derive(Args)]
 pub struct Serve {
     /// A Hugging Face id (owner/name, owner/name@revision, owner/name:Q4_K_M), a folder, a GGUF file, or the http(s) URL of an engine

@@ -14,6 +14,7 @@ use crate::config::{Config, ModelEntry};
 use crate::drivers::{MAX_STEP_TOKENS, NativeSettings};
 use crate::syntax::{Address, Text};
 
+/// What one of the flags of TGI's launcher does here.
 enum Effect {
     /// Read by name, before there is a config.
     Early,
@@ -115,7 +116,7 @@ const DEFAULTS: [(&str, &str); 4] = [
     ("graceful-termination-timeout", "90"),
 ];
 
-/// Each value that was given, and what it was given as.
+/// The flags of TGI's launcher that were given, each with its value and the flag or variable that gave it.
 #[derive(Clone, Default)]
 pub struct TgiFlags(HashMap<&'static str, (String, String)>);
 

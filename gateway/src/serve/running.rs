@@ -9,6 +9,7 @@ use crate::config::Config;
 use crate::deployment::Deployment;
 use crate::stores::StoreChoice;
 
+/// The server of this process, with the backends and models that it now serves.
 pub(super) struct RunningServer {
     pub(super) app: Arc<App>,
     pub(super) store: StoreChoice,

@@ -40,6 +40,7 @@ pub fn parsed<'de, D: Deserializer<'de>, T: FromStr<Err: std::fmt::Display>>(
     Text::deserialize(input)?.0.parse().map(Some).map_err(D::Error::custom)
 }
 
+/// An address and a port to listen on
 #[derive(Clone, Copy, Deserialize, JsonSchema)]
 #[serde(try_from = "Text")]
 pub struct Address(pub SocketAddr);

@@ -1,3 +1,5 @@
+//! Checks `/v1/completions`, whose prompts reach the model without a chat template.
+
 use roundhouse_testkit::*;
 use serde_json::json;
 

@@ -1,3 +1,5 @@
+//! Checks that a bad request is refused by name before any engine sees it.
+
 use roundhouse_testkit::*;
 use serde_json::{Value, json};
 

@@ -191,6 +191,7 @@ pub(super) fn repeated_steps<D: Device>(device: &mut D, dtype: Dtype) -> Result<
     Ok(results)
 }
 
+/// The shape and the settings of attention in one case.
 #[derive(Clone, Copy)]
 pub(super) struct Heads {
     pub(super) queries: usize,

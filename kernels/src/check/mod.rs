@@ -14,7 +14,7 @@ pub use self::values::tame_blocks;
 use self::values::{Blocks, Values};
 use crate::{AttentionParams, Cpu, Device, Dtype, Isa};
 
-/// What to check.
+/// The weight type and the head sizes that a device is checked with.
 pub struct Scope<'a> {
     pub weights: Dtype,
     pub head_dims: &'a [usize],

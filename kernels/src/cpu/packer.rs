@@ -20,6 +20,7 @@ pub(super) struct Packer {
     failure: Arc<OnceLock<io::Error>>,
 }
 
+/// The repacking that is still to be done, and how many threads are at it.
 #[derive(Default)]
 struct Queue {
     tasks: VecDeque<Task>,

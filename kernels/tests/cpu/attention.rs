@@ -1,3 +1,5 @@
+//! Checks the CPU's attention against its formula.
+
 use roundhouse_kernels::{AttentionParams, BLOCK_TOKENS, Batch, Cpu, Device, Isa, KvShape};
 
 use crate::{assert_agrees, cpu, noise};

@@ -1,3 +1,5 @@
+//! Checks the CPU's float matrix products and row operations against their formulas.
+
 use std::sync::{Arc, RwLock};
 
 use half::bf16;

@@ -1,3 +1,5 @@
+//! Checks the operations that only encoder models need.
+
 use roundhouse_kernels::{Cpu, Device, Isa};
 
 use crate::{assert_agrees, noise};

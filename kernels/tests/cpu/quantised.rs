@@ -1,3 +1,5 @@
+//! Checks the CPU's matrix products over quantised weights.
+
 use roundhouse_kernels::{Dtype, Isa, Tensor};
 
 use crate::dense::{Stored, multiply};

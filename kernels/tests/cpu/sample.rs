@@ -1,3 +1,5 @@
+//! Checks that the CPU's sampler draws tokens as its settings say.
+
 use roundhouse_kernels::{Cpu, Device, Isa, SampleRequest, SampledToken, Sampler};
 
 use crate::{assert_agrees, cpu, noise};

@@ -9,6 +9,7 @@ use crate::limits::claim::{Claim, Counter, OwnSpending};
 use crate::store::Spending;
 use crate::{Budget, Day, Money, OnOutage, Store, locked};
 
+/// The day or the month over which a budget is counted.
 #[derive(Clone, Copy, Hash, PartialEq, Eq)]
 pub(super) enum Period {
     Day(Day),
@@ -61,12 +62,14 @@ impl BudgetLimit {
     }
 }
 
+/// Tracks each tenant's spending in the current day and month.
 pub(super) struct Accounts {
     store: Arc<Store>,
     on_outage: OnOutage,
     books: Mutex<Books>,
 }
 
+/// The part of [`Accounts`] that changes, under its lock.
 #[derive(Default)]
 struct Books {
     spent: HashMap<(Arc<str>, Period), Spending>,

@@ -24,6 +24,7 @@ const MAX_DOCUMENT_BYTES: usize = 1 << 20;
 const MAX_TOKEN_BYTES: usize = 32 << 10;
 const MAX_SUBJECT_BYTES: usize = 255;
 
+/// Verifies tokens, and caches their provider's signing keys.
 #[derive(Default)]
 pub(super) struct Oidc {
     published: Mutex<Option<Arc<Published>>>,
@@ -31,6 +32,7 @@ pub(super) struct Oidc {
     fetched: tokio::sync::Mutex<Option<Instant>>,
 }
 
+/// A provider's signing keys, as they were last fetched.
 struct Published {
     settings: OidcSettings,
     keys: Vec<(Option<String>, DecodingKey)>,

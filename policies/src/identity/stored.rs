@@ -13,6 +13,7 @@ use crate::{OnOutage, Store, calendar, locked};
 
 const POLL: Duration = Duration::from_secs(1);
 
+/// The keys that were made with `keys create` or the admin API, cached by their digests.
 pub(super) struct StoredKeys {
     store: Arc<Store>,
     on_outage: OnOutage,

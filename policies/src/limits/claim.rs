@@ -14,6 +14,7 @@ pub(crate) const PARTS: i64 = 60_000;
 /// A lease gets at most this fraction of what is left, so that leases shrink as a budget ends.
 pub(crate) const SHARE: i64 = 8;
 
+/// A request to take between `least` and `most` from several counters and rate buckets at once.
 #[derive(Clone, Default, Serialize)]
 pub(crate) struct Claim {
     pub(crate) counters: Vec<Counter>,
@@ -64,6 +65,7 @@ pub(crate) struct Bucket {
     pub(crate) take: i64,
 }
 
+/// The verdict on a [`Claim`], with the levels of its counters and buckets.
 #[derive(Debug, PartialEq)]
 pub(crate) struct Answer {
     pub(crate) verdict: Verdict,
@@ -72,6 +74,7 @@ pub(crate) struct Answer {
     pub(crate) buckets: Vec<i64>,
 }
 
+/// Whether a [`Claim`] was granted, and how much of it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Verdict {
     Granted(i64),
@@ -81,6 +84,7 @@ pub(crate) enum Verdict {
     Unseeded,
 }
 
+/// How much of a counter is spent, and how much open requests hold.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct CounterLevel {
     pub(crate) spent: i64,

@@ -12,6 +12,7 @@ use super::Limits;
 use super::claim::{Answer, Claim, Counter, Verdict};
 use crate::locked;
 
+/// One request's hold on some counters. Dropping it releases them.
 pub(crate) struct Lease {
     limits: Arc<Limits>,
     id: u64,

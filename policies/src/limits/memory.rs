@@ -10,12 +10,14 @@ use super::claim::{Answer, Claim, Counter, CounterLevel, OwnSpending, PARTS, SHA
 /// How long the ledger's figures are trusted. Other processes may be adding to them.
 const SEED_LIFE_MS: i64 = 60_000;
 
+/// The counters and rate buckets of a gateway that shares them with no other.
 pub(crate) struct Memory {
     started: Instant,
     counters: HashMap<Arc<str>, CounterState>,
     buckets: HashMap<Arc<str>, BucketState>,
 }
 
+/// What has been spent of one counter, and what each lease holds of it.
 #[derive(Default)]
 struct CounterState {
     own: OwnSpending,
@@ -26,6 +28,7 @@ struct CounterState {
     kept_until: i64,
 }
 
+/// The level of one rate bucket, and when that was last computed.
 #[derive(Clone, Copy, Default)]
 struct BucketState {
     level: i64,

@@ -33,6 +33,7 @@ const SWEEP_TICKS: u64 = 60;
 const LEASE_LIFE: Duration = Duration::from_secs(15);
 const RENEWALS_AT_ONCE: usize = 64;
 
+/// The address of the Redis or Valkey server that replicas share, if there is one.
 #[derive(Clone, Default)]
 pub struct LimitsUrl(Option<ServerUrl>);
 
@@ -55,6 +56,7 @@ impl LimitsUrl {
     }
 }
 
+/// The store that counts rates, concurrency and budgets, and grants or refuses each claim on them.
 pub struct Limits {
     process: Arc<str>,
     on_outage: OnOutage,

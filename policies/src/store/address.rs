@@ -7,6 +7,7 @@ use std::str::FromStr;
 use anyhow::{Context, Result, ensure};
 use url::{Host, Url};
 
+/// The database that keeps keys and usage.
 #[derive(Clone)]
 pub enum StoreUrl {
     Memory,
@@ -51,6 +52,7 @@ impl fmt::Display for StoreUrl {
     }
 }
 
+/// The URL of a database server, with the certificates to trust for it.
 #[derive(Clone)]
 pub struct ServerUrl {
     pub(crate) url: Url,

@@ -56,13 +56,14 @@ pub(crate) struct Totals([i64; 5]);
 /// A day, a tenant, a key and a model.
 pub(crate) type TotalsKey = (Day, Arc<str>, Arc<str>, Arc<str>);
 
-/// What budgets count.
+/// The tokens and the cost that count against a budget.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Spending {
     pub(crate) tokens: i64,
     pub(crate) cost: i64,
 }
 
+/// Usage records and their totals, which are written in one transaction.
 #[derive(Default)]
 pub(crate) struct Batch {
     /// Higher than that of this process's last. A batch that is sent again keeps it, and counts once.

@@ -30,6 +30,7 @@ const COLUMNS: [(&str, ColumnType); 9] = [
     ("max_concurrent", ColumnType::Count),
 ];
 
+/// What the operator says about a key that is to be created.
 #[derive(Default)]
 pub struct NewKey {
     pub tenant: String,
@@ -39,6 +40,7 @@ pub struct NewKey {
     pub rates: Rates,
 }
 
+/// What the store knows of a key, which is enough to identify its caller.
 pub(crate) struct StoredKey {
     pub(crate) id: std::sync::Arc<str>,
     pub(crate) tenant: Box<str>,

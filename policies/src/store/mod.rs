@@ -58,6 +58,7 @@ pub(crate) fn outage(what: &str) -> Error {
     Error::new(ErrorKind::StoreDown, message).retry_after(Duration::from_secs(1))
 }
 
+/// Reads and writes keys and usage, on whichever database the config names.
 pub struct Store {
     sql: Box<dyn Sql>,
     /// Names this run of this replica.

@@ -29,6 +29,7 @@ pub(super) struct Postgres {
     lanes: [Mutex<Option<Link>>; 3],
 }
 
+/// An open connection, and the task that drives it.
 struct Link(Client, JoinHandle<Result<(), tokio_postgres::Error>>);
 
 impl Drop for Link {

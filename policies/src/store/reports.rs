@@ -1,4 +1,4 @@
-//! Reading the ledger.
+//! Reads the ledger into the tables that `roundhouse usage` and the admin API show.
 
 use roundhouse_api::{Error, ErrorKind};
 

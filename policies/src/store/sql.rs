@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use async_trait::async_trait;
 
+/// Runs statements on one kind of database.
 #[async_trait]
 pub(super) trait Sql: Send + Sync {
     async fn query(&self, lane: Lane, sql: &str, values: Vec<Cell>) -> Result<Vec<Row>>;
@@ -15,7 +16,7 @@ pub(super) trait Sql: Send + Sync {
     async fn close(&self) {}
 }
 
-/// Each has its own connection, so that a long report delays neither a revocation nor the ledger.
+/// A class of queries with a connection of its own, so that a long report delays no revocation or write.
 #[derive(Clone, Copy)]
 pub(super) enum Lane {
     Quick,
@@ -33,6 +34,7 @@ impl Lane {
     }
 }
 
+/// One SQL statement, with the rows of values to run it for.
 pub(super) struct Statement {
     /// Values are `$1`, `$2` and so on.
     pub(super) sql: String,
@@ -57,6 +59,7 @@ impl Statement {
 
 pub(super) type Row = Vec<Cell>;
 
+/// One value that goes to the database or comes from it.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Cell {
     Null,
@@ -93,7 +96,7 @@ impl<T: Into<Cell>> From<Option<T>> for Cell {
     }
 }
 
-/// What a store reports.
+/// The named columns and the rows of a report.
 pub struct Table {
     pub columns: Vec<(&'static str, ColumnType)>,
     pub rows: Vec<Vec<Cell>>,

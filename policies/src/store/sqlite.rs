@@ -18,6 +18,7 @@ const BUSY: Duration = Duration::from_secs(10);
 /// A larger file is not read through at each start: only its keys are.
 const CHECKED_BYTES: u64 = 64 << 20;
 
+/// A closure for a connection's thread to run.
 type Job = Box<dyn FnOnce(&mut Connection) + Send>;
 
 pub(super) struct Sqlite([mpsc::Sender<Job>; 3]);

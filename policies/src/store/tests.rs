@@ -1,3 +1,5 @@
+//! Checks that the stores keep keys and usage correctly.
+
 use std::collections::BTreeMap;
 
 use roundhouse_api::Usage;

@@ -1,3 +1,5 @@
+//! Checks that budgets are never overspent, and that what a request holds of them is released.
+
 use futures::future::join_all;
 use roundhouse_api::FinishReason::{Length, Stop};
 

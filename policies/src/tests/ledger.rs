@@ -1,3 +1,5 @@
+//! Checks that the ledger records every request once.
+
 use super::*;
 use crate::ledger::MAX_WAITING;
 

@@ -1,3 +1,5 @@
+//! Checks the request rates, the token rates and the concurrency limits.
+
 use std::time::Duration;
 
 use roundhouse_api::Rates;

@@ -1,3 +1,5 @@
+//! Checks that grammars are enforced, and that a wrong or costly one is refused without holding up others.
+
 use roundhouse_engine::GrammarState;
 use serde_json::{Value, json};
 

@@ -28,6 +28,7 @@ pub(crate) enum Reranker {
     AskedForLogits,
 }
 
+/// An engine's reply with embeddings or scores, in any of the shapes that engines use.
 #[derive(Deserialize)]
 struct Reply {
     #[serde(default, alias = "results")]
@@ -39,6 +40,7 @@ struct Reply {
     prompt_eval_count: Option<u32>,
 }
 
+/// The embedding or the score of one text.
 #[derive(Deserialize)]
 struct Row {
     index: usize,

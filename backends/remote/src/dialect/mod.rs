@@ -19,6 +19,7 @@ use crate::dialect::encode::{Embedder, Reranker};
 use crate::dialect::probe::ModelCard;
 use crate::dialect::stream::{Chunk, StreamState};
 
+/// The future that a dialect's own request to its engine returns.
 pub(crate) type Answer<'a, T> = BoxFuture<'a, Result<T, Error>>;
 
 /// All that is particular to one kind of engine: its routes, its field names, and how to ask it about itself.

@@ -68,6 +68,7 @@ fn usage(usage: Usage) -> Value {
     })
 }
 
+/// Writes a reply as the server-sent events of the Messages API.
 struct Stream {
     stops: Vec<String>,
     output: ChoiceOutput,

@@ -12,6 +12,7 @@ use crate::openai::token_entries;
 use crate::reply::{BlockKind, ChoiceOutput, Encoder, ReplyMetadata, StreamEncoder, merged};
 use crate::response::Response;
 
+/// Writes a reply of `/api/chat` or `/api/generate`, whole or streamed.
 pub(super) struct Writer {
     is_chat: bool,
     streams: bool,

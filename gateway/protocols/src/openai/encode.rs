@@ -9,12 +9,14 @@ use crate::ApiFamily;
 use crate::reply::{BlockKind, ChoiceOutput, Encoder, ReplyMetadata, StreamEncoder, merged};
 use crate::response::Response;
 
+/// Which of OpenAI's two generation routes a reply is for.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Api {
     Chat,
     Completions,
 }
 
+/// Writes a chat or completion reply in the form that its request asked for.
 #[derive(Clone, Copy)]
 pub(super) struct Writer {
     pub(super) api: Api,
@@ -22,6 +24,7 @@ pub(super) struct Writer {
     pub(super) client: ClientKind,
 }
 
+/// Whether the client was written for TGI, and so expects its variant of OpenAI's replies.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum ClientKind {
     Other,
@@ -31,7 +34,7 @@ pub(super) enum ClientKind {
     TextGeneration,
 }
 
-/// These are written for every token, so they are no `Value`s.
+/// The body of a reply or of a chunk. It is written for every token, so it is a struct and no `Value`.
 #[derive(Serialize)]
 struct Envelope<'a> {
     id: String,
@@ -53,6 +56,7 @@ struct Choice {
     finish_reason: Option<&'static str>,
 }
 
+/// A choice's text, under the key that its kind of reply uses.
 #[derive(Serialize)]
 #[serde(rename_all = "lowercase")]
 enum Content {
@@ -61,6 +65,7 @@ enum Content {
     Text(Value),
 }
 
+/// The `usage` object of a reply.
 #[derive(Serialize)]
 struct Counts {
     prompt_tokens: usize,
@@ -70,6 +75,7 @@ struct Counts {
     completion_tokens_details: Detail,
 }
 
+/// One entry in the details of `usage`.
 #[derive(Serialize)]
 #[serde(rename_all = "snake_case")]
 enum Detail {
@@ -176,6 +182,7 @@ fn counts(usage: Usage) -> Counts {
     }
 }
 
+/// Writes a reply as a stream of chunks.
 struct Chunks {
     writer: Writer,
     include_usage: bool,

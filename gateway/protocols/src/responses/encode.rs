@@ -10,6 +10,7 @@ use crate::reply::{
     Block, BlockKind, ChoiceOutput, Encoder, ReplyMetadata, StreamEncoder, merged, named_event,
 };
 
+/// Writes a reply of the Responses API, whole or streamed.
 pub(super) struct Writer {
     /// The request's fields that a response repeats.
     asked: Value,

@@ -9,6 +9,7 @@ use crate::decode_context::DecodeContext;
 use crate::fields::Field;
 use crate::tools::{self, MAX_TOOLS};
 
+/// A request's tools as plain functions, with what is needed to report each call in the client's terms.
 #[derive(Default)]
 pub(super) struct ToolSet {
     pub(super) tools: Vec<Value>,
@@ -16,6 +17,7 @@ pub(super) struct ToolSet {
     pub(super) origins: HashMap<String, Origin>,
 }
 
+/// How the client declared a tool that the model knows as a plain function.
 pub(super) struct Origin {
     pub(super) name: String,
     pub(super) namespace: Option<String>,

@@ -7,6 +7,7 @@ use crate::ApiFamily;
 use crate::reply::{ChoiceOutput, Encoder, ReplyMetadata, StreamEncoder, merged};
 use crate::response::Response;
 
+/// Writes a reply of TGI's `/generate`, with the details that its request asked for.
 pub(super) struct Writer {
     pub(super) is_list: bool,
     /// Of the prompt.
@@ -136,6 +137,7 @@ fn alternatives(chosen: &TokenLogprobs) -> Value {
         .collect()
 }
 
+/// Writes a reply of TGI's `/generate_stream`, one token to an event.
 struct Stream {
     writer: Writer,
     text: String,

@@ -41,6 +41,7 @@ pub(crate) struct AdmissionQueue {
     state: Mutex<State>,
 }
 
+/// The waiting requests and the tenants' queue settings, under the admission queue's one lock.
 #[derive(Default)]
 struct State {
     /// One for each group of backends that models connect.
@@ -89,6 +90,7 @@ pub(crate) struct SlotPermit {
     counter: Option<VirtualTokenCounter>,
 }
 
+/// The answer to a request for a slot: the slot itself, or a place in the queue.
 pub(crate) enum Admission {
     Now(SlotPermit),
     Later(QueueTicket),

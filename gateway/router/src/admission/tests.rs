@@ -1,3 +1,5 @@
+//! Checks how the admission queue hands out slots.
+
 use futures::FutureExt;
 
 use super::*;

@@ -1,3 +1,5 @@
+//! Checks that waiting tenants are served in proportion to their weights.
+
 use super::*;
 
 /// A request is its tenant's number, its size and its tab.

@@ -20,7 +20,7 @@ use crate::report::{ReportFormat, UsageQuery, object};
 /// How long a report waits for this replica's latest usage to be written.
 const FLUSH_WAIT: Duration = Duration::from_secs(1);
 
-/// Each `String` but an id is a query string.
+/// A route for keys or usage. `RevokeKey` holds a key's id, and the others hold the query string.
 pub(crate) enum AccountsRoute {
     CreateKey,
     ListKeys(String),

@@ -25,6 +25,7 @@ pub(crate) struct Call<'a> {
     pub(crate) body: Vec<u8>,
 }
 
+/// A route under `/admin`.
 pub(crate) enum AdminRoute {
     Accounts(AccountsRoute),
     Operation(Operation),

@@ -14,7 +14,7 @@ use crate::inflight::InflightRequest;
 use crate::stages::{self, Incoming};
 use crate::telemetry::metrics;
 
-/// Each `String` is a name, an id or a query string.
+/// An admin route that inspects or steers the running server, with the name, id or query string from its URL.
 pub(crate) enum Operation {
     Metrics,
     Models,

@@ -30,6 +30,7 @@ pub struct Captures {
     writer: mpsc::Sender<(Sample, Value)>,
 }
 
+/// One tenant's capture file, and how much of its traffic is written there.
 struct Capture {
     file: PathBuf,
     share: f64,

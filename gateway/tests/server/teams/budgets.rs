@@ -1,3 +1,5 @@
+//! Checks from outside that a tenant cannot spend more than its budgets.
+
 use super::*;
 
 #[test]

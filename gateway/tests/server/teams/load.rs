@@ -1,3 +1,5 @@
+//! Checks that limits and usage stay exact while many requests run at once.
+
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use super::engine::PROMPT_TOKENS;

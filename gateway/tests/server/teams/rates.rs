@@ -1,3 +1,5 @@
+//! Checks the rate and concurrency limits of tenants and keys from outside.
+
 use super::*;
 
 #[test]

@@ -1,3 +1,5 @@
+//! Checks that a reload changes the tenants' rules without harming open requests.
+
 use super::*;
 
 const BEFORE: &str = "tenants.a = { keys = ['key-a'], max_concurrent = 1 }\ntenants.b.keys = ['key-b']";

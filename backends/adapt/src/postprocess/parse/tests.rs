@@ -1,3 +1,5 @@
+//! Checks that a model's output is parsed into the right text, reasoning and tool calls.
+
 use serde_json::json;
 
 use super::*;

@@ -1,3 +1,5 @@
+//! Checks that chat templates render as they do in Python, and that any conversation is made to fit them.
+
 use std::path::Path;
 
 use roundhouse_api::ToolCall;

@@ -1,3 +1,5 @@
+//! Checks how the HTTP/1.1 client opens, reuses and closes its connections.
+
 use std::time::Duration;
 
 use futures::TryStreamExt;

@@ -27,6 +27,7 @@ pub struct RequestMetrics {
 
 type ModelAndBackend = (String, Arc<str>);
 
+/// The Prometheus metric families that describe requests by model and backend.
 struct Families {
     times: [Family<Labels<2>, Histogram>; 4],
     tokens: Family<Labels<3>, Counter>,

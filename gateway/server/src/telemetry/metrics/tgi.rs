@@ -26,6 +26,7 @@ pub struct TgiMetrics {
     max_open: AtomicUsize,
 }
 
+/// The metrics that are exported under TGI's names.
 struct Series {
     open: AtomicUsize,
     requests: Counter,

@@ -23,6 +23,7 @@ const MAX_BATCH: usize = 1024;
 const PAUSE: Duration = Duration::from_millis(250);
 const TIMEOUT: Duration = Duration::from_secs(5);
 
+/// What the task that sends spans is given.
 enum Message {
     Span(Box<SpanData>),
     /// The sender is dropped once all spans before it have been tried.
