@@ -114,7 +114,7 @@ fn an_application_cannot_tell_ollama_from_the_native_engine() {
         .error(400, "maximum context length");
 }
 
-/// See "Running the other engines" in `docs/engines.md`.
+/// `docs/engines-on-a-cpu.md` says how to start each engine.
 #[test]
 #[ignore = "needs ../shared, SmolLM2, and ENGINE: a running engine's settings; ENGINE_LACKS lists what it refuses"]
 fn an_application_cannot_tell_a_given_engine_from_the_native_one() {

@@ -1,7 +1,9 @@
-//! Against real things: SmolLM2, transformers' outputs, the APIs' schemas and clients, llama-server and Ollama.
+//! Against real things: SmolLM2, transformers' outputs, the APIs' schemas and clients, llama-server, Ollama
+//! and the OpenTelemetry Collector.
 
 mod alike;
 mod clients;
+mod collector;
 mod conforming;
 mod encoders;
 mod llama_server;
