@@ -24,7 +24,7 @@ pub trait Backend: Send + Sync {
     }
 
     /// What the engine does by itself with a conversation of one user message, `greeting`.
-    async fn engine_defaults(&self, _offer: &Capabilities, _greeting: &str) -> EngineDefaults {
+    async fn engine_defaults(&self, _capabilities: &Capabilities, _greeting: &str) -> EngineDefaults {
         EngineDefaults::default()
     }
 }

@@ -1,4 +1,4 @@
-//! Where rates, slots and budgets are counted: in this process, or in Redis or Valkey for replicas.
+//! Where rates, concurrency and budgets are counted: in this process, or in Redis or Valkey for replicas.
 
 pub(crate) mod claim;
 mod lease;

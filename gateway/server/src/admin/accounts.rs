@@ -20,7 +20,7 @@ use crate::report::{ReportFormat, UsageQuery, object};
 /// How long a report waits for this replica's latest usage to be written.
 const FLUSH_WAIT: Duration = Duration::from_secs(1);
 
-/// A route for keys or usage. `RevokeKey` holds a key's id, and the others hold the query string.
+/// A route for keys or usage. Each `String` is a query string, except the key's id in `RevokeKey`.
 pub(crate) enum AccountsRoute {
     CreateKey,
     ListKeys(String),

@@ -1,4 +1,4 @@
-//! Checks how the HTTP/1.1 client opens, reuses and closes its connections.
+//! Checks how the HTTP/1.1 client reads replies and reuses its connections.
 
 use std::time::Duration;
 
