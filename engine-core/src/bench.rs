@@ -244,8 +244,9 @@ impl Bench<'_> {
 /// As in the engine, a GPU is given the next step before this one is waited for.
 fn time_step(model: &mut impl Model, batch: &Batch, sampler: &Sampler, runs: usize) -> Result<f64> {
     let draw = SampleRequest::plain(sampler, 0.5);
-    let (sample_requests, mut sampled, mut under_way) =
-        (vec![draw; batch.logits_indices.len()], vec![None; batch.logits_indices.len()], false);
+    let sample_requests = vec![draw; batch.logits_indices.len()];
+    let mut sampled = vec![None; batch.logits_indices.len()];
+    let mut under_way = false;
     let seconds = median_seconds(runs, || {
         model.forward(batch);
         if !model.start_sample(&sample_requests) {

@@ -84,7 +84,10 @@ mod tests {
 
     /// The steps that it takes to write `text` from `start` on, and the rows that are computed in vain.
     fn cost(text: &[u32], start: usize, batch: usize) -> (usize, usize) {
-        let (mut proposer, mut known, mut steps, mut wasted) = (NgramProposer::default(), start, 0, 0);
+        let mut proposer = NgramProposer::default();
+        let mut known = start;
+        let mut steps = 0;
+        let mut wasted = 0;
         while known < text.len() {
             let draft = proposer.draft(&text[..known], 7.min(text.len() - known - 1), batch);
             let right = draft.iter().zip(&text[known..]).take_while(|(a, b)| a == b).count();

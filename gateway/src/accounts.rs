@@ -127,7 +127,8 @@ impl Keys {
     pub async fn run(self) -> Result<()> {
         let tenant =
             if let Action::Create { tenant, .. } = &self.action { Some(tenant.as_str()) } else { None };
-        let (store, format) = (self.common.open(tenant).await?, self.common.format());
+        let store = self.common.open(tenant).await?;
+        let format = self.common.format();
         let is_list = matches!(self.action, Action::List { .. });
         let table = match self.action {
             Action::Create {
@@ -147,7 +148,8 @@ impl Keys {
         if !is_list {
             store.close().await;
         }
-        print(&match (format, table.rows.first().filter(|_| !is_list).map(Vec::as_slice)) {
+        let only_row = if is_list { None } else { table.rows.first() };
+        print(&match (format, only_row.map(Vec::as_slice)) {
             (ReportFormat::Json, Some(row)) => object(&table, row) + "\n",
             // The key alone is on standard output, for a script to take.
             (ReportFormat::Table, Some([Cell::Text(id), .., Cell::Text(key)])) => {

@@ -34,7 +34,8 @@ pub(crate) struct RulesSnapshot {
 
 impl From<Rules> for RulesSnapshot {
     fn from(Rules { mut tenants, admin_key, mut anonymous, oidc, prices }: Rules) -> Self {
-        let (is_open, mut keys) = (tenants.is_empty(), HashMap::new());
+        let is_open = tenants.is_empty();
+        let mut keys = HashMap::new();
         if is_open {
             let name = anonymous.insert("anonymous".into()).as_str().into();
             tenants.push(Tenant { name, ..Tenant::default() });

@@ -65,11 +65,13 @@ impl Fake {
     pub fn listen(
         answer: impl Fn(&str, &[u8], &mut TcpStream) -> io::Result<()> + Send + Sync + 'static,
     ) -> String {
-        let (listener, answer) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(answer));
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let answer = Arc::new(answer);
         let url = format!("http://{}", listener.local_addr().unwrap());
         std::thread::spawn(move || {
             for socket in listener.incoming() {
-                let (mut reader, answer) = (BufReader::new(socket.unwrap()), answer.clone());
+                let mut reader = BufReader::new(socket.unwrap());
+                let answer = answer.clone();
                 std::thread::spawn(move || {
                     let mut head = String::new();
                     while reader.read_line(&mut head)? > 2 {}

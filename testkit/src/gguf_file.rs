@@ -97,7 +97,9 @@ impl GgufFile {
 
         let mut tensors = Vec::from_iter(rope_factors(config, head));
         for (name, (shape, values)) in &model.tensors {
-            let (mut renamed, mut shape, mut values) = (name.clone(), shape.clone(), values.clone());
+            let mut renamed = name.clone();
+            let mut shape = shape.clone();
+            let mut values = values.clone();
             if name.contains(".experts.0.") {
                 shape.insert(0, size("num_experts").unwrap());
                 let of_expert =
@@ -166,7 +168,11 @@ impl GgufFile {
 fn rope_factors(config: &Value, head: usize) -> Option<GgufTensor> {
     let names = ["factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"];
     let [factor, low, high, window] = names.map(|name| config["rope_scaling"][name].as_f64());
-    let (factor, low, high, window, base) = (factor?, low?, high?, window?, config["rope_theta"].as_f64()?);
+    let factor = factor?;
+    let low = low?;
+    let high = high?;
+    let window = window?;
+    let base = config["rope_theta"].as_f64()?;
     let factors = Vec::from_iter((0..head / 2).map(|pair| {
         let turns = window / (std::f64::consts::TAU * base.powf(2.0 * pair as f64 / head as f64));
         let kept = ((turns - low) / (high - low)).clamp(0.0, 1.0);

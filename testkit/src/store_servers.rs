@@ -22,7 +22,8 @@ pub fn psql(url: &str, sql: &str) -> String {
 
 /// The URL of a new database.
 pub fn empty_postgres() -> String {
-    let (server, name) = (variable("TEST_POSTGRES"), format!("test_{}", fastrand::u64(..)));
+    let server = variable("TEST_POSTGRES");
+    let name = format!("test_{}", fastrand::u64(..));
     psql(&format!("{server}/postgres"), &format!("CREATE DATABASE {name}"));
     format!("{server}/{name}")
 }
@@ -63,13 +64,15 @@ impl Relay {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let url = url.replace(&server, &listener.local_addr().unwrap().to_string());
         let relay = Self { url, line: Arc::default(), sockets: Arc::default() };
-        let (line, sockets) = (relay.line.clone(), relay.sockets.clone());
+        let line = relay.line.clone();
+        let sockets = relay.sockets.clone();
         std::thread::spawn(move || {
             for client in listener.incoming().flatten().filter(|_| line.load(SeqCst) != Line::Down as u8) {
                 let server = TcpStream::connect(&server).unwrap();
                 for (from, to) in [(&client, &server), (&server, &client)] {
-                    let (mut from, mut to, line) =
-                        (from.try_clone().unwrap(), to.try_clone().unwrap(), line.clone());
+                    let mut from = from.try_clone().unwrap();
+                    let mut to = to.try_clone().unwrap();
+                    let line = line.clone();
                     to.set_nodelay(true).unwrap();
                     std::thread::spawn(move || {
                         let mut bytes = [0; 8192];

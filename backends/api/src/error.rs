@@ -95,7 +95,10 @@ impl Error {
 
     /// What may be logged of it.
     pub fn unquoted(&self) -> &str {
-        self.message.split_once(':').filter(|_| self.quotes).map_or(&self.message, |(own, _)| own)
+        match self.message.split_once(':') {
+            Some((own, _)) if self.quotes => own,
+            _ => &self.message,
+        }
     }
 
     pub fn about(self, param: &str) -> Self {

@@ -61,7 +61,8 @@ pub struct Generation {
 impl Generation {
     /// Every id that ends the sequence.
     pub fn ending_tokens(&self) -> impl Iterator<Item = u32> {
-        self.stop_tokens.iter().chain(self.end_tokens.iter().filter(|_| !self.ignore_eos)).copied()
+        let end_tokens: &[u32] = if self.ignore_eos { &[] } else { &self.end_tokens };
+        self.stop_tokens.iter().chain(end_tokens).copied()
     }
 }
 

@@ -21,7 +21,10 @@ impl Trace {
             let is_hex = |part: &&str| part.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
             u128::from_str_radix(parts.next().filter(|part| part.len() == digits).filter(is_hex)?, 16).ok()
         };
-        let (version, id, span, flags) = (number(2)?, number(32)?, number(16)? as u64, number(2)?);
+        let version = number(2)?;
+        let id = number(32)?;
+        let span = number(16)? as u64;
+        let flags = number(2)?;
         let is_valid = version != 0xff && id != 0 && span != 0 && (version > 0 || parts.next().is_none());
         let state = state.filter(|state| state.len() <= MAX_STATE_BYTES).map(str::to_owned);
         is_valid.then_some(Self { id, span, is_sampled: flags & 1 == 1, state })

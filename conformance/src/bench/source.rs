@@ -26,7 +26,8 @@ impl std::str::FromStr for Lengths {
 
     fn from_str(text: &str) -> anyhow::Result<Self> {
         let (low, high) = text.split_once('-').unwrap_or((text, text));
-        let (low, high) = (within::<1, MAX_TOKENS>(low.trim())?, within::<1, MAX_TOKENS>(high.trim())?);
+        let low = within::<1, MAX_TOKENS>(low.trim())?;
+        let high = within::<1, MAX_TOKENS>(high.trim())?;
         ensure!(low <= high, "a range runs from low to high, as in 100-400");
         Ok(Self(low, high))
     }

@@ -125,7 +125,8 @@ async fn part_order(p: &Probe) -> Outcome {
     let a = "Name a colour.";
     let b = "Count to ten.";
     let ask = async |content: Value| p.once(&p.chat(json!({"messages": [user(content)]})).scored(5)).await;
-    let (mut nearest, of_parts) = ([f64::INFINITY; 2], ask(parts(&[a, b])).await?);
+    let mut nearest = [f64::INFINITY; 2];
+    let of_parts = ask(parts(&[a, b])).await?;
     for joint in ["\n", "", " ", "\n\n"] {
         for (order, joined) in [[a, b], [b, a]].iter().enumerate() {
             let reply = ask(joined.join(joint).into()).await?;

@@ -63,7 +63,9 @@ mod tests {
         for seed in 0..300 {
             let mut random = fastrand::Rng::with_seed(seed);
             let text = text.replace('\n', ["\n", "\r\n", "\r"][seed as usize % 3]);
-            let (mut parser, mut events, mut rest) = (Parser::default(), Vec::new(), text.as_bytes());
+            let mut parser = Parser::default();
+            let mut events = Vec::new();
+            let mut rest = text.as_bytes();
             while !rest.is_empty() {
                 let piece;
                 (piece, rest) = rest.split_at(random.usize(..=rest.len().min(6)));

@@ -93,7 +93,8 @@ impl Workload {
         let mut token = || rng.u32(..self.config.vocabulary as u32);
         let mut steps = Steps { model, under_way: None, sampled: Vec::new() };
 
-        let (mut batch, mut lengths) = (Batch::default(), vec![0; self.prompts.len()]);
+        let mut batch = Batch::default();
+        let mut lengths = vec![0; self.prompts.len()];
         for ((prompt, length), table) in self.prompts.iter().zip(&mut lengths).zip(&tables) {
             while *length < *prompt {
                 let chunk = (prompt - *length).min(self.step_tokens - batch.tokens.len());

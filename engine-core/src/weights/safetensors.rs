@@ -60,7 +60,8 @@ impl Weights {
     /// Adds the tensors of one file, under the names that `rename` gives.
     pub(crate) fn add(&mut self, path: &Path, rename: fn(&str) -> Option<String>) -> Result<()> {
         let file = Arc::new(File::open(path)?);
-        let (size, mut prefix) = (file.metadata()?.len(), [0; 8]);
+        let size = file.metadata()?.len();
+        let mut prefix = [0; 8];
         file.read_exact_at(&mut prefix, 0).context("the file is truncated")?;
         let header_bytes = u64::from_le_bytes(prefix);
         ensure!(

@@ -93,7 +93,8 @@ impl StoredTensor {
     pub(crate) fn rounded(&self, dtype: Dtype) -> Result<Option<Self>> {
         let (rows, columns) = self.shape;
         let Some(row_bytes) = dtype.row_bytes(columns) else { return Ok(None) };
-        let (mut bytes, at_once) = (vec![0; rows * row_bytes], ROUNDED_AT_ONCE.div_ceil(columns));
+        let mut bytes = vec![0; rows * row_bytes];
+        let at_once = ROUNDED_AT_ONCE.div_ceil(columns);
         let share =
             rows.div_ceil(std::thread::available_parallelism().map_or(1, NonZeroUsize::get)).max(at_once);
         let round = |first: usize, out: &mut [u8]| {

@@ -41,7 +41,8 @@ fn parse(body: &[u8]) -> Result<Fields, Error> {
 
 /// Every value but the outermost follows a comma or an opening bracket.
 fn count_values(json: &[u8]) -> usize {
-    let (mut quoted, mut escaped) = (false, false);
+    let mut quoted = false;
+    let mut escaped = false;
     let opens_a_value = |byte: &&u8| {
         quoted ^= **byte == b'"' && !escaped;
         escaped = **byte == b'\\' && !escaped;

@@ -36,7 +36,8 @@ pub(crate) fn parts(
 
 /// Parts of text are joined by line breaks.
 pub(crate) fn message(role: Role, parts: Vec<Part>) -> Message {
-    let (mut message, mut after_text) = (Message::new(role, ""), false);
+    let mut message = Message::new(role, "");
+    let mut after_text = false;
     for part in parts {
         let follows_text = std::mem::replace(&mut after_text, matches!(part, Part::Text(_)));
         match part {
@@ -50,7 +51,9 @@ pub(crate) fn message(role: Role, parts: Vec<Part>) -> Message {
 
 /// Engines take images only from the user, so those of tools' results follow the results, as the user's.
 pub(crate) fn hand_over_images(messages: Vec<Message>) -> Vec<Message> {
-    let (mut handed, mut images, mut messages) = (Vec::new(), Vec::new(), messages.into_iter().peekable());
+    let mut handed = Vec::new();
+    let mut images = Vec::new();
+    let mut messages = messages.into_iter().peekable();
     while let Some(mut message) = messages.next() {
         if message.role != Role::User {
             images.extend(message.images.drain(..).map(|image| Image { at: 0, ..image }));
@@ -65,7 +68,9 @@ pub(crate) fn hand_over_images(messages: Vec<Message>) -> Vec<Message> {
 
 /// An engine fetches any other URL than a `data:` one, from inside the operator's network.
 pub(crate) fn image(url: Field, context: &DecodeContext) -> Result<Image, Error> {
-    let (path, url, hosts) = (url.path.clone(), url.string()?, &context.settings.image_hosts);
+    let path = url.path.clone();
+    let url = url.string()?;
+    let hosts = &context.settings.image_hosts;
     let is_data = url
         .split_once(',')
         .is_some_and(|(kind, _)| kind.starts_with("data:image/") && kind.ends_with(";base64"));

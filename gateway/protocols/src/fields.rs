@@ -106,7 +106,7 @@ impl Fields {
         for (name, value) in self.map.into_iter().filter(|(_, value)| !value.is_null()) {
             let distance = |known: &&str| strsim::damerau_levenshtein(&name.to_lowercase(), known);
             let worth_it = unknown.len() < 64 && name.len() < 64;
-            let nearest = self.known.iter().copied().filter(|_| worth_it).min_by_key(distance);
+            let nearest = if worth_it { self.known.iter().copied().min_by_key(distance) } else { None };
             unknown.push(UnknownField {
                 field: Field { path: format!("{}{name}", self.prefix), value },
                 nearest,

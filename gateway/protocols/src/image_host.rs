@@ -29,7 +29,8 @@ impl ImageHost {
 /// A URL's host, port and path, if every engine's parser would find the same host in it.
 fn host(url: &str) -> Option<(String, Option<u16>, String)> {
     let uri: Uri = url.parse().ok()?;
-    let (authority, own_port) = (uri.authority()?, if uri.scheme_str()? == "https" { 443 } else { 80 });
+    let authority = uri.authority()?;
+    let own_port = if uri.scheme_str()? == "https" { 443 } else { 80 };
     let spelled =
         authority.port_u16().map_or(authority.host().into(), |port| format!("{}:{port}", authority.host()));
     let is_plain = spelled == authority.as_str()

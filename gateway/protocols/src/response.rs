@@ -76,7 +76,8 @@ impl Response {
 
 /// As OpenAI writes one: `20ms`, `1.5s`, `6m0s`.
 fn span(time: Duration) -> String {
-    let (minutes, milliseconds) = (time.as_millis() / 60_000, time.as_millis() % 60_000);
+    let minutes = time.as_millis() / 60_000;
+    let milliseconds = time.as_millis() % 60_000;
     match (minutes, milliseconds) {
         (0, 1..1000) => format!("{milliseconds}ms"),
         (0, _) => format!("{}s", milliseconds as f64 / 1000.0),

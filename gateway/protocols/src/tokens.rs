@@ -32,9 +32,11 @@ pub(crate) fn tokenize(fields: &mut Fields, context: &mut DecodeContext) -> Deco
         let adds_special = fields.get("add_special_tokens", Field::boolean)?.unwrap_or(true);
         asking(fields.text("model")?, Prompt::Text(fields.require("prompt")?.string()?), adds_special)
     };
-    let (has_pieces, has_strings) = (fields.flag("with_pieces")?, fields.flag("return_token_strs")?);
+    let has_pieces = fields.flag("with_pieces")?;
+    let has_strings = fields.flag("return_token_strs")?;
     let encoder = Encoder::json(move |metadata, whole| {
-        let (ids, pieces) = (&whole.tokenized.ids, || pieces(&whole.tokenized));
+        let ids = &whole.tokenized.ids;
+        let pieces = || pieces(&whole.tokenized);
         let with_piece = |(id, piece)| json!({"id": id, "piece": piece});
         let tokens = if has_pieces { ids.iter().zip(pieces()).map(with_piece).collect() } else { json!(ids) };
         let strings = has_strings.then(|| Value::from_iter(pieces()));

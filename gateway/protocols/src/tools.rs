@@ -64,14 +64,15 @@ pub(crate) fn choice(field: Field, tools: &mut Vec<Value>) -> Result<ToolChoice,
                 .as_str()?;
         Some(choice["namespace"].as_str().map_or(name.into(), |space| qualified(space, name)))
     };
-    let (choice, allowed) = (&field.value, field.value.get("allowed_tools").unwrap_or(&field.value));
-    let mode = match allowed["tools"].as_array().filter(|_| choice["type"] == "allowed_tools") {
-        Some(listed) => {
+    let choice = &field.value;
+    let allowed = field.value.get("allowed_tools").unwrap_or(&field.value);
+    let mode = match allowed["tools"].as_array() {
+        Some(listed) if choice["type"] == "allowed_tools" => {
             let names = HashSet::<_>::from_iter(listed.iter().filter_map(named));
             tools.retain(|tool| named(tool).is_some_and(|name| names.contains(&name)));
             allowed["mode"].as_str().or(Some("auto"))
         }
-        None => choice.as_str(),
+        _ => choice.as_str(),
     };
     match (mode, named(choice)) {
         (Some("auto"), _) => Ok(ToolChoice::Auto),
@@ -95,7 +96,9 @@ pub(crate) fn qualified(namespace: &str, name: &str) -> String {
 pub(crate) fn check(chat: &Conversation) -> Result<(), Error> {
     let mut names = HashSet::new();
     let mut all = chat.tools.iter().filter_map(|tool| tool["function"]["name"].as_str());
-    if let Some(name) = all.find(|name| !names.insert(*name)).filter(|_| chat.may_call()) {
+    if chat.may_call()
+        && let Some(name) = all.find(|name| !names.insert(*name))
+    {
         return Err(Error::invalid("tools", format!("has the name `{name}` twice")));
     }
     match &chat.tool_choice {

@@ -91,11 +91,9 @@ pub(crate) fn rerank(fields: &mut Fields, context: &mut DecodeContext) -> Decode
         scores.sort_by(|a, b| b.1.total_cmp(&a.1));
         let result = |(index, score): (usize, f32)| {
             let mut result = json!({"index": index, "relevance_score": score});
-            documents
-                .get(index)
-                .filter(|_| repeats)
-                .into_iter()
-                .for_each(|text| result["document"] = json!({"text": text}));
+            if repeats && let Some(text) = documents.get(index) {
+                result["document"] = json!({"text": text});
+            }
             result
         };
         let results = Value::from_iter(scores.into_iter().take(most).map(result));

@@ -133,8 +133,9 @@ mod tests {
 
     #[test]
     fn the_index_is_bounded_and_keeps_what_is_in_use() {
-        let (mut index, kept, lost) =
-            (PrefixIndex::default(), prefixes("kept", &"a".repeat(200)), prefixes("lost", &"a".repeat(200)));
+        let mut index = PrefixIndex::default();
+        let kept = prefixes("kept", &"a".repeat(200));
+        let lost = prefixes("lost", &"a".repeat(200));
         index.add(&lost);
         for salt in 0..4000 {
             index.add(&prefixes(&salt.to_string(), &"a".repeat(2048)));

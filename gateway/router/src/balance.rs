@@ -138,7 +138,8 @@ mod tests {
     }
 
     fn served(policy: Balance, all: &[WeightedEndpoint], requests: usize) -> Vec<usize> {
-        let (mut balancer, mut counts) = (Balancer::new(policy), vec![0; all.len()]);
+        let mut balancer = Balancer::new(policy);
+        let mut counts = vec![0; all.len()];
         for _ in 0..requests {
             let chosen = balancer.pick(all).unwrap();
             balancer.record(all, &all[chosen]);

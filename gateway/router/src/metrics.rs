@@ -18,8 +18,9 @@ pub struct RouterMetrics {
 
 impl RouterMetrics {
     pub(crate) fn new() -> Self {
-        let (attempts, continuations, shadows) =
-            (Labelled::default(), Labelled::default(), Labelled::default());
+        let attempts = Labelled::default();
+        let continuations = Labelled::default();
+        let shadows = Labelled::default();
         let mut registry = Registry::with_prefix("roundhouse");
         registry.register(
             "attempts",

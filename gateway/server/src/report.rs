@@ -156,7 +156,8 @@ fn aligned(table: &Table) -> String {
     }));
     let width =
         |column: usize| lines.iter().map(|line| line[column].chars().count()).max().unwrap_or(0).min(64);
-    let (widths, mut text) = (Vec::from_iter((0..table.columns.len()).map(width)), String::new());
+    let widths = Vec::from_iter((0..table.columns.len()).map(width));
+    let mut text = String::new();
     for line in &lines {
         for ((cell, width), (_, kind)) in line.iter().zip(&widths).zip(&table.columns) {
             let _ = if is_number(*kind) {

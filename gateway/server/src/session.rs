@@ -78,8 +78,8 @@ impl HttpServerApp for Connection {
 impl Connection {
     async fn exchange(&self, session: &mut ServerSession, stopping: &ShutdownWatch) -> Option<()> {
         let snapshot = self.app.snapshot();
-        let keep_alive = session.get_keepalive().filter(|_| !*stopping.borrow());
-        session.set_keepalive(keep_alive.map(|_| KEEP_ALIVE.as_secs()));
+        let keeps_alive = session.get_keepalive().is_some() && !*stopping.borrow();
+        session.set_keepalive(keeps_alive.then_some(KEEP_ALIVE.as_secs()));
         session.set_write_timeout(Some(snapshot.http.write_timeout));
         session.set_total_drain_timeout(Some(DRAIN_TIMEOUT));
 

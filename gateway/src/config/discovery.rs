@@ -62,7 +62,8 @@ impl UnknownEngine {
 
     /// Waits for as long as the engine is down.
     pub async fn discover(&self) -> Result<Config> {
-        let (endpoint, mut said) = (self.settings.upstream(Path::new(""))?, None);
+        let endpoint = self.settings.upstream(Path::new(""))?;
+        let mut said = None;
         loop {
             let error = match recognise(endpoint.clone(), self.dialect).await {
                 Ok((dialect, cards)) => return self.config(dialect, cards),
@@ -117,10 +118,10 @@ impl UnknownEngine {
             settings.probe_seconds =
                 NonZeroU32::new(cards.len() as u32).filter(|count| count.get() > 2 && !is_one);
             config.backends.entry(backend.clone()).or_insert(Driver::Remote(dialect, settings.into()));
-            let names = match self.name.as_deref().filter(|_| index == 0) {
-                Some(name) => vec![name],
+            let names = match self.name.as_deref() {
+                Some(name) if index == 0 => vec![name],
                 // Ollama's clients leave this tag out.
-                None => [&*card.name].into_iter().chain(card.name.strip_suffix(":latest")).collect(),
+                _ => [&*card.name].into_iter().chain(card.name.strip_suffix(":latest")).collect(),
             };
             for name in names {
                 let entry = ModelEntry {

@@ -142,8 +142,8 @@ impl TenantEntry {
     fn tenant(&self, name: &str) -> Tenant {
         let Self { requests_per_minute, tokens_per_minute, max_concurrent, .. } = *self;
         let Self { tokens_per_day, tokens_per_month, cost_per_day, cost_per_month, .. } = *self;
-        let (plain, on_end) =
-            (|name: &Spanned<String>| name.get_ref().clone(), self.on_budget_end.unwrap_or_default());
+        let plain = |name: &Spanned<String>| name.get_ref().clone();
+        let on_end = self.on_budget_end.unwrap_or_default();
         Tenant {
             name: name.into(),
             keys: self.keys.iter().map(|key| key.get_ref().0.clone()).collect(),
@@ -250,7 +250,8 @@ impl Config {
     }
 
     fn validate_tenant(&self, name: &str, place: &Spanned<TenantEntry>) -> Result<(), ConfigError> {
-        let (entry, tenant) = (place.get_ref(), place.get_ref().tenant(name));
+        let entry = place.get_ref();
+        let tenant = place.get_ref().tenant(name);
         for model in entry.models.iter().flatten().chain(&entry.default_model).chain(entry.per_model.keys()) {
             look_up("model", model, &self.models)?;
             if !tenant.may_use(model.get_ref()) {

@@ -29,7 +29,8 @@ pub fn model_folders<'a, T>(
         // A local fallback may be another model, so it keeps its own tokenizer.
         let follows = shared.is_some() && entry.same_model.contains(name)
             || given.is_some() && entry.backends.contains(name);
-        (name.get_ref(), own.get(name.get_ref()).filter(|_| !follows).or(shared))
+        let tokenizer = if follows { shared } else { own.get(name.get_ref()).or(shared) };
+        (name.get_ref(), tokenizer)
     })
 }
 

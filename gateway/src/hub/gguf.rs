@@ -14,7 +14,9 @@ fn stem(file: &str) -> Option<(&str, Option<u16>)> {
     let (stem, _) = file.rsplit_once('.').filter(|(_, extension)| extension.eq_ignore_ascii_case("gguf"))?;
     let split = stem.rsplit_once("-of-").and_then(|(rest, count)| {
         let (stem, number) = rest.rsplit_once('-')?;
-        number.parse::<u16>().ok().filter(|_| [number.len(), count.len()] == [5; 2])?;
+        if number.len() != 5 || count.len() != 5 || number.parse::<u16>().is_err() {
+            return None;
+        }
         Some((stem, Some(count.parse().ok().filter(|count| *count > 0)?)))
     });
     split.or(Some((stem, None)))
@@ -45,8 +47,8 @@ pub(super) fn has_model(files: &[String]) -> bool {
 
 /// Whether `tag` is whole words of `name`. An underscore may come before a type, but also continues one.
 fn mentions(name: &str, tag: &str) -> bool {
-    let (name, tag) =
-        (format!("-{name}-").replace('/', "-").to_lowercase(), tag.replace('/', "-").to_lowercase());
+    let name = format!("-{name}-").replace('/', "-").to_lowercase();
+    let tag = tag.replace('/', "-").to_lowercase();
     let is_whole =
         |at: usize| name[..at].ends_with(SEPARATORS) && name[at + tag.len()..].starts_with(['-', '.']);
     name.match_indices(&tag).any(|(at, _)| is_whole(at))

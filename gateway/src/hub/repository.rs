@@ -23,7 +23,9 @@ impl Repository {
     pub(super) fn parse(name: &str) -> Option<Self> {
         let name = name.trim_end_matches('/');
         let part = |mark| name.split_once(mark).and_then(|(_, rest)| rest.split([':', '@']).next());
-        let (id, revision, tag) = (name.split([':', '@']).next()?, part('@').unwrap_or("main"), part(':'));
+        let id = name.split([':', '@']).next()?;
+        let revision = part('@').unwrap_or("main");
+        let tag = part(':');
         let mut words = [id, revision].into_iter().chain(tag).flat_map(|part| part.split('/'));
         let once = [':', '@'].iter().all(|mark| name.matches(*mark).count() <= 1);
         (once && id.split('/').count() == 2 && words.all(is_plain)).then(|| Self {
@@ -63,7 +65,8 @@ impl Repository {
 
     /// The cached folder if it has one of the `usual` files, or else the cached GGUF file.
     pub(super) fn cached(&self, usual: &[&str]) -> Option<PathBuf> {
-        let (folder, files) = (self.folder(), gguf::files_in(&self.folder()));
+        let folder = self.folder();
+        let files = gguf::files_in(&self.folder());
         if self.is_folder(&files, usual) {
             return Some(folder);
         }
@@ -73,7 +76,8 @@ impl Repository {
     /// The files of the GGUF model that is meant. `None` without a tag, if the repository has one of the
     /// `usual` files, or no GGUF file, or if the hub will not say.
     pub(super) async fn gguf_parts(&self, usual: &[&str]) -> Result<Option<Vec<String>>> {
-        let (here, tag) = (gguf::files_in(&self.folder()), self.tag.as_deref());
+        let here = gguf::files_in(&self.folder());
+        let tag = self.tag.as_deref();
         if self.is_folder(&here, usual) {
             return Ok(None);
         }

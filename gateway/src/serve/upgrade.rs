@@ -38,7 +38,8 @@ impl UpgradeHandoff {
     }
 
     pub(super) fn inherit(&self) -> Result<Fds> {
-        let (mut sockets, path) = (Fds::new(), self.0.join(SOCKET).display().to_string());
+        let mut sockets = Fds::new();
+        let path = self.0.join(SOCKET).display().to_string();
         // Pingora would panic.
         anyhow::ensure!(self.0.is_dir() && path.len() < 108, "cannot make the socket {path}");
         block_in_place(|| sockets.get_from_sock(&*path))

@@ -42,19 +42,18 @@ fn quoted(text: &str) -> impl Iterator<Item = &str> {
 pub fn suggestion<'a>(name: &str, known: impl Iterator<Item = &'a str>) -> Option<String> {
     let name = name.to_lowercase();
     let distance = |known: &'a str| (strsim::damerau_levenshtein(&name, &known.to_lowercase()), known);
-    let (_, nearest) = known
-        .filter(|_| name.len() < 100)
-        .map(distance)
-        .min()
-        .filter(|(edits, _)| *edits <= name.len().div_ceil(4))?;
+    if name.len() >= 100 {
+        return None;
+    }
+    let (_, nearest) = known.map(distance).min().filter(|(edits, _)| *edits <= name.len().div_ceil(4))?;
     Some(format!("; did you mean `{nearest}`?"))
 }
 
 /// After each error its key is taken out, and the rest is read again.
 pub fn read_or_list<T>(text: &str, read: impl Fn(&Spanned<DeTable>) -> Result<T, ConfigError>) -> Result<T> {
     let (mut document, errors) = DeTable::parse_recoverable(text);
-    let (mut errors, mut gone) =
-        (Vec::from_iter(errors.into_iter().map(ConfigError::from)), Vec::<String>::new());
+    let mut errors = Vec::from_iter(errors.into_iter().map(ConfigError::from));
+    let mut gone = Vec::<String>::new();
     // What could not be parsed would only seem to have more errors.
     for _ in 0..if errors.is_empty() { 3 * MAX_ERRORS } else { 0 } {
         let mut error = match read(&document) {
@@ -63,7 +62,9 @@ pub fn read_or_list<T>(text: &str, read: impl Fn(&Spanned<DeTable>) -> Result<T,
             Err(error) => error,
         };
         // That list would lack what has been taken out.
-        if let Some(list) = error.1.find("; the config has: ").filter(|_| !gone.is_empty()) {
+        if !gone.is_empty()
+            && let Some(list) = error.1.find("; the config has: ")
+        {
             error.1.truncate(list);
         }
         let follows = !errors.is_empty() && misses_only(&error, &gone);

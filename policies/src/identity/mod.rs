@@ -28,9 +28,11 @@ impl Identity {
 
     /// A wrong key is never taken for none: its owner would be spending the anonymous tenant's quota.
     pub async fn caller(&self, key: Option<&str>) -> Result<Caller, Error> {
-        let (rules, refusal) = (self.rules.current(), || unauthorized(key, "a valid API key"));
-        let Some(key) = key.filter(|_| !rules.is_open) else {
-            return rules.anonymous.clone().ok_or_else(refusal);
+        let rules = self.rules.current();
+        let refusal = || unauthorized(key, "a valid API key");
+        let key = match key {
+            Some(key) if !rules.is_open => key,
+            _ => return rules.anonymous.clone().ok_or_else(refusal),
         };
         let digest = digest(key);
         if let Some(caller) = rules.keys.get(&digest) {

@@ -53,12 +53,13 @@ impl Oidc {
         rules: &RulesSnapshot,
     ) -> Result<Caller, Error> {
         let flawed = |flaw: &str| refused(format!("the token was not accepted: {flaw}"));
-        let header = jsonwebtoken::decode_header(token).ok().filter(|_| token.len() <= MAX_TOKEN_BYTES);
+        let header =
+            if token.len() <= MAX_TOKEN_BYTES { jsonwebtoken::decode_header(token).ok() } else { None };
         let header = header.ok_or_else(|| flawed("it is no signed JWT of at most 32 KiB"))?;
         let published = self.published(settings, &header.kid).await?;
 
-        let (mut claims, issuer) =
-            (Err(flawed("the issuer has no such key")), settings.issuer.trim_end_matches('/'));
+        let mut claims = Err(flawed("the issuer has no such key"));
+        let issuer = settings.issuer.trim_end_matches('/');
         for key in published.keys_for(&header.kid) {
             // The key decides which algorithms may be used; the token does not.
             let mut validation = Validation::new_for_family(key.family());
@@ -145,7 +146,10 @@ async fn fetch(settings: &OidcSettings) -> anyhow::Result<Published> {
         let signs =
             key.common.public_key_use.as_ref().is_none_or(|purpose| *purpose == PublicKeyUse::Signature);
         let is_public = !matches!(key.algorithm, AlgorithmParameters::OctetKey(_));
-        Some((key.common.key_id.clone(), DecodingKey::from_jwk(&key).ok().filter(|_| signs && is_public)?))
+        if !signs || !is_public {
+            return None;
+        }
+        Some((key.common.key_id.clone(), DecodingKey::from_jwk(&key).ok()?))
     };
     let keys = get(&url).await?["keys"]
         .as_array()

@@ -16,7 +16,8 @@ const BATCH_RECORDS: usize = 5000;
 const PRUNE_EVERY: Duration = Duration::from_secs(3600);
 
 pub(super) async fn keep_writing(ledger: Weak<Ledger>, retention_days: u32) {
-    let (mut ticks, mut next_pruning) = (interval(TICK), Instant::now());
+    let mut ticks = interval(TICK);
+    let mut next_pruning = Instant::now();
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     for with_open in [false, true].into_iter().cycle() {
         ticks.tick().await;
@@ -66,10 +67,13 @@ impl Pending {
     fn take(&mut self, number: i64, with_open: bool) -> Batch {
         let mut records = Vec::from_iter(self.ended.drain(..self.ended.len().min(BATCH_RECORDS)));
         self.waiting.set(self.ended.len() as i64);
-        for mut line in self.open.values().filter(|_| with_open).map(|line| locked(line)) {
-            if line.record.totals() != line.added {
-                line.post(&mut self.totals);
-                records.push(line.record.clone());
+        if with_open {
+            for line in self.open.values() {
+                let mut line = locked(line);
+                if line.record.totals() != line.added {
+                    line.post(&mut self.totals);
+                    records.push(line.record.clone());
+                }
             }
         }
         Batch { number, records, totals: std::mem::take(&mut self.totals) }

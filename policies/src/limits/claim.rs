@@ -22,7 +22,7 @@ pub(crate) struct Claim {
     /// The units that the lease needs, and that it would like.
     pub(crate) least: i64,
     pub(crate) most: i64,
-    /// States facts, and so is never refused.
+    /// The claim only records what has already happened, and so is never refused.
     pub(crate) forced: bool,
     /// Goes ahead on a counter that lacks the ledger's figures.
     pub(crate) unseeded: bool,

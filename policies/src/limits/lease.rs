@@ -82,8 +82,13 @@ impl Lease {
 
 /// Does `work` at once if it needs no waiting, as in memory, and otherwise in a task.
 fn detach(work: impl Future<Output = ()> + Send + 'static) -> impl Future<Output = ()> {
-    let (mut work, runtime) = (work.boxed(), Handle::try_current().ok());
-    let task = runtime.filter(|_| (&mut work).now_or_never().is_none()).map(|runtime| runtime.spawn(work));
+    let mut work = work.boxed();
+    let mut task = None;
+    if let Ok(runtime) = Handle::try_current()
+        && (&mut work).now_or_never().is_none()
+    {
+        task = Some(runtime.spawn(work));
+    }
     async {
         if let Some(task) = task {
             drop(task.await);

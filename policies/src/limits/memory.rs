@@ -44,7 +44,10 @@ impl Default for Memory {
 
 impl Memory {
     pub(crate) fn claim(&mut self, lease: u64, claim: &Claim) -> Answer {
-        let (now, mut fits, mut seeded, mut units) = (self.now(), true, true, claim.most);
+        let now = self.now();
+        let mut fits = true;
+        let mut seeded = true;
+        let mut units = claim.most;
         let counters = Vec::from_iter(claim.counters.iter().map(|counter| {
             let tally = self.counters.entry(counter.name.clone()).or_default();
             tally.learn(counter, now);
@@ -78,11 +81,12 @@ impl Memory {
                 .into_iter()
                 .for_each(|tally| tally.hold(lease, counter, verdict));
         }
-        for (bucket, level) in claim.buckets.iter().zip(&mut buckets).filter(|_| verdict != Verdict::Refused)
-        {
-            *level = (*level + bucket.take * PARTS).max(0);
-            let fill = BucketState { level: *level, at: now, empty_at: now + *level / bucket.limit + 1 };
-            self.buckets.insert(bucket.name.clone(), fill);
+        if verdict != Verdict::Refused {
+            for (bucket, level) in claim.buckets.iter().zip(&mut buckets) {
+                *level = (*level + bucket.take * PARTS).max(0);
+                let state = BucketState { level: *level, at: now, empty_at: now + *level / bucket.limit + 1 };
+                self.buckets.insert(bucket.name.clone(), state);
+            }
         }
         Answer { verdict, counters, buckets }
     }

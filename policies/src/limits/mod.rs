@@ -109,7 +109,7 @@ impl Limits {
 
     async fn claim(&self, lease: u64, claim: &Claim) -> Result<Answer, Error> {
         let is_empty = claim.counters.is_empty() && claim.buckets.is_empty();
-        if let Some(redis) = self.shared.as_ref().filter(|_| !is_empty) {
+        if !is_empty && let Some(redis) = &self.shared {
             if let Ok(answer) = redis.claim(&self.process, lease, claim).await {
                 return Ok(answer);
             }

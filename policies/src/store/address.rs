@@ -105,7 +105,8 @@ pub(crate) fn is_loopback(url: &Url) -> bool {
 /// Leaves the rest of the query spelled as it was.
 pub(super) fn take_parameter(url: &mut Url, name: &str) -> Option<String> {
     let (_, value) = url.query_pairs().find(|(key, _)| key == name)?;
-    let (value, prefix) = (value.into_owned(), format!("{name}="));
+    let value = value.into_owned();
+    let prefix = format!("{name}=");
     let rest = Vec::from_iter(url.query()?.split('&').filter(|pair| !pair.starts_with(&prefix))).join("&");
     url.set_query(Some(rest.as_str()).filter(|rest| !rest.is_empty()));
     Some(value)

@@ -133,7 +133,8 @@ impl Sub for Spending {
 impl Store {
     pub(crate) async fn write(&self, batch: &Batch) -> Result<()> {
         // Sorted, so that replicas lock rows in one order.
-        let (mut totals, mut spending) = (BTreeMap::<_, Totals>::new(), BTreeMap::<_, Spending>::new());
+        let mut totals = BTreeMap::<_, Totals>::new();
+        let mut spending = BTreeMap::<_, Spending>::new();
         for ((day, tenant, key, model), more) in &batch.totals {
             for grain in Grain::ALL {
                 let day = if grain.monthly { day.first_of_month() } else { *day };

@@ -65,7 +65,8 @@ impl Store {
         let expires = expires.as_deref().map(expiry).transpose()?;
         let random =
             |bytes| random_hex(bytes).map_err(|error| Error::new(ErrorKind::Internal, error.to_string()));
-        let (id, secret) = (format!("key_{}", random(8)?), format!("{}{}", StoredKey::PREFIX, random(24)?));
+        let id = format!("key_{}", random(8)?);
+        let secret = format!("{}{}", StoredKey::PREFIX, random(24)?);
         let mut row: Row =
             vec![(*id).into(), (*tenant).into(), (*name).into(), now().into(), expires.into(), Cell::Null];
         let rates = [rates.requests_per_minute, rates.tokens_per_minute, rates.max_concurrent];
@@ -156,7 +157,8 @@ fn column_names() -> String {
 
 /// A date, or a time without an offset, is in UTC.
 fn expiry(text: &str) -> Result<i64, Error> {
-    let (text, now) = (text.trim(), Timestamp::now());
+    let text = text.trim();
+    let now = Timestamp::now();
     let time = text
         .parse::<Timestamp>()
         .or_else(|_| TimeZone::UTC.to_timestamp(text.parse::<DateTime>()?))

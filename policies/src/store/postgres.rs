@@ -40,7 +40,8 @@ impl Drop for Link {
 
 impl Postgres {
     pub(super) async fn open(address: &ServerUrl) -> Result<Self> {
-        let (mut url, pem) = (address.url.clone(), address.certificates()?);
+        let mut url = address.url.clone();
+        let pem = address.certificates()?;
         // Wherever there is TLS, the certificate and the name are checked.
         let mode = match take_parameter(&mut url, "sslmode").map(|mode| mode.to_ascii_lowercase()).as_deref()
         {
@@ -115,7 +116,8 @@ impl Sql for Postgres {
     async fn transact(&self, statements: Vec<Statement>) -> Result<bool> {
         let mut lane = self.lanes[Lane::Write as usize].lock().await;
         let mut link = self.link(lane.take()).await?;
-        let (transaction, mut applies) = (link.0.transaction().await?, true);
+        let transaction = link.0.transaction().await?;
+        let mut applies = true;
         // A replica that vanishes in the middle must not keep its rows locked against the others.
         transaction.batch_execute("SET LOCAL idle_in_transaction_session_timeout = '10s'").await?;
         for Statement { sql, rows, is_guard } in

@@ -94,7 +94,8 @@ impl UsageFilter {
 
     /// Its single days, and its whole months by their first.
     fn periods(&self, by_day: bool) -> [Vec<String>; 2] {
-        let (mut periods, mut day) = ([Vec::new(), Vec::new()], self.from);
+        let mut periods = [Vec::new(), Vec::new()];
+        let mut day = self.from;
         while day <= self.to {
             let is_month = !by_day && day == day.first_of_month() && day.last_of_month() <= self.to;
             periods[usize::from(is_month)].push(day.0.to_string());
@@ -112,8 +113,8 @@ impl Store {
         for column in by.iter().map(|dimension| dimension.column()) {
             columns.extend((!columns.contains(&column)).then_some(column));
         }
-        let (keyed, groups) =
-            (by.contains(&Dimension::Key), Vec::from_iter(columns.iter().map(|(name, _)| *name)));
+        let keyed = by.contains(&Dimension::Key);
+        let groups = Vec::from_iter(columns.iter().map(|(name, _)| *name));
 
         let periods = [false, true].into_iter().zip(selection.periods(by.contains(&Dimension::Day)));
         let sources = Vec::from_iter(periods.filter(|(_, days)| !days.is_empty()).map(|(monthly, days)| {

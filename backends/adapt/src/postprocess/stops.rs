@@ -48,9 +48,11 @@ mod tests {
             (0..rng.usize(1..=longest)).map(|_| rng.choice(['a', 'b', 'é']).unwrap()).collect::<String>()
         };
         for _ in 0..3000 {
-            let (strings, tokens) = ([word(5), word(5)], [(); 6].map(|()| word(3)));
+            let strings = [word(5), word(5)];
+            let tokens = [(); 6].map(|()| word(3));
             let mut stops = StopMatcher::new(strings.clone().into());
-            let (mut seen, mut sent) = (String::new(), String::new());
+            let mut seen = String::new();
+            let mut sent = String::new();
             let stopped = tokens.iter().any(|token| {
                 let (text, stopped) = stops.push(token, true);
                 seen += token;

@@ -61,7 +61,8 @@ mod tests {
                 panic!("nothing has happened");
             }
         }
-        let (mut running, waker) = (FutureSet::<()>::new(), Waker::from(Arc::new(Unwanted)));
+        let mut running = FutureSet::<()>::new();
+        let waker = Waker::from(Arc::new(Unwanted));
         running.push(pending().boxed());
         assert!(running.next().boxed().poll_unpin(&mut Context::from_waker(&waker)).is_pending());
     }

@@ -81,7 +81,9 @@ impl StreamEncoder for Stream {
     }
 
     fn event(&mut self, metadata: &ReplyMetadata, event: Event) -> String {
-        let (mut events, before, is_done) = (Vec::new(), self.output.blocks.len(), event == Event::Done);
+        let mut events = Vec::new();
+        let before = self.output.blocks.len();
+        let is_done = event == Event::Done;
         if !std::mem::replace(&mut self.is_open, true) {
             events.push(json!({"type": "message_start", "message": message(metadata, vec![])}));
         }
@@ -91,7 +93,8 @@ impl StreamEncoder for Stream {
             events.push(json!({"type": "content_block_stop", "index": before - 1}));
         }
         if let Some((start, Block { kind, text })) = grown {
-            let (index, text) = (self.output.blocks.len() - 1, &text[start..]);
+            let index = self.output.blocks.len() - 1;
+            let text = &text[start..];
             events.extend(is_new.then(
                 || json!({"type": "content_block_start", "index": index, "content_block": block(kind, "")}),
             ));

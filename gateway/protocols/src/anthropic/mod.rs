@@ -88,7 +88,8 @@ fn request(fields: &mut Fields, context: &mut DecodeContext) -> Result<Request, 
 
 /// `None` for one that only Anthropic can run or describe.
 fn tool(field: Field, context: &mut DecodeContext) -> Result<Option<Value>, Error> {
-    let (path, mut fields) = (field.path.clone(), field.object()?);
+    let path = field.path.clone();
+    let mut fields = field.object()?;
     if let Some(kind) = fields.get("type", Field::string)?.filter(|kind| kind != "custom") {
         context.ignore(format!("{path}.{kind}"));
         return Ok(None);

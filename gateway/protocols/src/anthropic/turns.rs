@@ -34,7 +34,9 @@ fn turn(field: Field, context: &mut DecodeContext) -> Result<Vec<Message>, Error
         ("assistant", Role::Assistant),
         ("system", Role::System),
     ])?;
-    let (mut results, mut tool_calls, mut reasoning) = (Vec::new(), Vec::new(), None::<String>);
+    let mut results = Vec::new();
+    let mut tool_calls = Vec::new();
+    let mut reasoning = None::<String>;
     let parts = content::parts(fields.require("content")?, context, |kind, fields, context| {
         match (role, kind.value.as_str().unwrap_or_default()) {
             (Role::Assistant, "thinking") => {
@@ -42,7 +44,8 @@ fn turn(field: Field, context: &mut DecodeContext) -> Result<Vec<Message>, Error
                 fields.take("signature");
             }
             (Role::Assistant, "tool_use") => {
-                let (id, name) = (fields.text("id")?, fields.require("name")?.string()?);
+                let id = fields.text("id")?;
+                let name = fields.require("name")?.string()?;
                 let arguments =
                     Value::Object(fields.get("input", Field::map)?.unwrap_or_default()).to_string();
                 tool_calls.push(ToolCall { id, name, arguments });
@@ -84,7 +87,8 @@ fn plain_block(kind: Field, fields: &mut Fields, context: &mut DecodeContext) ->
             let url = match source.require("type")?.one_of(&[("base64", true), ("url", false)])? {
                 true => {
                     let media = source.require("media_type")?;
-                    let (path, data) = (media.path.clone(), source.require("data")?.string()?);
+                    let path = media.path.clone();
+                    let data = source.require("data")?.string()?;
                     Field { path, value: format!("data:{};base64,{data}", media.string()?).into() }
                 }
                 false => source.require("url")?,

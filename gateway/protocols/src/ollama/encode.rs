@@ -27,10 +27,8 @@ impl Writer {
         let is_zero = |field: Field| {
             field.value.as_f64() == Some(0.0) || ["0", "0s", "0m"].iter().any(|zero| field.value == *zero)
         };
-        let (streams, unloads) = (
-            fields.get("stream", Field::boolean)?.unwrap_or(true),
-            fields.take("keep_alive").is_some_and(is_zero),
-        );
+        let streams = fields.get("stream", Field::boolean)?.unwrap_or(true);
+        let unloads = fields.take("keep_alive").is_some_and(is_zero);
         Ok(Self { is_chat, streams, unloads, output: ChoiceOutput::default(), calls: 0 })
     }
 
@@ -52,8 +50,9 @@ impl Writer {
     }
 
     fn line(&mut self, metadata: &ReplyMetadata, output: &ChoiceOutput) -> Value {
-        let (mut text, thinking, mut calls) =
-            (output.all(&BlockKind::Text), output.all(&BlockKind::Reasoning), Vec::new());
+        let mut text = output.all(&BlockKind::Text);
+        let thinking = output.all(&BlockKind::Reasoning);
+        let mut calls = Vec::new();
         for (id, name, arguments) in output.calls() {
             match serde_json::from_str(arguments) {
                 Ok(Value::Object(arguments)) => {
@@ -142,7 +141,8 @@ pub(super) struct Embeddings {
 
 impl Embeddings {
     pub(super) fn new(metadata: &ReplyMetadata, embeddings: Vec<Vec<f32>>) -> Self {
-        let (model, total_duration) = (metadata.model.clone(), nanoseconds(metadata.began.elapsed()));
+        let model = metadata.model.clone();
+        let total_duration = nanoseconds(metadata.began.elapsed());
         Self {
             model,
             embeddings,

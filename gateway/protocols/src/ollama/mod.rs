@@ -18,7 +18,8 @@ use super::{Decoded, content, grammar, openai, tools, vectors};
 use crate::response::Response;
 
 pub(super) fn chat(fields: &mut Fields, context: &mut DecodeContext) -> Decoded {
-    let (request, writer) = (shared(fields, context)?, Writer::new(true, fields)?);
+    let request = shared(fields, context)?;
+    let writer = Writer::new(true, fields)?;
     let mut messages =
         fields.get("messages", |field| messages::messages(field, context))?.unwrap_or_default();
     let tools =
@@ -39,7 +40,8 @@ pub(super) fn chat(fields: &mut Fields, context: &mut DecodeContext) -> Decoded 
 }
 
 pub(super) fn generate(fields: &mut Fields, context: &mut DecodeContext) -> Decoded {
-    let (request, writer) = (shared(fields, context)?, Writer::new(false, fields)?);
+    let request = shared(fields, context)?;
+    let writer = Writer::new(false, fields)?;
     fields.refuse("suffix", &[json!("")], "text is only appended, not inserted")?;
     fields.refuse(
         "template",
@@ -47,7 +49,9 @@ pub(super) fn generate(fields: &mut Fields, context: &mut DecodeContext) -> Deco
         "the model's own template is used; send a whole prompt with `raw`",
     )?;
     fields.refuse("context", &[json!([])], "send the earlier turns to /api/chat")?;
-    let (prompt, system, is_raw) = (fields.text("prompt")?, fields.text("system")?, fields.flag("raw")?);
+    let prompt = fields.text("prompt")?;
+    let system = fields.text("system")?;
+    let is_raw = fields.flag("raw")?;
     let images = messages::images(fields)?;
     if prompt.is_empty() && images.is_empty() {
         return Ok((request, writer.loaded()));
@@ -99,8 +103,8 @@ fn shared(fields: &mut Fields, context: &mut DecodeContext) -> Result<Request, E
 
 pub(super) fn embed(fields: &mut Fields, context: &mut DecodeContext) -> Decoded {
     let input = fields.take("input").filter(|input| input.value != "" && input.value != json!([]));
-    let (request, dimensions) =
-        (embedding(input, fields, context)?, fields.count("dimensions", 0)?.filter(|width| *width > 0));
+    let request = embedding(input, fields, context)?;
+    let dimensions = fields.count("dimensions", 0)?.filter(|width| *width > 0);
     if request.prompts.is_empty() {
         return Ok((
             request,

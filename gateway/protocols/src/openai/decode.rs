@@ -49,7 +49,8 @@ fn finish(api: Api, request: Request, fields: &mut Fields, context: &mut DecodeC
     if let Some(most) = request.max_tokens.filter(|most| *most < request.min_tokens) {
         return Err(Error::invalid("min_tokens", format!("must be at most `max_tokens`, which is {most}")));
     }
-    let (stream, mut include_usage) = (fields.flag("stream")?, false);
+    let stream = fields.flag("stream")?;
+    let mut include_usage = false;
     if let Some(mut options) = fields.get("stream_options", Field::object)? {
         if !stream {
             return Err(Error::invalid("stream_options", "is allowed only when `stream` is true"));
@@ -83,7 +84,9 @@ pub(crate) fn sampling(fields: &mut Fields) -> Result<SamplingOverrides, Error> 
 
 /// The fields that both APIs have.
 fn shared(fields: &mut Fields, context: &mut DecodeContext, api: Api) -> Result<Request, Error> {
-    let (model, sampling, least) = (fields.text("model")?, sampling(fields)?, (api == Api::Chat).into());
+    let model = fields.text("model")?;
+    let sampling = sampling(fields)?;
+    let least = (api == Api::Chat).into();
     let limits = [fields.count("max_tokens", least)?, fields.count("max_completion_tokens", least)?];
     let end_user = fields.get("user", Field::string)?.or(fields.get("safety_identifier", Field::string)?);
 
@@ -160,7 +163,8 @@ fn prompt(field: Field) -> Result<Prompt, Error> {
 }
 
 pub(crate) fn seed(field: Field) -> Result<u64, Error> {
-    let (unsigned, wrong) = (field.value.as_u64(), field.wrong("a 64-bit integer"));
+    let unsigned = field.value.as_u64();
+    let wrong = field.wrong("a 64-bit integer");
     unsigned.or_else(|| Some(field.integer(i64::MIN..=i64::MAX).ok()? as u64)).ok_or(wrong)
 }
 

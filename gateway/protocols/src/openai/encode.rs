@@ -155,7 +155,8 @@ impl Writer {
 }
 
 fn message(output: &ChoiceOutput) -> Value {
-    let (text, reasoning) = (output.all(&BlockKind::Text), output.all(&BlockKind::Reasoning));
+    let text = output.all(&BlockKind::Text);
+    let reasoning = output.all(&BlockKind::Reasoning);
     let calls = Vec::from_iter(output.calls().map(|(id, name, arguments)| call(id, name, arguments)));
     let content = (!text.is_empty() || calls.is_empty()).then_some(text);
     let mut message = json!({"role": "assistant", "content": content, "refusal": null});
@@ -261,9 +262,11 @@ impl StreamEncoder for Chunks {
         let text = (0..unopened).map(opening).collect::<String>();
         self.calls.resize(metadata.choices, Vec::new());
         let opened = &delta["tool_calls"][0];
-        self.calls[index].extend(
-            opened["id"].as_str().filter(|_| opened["function"]["name"].is_string()).map(str::to_owned),
-        );
+        if let Some(id) = opened["id"].as_str()
+            && opened["function"]["name"].is_string()
+        {
+            self.calls[index].push(id.to_owned());
+        }
         text + &self.piece(metadata, index, delta, &logprobs, reason)
     }
 

@@ -47,7 +47,8 @@ impl Writer {
     }
 
     fn ended(&self, metadata: &ReplyMetadata) -> Value {
-        let (cut, usage) = (self.cut().map(|reason| json!({"reason": reason})), metadata.usage);
+        let cut = self.cut().map(|reason| json!({"reason": reason}));
+        let usage = metadata.usage;
         let usage = json!({
             "input_tokens": usage.prompt_tokens, "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": usage.output_tokens, "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
@@ -107,7 +108,8 @@ impl Writer {
     }
 
     fn opening(&self, metadata: &ReplyMetadata, index: usize) -> Vec<Value> {
-        let (mut item, kind) = (self.item(metadata, index), &self.output.blocks[index].kind);
+        let mut item = self.item(metadata, index);
+        let kind = &self.output.blocks[index].kind;
         item["status"] = "in_progress".into();
         item.get_mut("content").into_iter().for_each(|content| *content = json!([]));
         let added =
@@ -173,13 +175,20 @@ impl Writer {
 
     /// Numbers the events, and opens the response before the first.
     fn write(&mut self, metadata: &ReplyMetadata, events: Vec<Value>) -> String {
-        let opening = ["response.created", "response.in_progress"].into_iter().filter(|_| self.sent == 0);
-        let opening = Vec::from_iter(opening.map(|kind| json!({"type": kind, "response": merged(self.response(metadata, "in_progress"), json!({"output": []}))})));
-        let numbered = opening.into_iter().chain(events).map(|event| {
+        let mut all = Vec::new();
+        if self.sent == 0 {
+            for kind in ["response.created", "response.in_progress"] {
+                let response = merged(self.response(metadata, "in_progress"), json!({"output": []}));
+                all.push(json!({"type": kind, "response": response}));
+            }
+        }
+        all.extend(events);
+        let mut text = String::new();
+        for event in all {
+            text += &named_event(&merged(event, json!({"sequence_number": self.sent})));
             self.sent += 1;
-            named_event(&merged(event, json!({"sequence_number": self.sent - 1})))
-        });
-        numbered.collect()
+        }
+        text
     }
 }
 
@@ -196,8 +205,11 @@ fn about(item: &Value, index: usize, event: Value) -> Value {
 
 impl StreamEncoder for Writer {
     fn event(&mut self, metadata: &ReplyMetadata, event: Event) -> String {
-        let (mut events, before, is_done) = (Vec::new(), self.output.blocks.len(), event == Event::Done);
-        let (grown, after) = (self.output.add(event), self.output.blocks.len());
+        let mut events = Vec::new();
+        let before = self.output.blocks.len();
+        let is_done = event == Event::Done;
+        let grown = self.output.add(event);
+        let after = self.output.blocks.len();
         if before > 0 && (after > before || is_done) {
             events.extend(self.closing(metadata, before - 1));
         }

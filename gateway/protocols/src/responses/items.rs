@@ -41,7 +41,8 @@ pub(super) fn input(field: Field, context: &mut DecodeContext) -> Result<Vec<Mes
 }
 
 fn item(field: Field, context: &mut DecodeContext) -> Result<Option<Message>, Error> {
-    let (path, mut fields) = (field.path.clone(), field.object()?);
+    let path = field.path.clone();
+    let mut fields = field.object()?;
     let kind = fields
         .get("type", Field::string)?
         .unwrap_or(if fields.has("role") || !fields.has("id") { "message" } else { "item_reference" }.into());
@@ -64,7 +65,8 @@ fn item(field: Field, context: &mut DecodeContext) -> Result<Option<Message>, Er
             Message { reasoning: [whole?, summary?].into_iter().find(|text| !text.is_empty()), ..assistant }
         }
         "function_call" | "custom_tool_call" => {
-            let (id, name) = (fields.require("call_id")?.string()?, fields.require("name")?.string()?);
+            let id = fields.require("call_id")?.string()?;
+            let name = fields.require("name")?.string()?;
             let name = fields
                 .get("namespace", Field::string)?
                 .map_or(name.clone(), |namespace| qualified(&namespace, &name));

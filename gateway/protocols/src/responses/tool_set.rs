@@ -41,7 +41,8 @@ impl ToolSet {
         namespace: Option<&str>,
         context: &mut DecodeContext,
     ) -> Result<(), Error> {
-        let (path, mut fields) = (field.path.clone(), field.object()?);
+        let path = field.path.clone();
+        let mut fields = field.object()?;
         match &*fields.require("type")?.string()? {
             "namespace" if namespace.is_none() => {
                 let name = tools::name(&mut fields)?;
@@ -49,7 +50,8 @@ impl ToolSet {
                 context.hints(&mut fields, &["description"]);
             }
             kind @ ("function" | "custom") => {
-                let (name, is_custom) = (tools::name(&mut fields)?, kind == "custom");
+                let name = tools::name(&mut fields)?;
+                let is_custom = kind == "custom";
                 let seen_as = namespace.map_or(name.clone(), |namespace| tools::qualified(namespace, &name));
                 let mut tool = tools::flat(seen_as.clone(), &mut fields, "parameters")?;
                 if is_custom {

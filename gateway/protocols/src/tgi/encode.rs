@@ -41,8 +41,8 @@ impl Writer {
                     .collect();
             }
 
-            let (total, generated) =
-                (metadata.began.elapsed(), details["generated_tokens"].as_u64().unwrap_or(0));
+            let total = metadata.began.elapsed();
+            let generated = details["generated_tokens"].as_u64().unwrap_or(0);
             let inference = metadata.engine_time(total);
             let reply = if self.details {
                 json!({"generated_text": text, "details": details})

@@ -67,10 +67,8 @@ fn decode(
     let mut at_most = |name, least: i64, most: usize| {
         parameters.get(name, |field| Ok(field.integer(least..=most as i64)? as usize))
     };
-    let (best_of, top) = (
-        at_most("best_of", 1, limits.best_of)?.unwrap_or(1),
-        at_most("top_n_tokens", 0, limits.top_n_tokens)?.unwrap_or(0),
-    );
+    let best_of = at_most("best_of", 1, limits.best_of)?.unwrap_or(1);
+    let top = at_most("top_n_tokens", 0, limits.top_n_tokens)?.unwrap_or(0);
     request.stop = parameters.get("stop", openai::stops)?.unwrap_or_default();
     request.seed = parameters.get("seed", openai::seed)?;
     request.echo = parameters.flag("decoder_input_details")?;
@@ -107,7 +105,7 @@ fn decode(
             String::new()
         },
         stops: request.stop.clone(),
-        seed: request.seed.filter(|_| is_sampled),
+        seed: if is_sampled { request.seed } else { None },
         has_prefill: request.echo,
         has_top: top > 0,
         details,
@@ -135,7 +133,8 @@ fn decode(
 fn sampled(parameters: &mut Fields) -> Result<Request, Error> {
     let temperature = parameters.get("temperature", |field| positive(field, 100.0))?;
     let repetition_penalty = parameters.get("repetition_penalty", |field| positive(field, 100.0))?;
-    let (top_p, typical_p) = (parameters.get("top_p", fraction)?, parameters.get("typical_p", fraction)?);
+    let top_p = parameters.get("top_p", fraction)?;
+    let typical_p = parameters.get("typical_p", fraction)?;
     let top_k = parameters.get("top_k", count)?;
     let is_sampled = parameters.flag("do_sample")?
         || temperature.is_some_and(|it| it != 1.0)

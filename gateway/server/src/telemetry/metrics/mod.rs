@@ -37,11 +37,13 @@ pub async fn render(router: &Router, telemetry: &Telemetry, is_whole: bool) -> R
     let kv_capacity = gauge("kv_capacity_tokens", "The size of the KV pool");
     let preemptions = ByBackend::<Counter>::default();
     registry.register("preemptions", "Times that a sequence gave up its KV", preemptions.clone());
-    let (drafted, confirmed) = (ByBackend::<Counter>::default(), ByBackend::<Counter>::default());
+    let drafted = ByBackend::<Counter>::default();
+    let confirmed = ByBackend::<Counter>::default();
     registry.register("drafted_tokens", "Tokens that were computed on a guess", drafted.clone());
     registry.register("confirmed_tokens", "Those of them that were right", confirmed.clone());
 
-    let (mut all_waiting, mut all_running) = (0, 0);
+    let mut all_waiting = 0;
+    let mut all_running = 0;
     for pool in router.pools.values() {
         let label = [("backend", pool.name.to_string())];
         let endpoints = pool.endpoints().unwrap_or_default();

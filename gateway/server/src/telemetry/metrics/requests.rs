@@ -66,7 +66,8 @@ impl RequestMetrics {
         });
         let families =
             Families { times, tokens: Family::default(), errors: Family::default(), known: Mutex::default() };
-        let (responses, ignored_fields) = (Family::default(), Counter::default());
+        let responses = Family::default();
+        let ignored_fields = Counter::default();
         registry.register(
             "backend_tokens",
             "Tokens so far; cached ones are among the prompt's",
