@@ -9,7 +9,6 @@ mod digest;
 mod identity;
 mod ledger;
 mod limits;
-mod meter;
 mod money;
 mod oidc_settings;
 mod policy;
@@ -17,6 +16,7 @@ mod rate;
 mod rules;
 mod store;
 mod tenant;
+mod tenant_metrics;
 #[cfg(test)]
 mod tests;
 
@@ -29,7 +29,6 @@ pub use chain::{Permits, PolicyChain};
 pub use identity::Identity;
 pub use ledger::Ledger;
 pub use limits::{Limits, LimitsUrl};
-pub use meter::Meter;
 pub use money::{Money, Price};
 pub use oidc_settings::OidcSettings;
 pub use policy::{EventFilter, Flow, Permit, Policy};
@@ -37,6 +36,7 @@ pub use rate::RateLimiter;
 pub use rules::{Rules, SharedRules};
 pub use store::{Cell, ColumnType, Dimension, NewKey, OnOutage, Store, StoreUrl, Table, UsageFilter};
 pub use tenant::{Budget, Key, OnBudgetEnd, Tenant};
+pub use tenant_metrics::TenantMetrics;
 
 /// A panic in one request must not stop the accounts of all others.
 fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -41,13 +41,18 @@ pub trait Permit: Send {
 /// Decides what becomes of each event of a reply.
 ///
 /// Usage is counted from the events that come out of all filters. To withhold text and still have it
-/// counted, pass on its `Text` event with the same `tokens` and no text.
+/// counted, pass on its `Text` event with the same `tokens`, and with no text and no logprobs.
+///
+/// The model's words also travel in `Reasoning`, `Arguments` and `Token` events, and a word may be split over
+/// several. A filter that looks for one holds events back until it knows, and then releases them.
 #[async_trait]
 pub trait EventFilter: Send {
-    /// Sees each event except `Done`. An error ends the reply with that error.
+    /// Sees each event except `Done`, and the `Finished` events that a [`Flow::End`] makes. An error ends the
+    /// reply with that error.
     async fn filter(&mut self, event: Event) -> Result<Flow, Error>;
 
-    /// Gives up the events that are still held back. It is called before `Done`, and not after an error.
+    /// Gives up the events that are still held back. It is called before `Done`. It is not called after an
+    /// error, nor once this filter or one nearer the caller has ended the reply.
     async fn flush(&mut self) -> Result<Vec<Event>, Error> {
         Ok(Vec::new())
     }

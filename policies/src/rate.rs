@@ -69,7 +69,6 @@ impl Policy for RateLimiter {
                 Some(Limit { name: name.into(), size, whose })
             }))
         };
-        // Replicas of different versions share these prefixes in the store.
         // The name is part of the keys in Redis, on which replicas of different versions must agree.
         let concurrency = limits("seats", |rates| rates.max_concurrent);
         let requests = limits("requests", |rates| rates.requests_per_minute);
@@ -99,7 +98,7 @@ impl Policy for RateLimiter {
     }
 }
 
-/// What is larger than a whole bucket needs an empty one, so that it is not shut out for ever.
+/// What is larger than a whole limit is admitted only when none of it is in use, and so is not shut out for ever.
 fn buckets(limits: &[Limit], need: i64, take: i64) -> impl Iterator<Item = Bucket> {
     limits.iter().map(move |limit| Bucket {
         name: limit.name.clone(),

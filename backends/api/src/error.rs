@@ -38,7 +38,7 @@ pub enum ErrorKind {
 }
 
 impl ErrorKind {
-    /// Whether the request itself is at fault, so that sending it again cannot help.
+    /// Whether the request itself is at fault, so that the error does not count against an engine's health.
     pub fn is_callers_fault(self) -> bool {
         matches!(self, Self::Invalid | Self::Unsupported | Self::ContextLength)
     }

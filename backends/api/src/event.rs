@@ -110,7 +110,7 @@ impl Event {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FinishReason {
     Stop,
-    /// By its place among the request's. Unless that asks for `exact_stops`, it may be told as `Stop`.
+    /// The index into the request's stop strings. Without `exact_stops`, such an end may be reported as `Stop`.
     StopString(usize),
     ToolCalls,
     Length,

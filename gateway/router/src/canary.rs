@@ -8,7 +8,7 @@ use roundhouse_api::{Prompt, Request, Role};
 
 use crate::lock;
 
-/// Its error rate is over so many of its last requests, counted as at least the fewest.
+/// The error rate is the failures among the last `WINDOW` requests, divided by at least `FEWEST`.
 const WINDOW: usize = 100;
 const FEWEST: usize = 20;
 /// What names a conversation that is one raw prompt, growing.

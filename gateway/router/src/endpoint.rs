@@ -15,7 +15,7 @@ use crate::lock;
 pub struct Endpoint {
     pub(crate) id: u64,
     /// The name of the backend that this endpoint belongs to.
-    pub(crate) name: Arc<str>,
+    pub(crate) backend_name: Arc<str>,
     pub(crate) address: Option<SocketAddr>,
     pub backend: Arc<dyn Backend>,
     /// Which queue its requests wait in. It is shared with its pool.
@@ -43,7 +43,7 @@ struct State {
 
 impl Endpoint {
     pub(crate) fn new(
-        name: Arc<str>,
+        backend_name: Arc<str>,
         address: Option<SocketAddr>,
         backend: Arc<dyn Backend>,
         queue_index: Arc<AtomicUsize>,
@@ -53,7 +53,7 @@ impl Endpoint {
         static IDS: AtomicU64 = AtomicU64::new(0);
         Self {
             id: IDS.fetch_add(1, Relaxed),
-            name,
+            backend_name,
             address,
             backend,
             queue_index,
@@ -71,7 +71,7 @@ impl Endpoint {
         let answer = self.backend.probe().await;
         let mut state = lock(&self.state);
         let earlier = std::mem::replace(&mut state.failure, answer.as_ref().err().cloned());
-        let backend = &*self.name;
+        let backend = &*self.backend_name;
         let address = self.address.map(tracing::field::display);
         let is_new = match &answer {
             Ok(status) => {
@@ -118,7 +118,7 @@ impl Endpoint {
             return;
         }
         let is_in = state.health.is_in();
-        let backend = &*self.name;
+        let backend = &*self.backend_name;
         let address = self.address.map(tracing::field::display);
         drop(state);
         if is_in {

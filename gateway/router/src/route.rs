@@ -33,6 +33,8 @@ pub struct RetryLimits {
     pub after_failure: u32,
     /// How many of those may go on with a reply that has begun.
     pub continuations: u32,
+    /// Whether the last retries are kept for the fallbacks, one each, so that a large pool cannot use them up.
+    pub are_kept_for_fallbacks: bool,
 }
 
 /// One model's backends, and the state of its balancer and its canary.

@@ -49,7 +49,7 @@ pub(crate) fn policies(state: &PolicyState, telemetry: &Telemetry) -> PolicyChai
         // Make a span of the request, if it is traced.
         telemetry.traces.clone(),
         // Count it, however it ends: by tenant, by backend, and under the names that TGI had.
-        telemetry.meter.clone(),
+        telemetry.tenants.clone(),
         telemetry.requests.clone(),
         telemetry.tgi.clone(),
         // Record what it used, and what that cost.

@@ -34,7 +34,7 @@ pub struct TenantEntry {
     tokens_per_minute: Option<NonZeroU32>,
     /// Requests open at once
     max_concurrent: Option<NonZeroU32>,
-    /// Limits
+    /// Rates for each of the tenant's keys on its own
     per_key: Rates,
     /// Rates for one model
     #[schemars(with = "BTreeMap<String, Rates>")]
@@ -192,7 +192,7 @@ impl Config {
         }
     }
 
-    /// For a model, each fallback that may be another and is among the `backends` of other models, and their names.
+    /// For each model, its fallbacks outside `same_model` that also back other models, with those models' names.
     pub fn borrowed_fallbacks(&self) -> BorrowedFallbacks {
         let borrowed = |fallback: &Spanned<String>| {
             let owners = self.models.iter().filter(|(_, model)| model.get_ref().backends.contains(fallback));

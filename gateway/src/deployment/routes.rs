@@ -97,6 +97,7 @@ pub(super) fn route(
             total: entry.retries.unwrap_or(DEFAULT_RETRIES.max(to_the_last_fallback)),
             after_failure: entry.retries.unwrap_or(DEFAULT_RETRIES),
             continuations: entry.continuations.unwrap_or(1),
+            are_kept_for_fallbacks: entry.retries.is_none(),
         },
         forward_fields: entry.forward_fields.clone(),
     })

@@ -17,7 +17,7 @@ pub enum Api {
 impl Api {
     pub const ALL: [Self; 2] = [Self::Cuda, Self::Hip];
 
-    /// The number of devices. The error is a [`NoGpu`] where there is none, and anything else where
+    /// The number of devices. The error is a [`NoGpu`](super::NoGpu) where there is none, and anything else where
     /// the driver is broken.
     pub fn devices(self) -> Result<usize> {
         match self {
@@ -50,15 +50,3 @@ impl fmt::Display for GpuId {
         write!(f, "{}:{}", self.api, self.index)
     }
 }
-
-/// Why a machine has no GPU of a kind.
-#[derive(Debug)]
-pub struct NoGpu(pub(super) String);
-
-impl fmt::Display for NoGpu {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for NoGpu {}

@@ -104,7 +104,7 @@ impl KvPool {
     }
 }
 
-/// As in `attention.cu`.
+/// Some queries of one sequence, against some of its keys. `attention.cu` has the same fields.
 #[derive(Clone, Copy, Debug, Default, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 struct Tile {

@@ -11,6 +11,18 @@ pub(super) type Handle = u64;
 
 pub(super) const MAX_ARGUMENTS: usize = 9;
 
+/// Why a machine has no GPU of a kind.
+#[derive(Debug)]
+pub struct NoGpu(pub(super) String);
+
+impl std::fmt::Display for NoGpu {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for NoGpu {}
+
 /// What the host code needs to know of a device.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Info {
@@ -116,6 +128,7 @@ impl From<Dtype> for Format {
     }
 }
 
+/// The sizes and formats of a product, for which the library chooses an algorithm once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct ProductShape {
     pub(super) rows: usize,

@@ -17,6 +17,7 @@ const MATVEC_ROWS: usize = 4;
 pub(super) const CONSTANTS: [(&str, usize); 3] =
     [("MATVEC_THREADS", MATVEC_THREADS), ("MATVEC_OUTPUTS", MATVEC_OUTPUTS), ("MATVEC_ROWS", MATVEC_ROWS)];
 
+/// The kernels and the working space for matrix products.
 pub(super) struct Products {
     matvec: Kernel,
     /// `None` without tensor cores.

@@ -31,9 +31,10 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-pub use self::api::{Api, GpuId, NoGpu};
+pub use self::api::{Api, GpuId};
 use self::arena::Arena;
 use self::attention::Attention;
+pub use self::driver::NoGpu;
 use self::driver::{Driver, Handle, Info};
 use self::matmul::Products;
 use self::program::Program;

@@ -7,6 +7,7 @@ use super::program::Program;
 use super::queue::Queue;
 use super::{NORM_THREADS, ROW_THREADS};
 
+/// The kernels that work on one row of activations at a time.
 pub(super) struct RowKernels {
     pub(super) embed: Kernel,
     pub(super) add_norm: Kernel,

@@ -67,7 +67,7 @@ struct Shape {
     method: Method,
 }
 
-/// As in the kernels' source.
+/// How a block uses the tensor cores. `stream.cu` describes each way.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Method {
     Warps,
@@ -192,6 +192,7 @@ struct Kernels {
     by_rows: Vec<Stream>,
 }
 
+/// The tensor-core products for each weight format in use.
 pub(super) struct Streams {
     formats: Vec<Kernels>,
     /// Where blocks that share their inputs hand over their sums. A cluster needs none.

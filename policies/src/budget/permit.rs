@@ -36,6 +36,8 @@ pub(super) struct BudgetPermit {
     booked: Spending,
     /// The output tokens that the reservation covers, including those already used.
     covered: usize,
+    /// The output tokens that the filter has passed. Another filter may still hold some back from `usage`.
+    passed: usize,
     is_settled: bool,
 }
 
@@ -60,6 +62,7 @@ impl BudgetPermit {
             usage: Usage::default(),
             booked: Spending::default(),
             covered: 0,
+            passed: 0,
             is_settled: false,
         }
     }
@@ -209,12 +212,13 @@ impl EventFilter for BudgetPermit {
     async fn filter(&mut self, event: Event) -> Result<Flow, Error> {
         let output = self.usage.output_tokens;
         let Event::Text { tokens, .. } = event else { return Ok(Flow::Pass(event)) };
-        if tokens <= self.covered.saturating_sub(output) {
+        self.passed += tokens;
+        if self.passed <= self.covered {
             return Ok(Flow::Pass(event));
         }
         let possible = self.size.max_output_tokens.saturating_sub(output);
         let wanted = (output / 4).clamp(MIN_RESERVED_TOKENS, MAX_RESERVED_TOKENS).min(possible);
-        match self.cover(tokens, wanted).await {
+        match self.cover(self.passed.saturating_sub(output), wanted).await {
             Ok(()) => Ok(Flow::Pass(event)),
             Err(error) if error.kind == ErrorKind::StoreDown => Err(error),
             Err(_) => Ok(Flow::End(FinishReason::Length)),

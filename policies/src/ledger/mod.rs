@@ -12,8 +12,8 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 use roundhouse_api::{Error, Event, Reply, Request, RequestContext, Usage};
 
-use crate::meter::{CANCELLED, outcome};
 use crate::store::{Batch, Record, Totals, TotalsKey};
+use crate::tenant_metrics::{CANCELLED, outcome};
 use crate::{Day, OnOutage, Permit, Policy, Price, SharedRules, Store, calendar, locked};
 
 /// Records that may wait for the store. Beyond that, a request is added to the totals alone.

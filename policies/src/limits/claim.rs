@@ -53,7 +53,8 @@ pub(crate) struct OwnSpending {
     pub(crate) version: i64,
 }
 
-/// Holds `limit`, and drains by as much in a minute.
+/// A leaky bucket: its level is what has been used. It holds `limit`, and drains by as much in a minute.
+/// The manual describes the same rule from the other side, as a bucket of what is left.
 #[derive(Clone, Serialize)]
 pub(crate) struct Bucket {
     #[serde(skip)]

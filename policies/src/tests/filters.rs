@@ -116,10 +116,13 @@ async fn a_policy_ends_a_reply_with_its_own_error_and_nothing_held_gets_out() {
 }
 
 #[tokio::test]
-async fn a_budget_cuts_events_that_are_released_at_once_and_the_ledger_has_only_what_passed() {
-    let budget = Budget { tokens_per_day: Some(8), ..Budget::default() };
-    let replica = Replica::new(&Stores::memory(), Tenant { budget, ..Tenant::default() }).await;
-    let policies = [replica.chain.0.clone(), vec![guard(hold_all)]].concat();
-    assert_eq!(transcript(policies, request(5, 9)).await, "prompt x x x 0:Length done:3");
-    assert_eq!(replica.totals().await[..4], [1, 5, 0, 3]);
+async fn a_budget_holds_on_either_side_of_a_filter_that_holds_events_and_the_ledger_has_only_what_passed() {
+    for holds_first in [true, false] {
+        let budget = Budget { tokens_per_day: Some(8), ..Budget::default() };
+        let replica = Replica::new(&Stores::memory(), Tenant { budget, ..Tenant::default() }).await;
+        let mut policies = replica.chain.0.clone();
+        policies.insert(if holds_first { policies.len() } else { 0 }, guard(hold_all));
+        assert_eq!(transcript(policies, request(5, 9)).await, "prompt x x x 0:Length done:3");
+        assert_eq!(replica.totals().await[..4], [1, 5, 0, 3]);
+    }
 }

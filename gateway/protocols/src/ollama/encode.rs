@@ -84,8 +84,13 @@ impl Writer {
     fn last(&mut self, metadata: &ReplyMetadata, output: &ChoiceOutput) -> Value {
         let total = metadata.began.elapsed();
         let first_token = metadata.first_token.unwrap_or(total);
+        let done_reason = match output.reason.unwrap_or(FinishReason::Stop) {
+            FinishReason::Length => "length",
+            FinishReason::ContentFilter => "content_filter",
+            FinishReason::Stop | FinishReason::StopString(_) | FinishReason::ToolCalls => "stop",
+        };
         let ending = json!({
-            "done": true, "done_reason": if output.reason == Some(FinishReason::Length) { "length" } else { "stop" },
+            "done": true, "done_reason": done_reason,
             "total_duration": nanoseconds(total), "load_duration": 0,
             "prompt_eval_count": metadata.usage.prompt_tokens, "prompt_eval_duration": nanoseconds(metadata.engine_time(first_token)),
             "eval_count": metadata.usage.output_tokens, "eval_duration": nanoseconds(total.saturating_sub(first_token)),

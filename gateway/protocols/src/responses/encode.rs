@@ -62,7 +62,7 @@ impl Writer {
         match self.output.reason? {
             FinishReason::Length => Some("max_output_tokens"),
             FinishReason::ContentFilter => Some("content_filter"),
-            _ => None,
+            FinishReason::Stop | FinishReason::StopString(_) | FinishReason::ToolCalls => None,
         }
     }
 

@@ -95,7 +95,10 @@ impl Writer {
         let reason = match reason {
             Some(FinishReason::StopString(_)) => "stop_sequence",
             Some(FinishReason::Length) => "length",
-            _ => "eos_token",
+            // TGI's clients take no other reason.
+            Some(FinishReason::Stop | FinishReason::ToolCalls | FinishReason::ContentFilter) | None => {
+                "eos_token"
+            }
         };
         json!({"finish_reason": reason, "generated_tokens": generated, "seed": self.seed})
     }

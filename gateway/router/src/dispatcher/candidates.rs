@@ -186,11 +186,30 @@ impl Candidates {
             let alike = candidate.target.pool.endpoints().unwrap_or_default();
             self.tried.extend(alike.iter().map(|endpoint| (endpoint.id, false)));
         }
-        // What was said to this request comes before what a probe of another engine met.
+        // Prefer this attempt's error to the one that a probe of another engine met.
         if self.tried.len() == 1 && !error.kind.is_callers_fault() {
             self.failure = None;
         }
         self.note(error.clone());
+    }
+
+    /// Passes over the rest of `failed`'s tier, if another attempt there would leave fewer than one retry for
+    /// each later tier. `retries` are those left after the next attempt.
+    pub(crate) fn keep_retries_for_later_tiers(&mut self, failed: &Candidate, retries: u32) {
+        let has_failed = |target: &Target| Arc::ptr_eq(&target.pool, &failed.target.pool);
+        let Some(index) = self.tiers.iter().position(|tier| tier.iter().any(has_failed)) else { return };
+        let later_tiers = self.tiers.len() - index - 1;
+        if retries as usize >= later_tiers {
+            return;
+        }
+        for target in &self.tiers[index] {
+            for endpoint in target.pool.endpoints().unwrap_or_default().iter() {
+                if !self.tried.iter().any(|(id, _)| *id == endpoint.id) {
+                    // It is still asked if the later tiers turn out to be down.
+                    self.tried.push((endpoint.id, true));
+                }
+            }
+        }
     }
 
     /// A backend that is only down or busy might have served what another refuses.

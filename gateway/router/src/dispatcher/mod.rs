@@ -155,7 +155,7 @@ impl Dispatcher {
                 self.record_continuation(&candidate);
                 Ok(Accepted { candidate, attempt, slot })
             }
-            Err(error) => Err(self.after_refusal(&candidate, error)),
+            Err(error) => Err(self.after_failed_start(&candidate, error)),
         }
     }
 }
@@ -173,12 +173,12 @@ impl Prepared {
 
 impl Admitted {
     pub fn backend(&self) -> Arc<str> {
-        self.candidate.endpoint.name.clone()
+        self.candidate.endpoint.backend_name.clone()
     }
 }
 
 impl Accepted {
     pub fn backend(&self) -> Arc<str> {
-        self.candidate.endpoint.name.clone()
+        self.candidate.endpoint.backend_name.clone()
     }
 }

@@ -21,18 +21,20 @@ impl From<Error> for AttemptError {
 
 impl Dispatcher {
     /// An engine did not accept the request.
-    pub(super) fn after_refusal(&mut self, candidate: &Candidate, error: Error) -> AttemptError {
+    pub(super) fn after_failed_start(&mut self, candidate: &Candidate, error: Error) -> AttemptError {
         self.record_outcome(candidate, Some(&error));
         if !error.kind.is_backend_specific() && !candidate.target.is_canary {
             return AttemptError::Fail(error);
         }
         let may_repeat = matches!(error.kind, ErrorKind::Overloaded | ErrorKind::Unavailable);
         self.candidates.exclude(candidate, &error, may_repeat);
-        if self.take_retry(candidate, &error) {
-            AttemptError::Retry
-        } else {
-            AttemptError::Fail(self.candidates.failure())
+        if !self.take_retry(candidate, &error) {
+            return AttemptError::Fail(self.candidates.failure());
         }
+        if self.retries_left.are_kept_for_fallbacks {
+            self.candidates.keep_retries_for_later_tiers(candidate, self.retries_left.total);
+        }
+        AttemptError::Retry
     }
 
     /// An engine has failed in the middle of a reply. If this returns `Ok`, the next attempt asks another
@@ -80,7 +82,7 @@ impl Dispatcher {
                 left.after_failure -= 1;
             }
         }
-        self.router.metrics.retry(&self.request.model, &candidate.endpoint.name);
+        self.router.metrics.retry(&self.request.model, &candidate.endpoint.backend_name);
         true
     }
 
@@ -88,8 +90,8 @@ impl Dispatcher {
     pub(super) fn record_continuation(&mut self, successor: &Candidate) {
         let Some(interrupted) = self.interrupted.take() else { return };
         let (failed, _) = *interrupted;
-        let from = &*failed.endpoint.name;
-        let to = &*successor.endpoint.name;
+        let from = &*failed.endpoint.backend_name;
+        let to = &*successor.endpoint.backend_name;
         tracing::info!(id = self.request.id, from, to, "a reply is being continued");
         self.router.metrics.continuation(&self.request.model);
     }
@@ -97,7 +99,7 @@ impl Dispatcher {
     /// Tells the metrics, the endpoint's health and the canary how an attempt has ended.
     pub(super) fn record_outcome(&self, candidate: &Candidate, error: Option<&Error>) {
         let model = &*self.request.model;
-        let backend = &*candidate.endpoint.name;
+        let backend = &*candidate.endpoint.backend_name;
         let outcome = match error {
             None => "done",
             Some(error) if error.kind == ErrorKind::Overloaded => "overloaded",

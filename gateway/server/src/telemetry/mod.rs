@@ -10,7 +10,7 @@ use anyhow::Result;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::registry::Registry;
-use roundhouse_policies::Meter;
+use roundhouse_policies::TenantMetrics;
 
 pub use self::capture::CaptureSettings;
 use self::capture::Captures;
@@ -22,7 +22,7 @@ use self::traces::Traces;
 pub(crate) struct Telemetry {
     pub(crate) captures: Captures,
     pub(crate) traces: Arc<Traces>,
-    pub(crate) meter: Arc<Meter>,
+    pub(crate) tenants: Arc<TenantMetrics>,
     pub(crate) requests: Arc<RequestMetrics>,
     pub(crate) tgi: Arc<TgiMetrics>,
     /// The series that the dashboard does not read: those by tenant, the stores', and the reloads.
@@ -39,7 +39,7 @@ impl Telemetry {
             captures: Captures::new(),
             traces: Arc::new(Traces::start(traces)?),
             requests: Arc::new(RequestMetrics::new(&mut registry)),
-            meter: Arc::new(Meter::new(&mut registry)),
+            tenants: Arc::new(TenantMetrics::new(&mut registry)),
             tgi: Arc::new(TgiMetrics::new()),
             registry,
             reloads,

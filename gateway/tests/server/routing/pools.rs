@@ -6,8 +6,9 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use roundhouse_testkit::*;
 use serde_json::json;
+use tempfile::TempDir;
 
-use crate::engines::{Engine, Kind};
+use crate::engines::{Engine, Fault, Kind};
 use crate::fleet::*;
 
 /// Ends the load however the test ends.
@@ -16,6 +17,39 @@ struct Load<'a>(&'a AtomicBool);
 impl Drop for Load<'_> {
     fn drop(&mut self) {
         self.0.store(false, SeqCst);
+    }
+}
+
+/// Host names resolve to the lines of the file `addresses` in `folder`.
+fn serve_with_resolver(config: &str, folder: TempDir) -> Server {
+    let resolver = folder.path().join("resolver.so");
+    fs::write(folder.path().join("r.toml"), config).unwrap();
+    compile("gateway/tests/server/routing/resolver.c", &[], &resolver);
+    let mut command = roundhouse(&folder);
+    command.env("LD_PRELOAD", resolver).args(["serve", "--config", "r.toml"]);
+    Server::spawn(command, folder)
+}
+
+#[test]
+fn a_pool_of_many_engines_leaves_a_retry_for_the_fallback() {
+    let fleet = Fleet::new();
+    let folder = tempfile::tempdir().unwrap();
+    let port = TcpListener::bind("127.0.9.1:0").unwrap().local_addr().unwrap().port();
+    let start =
+        |number| Engine::start_at(Kind::Vllm, fleet.folder.path(), ([127, 0, 9, number], port).into());
+    let pool = [1, 2, 3, 4].map(start);
+    let spare = fleet.engine(Kind::Vllm);
+    fs::write(folder.path().join("addresses"), "127.0.9.1\n127.0.9.2\n127.0.9.3\n127.0.9.4\n").unwrap();
+    let config = format!(
+        "backends.pool = {{ driver = 'vllm', url = 'http://engines.test:{port}' }}\n{}
+        models.m = {{ backends = ['pool'], fallbacks = ['spare'], tokenizer = {:?} }}",
+        backend("spare", Kind::Vllm, &spare, ""),
+        fleet.folder.path()
+    );
+    let server = serve_with_resolver(&config, folder);
+    for fault in [Fault::Overloaded, Fault::Html] {
+        pool.iter().for_each(|engine| engine.fail(Some(fault)));
+        assert_eq!(server.chat(json!({})).ok().backend(), "spare");
     }
 }
 
@@ -39,11 +73,7 @@ fn a_pool_grows_from_two_engines_to_six_and_shrinks_back_under_load_and_no_reque
         models.m = {{ backends = ['pool'], tokenizer = {:?} }}",
         fleet.folder.path()
     );
-    fs::write(here.join("r.toml"), config).unwrap();
-    compile("gateway/tests/server/routing/resolver.c", &[], &here.join("resolver.so"));
-    let mut command = roundhouse(&folder);
-    command.env("LD_PRELOAD", here.join("resolver.so")).args(["serve", "--config", "r.toml"]);
-    let server = Server::spawn(command, folder);
+    let server = serve_with_resolver(&config, folder);
     server.chat(json!({})).error(503, "no address");
 
     let mut engines = vec![start(1), start(2)];

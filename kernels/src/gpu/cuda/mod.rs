@@ -13,9 +13,8 @@ use anyhow::{Context, Result, bail, ensure};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attribute, CUresult};
 
 use self::blas::Blas;
-use super::NoGpu;
 use super::driver::{
-    Driver, Handle, Info, Kernel, Launch, Library, OnChip, Product, Resource, text, written,
+    Driver, Handle, Info, Kernel, Launch, Library, NoGpu, OnChip, Product, Resource, text, written,
 };
 
 /// The size of cuBLASLt's workspace, as NVIDIA advises for Hopper.

@@ -16,9 +16,8 @@ use anyhow::{Context, Result, bail, ensure};
 
 use self::declarations::constants::*;
 use self::declarations::{Blas, Runtime};
-use super::NoGpu;
 use super::driver::{
-    Driver, Format, Handle, Info, Launch, Library, OnChip, Product, Resource, text, written,
+    Driver, Format, Handle, Info, Launch, Library, NoGpu, OnChip, Product, Resource, text, written,
 };
 
 fn check(hip: &Runtime, status: c_int) -> Result<()> {

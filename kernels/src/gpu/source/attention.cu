@@ -12,7 +12,7 @@ constexpr int PAGE_WORDS = 32 * LINE_WORDS, STORED_WORDS = PAGE_WORDS + 8 * EIGH
 #define NO_SCORE -1e30f
 
 // The scale of scores in the high half, and the window in the low.
-struct Focus {
+struct AttentionParams {
     u64 both;
 
     DEVICE float scale() const { return __uint_as_float(both >> 32); }
@@ -32,12 +32,14 @@ struct Tile {
     }
 
     // Negative until the window is full.
-    DEVICE int first_seen(int query, int group, Focus focus) const {
-        return position + (first_query + query) / group + 1 - focus.window();
+    DEVICE int first_seen(int query, int group, AttentionParams params) const {
+        return position + (first_query + query) / group + 1 - params.window();
     }
 
     // The first key of the first page that any query sees.
-    DEVICE int start(int group, Focus focus) const { return max(first_key, first_seen(0, group, focus) & ~15); }
+    DEVICE int start(int group, AttentionParams params) const {
+        return max(first_key, first_seen(0, group, params) & ~15);
+    }
 
     // Where a query's head starts, in rows of `width` heads.
     DEVICE u64 place(int query, int kv_head, int group, int width) const {
@@ -120,7 +122,7 @@ KERNEL(rope_and_store, ROW_THREADS)(Rows qkv, Rows rotations, const int* slots, 
 
 #define ATTENTION_PARAMETERS                                                                                   \
     Rows qkv, const Tile *tiles, const u32 *blocks, const Words *kv, int group, int kv_heads, float *partials, \
-        Rows out, Focus focus
+        Rows out, AttentionParams params
 
 // The portable kernel. One warp takes WARP_QUERIES queries of a tile; it reads several keys at a
 // time, each across a team of lanes.
@@ -137,13 +139,13 @@ KERNEL(attend, WARP)(ATTENTION_PARAMETERS) {
         int query = min(first + r, tile.queries - 1);
         if (word < HEAD_WORDS) {
             qkv.load(tile.place(query, kv_head, group, (group + 2) * kv_heads) + word * 8, q[r]);
-            UNROLL for (int i = 0; i < 8; i++) q[r][i] *= focus.scale();
+            UNROLL for (int i = 0; i < 8; i++) q[r][i] *= params.scale();
         }
-        first_seen[r] = tile.first_seen(query, group, focus);
+        first_seen[r] = tile.first_seen(query, group, params);
         last_key[r] = tile.last_key(query, group);
         highest[r] = NO_SCORE;
     }
-    for (int start = tile.start(group, focus); start <= last_key[WARP_QUERIES - 1]; start += WARP / TEAM) {
+    for (int start = tile.start(group, params); start <= last_key[WARP_QUERIES - 1]; start += WARP / TEAM) {
         int key = start + threadIdx.x / TEAM;
         float k[8] = {}, v[8] = {};
         if (key < tile.end_key && word < HEAD_WORDS) {

@@ -19,7 +19,7 @@ template <int WARPS, int M, int KEYS, int STAGES, bool GROUPS> struct Flash {
     // The tile is read again where it is needed: registers are scarce.
     const Tile& tile;
     int group, kv_heads;
-    Focus focus;
+    AttentionParams params;
     float sums[M][HEAD_WORDS][4] = {}, highest[2 * M] = {}, total[2 * M] = {};
 
     static DEVICE int lane() { return threadIdx.x % 32; }
@@ -65,7 +65,7 @@ template <int WARPS, int M, int KEYS, int STAGES, bool GROUPS> struct Flash {
             qkv.load_each(indices, q);
             UNROLL for (int i = 0; i < AT_ONCE; i++) {
                 int item = first + i * THREADS;
-                UNROLL for (int j = 0; j < 8; j++) q[i][j] *= focus.scale();
+                UNROLL for (int j = 0; j < 8; j++) q[i][j] *= params.scale();
                 u32 place = in_panels(QUERIES, item / HEAD_WORDS, item % HEAD_WORDS);
                 if (item < WORDS) queries()[place] = pack<false>(q[i]);
             }
@@ -132,7 +132,7 @@ template <int WARPS, int M, int KEYS, int STAGES, bool GROUPS> struct Flash {
         }
         if (start < window_start) {
             UNROLL for (int r = 0; r < 2 * M; r++) {
-                int first = max(tile.first_seen(query + 8 * r, group, focus), 0) - own_start;
+                int first = max(tile.first_seen(query + 8 * r, group, params), 0) - own_start;
                 each_score(scores, r, [&](float& x, int key) { x = key < first ? MINUS_INFINITY : x; });
             }
         }
@@ -223,7 +223,7 @@ template <int WARPS, int M, int KEYS, int STAGES, bool GROUPS> struct Flash {
 
     DEVICE void run(Rows qkv, const u32* blocks, const Words* kv, float* partials, Rows out) {
         let_next_start();
-        const int first_key = tile.start(group, focus), end_key = tile.end_key;
+        const int first_key = tile.start(group, params), end_key = tile.end_key;
         // A tile of padding makes room at once. There is always another that waits for the kernel before.
         if (end_key == 0) return;
         blocks += tile.table, kv += kv_head() * STORED_WORDS;
@@ -247,7 +247,7 @@ template <int WARPS, int M, int KEYS, int STAGES, bool GROUPS> struct Flash {
         // Earlier steps wrote the keys before the tile's position, so those need not wait for the kernel before.
         int fetched = 0, old_stages = min((tile.position - first_key) / KEYS, STAGES - 1);
         for (; fetched < old_stages; fetched++) fetch_first(fetched);
-        int window_start = tile.first_seen(QUERIES - 1, group, focus), seen_by_all = tile.last_key(0, group);
+        int window_start = tile.first_seen(QUERIES - 1, group, params), seen_by_all = tile.last_key(0, group);
         await_previous();
         for (; fetched < STAGES - 1; fetched++) fetch_first(fetched);
         load_queries(qkv);
@@ -281,6 +281,6 @@ template <int WARPS, int M, int KEYS, int STAGES, bool GROUPS> struct Flash {
 // The host adds a line of this for narrow tiles, and one for wide. BLOCKS of them share a multiprocessor.
 #define FLASH(name, WARPS, M, KEYS, STAGES, GROUPS, BLOCKS)                                                   \
     KERNEL(name, 32 * WARPS, BLOCKS)(ATTENTION_PARAMETERS) {                                                  \
-        Flash<WARPS, M, KEYS, STAGES, GROUPS> flash = {tiles[blockIdx.x / kv_heads], group, kv_heads, focus}; \
+        Flash<WARPS, M, KEYS, STAGES, GROUPS> flash = {tiles[blockIdx.x / kv_heads], group, kv_heads, params}; \
         flash.run(qkv, blocks, kv, partials, out);                                                            \
     }

@@ -1,6 +1,6 @@
 // From a row of logits to a token, in one block. The rules are those of the CPU's sampler.
 
-struct Draw {
+struct SampleRequest {
     float repetition_penalty, presence_penalty, frequency_penalty, temperature, top_p, min_p, typical_p, random;
     int top_k;
     // Negative for none.
@@ -261,35 +261,37 @@ struct Weights {
     }
 };
 
-DEVICE void apply_edits(float* logits, const Draw& draw, Edit* edits) {
-    EACH(i, draw.edits[0], draw.edits[3]) edits[i].original = logits[edits[i].token];
+DEVICE void apply_edits(float* logits, const SampleRequest& request, Edit* edits) {
+    EACH(i, request.edits[0], request.edits[3]) edits[i].original = logits[edits[i].token];
     __syncthreads();
-    EACH(i, draw.edits[1], draw.edits[2]) logits[edits[i].token] += edits[i].amount;
+    EACH(i, request.edits[1], request.edits[2]) logits[edits[i].token] += edits[i].amount;
     __syncthreads();
-    EACH(i, draw.edits[0], draw.edits[1]) {
-        float logit = logits[edits[i].token], penalty = draw.repetition_penalty;
+    EACH(i, request.edits[0], request.edits[1]) {
+        float logit = logits[edits[i].token], penalty = request.repetition_penalty;
         logit = logit > 0 ? fminf(logit / penalty, 3.402823466e38f) : logit * penalty;
-        if (edits[i].amount > 0) logit -= draw.presence_penalty + draw.frequency_penalty * edits[i].amount;
+        if (edits[i].amount > 0) logit -= request.presence_penalty + request.frequency_penalty * edits[i].amount;
         logits[edits[i].token] = logit;
     }
     __syncthreads();
-    EACH(i, draw.edits[2], draw.edits[3]) logits[edits[i].token] = MINUS_INFINITY;
+    EACH(i, request.edits[2], request.edits[3]) logits[edits[i].token] = MINUS_INFINITY;
     __syncthreads();
 }
 
 #define SMALLEST_WEIGHT 1.17549435e-38f
 
-// Negative if no token is left to draw.
-DEVICE int choose(Logits logits, const Draw& draw, Ranked first) {
+// Negative if no token is left to request.
+DEVICE int choose(Logits logits, const SampleRequest& request, Ranked first) {
     if (!is_finite(first.logit)) return -1;
-    if (draw.temperature < 1e-5f || draw.top_k == 1) return first.index;
-    Weights weights = {logits, first.logit, LOG2_E / draw.temperature, SMALLEST_WEIGHT, 2};
+    if (request.temperature < 1e-5f || request.top_k == 1) return first.index;
+    Weights weights = {logits, first.logit, LOG2_E / request.temperature, SMALLEST_WEIGHT, 2};
     _Pragma("unroll 1") for (int by_share = 0; by_share < 2; by_share++) {
-        if (by_share ? draw.top_p < 1 : draw.top_k > 0) weights.keep_best({by_share ? 0 : draw.top_k, draw.top_p});
+        if (by_share ? request.top_p < 1 : request.top_k > 0) {
+            weights.keep_best({by_share ? 0 : request.top_k, request.top_p});
+        }
     }
-    weights.floor = fmaxf(weights.floor, fminf(draw.min_p, 1));
-    if (draw.typical_p < 1) weights.keep_typical(draw.typical_p);
-    return weights.find(draw.random);
+    weights.floor = fmaxf(weights.floor, fminf(request.min_p, 1));
+    if (request.typical_p < 1) weights.keep_typical(request.typical_p);
+    return weights.find(request.random);
 }
 
 // The logprobs of `token` and of the likeliest tokens, of which `first` is the best.
@@ -314,26 +316,27 @@ DEVICE void report(Logits logits, int token, Ranked first, int alternatives, Res
     }
 }
 
-KERNEL(sample, SAMPLE_THREADS)(float* logits, int width, const Draw* draws, Edit* edits, Result* results) {
+KERNEL(sample, SAMPLE_THREADS)(float* logits, int width, const SampleRequest* requests, Edit* edits, Result* results) {
     begin();
     logits += (u64)blockIdx.x * width;
-    const Draw& draw = draws[blockIdx.x];
+    const SampleRequest& request = requests[blockIdx.x];
     Result& result = results[blockIdx.x];
-    Logits all = {logits, width}, masked = {logits, width, draw.mask < 0 ? nullptr : (const u32*)(edits + draw.mask)};
+    Logits all = {logits, width};
+    Logits masked = {logits, width, request.mask < 0 ? nullptr : (const u32*)(edits + request.mask)};
     Ranked first = best(all);
-    int token = is_finite(first.logit) ? draw.forced : -1;
-    if (is_finite(first.logit) && draw.forced < 0) {
-        bool edited = draw.edits[3] > draw.edits[0];
-        if (edited) apply_edits(logits, draw, edits);
-        token = choose(masked, draw, edited || masked.allowed ? best(masked) : first);
+    int token = is_finite(first.logit) ? request.forced : -1;
+    if (is_finite(first.logit) && request.forced < 0) {
+        bool edited = request.edits[3] > request.edits[0];
+        if (edited) apply_edits(logits, request, edits);
+        token = choose(masked, request, edited || masked.allowed ? best(masked) : first);
         __syncthreads();
-        EACH(i, draw.edits[0], draw.edits[3]) logits[edits[i].token] = edits[i].original;
+        EACH(i, request.edits[0], request.edits[3]) logits[edits[i].token] = edits[i].original;
         __syncthreads();
     }
     if (threadIdx.x == 0) {
         result.token = max(token, 0);
-        result.outcome = token < 0 ? 0 : draw.logprobs < 0 ? 1 : 2;
+        result.outcome = token < 0 ? 0 : request.logprobs < 0 ? 1 : 2;
         result.alternatives = 0;
     }
-    if (token >= 0 && draw.logprobs >= 0) report(all, token, first, draw.logprobs, result);
+    if (token >= 0 && request.logprobs >= 0) report(all, token, first, request.logprobs, result);
 }

@@ -18,7 +18,7 @@ use crate::{Permit, Policy};
 type Labels<const N: usize> = [(&'static str, Cow<'static, str>); N];
 
 /// The policy that keeps the Prometheus series by tenant and model.
-pub struct Meter(Arc<Families>);
+pub struct TenantMetrics(Arc<Families>);
 
 /// The Prometheus metric families that count requests and tokens by tenant.
 struct Families {
@@ -28,32 +28,32 @@ struct Families {
     first_token: Family<Labels<2>, Histogram>,
 }
 
-impl Meter {
+impl TenantMetrics {
     pub fn new(registry: &mut Registry) -> Self {
-        let meter = Families {
+        let families = Families {
             requests: Family::default(),
             tokens: Family::default(),
             in_flight: Family::default(),
             first_token: Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.01, 2.0, 14))),
         };
-        registry.register("requests", "Requests for a model, by how they ended", meter.requests.clone());
+        registry.register("requests", "Requests for a model, by how they ended", families.requests.clone());
         registry.register(
             "tokens",
             "Tokens of ended requests; cached ones are among the prompt's",
-            meter.tokens.clone(),
+            families.tokens.clone(),
         );
-        registry.register("requests_in_flight", "Requests that have not ended", meter.in_flight.clone());
+        registry.register("requests_in_flight", "Requests that have not ended", families.in_flight.clone());
         registry.register(
             "time_to_first_token_seconds",
             "From admission to the first token",
-            meter.first_token.clone(),
+            families.first_token.clone(),
         );
-        Self(meter.into())
+        Self(families.into())
     }
 }
 
 #[async_trait]
-impl Policy for Meter {
+impl Policy for TenantMetrics {
     async fn admit(
         &self,
         request: &mut Request,
@@ -62,8 +62,8 @@ impl Policy for Meter {
         let labels =
             [("tenant", request.caller.tenant.to_string().into()), ("model", request.model.clone().into())];
         self.0.in_flight.get_or_create(&labels).inc();
-        Ok(Some(Box::new(MeterPermit {
-            meter: self.0.clone(),
+        Ok(Some(Box::new(MetricsPermit {
+            families: self.0.clone(),
             labels,
             admitted: Some(Instant::now()),
             usage: Usage::default(),
@@ -73,8 +73,8 @@ impl Policy for Meter {
 }
 
 /// One open request, which is added to the counters when this is dropped.
-struct MeterPermit {
-    meter: Arc<Families>,
+struct MetricsPermit {
+    families: Arc<Families>,
     labels: Labels<2>,
     /// When the request was admitted. It is `None` once the first token has been timed.
     admitted: Option<Instant>,
@@ -83,13 +83,13 @@ struct MeterPermit {
 }
 
 #[async_trait]
-impl Permit for MeterPermit {
+impl Permit for MetricsPermit {
     fn observe(&mut self, _: &Event, usage: Usage) {
         self.usage = usage;
         if usage.output_tokens > 0
             && let Some(admitted) = self.admitted.take()
         {
-            self.meter.first_token.get_or_create(&self.labels).observe(admitted.elapsed().as_secs_f64());
+            self.families.first_token.get_or_create(&self.labels).observe(admitted.elapsed().as_secs_f64());
         }
     }
 
@@ -111,9 +111,9 @@ pub(crate) fn outcome(error: Option<&Error>) -> &'static str {
     }
 }
 
-impl Drop for MeterPermit {
+impl Drop for MetricsPermit {
     fn drop(&mut self) {
-        let Self { meter, labels, usage, .. } = &*self;
+        let Self { families, labels, usage, .. } = &*self;
         let mut all_labels = [labels[0].clone(), labels[1].clone(), Default::default()];
         for (kind, count) in [
             ("prompt", usage.prompt_tokens),
@@ -121,10 +121,10 @@ impl Drop for MeterPermit {
             ("output", usage.output_tokens),
         ] {
             all_labels[2] = ("kind", kind.into());
-            meter.tokens.get_or_create(&all_labels).inc_by(count as u64);
+            families.tokens.get_or_create(&all_labels).inc_by(count as u64);
         }
         all_labels[2] = ("outcome", self.outcome.into());
-        meter.requests.get_or_create(&all_labels).inc();
-        meter.in_flight.get_or_create(labels).dec();
+        families.requests.get_or_create(&all_labels).inc();
+        families.in_flight.get_or_create(labels).dec();
     }
 }
