@@ -24,7 +24,7 @@ pub use bench::bench;
 pub use doctor::{Depth, doctor};
 pub use encoder::{Encoder, EncoderInput, EncoderLimits};
 pub use engine::Engine;
-pub use gguf::gguf_files;
+pub use gguf::{gguf_files, lacks_gguf_header};
 pub use guide::{GrammarState, Guide};
 pub use job::{EndReason, Job, Output, Outputs, SubmitError};
 pub use load::check_config;

@@ -14,7 +14,7 @@ mod preprocess;
 mod response;
 
 pub use deadlines::Deadlines;
-pub use preprocess::files::TOKENIZER_FILES;
+pub use preprocess::files::{SETTINGS_FILES, VOCABULARY_FILES};
 pub use preprocess::inspect::ModelFeatures;
 pub use preprocess::model::{Defaults, Model, Settings};
 pub use preprocess::syntax::CallFormat;

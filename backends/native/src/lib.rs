@@ -18,7 +18,7 @@ use roundhouse_engine::{
 };
 pub use roundhouse_engine::{
     ADAPTER_FILES, Depth, Isa, KvCacheType, MAX_STEP_TOKENS, Options, Placement, PreviousDevice, Quantize,
-    bench, check_adapter, check_config, doctor, gguf_files,
+    bench, check_adapter, check_config, doctor, gguf_files, lacks_gguf_header,
 };
 
 use crate::encoder::NativeEncoder;

@@ -4,6 +4,7 @@
 //! stay as the bytes that they were, so a header takes about as much memory as it does disk.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::fs::File;
 use std::io::{BufReader, Read};
 
@@ -20,6 +21,16 @@ const MAX_DIMENSIONS: u32 = 4;
 
 const TEXT: u32 = 8;
 const LIST: u32 = 9;
+
+/// The error for a header that is longer than its file.
+#[derive(Debug)]
+pub(super) struct Truncated;
+
+impl fmt::Display for Truncated {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("the file is truncated or damaged: its header runs past its end")
+    }
+}
 
 /// The keys of one GGUF file, and its list of tensors.
 pub(super) struct Header {
@@ -170,7 +181,7 @@ struct Input<'a> {
 impl Input<'_> {
     fn claim(&mut self, bytes: u64) -> Result<()> {
         self.position = self.position.saturating_add(bytes);
-        ensure!(self.position <= self.size, "the file is truncated or damaged: its header runs past its end");
+        ensure!(self.position <= self.size, Truncated);
         ensure!(self.position <= MAX_HEADER_BYTES, "its header is over {} MiB", MAX_HEADER_BYTES >> 20);
         Ok(())
     }

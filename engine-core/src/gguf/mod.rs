@@ -2,6 +2,7 @@
 
 mod config;
 mod header;
+mod pre_tokenizers;
 mod tensors;
 mod tokenizer;
 
@@ -11,7 +12,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
-use self::header::Header;
+use self::header::{Header, Truncated};
 
 pub use self::tokenizer::gguf_files;
 use crate::config::Config;
@@ -71,6 +72,11 @@ impl Part {
         );
         Ok(part)
     }
+}
+
+/// Whether the file at `path`, which may be only the start of a download, lacks some of its header.
+pub fn lacks_gguf_header(path: &Path) -> bool {
+    Part::open(path).is_err_and(|error| error.is::<Truncated>())
 }
 
 /// Reads the headers of the model that `path` is, or is a part of.

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::pre_tokenizers::PreTokenizer;
 use super::{Header, Part};
 
 /// Gemma 3 has 6,415. The tokenizer takes quadratic time to load them.
@@ -15,67 +16,36 @@ const MAX_TOKEN_BYTES: usize = 4096;
 const MAX_MERGE_BYTES: usize = 64 << 20;
 
 /// Values of `tokenizer.ggml.token_type`.
+const NORMAL: u8 = 1;
 const UNKNOWN: u8 = 2;
 const CONTROL: u8 = 3;
 const USER_DEFINED: u8 = 4;
 const UNUSED: u8 = 5;
 
 /// A file names one end token where a model may have several, so the others are known by their spelling.
-const ENDS: [&str; 10] = [
+const ENDS: [&str; 22] = [
     "<|eot_id|>",
     "<|eom_id|>",
+    "<|eot|>",
     "<|end_of_text|>",
     "<|im_end|>",
     "<|endoftext|>",
     "<|end|>",
+    "<|return|>",
+    "<|call|>",
+    "<|calls|>",
+    "<|flush|>",
     "<end_of_turn>",
+    "<end_of_utterance>",
+    "<turn|>",
+    "<|tool_response>",
     "<eos>",
+    "<EOT>",
+    "[EOT]",
+    "[EOS]",
+    "[e~[",
     "<｜end▁of▁sentence｜>",
     "</s>",
-];
-
-/// How a byte-level tokenizer cuts text into words.
-struct PreTokenizer {
-    /// Values of `tokenizer.ggml.pre`.
-    names: &'static [&'static str],
-    patterns: &'static [&'static str],
-    /// A word that is in the vocabulary is one token, whatever the merges would make of it; and a
-    /// prompt starts with BOS unless the file says otherwise.
-    like_llama3: bool,
-}
-
-const GPT2: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)";
-static PRE_TOKENIZERS: [PreTokenizer; 5] = [
-    PreTokenizer {
-        names: &["llama-bpe", "llama3", "llama-v3"],
-        patterns: &[
-            r"'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
-        ],
-        like_llama3: true,
-    },
-    PreTokenizer {
-        names: &["qwen2", "deepseek-r1-qwen"],
-        patterns: &[
-            r"'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
-        ],
-        like_llama3: false,
-    },
-    // Mistral's own pattern knows the case of every letter. llama.cpp's, and so this, only that of ASCII.
-    PreTokenizer {
-        names: &["tekken", "pixtral"],
-        patterns: &[concat!(
-            r"[^\r\n\p{L}\p{N}]?[\p{L}\p{M}&&[^a-z]]*[\p{L}\p{M}&&[^A-Z]]+|",
-            r"[^\r\n\p{L}\p{N}]?[\p{L}\p{M}&&[^a-z]]+[\p{L}\p{M}&&[^A-Z]]*|",
-            r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-        )],
-        like_llama3: true,
-    },
-    PreTokenizer {
-        names: &["smollm", "starcoder", "refact"],
-        patterns: &[r"\p{N}", GPT2],
-        like_llama3: false,
-    },
-    PreTokenizer { names: &["gpt-2"], patterns: &[GPT2], like_llama3: false },
 ];
 
 /// The text of each file, by its name. It reads no tensor, so the model may be of any architecture and type.
@@ -87,12 +57,10 @@ pub fn gguf_files(path: &Path) -> Result<BTreeMap<&'static str, String>> {
 fn files(header: &Header) -> Result<BTreeMap<&'static str, String>> {
     let vocabulary = Vocabulary::read(header)?;
     let spelled = |role| vocabulary.special(role).map(|(_, token)| token);
-    let settings = json!({"chat_template": vocabulary.template(), "bos_token": spelled("bos"),
+    let settings = json!({"chat_template": vocabulary.templates(), "bos_token": spelled("bos"),
         "eos_token": spelled("eos"), "unk_token": spelled("unknown"), "pad_token": spelled("padding")});
 
-    let named = ["eos", "eot", "eom"].into_iter().filter_map(|role| Some(vocabulary.special(role)?.0));
-    let known = ENDS.iter().filter_map(|token| vocabulary.ids.get(token).copied());
-    let ends = Vec::from_iter(named.chain(known.filter(|id| vocabulary.kinds[*id] == CONTROL)));
+    let ends = vocabulary.end_tokens();
     let architecture = header.get("general.architecture").as_str().unwrap_or_default();
     let window = header.get(&format!("{architecture}.context_length"));
 
@@ -151,9 +119,29 @@ impl<'a> Vocabulary<'a> {
         }
         for (token, id) in ENDS.iter().filter_map(|token| Some((*token, *ids.get(token)?))) {
             // Qwen and Gemma have `</s>` as a piece of HTML, which must not end a reply.
-            kinds[id] = if token == "</s>" && kinds[id] != CONTROL { USER_DEFINED } else { CONTROL };
+            kinds[id] = match token {
+                "</s>" if ids.contains_key("<|tool_response>") => NORMAL,
+                "</s>" if kinds[id] != CONTROL => USER_DEFINED,
+                _ => CONTROL,
+            };
         }
         Ok(Self { header, tokens, kinds, ids })
+    }
+
+    fn end_tokens(&self) -> Vec<usize> {
+        let named = ["eos", "eot", "eom"].into_iter().filter_map(|role| Some(self.special(role)?.0));
+        let known = ENDS.iter().filter_map(|token| self.ids.get(token).copied());
+        let mut ends = Vec::from_iter(named.chain(known.filter(|id| self.kinds[*id] == CONTROL)));
+        // Where a reply is several messages, as gpt-oss's is, `<|end|>` ends only one of them.
+        let has_any = |tokens: [&str; 2]| tokens.iter().any(|token| self.ids.contains_key(token));
+        if has_any(["<|call|>", "<|calls|>"]) && has_any(["<|return|>", "<|flush|>"]) {
+            ends.retain(|id| self.tokens[*id] != "<|end|>");
+        }
+        ends
+    }
+
+    fn model(&self) -> Option<&str> {
+        self.header.get("tokenizer.ggml.model").as_str()
     }
 
     fn special(&self, role: &str) -> Option<(usize, &'a str)> {
@@ -165,59 +153,74 @@ impl<'a> Vocabulary<'a> {
         self.header.get(&format!("tokenizer.ggml.{name}")).as_bool().unwrap_or(default)
     }
 
-    fn pre_tokenizer(&self) -> Option<&'static PreTokenizer> {
-        let name = self.header.get("tokenizer.ggml.pre").as_str()?;
-        PRE_TOKENIZERS.iter().find(|known| known.names.contains(&name))
+    fn pre_tokenizer(&self) -> Result<&'static PreTokenizer> {
+        let name = self.header.get("tokenizer.ggml.pre").as_str();
+        PreTokenizer::named(
+            name.context("it names no pre-tokenizer (`tokenizer.ggml.pre`); convert the model again")?,
+        )
     }
 
     /// The token in that role, if every prompt gets it.
     fn added(&self, role: &str) -> Option<(usize, &'a str)> {
-        let usually_bos = self.header.get("tokenizer.ggml.model") == "llama"
-            || self.pre_tokenizer().is_some_and(|pre_tokenizer| pre_tokenizer.like_llama3);
-        let is_added = self.switch(&format!("add_{role}_token"), role == "bos" && usually_bos);
+        let is_added = match (role, self.model()) {
+            // The first files of Gemma 4 say that it needs none, and are wrong.
+            ("bos", Some("gemma4")) => true,
+            ("bos", Some("llama")) => self.switch("add_bos_token", true),
+            ("bos", _) => {
+                self.switch("add_bos_token", self.pre_tokenizer().is_ok_and(|rules| rules.adds_bos))
+            }
+            _ => self.switch(&format!("add_{role}_token"), false),
+        };
         if is_added { self.special(role) } else { None }
     }
 
+    /// The usual template, and the one for requests with tools if there is one, as `tokenizer_config.json`
+    /// lists them.
+    fn templates(&self) -> Value {
+        let keys = [("default", "tokenizer.chat_template"), ("tool_use", "tokenizer.chat_template.tool_use")];
+        let named = |(name, key)| Some(json!({"name": name, "template": self.template(key)?}));
+        keys.into_iter().filter_map(named).collect()
+    }
+
     /// llama.cpp adds the BOS to a conversation itself, so some exporters take it out of the template.
-    fn template(&self) -> Option<String> {
-        let source = self.header.get("tokenizer.chat_template").as_str()?;
+    fn template(&self, key: &str) -> Option<String> {
+        let source = self.header.get(key).as_str()?;
         let lacks =
             self.added("bos").is_some_and(|(_, bos)| !source.contains(bos) && !source.contains("bos_token"));
         Some(format!("{}{source}", if lacks { "{{ bos_token }}" } else { "" }))
     }
 
     fn tokenizer(&self) -> Result<String> {
-        match self.header.get("tokenizer.ggml.model").as_str() {
+        match self.model() {
             Some("gpt2") => self.byte_level(),
-            Some("llama") => self.sentencepiece(),
+            Some("llama") => {
+                let merges = self.merges_by_score()?;
+                self.character_level(merges, self.switch("add_space_prefix", true))
+            }
+            Some("gemma4") => self.character_level(self.header.texts("tokenizer.ggml.merges")?, false),
             other => bail!(
-                "the tokenizer `{}` is not supported; `gpt2` (byte-level BPE) and `llama` (SentencePiece) are",
+                "the tokenizer `{}` is not supported; `gpt2` (byte-level BPE), `llama` (SentencePiece) and \
+                 `gemma4` are",
                 other.unwrap_or("none")
             ),
         }
     }
 
     fn byte_level(&self) -> Result<String> {
-        let name = self.header.get("tokenizer.ggml.pre").as_str();
-        let name =
-            name.context("it names no pre-tokenizer (`tokenizer.ggml.pre`); convert the model again")?;
-        let pre_tokenizer = self.pre_tokenizer().with_context(|| {
-            let known = PRE_TOKENIZERS.each_ref().map(|known| known.names.join(", ")).join(", ");
-            format!("the pre-tokenizer `{name}` is not supported; these are: {known}")
-        })?;
+        let pre_tokenizer = self.pre_tokenizer()?;
         let split = |pattern| json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
         let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
         let steps = Vec::from_iter(pre_tokenizer.patterns.iter().map(split).chain([bytes.clone()]));
         let stages = json!({"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}, "decoder": bytes,
             "normalizer": self.switch("normalizer.nfc", false).then(|| json!({"type": "NFC"}))});
-        let settings = json!({"type": "BPE", "ignore_merges": pre_tokenizer.like_llama3});
+        let settings = json!({"type": "BPE", "ignore_merges": pre_tokenizer.ignores_merges});
         let merges = self.header.texts("tokenizer.ggml.merges")?;
         self.write(stages, Bpe { settings, vocab: &self.ids, merges })
     }
 
     /// SentencePiece joins the two neighbours that make the token with the best score, the leftmost
     /// first. So each way to cut a token in two is a merge, ranked by that score.
-    fn sentencepiece(&self) -> Result<String> {
+    fn merges_by_score(&self) -> Result<Vec<String>> {
         let scores = self.header.numbers("tokenizer.ggml.scores")?;
         ensure!(scores.len() >= self.tokens.len(), "it has fewer scores than tokens");
         let mut cuts = Vec::new();
@@ -237,11 +240,13 @@ impl<'a> Vocabulary<'a> {
         }
         // Runs of spaces share one score. With the longer left side first, a run grows from its left.
         cuts.sort_by(|a, b| b.0.total_cmp(&a.0).then(b.1.len().cmp(&a.1.len())));
-        let merges = Vec::from_iter(cuts.into_iter().map(|(_, left, right)| format!("{left} {right}")));
+        Ok(cuts.into_iter().map(|(_, left, right)| format!("{left} {right}")).collect())
+    }
 
+    /// Merges characters, with `▁` for a space, and spells as bytes those that are not in the vocabulary.
+    fn character_level(&self, merges: Vec<impl Serialize>, adds_space: bool) -> Result<String> {
         let replace = |from, to| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
-        let prefix =
-            self.switch("add_space_prefix", true).then(|| json!({"type": "Prepend", "prepend": "▁"}));
+        let prefix = adds_space.then(|| json!({"type": "Prepend", "prepend": "▁"}));
         let steps = Vec::from_iter(prefix.into_iter().chain([replace(" ", "▁")]));
         let stages = json!({"normalizer": {"type": "Sequence", "normalizers": steps}, "decoder":
             {"type": "Sequence", "decoders": [replace("▁", " "), {"type": "ByteFallback"}, {"type": "Fuse"}]}});
@@ -261,9 +266,13 @@ impl<'a> Vocabulary<'a> {
         let is_added = |id: &usize| [UNKNOWN, CONTROL, USER_DEFINED].contains(&self.kinds[*id]);
         let added = Vec::from_iter((0..self.tokens.len()).filter(is_added));
         ensure!(added.len() <= MAX_ADDED_TOKENS, "it has over {MAX_ADDED_TOKENS} special tokens");
+        // Phi-3's markers swallow the whitespace after them, and only the model's name says so.
+        let name = self.header.get("general.name").as_str().unwrap_or_default().to_lowercase();
+        let is_phi3 = name.contains("phi-3") || name.contains("phi3");
         stages["added_tokens"] = Value::from_iter(added.into_iter().map(|id| {
+            let rstrip = is_phi3 && !["<unk>", "<s>", "<|endoftext|>"].contains(&self.tokens[id]);
             json!({"id": id, "content": self.tokens[id], "special": self.kinds[id] != USER_DEFINED,
-                "normalized": false, "single_word": false, "lstrip": false, "rstrip": false})
+                "normalized": false, "single_word": false, "lstrip": false, "rstrip": rstrip})
         }));
 
         let mut single = vec![json!({"Sequence": {"id": "A", "type_id": 0}})];

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use roundhouse_engine::{Engine, Options, Quantize, gguf_files};
+use roundhouse_engine::{Engine, Options, Quantize, gguf_files, lacks_gguf_header};
 use roundhouse_kernels::Dtype;
 use roundhouse_testkit::gguf_file::GgufFile;
 use roundhouse_testkit::reference;
@@ -108,13 +108,49 @@ fn a_tokenizer_that_is_not_supported_is_refused_by_name() {
     let folder = tempfile::tempdir().unwrap();
     for (key, value, cause) in [
         ("model", json!("rwkv"), "`rwkv`"),
-        ("pre", json!("falcon"), "`falcon`"),
+        ("pre", json!("chameleon"), "`chameleon`"),
         ("pre", Value::Null, "tokenizer.ggml.pre"),
         ("token_type", json!([1]), "270 tokens and 1 types"),
     ] {
         let mut file = GgufFile::of(&Tiny::new());
         file.keys[format!("tokenizer.ggml.{key}")] = value;
         assert_fails(gguf_files(&file.write(&folder.path().join("m.gguf"))), cause);
+    }
+}
+
+/// The spellings of the tokens that end a reply, if the vocabulary has `more` control tokens.
+fn end_tokens(more: &[&str]) -> Vec<String> {
+    let mut file = GgufFile::of(&Tiny::new());
+    for token in more {
+        file.keys["tokenizer.ggml.tokens"].as_array_mut().unwrap().push(json!(token));
+        file.keys["tokenizer.ggml.token_type"].as_array_mut().unwrap().push(json!(3));
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let files = gguf_files(&file.write(&folder.path().join("m.gguf"))).unwrap();
+    let config: Value = serde_json::from_str(&files["config.json"]).unwrap();
+    let spelled =
+        |id: &Value| file.keys["tokenizer.ggml.tokens"][id.as_u64().unwrap() as usize].as_str().unwrap();
+    let ends = config["eos_token_id"].as_array().unwrap().iter().map(spelled);
+    ends.filter(|token| more.contains(token)).map(str::to_owned).collect()
+}
+
+#[test]
+fn the_end_of_a_message_ends_the_reply_only_where_a_reply_is_one_message() {
+    assert_eq!(end_tokens(&["<|end|>"]), ["<|end|>"]);
+    assert_eq!(end_tokens(&["<|end|>", "<|return|>", "<|call|>", "<|message|>"]), ["<|return|>", "<|call|>"]);
+    assert_eq!(end_tokens(&["<turn|>", "<|tool_response>", "<tool_call|>"]), ["<turn|>", "<|tool_response>"]);
+}
+
+#[test]
+fn a_download_has_its_header_as_soon_as_it_has_the_list_of_tensors() {
+    let folder = tempfile::tempdir().unwrap();
+    let (file, path) = (file("qwen3"), folder.path().join("m.gguf"));
+    let whole = file.bytes();
+    let header = whole.len() - file.tensors.iter().map(|tensor| tensor.bytes.len()).sum::<usize>();
+    for (len, lacks) in [(0, true), (1000, true), (header - 40, true), (header, false), (whole.len(), false)]
+    {
+        fs::write(&path, &whole[..len]).unwrap();
+        assert_eq!(lacks_gguf_header(&path), lacks, "at {len} bytes");
     }
 }
 

@@ -18,6 +18,11 @@ const PIECES: &str = "Hello| world| the| The|THE| quick|camelCase|HTTPServer|'|'
     \u{2028}|\u{b}|\u{85}|\u{200b}|\u{1c}| café|e\u{301}|Ünï|ÉCOLE|ǅ|straße|ſ| привет|МИР| Ελλάδα|日本語|の|中文，|한국어| مرحبا|שלום| नमस्ते|ไทย|\
     😀|👨‍👩‍👧|🇩🇪|▁|fn main() {|}|);| => |::|//|/*|</div>|<b>|x_1|__init__|0xFF|a/b/c|https://a.b/c?d=1|#|====|$|\\|\"|`|@";
 
+/// One name for each set of rules, but for `tiny_aya`, whose digits llama.cpp cuts unlike the model, and those
+/// that the packaged llama.cpp is too old to have.
+const PRE_TOKENIZERS: &str = "llama-bpe dbrx qwen2 bailingmoe qwen35 seed-coder tekken gpt-4o \
+    kimi-k2 deepseek-v3 exaone-moe smollm gpt-2";
+
 fn variable(name: &str) -> PathBuf {
     std::env::var_os(name).unwrap_or_else(|| panic!("{name} is not set")).into()
 }
@@ -44,8 +49,8 @@ fn first_difference(file: &Path, count: usize) -> Option<String> {
     let pieces =
         Vec::from_iter(PIECES.split('|').chain(control.iter().map(|(_, token)| token.content.as_str())));
     let mut text = random_text(&mut fastrand::Rng::with_seed(1), &pieces, count) + ".";
-    if file.ends_with("tekken") {
-        // Older releases of llama.cpp cut its words at combining marks, which Mistral does not.
+    if ["tekken", "gpt-4o"].iter().any(|pre| file.ends_with(pre)) {
+        // Older releases of llama.cpp cut these at combining marks, which the models' own tokenizers do not.
         text.retain(|c| !"\u{301}\u{947}\u{94d}".contains(c));
     }
     let saved = tempfile::NamedTempFile::new().unwrap();
@@ -108,7 +113,7 @@ fn vocabulary(pre: Option<&str>) -> GgufFile {
 fn the_real_llama_cpp_gives_the_same_ids_with_each_kind_of_tokenizer() {
     let folder = tempfile::tempdir().unwrap();
     let mut files = vec![variable("SMOL_GGUF")];
-    for pre in ["llama-bpe", "qwen2", "tekken", "smollm", "gpt-2"] {
+    for pre in PRE_TOKENIZERS.split(' ') {
         files.push(vocabulary(Some(pre)).write(&folder.path().join(pre)));
     }
     let mut pieces = vocabulary(None);
@@ -122,9 +127,39 @@ fn the_real_llama_cpp_gives_the_same_ids_with_each_kind_of_tokenizer() {
 #[test]
 #[ignore = "needs LLAMA_SERVER, and LLAMA_VOCABULARIES: the folder `models` of llama.cpp's source"]
 fn published_vocabularies_give_the_same_ids_as_in_llama_cpp() {
-    let files = ["llama-bpe", "llama-spm", "qwen2", "gpt-2", "starcoder", "refact"]
-        .map(|name| variable("LLAMA_VOCABULARIES").join(format!("ggml-vocab-{name}.gguf")));
+    let files = published_vocabularies(&[]);
     assert_eq!(Vec::from_iter(files.iter().filter_map(|file| first_difference(file, 30_000))), [""; 0]);
+}
+
+fn published_vocabularies(more: &[&str]) -> Vec<PathBuf> {
+    let names = "llama-bpe llama-spm qwen2 qwen35 gemma-4 command-r mpt gpt-2 starcoder refact";
+    names
+        .split(' ')
+        .chain(more.iter().copied())
+        .map(|name| variable("LLAMA_VOCABULARIES").join(format!("ggml-vocab-{name}.gguf")))
+        .collect()
+}
+
+/// Beside each vocabulary are some texts, and the ids that the model's own tokenizer gave them.
+#[test]
+#[ignore = "needs LLAMA_VOCABULARIES: the folder `models` of llama.cpp's source"]
+fn published_vocabularies_give_the_ids_that_are_published_with_them() {
+    // After a marker, Phi-3 drops any whitespace and llama.cpp only ASCII's, so they differ on random texts.
+    for file in published_vocabularies(&["phi-3"]) {
+        let tokenizer: tokenizers::Tokenizer = gguf_files(&file).unwrap()["tokenizer.json"].parse().unwrap();
+        let [texts, answers] = ["gguf.inp", "gguf.out"]
+            .map(|extension| std::fs::read_to_string(file.with_extension(extension)).unwrap());
+        assert!(answers.lines().count() > 20);
+        for (text, answer) in texts.split("\n__ggml_vocab_test__\n").zip(answers.lines()) {
+            let expected = Vec::from_iter(answer.split_whitespace().map(|id| id.parse::<u32>().unwrap()));
+            assert_eq!(
+                tokenizer.encode(text, false).unwrap().get_ids(),
+                expected,
+                "{text:?} in {}",
+                file.display()
+            );
+        }
+    }
 }
 
 /// Each type is compared with the floats that llama.cpp widens it to.

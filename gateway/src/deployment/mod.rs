@@ -47,7 +47,9 @@ impl Deployment {
                     router.pools.insert(name.clone(), old.router.pools[name].clone());
                     old.folders.get(name).cloned()
                 }
-                None => driver.fetch(&config.folder).await?,
+                None => {
+                    driver.fetch(&config.folder, routes::settings_for_own_tokenizer(config, name)).await?
+                }
             };
             if let Some(folder) = folder {
                 folders.insert(name.clone(), folder);

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
-use roundhouse_adapt::Model;
+use roundhouse_adapt::{Model, Settings};
 use roundhouse_router::{Canary, Pool, RetryLimits, Route, RouteSettings, Target};
 use tokio::task::spawn_blocking;
 use toml::Spanned;
@@ -32,6 +32,15 @@ pub fn model_folders<'a, T>(
         let tokenizer = if follows { shared } else { own.get(name.get_ref()).or(shared) };
         (name.get_ref(), tokenizer)
     })
+}
+
+/// The settings of some model that takes its tokenizer from this backend's files, if one does.
+pub(super) fn settings_for_own_tokenizer(config: &Config, backend: &str) -> Option<Settings> {
+    let mut entries = config.models.values().map(Spanned::get_ref);
+    let entry = entries.find(|entry| {
+        entry.tokenizer.is_none() && entry.backends.iter().any(|name| name.get_ref() == backend)
+    })?;
+    Some(entry.settings(&config.folder))
 }
 
 pub(super) async fn load_models(

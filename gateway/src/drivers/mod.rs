@@ -168,10 +168,12 @@ impl Driver {
     }
 
     /// Downloads a local backend's model if need be, and returns its folder or GGUF file.
-    pub async fn fetch(&self, base: &Path) -> Result<Option<PathBuf>> {
+    /// `settings` are those of a model that will use the backend's own tokenizer, if there is one.
+    #[cfg_attr(not(feature = "native"), expect(unused_variables))]
+    pub async fn fetch(&self, base: &Path, settings: Option<Settings>) -> Result<Option<PathBuf>> {
         match self {
             #[cfg(feature = "native")]
-            Self::Native(settings) => settings.fetch(base).await.map(Some),
+            Self::Native(native) => native.fetch(base, settings).await.map(Some),
             Self::Remote(..) | Self::Plugin(_) => Ok(None),
         }
     }

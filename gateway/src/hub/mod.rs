@@ -4,6 +4,8 @@
 //! serves the same weights.
 
 mod gguf;
+#[cfg(feature = "native")]
+mod header;
 mod repository;
 mod snapshot;
 
@@ -14,7 +16,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use hf_hub::HFClient;
-use roundhouse_adapt::TOKENIZER_FILES;
+use roundhouse_adapt::VOCABULARY_FILES;
 
 #[cfg(feature = "native")]
 pub use self::gguf::name_of_file;
@@ -86,13 +88,13 @@ impl Source {
     /// A GGUF file, or a folder with the tokenizer and the files beside it.
     pub async fn tokenizer(self) -> Result<PathBuf> {
         let repository = match self {
-            Self::Local(path) => return gguf::unless_it_has(path, &TOKENIZER_FILES[..1]),
+            Self::Local(path) => return gguf::unless_it_has(path, &VOCABULARY_FILES),
             Self::Hub(repository) => repository,
         };
         let fetched = async {
-            Ok(match repository.gguf_parts(&TOKENIZER_FILES[..1]).await? {
-                Some(parts) => repository.download(&parts[..1]).await?.join(&parts[0]),
-                None => repository.snapshot(TOKENIZER_FILES[0]).await?.with_tokenizer(&[]).await?.folder,
+            Ok(match repository.gguf_parts(&VOCABULARY_FILES).await? {
+                Some(parts) => repository.file_or_header(&parts[0]).await?,
+                None => repository.snapshot(&VOCABULARY_FILES).await?.with_tokenizer(&[]).await?.folder,
             })
         };
         repository.name_failure(fetched.await)
@@ -101,8 +103,8 @@ impl Source {
     /// The same, if that takes no download.
     pub fn cached_tokenizer(&self) -> Result<Option<PathBuf>> {
         Ok(match self {
-            Self::Local(path) => Some(gguf::unless_it_has(path.clone(), &TOKENIZER_FILES[..1])?),
-            Self::Hub(repository) => repository.cached(&TOKENIZER_FILES[..1]),
+            Self::Local(path) => Some(gguf::unless_it_has(path.clone(), &VOCABULARY_FILES)?),
+            Self::Hub(repository) => repository.cached(&VOCABULARY_FILES),
         })
     }
 
@@ -112,9 +114,15 @@ impl Source {
         gguf::unless_it_has(path.clone(), &WEIGHT_FILES).map(Some)
     }
 
-    /// A GGUF file, or a folder with the weights too. Safetensors are downloaded only if `supported` accepts
-    /// their config.
-    pub async fn model(self, supported: fn(&Path) -> Result<()>) -> Result<PathBuf> {
+    /// A GGUF file, or a folder with the weights too. Weights are downloaded only once `supported` has accepted
+    /// their config or header, and `check_tokenizer`, which may block, what comes with them.
+    #[cfg(feature = "native")]
+    pub async fn model(
+        self,
+        supported: fn(&Path) -> Result<()>,
+        check_tokenizer: impl FnOnce(&Path) -> Result<()> + Send + 'static,
+    ) -> Result<PathBuf> {
+        let check_tokenizer = |path: PathBuf| tokio::task::spawn_blocking(move || check_tokenizer(&path));
         let repository = match self {
             Self::Local(path) => {
                 return gguf::unless_it_has(path, &WEIGHT_FILES)
@@ -125,12 +133,21 @@ impl Source {
         let fetched = async {
             if let Some(parts) = repository.gguf_parts(&WEIGHT_FILES).await? {
                 gguf::check_type(&parts[0])?;
+                if let Some(headers) = repository.without_weights(&parts).await? {
+                    let file = headers.path().join(&parts[0]);
+                    supported(&file)?;
+                    check_tokenizer(file).await??;
+                }
                 let file = repository.download(&parts).await?.join(&parts[0]);
                 return supported(&file).map(|()| file);
             }
-            let snapshot = repository.snapshot("config.json").await?;
+            let snapshot = repository.snapshot(&["config.json"]).await?;
             supported(&snapshot.folder)?;
-            Ok(snapshot.with_tokenizer(&ENCODER_FILES).await?.with_weights().await?.folder)
+            let snapshot = snapshot.with_tokenizer(&ENCODER_FILES).await?;
+            if !WEIGHT_FILES.iter().any(|file| snapshot.folder.join(file).exists()) {
+                check_tokenizer(snapshot.folder.clone()).await??;
+            }
+            Ok(snapshot.with_weights().await?.folder)
         };
         repository.name_failure(fetched.await)
     }

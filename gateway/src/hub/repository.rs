@@ -39,22 +39,76 @@ impl Repository {
         outcome.with_context(|| format!("cannot get {}", self.id))
     }
 
-    pub(super) async fn snapshot(&self, first_file: &str) -> Result<Snapshot> {
-        Snapshot::open(&self.id, self.revision.clone(), first_file).await
+    pub(super) async fn snapshot(&self, first_files: &[&str]) -> Result<Snapshot> {
+        Snapshot::open(&self.id, self.revision.clone(), first_files).await
     }
 
     /// Returns their folder.
     pub(super) async fn download(&self, files: &[impl AsRef<str>]) -> Result<PathBuf> {
-        let snapshot = self.snapshot(files[0].as_ref()).await?;
+        let snapshot = self.snapshot(&[files[0].as_ref()]).await?;
         for file in &files[1..] {
             snapshot.required(file.as_ref()).await?;
         }
         Ok(snapshot.folder)
     }
 
+    /// A GGUF file if it is in the cache, or else its header alone, which is downloaded once.
+    #[cfg(feature = "native")]
+    pub(super) async fn file_or_header(&self, file: &str) -> Result<PathBuf> {
+        if let Some(cached) = self.cached_file_or_header(file) {
+            return Ok(cached);
+        }
+        ensure!(!is_offline(), "{file} is not in the cache, and HF_HUB_OFFLINE is set");
+        let path = self.headers().join(file);
+        super::header::download(&self.id, &self.revision, file, &path).await?;
+        Ok(path)
+    }
+
+    #[cfg(not(feature = "native"))]
+    pub(super) async fn file_or_header(&self, file: &str) -> Result<PathBuf> {
+        anyhow::bail!("{file} is a GGUF file, and this build lacks the `native` feature that reads one")
+    }
+
+    /// A folder in which each part has its header and its size, and holes for its weights. `None` if there is
+    /// no download to spare.
+    #[cfg(feature = "native")]
+    pub(super) async fn without_weights(&self, parts: &[String]) -> Result<Option<tempfile::TempDir>> {
+        if is_offline() || parts.iter().all(|part| self.folder().join(part).exists()) {
+            return Ok(None);
+        }
+        std::fs::create_dir_all(self.root())?;
+        let folder = tempfile::tempdir_in(self.root())?;
+        for part in parts {
+            let path = folder.path().join(part);
+            let size = super::header::download(&self.id, &self.revision, part, &path).await?;
+            let Some(size) = size else { return Ok(None) };
+            std::fs::File::options().write(true).open(path)?.set_len(size)?;
+        }
+        Ok(Some(folder))
+    }
+
+    fn cached_file_or_header(&self, file: &str) -> Option<PathBuf> {
+        [self.folder(), self.headers()].into_iter().map(|folder| folder.join(file)).find(|path| path.exists())
+    }
+
+    fn root(&self) -> PathBuf {
+        super::cache().join(format!("models--{}", self.id.replace('/', "--")))
+    }
+
+    /// Where the headers of GGUF files are kept. Other programs read the snapshots, and must find whole files there.
+    fn headers(&self) -> PathBuf {
+        self.root().join("headers").join(&self.revision)
+    }
+
+    /// The parts of the GGUF model that is meant, of those that the cache has whole or else as headers.
+    fn cached_parts(&self) -> Option<Vec<String>> {
+        let choose = |folder: PathBuf| gguf::choose(&gguf::files_in(&folder), self.tag.as_deref()).ok();
+        choose(self.folder()).or_else(|| choose(self.headers()))
+    }
+
     /// Where the cache has this revision, if it does.
     pub(super) fn folder(&self) -> PathBuf {
-        let root = super::cache().join(format!("models--{}", self.id.replace('/', "--")));
+        let root = self.root();
         let commit = std::fs::read_to_string(root.join("refs").join(&self.revision));
         root.join("snapshots").join(commit.as_deref().unwrap_or(&self.revision).trim())
     }
@@ -63,14 +117,14 @@ impl Repository {
         self.tag.is_none() && files.iter().any(|file| usual.contains(&file.as_str()))
     }
 
-    /// The cached folder if it has one of the `usual` files, or else the cached GGUF file.
+    /// The cached folder if it has one of the `usual` files, or else the cached GGUF file or its header.
     pub(super) fn cached(&self, usual: &[&str]) -> Option<PathBuf> {
         let folder = self.folder();
         let files = gguf::files_in(&self.folder());
         if self.is_folder(&files, usual) {
             return Some(folder);
         }
-        Some(folder.join(&gguf::choose(&files, self.tag.as_deref()).ok()?[0]))
+        self.cached_file_or_header(&self.cached_parts()?[0])
     }
 
     /// The files of the GGUF model that is meant. `None` without a tag, if the repository has one of the
@@ -82,7 +136,7 @@ impl Repository {
             return Ok(None);
         }
         // The cache may hold only a variant, such as `UD-Q4_K_M`, of a file that fits the tag better.
-        let cached = gguf::choose(&here, tag).ok();
+        let cached = self.cached_parts();
         match self.list(if cached.is_some() { TIMEOUT_WHEN_CACHED } else { TIMEOUT }).await {
             Ok(all) if self.is_folder(&all, usual) || (tag.is_none() && !gguf::has_model(&all)) => Ok(None),
             Ok(all) => gguf::choose(&all, tag).map(Some),

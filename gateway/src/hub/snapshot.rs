@@ -8,7 +8,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
 use hf_hub::{HFError, HFRepository, RepoTypeModel};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use roundhouse_adapt::TOKENIZER_FILES;
+use roundhouse_adapt::{SETTINGS_FILES, VOCABULARY_FILES};
 use serde::Deserialize;
 use tokio::time::timeout;
 
@@ -24,12 +24,14 @@ pub(super) struct Snapshot {
 }
 
 impl Snapshot {
-    pub(super) async fn open(id: &str, revision: String, first_file: &str) -> Result<Self> {
+    /// Opens the commit that has any of `first_files`, and downloads that one.
+    pub(super) async fn open(id: &str, revision: String, first_files: &[&str]) -> Result<Self> {
         let (owner, name) = hf_hub::split_id(id);
         let repository = super::client()?.model(owner, name);
         let mut snapshot = Self { repository, revision, folder: PathBuf::new(), known: false };
-        snapshot.known = snapshot.cached(first_file).await.is_ok();
-        snapshot.folder = snapshot.required(first_file).await?;
+        snapshot.known = snapshot.any_cached(first_files).await.is_some();
+        let first_file;
+        (first_file, snapshot.folder) = snapshot.any_required(first_files).await?;
         for _ in first_file.split('/') {
             snapshot.folder.pop();
         }
@@ -40,8 +42,8 @@ impl Snapshot {
 
     /// `more` are other files to fetch where they exist.
     pub(super) async fn with_tokenizer(self, more: &[&str]) -> Result<Self> {
-        self.required(TOKENIZER_FILES[0]).await?;
-        for file in TOKENIZER_FILES[1..].iter().chain(more) {
+        self.any_required(&VOCABULARY_FILES).await?;
+        for file in SETTINGS_FILES.iter().chain(more) {
             let drain_timeout = if self.known { TIMEOUT_WHEN_CACHED } else { Duration::MAX };
             match timeout(drain_timeout, self.optional(file))
                 .await
@@ -80,6 +82,28 @@ impl Snapshot {
 
     pub(super) async fn required(&self, file: &str) -> Result<PathBuf> {
         self.optional(file).await?.ok_or_else(|| self.missing(file))
+    }
+
+    /// One of `files`: any that is in the cache, or else the first that the hub has.
+    async fn any_required<'a>(&self, files: &[&'a str]) -> Result<(&'a str, PathBuf)> {
+        if let Some(found) = self.any_cached(files).await {
+            return Ok(found);
+        }
+        for file in files {
+            if let Some(path) = self.optional(file).await? {
+                return Ok((file, path));
+            }
+        }
+        Err(self.missing(&files.join(" or ")))
+    }
+
+    async fn any_cached<'a>(&self, files: &[&'a str]) -> Option<(&'a str, PathBuf)> {
+        for file in files {
+            if let Ok(path) = self.cached(file).await {
+                return Some((file, path));
+            }
+        }
+        None
     }
 
     fn missing(&self, file: &str) -> anyhow::Error {

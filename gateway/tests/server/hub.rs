@@ -185,3 +185,53 @@ fn an_adapter_is_downloaded_too() {
     Server::spawn(command, tempfile::tempdir().unwrap()).chat(json!({"model": "tuned"})).ok();
     assert!(hub.take_requests().contains(&"adapter_model.safetensors".to_owned()));
 }
+
+impl Hub {
+    fn has_cached(&self, file: &str) -> bool {
+        self.home.path().join("cache/models--owner--tiny/snapshots").join(COMMIT).join(file).exists()
+    }
+}
+
+#[test]
+fn a_gguf_file_that_cannot_be_used_is_refused_from_its_header() {
+    for (key, value, cause) in
+        [("general.architecture", "mamba", "`mamba`"), ("tokenizer.ggml.pre", "chameleon", "`chameleon`")]
+    {
+        let mut file = GgufFile::of(&Model::random().weights);
+        file.keys[key] = json!(value);
+        let hub = Hub::offering(|files| drop(file.write(&files.join("tiny-Q8_0.gguf"))));
+        assert_fails(hub.serve("hf_secret").args(["--listen", "127.0.0.1:0"]), cause);
+        assert!(!hub.has_cached("tiny-Q8_0.gguf"));
+    }
+}
+
+#[test]
+fn a_tokenizer_that_cannot_be_used_is_refused_before_the_weights_are_downloaded() {
+    let hub = Hub::offering(|files| {
+        Model::random().write(files);
+        std::fs::write(files.join("chat_template.jinja"), "{% if %}").unwrap();
+    });
+    assert_fails(hub.serve("hf_secret").args(["--listen", "127.0.0.1:0"]), "chat template");
+    assert!(!hub.take_requests().contains(&"model.safetensors".to_owned()));
+}
+
+#[test]
+fn of_a_gguf_file_that_is_only_a_tokenizer_only_the_header_is_kept() {
+    const FILE_BYTES: u64 = 64 << 20;
+    let hub = Hub::offering(|files| {
+        let path = GgufFile::of(&Model::random().weights).write(&files.join("tiny-Q8_0.gguf"));
+        std::fs::File::options().write(true).open(path).unwrap().set_len(FILE_BYTES).unwrap();
+    });
+    let engine = Fake::agreeable();
+    let config =
+        format!("{}\n[models.m]\nbackends = ['old']\ntokenizer = 'owner/tiny:Q8_0'", engine.backend("old"));
+    std::fs::write(hub.home.path().join("roundhouse.toml"), config).unwrap();
+    for offline in ["0", "1"] {
+        let mut command = hub.serve_as("--config=roundhouse.toml", "hf_secret");
+        command.env("HF_HUB_OFFLINE", offline);
+        Server::spawn(command, tempfile::tempdir().unwrap()).chat(json!({})).ok();
+        assert!(spelled(&engine.last_job()["prompt"]).starts_with("{bos}{start}user\nHi"));
+    }
+    let header = hub.home.path().join("cache/models--owner--tiny/headers/main/tiny-Q8_0.gguf");
+    assert!(header.metadata().unwrap().len() < FILE_BYTES / 8 && !hub.has_cached("tiny-Q8_0.gguf"));
+}

@@ -23,4 +23,5 @@ mod real;
 mod routing;
 mod startup;
 mod teams;
+mod tokenizer_files;
 mod validation;

@@ -5,25 +5,30 @@ use std::io::ErrorKind::NotFound;
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use roundhouse_api::SamplingOverrides;
 use serde::Deserialize;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
+use crate::preprocess::ranked;
 use crate::preprocess::template::{SPECIAL_TOKENS, Template};
 use crate::preprocess::tokenizer::Tokenizer;
 
-/// The files that a model is read from. Only the first must exist.
-pub const TOKENIZER_FILES: [&str; 6] = [
-    "tokenizer.json",
+/// The files that can hold a model's vocabulary. It needs one, and the first that it has is used.
+pub const VOCABULARY_FILES: [&str; 3] = ["tokenizer.json", "tekken.json", "tiktoken.model"];
+/// The other files that are read, where a model has them.
+pub const SETTINGS_FILES: [&str; 7] = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
     "config.json",
     "generation_config.json",
+    "chat_template.json",
+    TOOL_TEMPLATE_FILE,
 ];
+const TOOL_TEMPLATE_FILE: &str = "additional_chat_templates/tool_use.jinja";
 
-/// The contents of those of [`TOKENIZER_FILES`] that a model has, by file name.
+/// The contents of a model's files, by their names.
 pub(crate) type Texts = BTreeMap<&'static str, String>;
 
 /// A model's tokenizer, chat template, end tokens and defaults.
@@ -39,21 +44,23 @@ pub(crate) struct ModelFiles {
 
 impl ModelFiles {
     /// `chat_template` is a file that replaces the model's own. This blocks.
-    pub(crate) fn load(origin: &Path, mut texts: Texts, chat_template: Option<&Path>) -> Result<Self> {
-        let [tokenizer, settings, special, template, config, generation] =
-            TOKENIZER_FILES.map(|name| (name, texts.remove(name)));
-        let text = tokenizer.1.with_context(|| format!("{} has no tokenizer.json", origin.display()))?;
-        let tokenizer = shared_tokenizer(&text)
-            .with_context(|| format!("cannot load the tokenizer of {}", origin.display()))?;
+    pub(crate) fn load(origin: &Path, texts: &Texts, chat_template: Option<&Path>) -> Result<Self> {
         // Null if there is no such file.
-        let json = |(name, text): (&str, Option<String>)| {
-            serde_json::from_str::<Value>(text.as_deref().unwrap_or("null"))
+        let json = |name: &str| {
+            serde_json::from_str::<Value>(texts.get(name).map_or("null", String::as_str))
                 .with_context(|| format!("{} is not valid", origin.join(name).display()))
         };
-        let settings = json(settings)?;
-        let special = json(special)?;
-        let config = json(config)?;
-        let generation = json(generation)?;
+        let settings = json("tokenizer_config.json")?;
+        let mut special = json("special_tokens_map.json")?;
+        let config = json("config.json")?;
+        let generation = json("generation_config.json")?;
+        let tokenizer = load_tokenizer(texts, &settings)
+            .with_context(|| format!("cannot load the tokenizer of {}", origin.display()))?;
+        // Mistral's own format names these nowhere.
+        if special.is_null() && texts.contains_key("tekken.json") {
+            special =
+                json!({"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"});
+        }
 
         let special_tokens: Map<String, Value> = SPECIAL_TOKENS
             .into_iter()
@@ -76,7 +83,7 @@ impl ModelFiles {
 
         let source = match chat_template {
             Some(path) => Some(read(path)?.with_context(|| format!("{} does not exist", path.display()))?),
-            None => template.1.or_else(|| embedded_template(&settings["chat_template"])),
+            None => own_template(texts, &settings, &json("chat_template.json")?),
         };
         let template = source.map(|source| Template::compile(&source, special_tokens)).transpose();
         let template = template.with_context(|| {
@@ -87,6 +94,20 @@ impl ModelFiles {
         let window = window.into_iter().find_map(|window| usize::deserialize(window).ok());
         let defaults = (!generation.is_null()).then(|| generation_defaults(&generation));
         Ok(Self { tokenizer, template, end_tokens, window, defaults })
+    }
+}
+
+fn load_tokenizer(texts: &Texts, settings: &Value) -> Result<Arc<Tokenizer>> {
+    match VOCABULARY_FILES.map(|name| texts.get(name)) {
+        [Some(json), ..] => shared_tokenizer(json),
+        [_, Some(tekken), _] => shared_tokenizer(&ranked::from_tekken(tekken).context("in tekken.json")?),
+        [_, _, Some(tiktoken)] => {
+            shared_tokenizer(&ranked::from_tiktoken(tiktoken, settings).context("in tiktoken.model")?)
+        }
+        [None, None, None] => bail!(
+            "it has no tokenizer.json, tekken.json or tiktoken.model; transformers' `save_pretrained` writes the \
+             first from any other kind"
+        ),
     }
 }
 
@@ -110,17 +131,41 @@ fn read(path: &Path) -> Result<Option<String>> {
 }
 
 pub(crate) fn read_folder(folder: &Path) -> Result<Texts> {
-    let texts =
-        TOKENIZER_FILES.into_iter().map(|name| Ok(read(&folder.join(name))?.map(|text| (name, text))));
-    texts.filter_map(Result::transpose).collect()
+    let vocabulary = VOCABULARY_FILES.into_iter().find(|name| folder.join(name).exists());
+    let mut texts = Texts::new();
+    for name in vocabulary.into_iter().chain(SETTINGS_FILES) {
+        texts.extend(read(&folder.join(name))?.map(|text| (name, text)));
+    }
+    Ok(texts)
 }
 
-/// A template, or a list of named ones.
-fn embedded_template(value: &Value) -> Option<String> {
-    let named = |list: &Vec<Value>| {
-        list.iter().find(|entry| entry["name"] == "default").map(|entry| entry["template"].clone())
-    };
-    value.as_array().map_or(Some(value.clone()), named)?.as_str().map(str::to_owned)
+/// The template that transformers would use. Files of their own come first, then the tokenizer's settings, and
+/// last the file of an image model's processor.
+fn own_template(texts: &Texts, settings: &Value, processor: &Value) -> Option<String> {
+    let in_files =
+        ["chat_template.jinja", TOOL_TEMPLATE_FILE].map(|name| texts.get(name).map(String::as_str));
+    let places = [in_files, embedded_templates(settings), embedded_templates(processor)];
+    match places.into_iter().find(|[usual, _]| usual.is_some())? {
+        [Some(usual), Some(for_tools)] => Some(joined(usual, for_tools)),
+        [usual, _] => usual.map(str::to_owned),
+    }
+}
+
+/// The usual template in a JSON file, and the one for requests with tools.
+fn embedded_templates(file: &Value) -> [Option<&str>; 2] {
+    match &file["chat_template"] {
+        Value::Array(list) => ["default", "tool_use"]
+            .map(|name| list.iter().find(|entry| entry["name"] == name)?["template"].as_str()),
+        single => [single.as_str(), None],
+    }
+}
+
+/// One template that renders as `for_tools` where a request has tools, and as `usual` elsewhere.
+fn joined(usual: &str, for_tools: &str) -> String {
+    // Jinja drops a template's last line ending, and the one after a tag. The `+` keeps the spaces before a tag.
+    let [usual, for_tools] = [usual, for_tools]
+        .map(|source| source.strip_suffix("\r\n").or(source.strip_suffix('\n')).unwrap_or(source));
+    format!("{{% if tools %}}\n{for_tools}{{%+ else %}}\n{usual}{{%+ endif %}}")
 }
 
 fn generation_defaults(generation: &Value) -> SamplingOverrides {

@@ -11,6 +11,7 @@ pub(crate) mod inspect;
 pub(crate) mod model;
 pub(crate) mod pooling;
 pub(crate) mod prompts;
+mod ranked;
 pub(crate) mod syntax;
 mod template;
 pub(crate) mod tokenizer;

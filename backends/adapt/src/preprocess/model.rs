@@ -66,7 +66,7 @@ impl Model {
 
     /// Like [`Model::load`], from the contents of the files. `origin` names their source in errors.
     pub fn of_texts(origin: &Path, texts: Texts, settings: Settings) -> Result<Self> {
-        let files = ModelFiles::load(origin, texts, settings.chat_template.as_deref())?;
+        let files = ModelFiles::load(origin, &texts, settings.chat_template.as_deref())?;
         ensure!(
             files.defaults.is_some() || !matches!(settings.defaults, Defaults::Model),
             "{} has no generation_config.json, or sampling defaults in its place",

@@ -1,10 +1,12 @@
 //! Wraps Hugging Face's tokenizer, adding what a gateway needs: each token's raw bytes, escaped control
 //! tokens, and a cheap refusal of texts that are far too long.
 
+use std::sync::LazyLock;
+
 use anyhow::{Result, anyhow, bail};
 use roundhouse_api::{Error, ErrorKind, Passage, Tokenized, Vocabulary};
 use serde_json::Value;
-use tokenizers::{DecoderWrapper, Model, OffsetReferential, OffsetType, PreTokenizer};
+use tokenizers::{DecoderWrapper, Model, OffsetReferential, OffsetType, PreTokenizer, Token};
 
 use crate::preprocess::escaper::{self, SpecialTokenEscaper};
 
@@ -100,7 +102,8 @@ impl Tokenizer {
         let encode = || {
             let mut splits =
                 self.inner.get_added_vocabulary().extract_and_normalize(self.inner.get_normalizer(), text);
-            if text.contains(escaper::MARK) {
+            let has_escapes = text.contains(escaper::MARK);
+            if has_escapes {
                 splits.normalize(|split| {
                     split.filter(escaper::unmark());
                     Ok(())
@@ -109,11 +112,28 @@ impl Tokenizer {
             if let Some(pre_tokenizer) = self.inner.get_pre_tokenizer() {
                 pre_tokenizer.pre_tokenize(&mut splits)?;
             }
-            splits.tokenize(|split| self.inner.get_model().tokenize(split.get()))?;
+            splits.tokenize(|word| match has_escapes {
+                true => self.tokenize_as_text(word.get()),
+                false => self.inner.get_model().tokenize(word.get()),
+            })?;
             let splits = splits.get_splits(OffsetReferential::Normalized, OffsetType::None);
             Ok(splits.into_iter().flat_map(|(.., tokens)| tokens).flatten().map(|token| token.id).collect())
         };
         encode().map_err(failure)
+    }
+
+    /// Some vocabularies have their control tokens among the ordinary ones too. A word that spells one is
+    /// tokenized in two parts, so that it stays text.
+    fn tokenize_as_text(&self, word: &str) -> tokenizers::Result<Vec<Token>> {
+        let model = self.inner.get_model();
+        let tokens = model.tokenize(word)?;
+        let is_control = matches!(&tokens[..], [only] if only.value == word && self.is_added(only.id));
+        match word.char_indices().nth(1) {
+            Some((at, _)) if is_control => {
+                Ok([model.tokenize(&word[..at])?, model.tokenize(&word[at..])?].concat())
+            }
+            _ => Ok(tokens),
+        }
     }
 
     /// The likeliest ids of a piece of output that an engine gave only as text.
@@ -227,9 +247,15 @@ fn byte_of(c: char) -> Option<u8> {
     }
 }
 
-fn char_of(byte: u8) -> char {
-    let stand_in = unprintable().zip('\u{100}'..).find(|(other, _)| *other == byte);
-    stand_in.map_or(char::from(byte), |(_, c)| c)
+pub(super) fn char_of(byte: u8) -> char {
+    static CHARS: LazyLock<[char; 256]> = LazyLock::new(|| {
+        let mut chars = std::array::from_fn(|byte| char::from(byte as u8));
+        for (byte, stand_in) in unprintable().zip('\u{100}'..) {
+            chars[usize::from(byte)] = stand_in;
+        }
+        chars
+    });
+    CHARS[usize::from(byte)]
 }
 
 fn unprintable() -> impl Iterator<Item = u8> {

@@ -9,12 +9,13 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
+use roundhouse_adapt::Settings;
 use roundhouse_native::{ADAPTER_FILES, Isa, KvCacheType, Options, Placement, PreviousDevice, Quantize};
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer};
 
 use self::succession::DeviceClaim;
-use super::{DeviceUse, DevicesInUse, Driver, OpenedBackend};
+use super::{DeviceUse, DevicesInUse, Driver, OpenedBackend, load_model};
 use crate::hub::Source;
 use crate::syntax::{Text, parsed};
 
@@ -165,10 +166,14 @@ impl NativeSettings {
     }
 
     /// Downloads the model and its adapters if need be, and returns the model's folder or GGUF file.
-    pub(super) async fn fetch(&self, base: &Path) -> Result<PathBuf> {
+    pub(super) async fn fetch(&self, base: &Path, settings: Option<Settings>) -> Result<PathBuf> {
         let source = self.source(base)?;
         self.fetch_adapters(base).await?;
-        source.model(roundhouse_native::check_config).await
+        let check_tokenizer = move |path: &Path| match settings {
+            Some(settings) => load_model(Some(path), settings).map(drop),
+            None => Ok(()),
+        };
+        source.model(roundhouse_native::check_config, check_tokenizer).await
     }
 
     /// Loads the model in `folder`. This blocks.

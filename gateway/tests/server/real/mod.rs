@@ -8,6 +8,7 @@ mod conforming;
 mod encoders;
 mod llama_server;
 mod processes;
+mod ranked_tokenizers;
 mod reference;
 mod schema;
 mod templates;

@@ -48,7 +48,7 @@ fn a_pool_of_many_engines_leaves_a_retry_for_the_fallback() {
     );
     let server = serve_with_resolver(&config, folder);
     for fault in [Fault::Overloaded, Fault::Html] {
-        pool.iter().for_each(|engine| engine.fail(Some(fault)));
+        pool.iter().for_each(|engine| engine.fail(Some(fault.clone())));
         assert_eq!(server.chat(json!({})).ok().backend(), "spare");
     }
 }
