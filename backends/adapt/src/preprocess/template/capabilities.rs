@@ -31,7 +31,12 @@ impl TemplateCapabilities {
         let source = &template.source;
         let (escaper, said) =
             (SpecialTokenEscaper::new(vec![])?, |role, text: &str| Message::new(role, text));
-        let render = |messages: &[Message], tool: Option<serde_json::Value>| {
+        let tool =
+            json!({"name": "zqt", "description": "d", "parameters": {"type": "object", "properties": {}}});
+        let render = |messages: &[Message], offered: Option<serde_json::Value>| {
+            // A model may have another template for requests with tools, and only that one shows calls.
+            let has_calls = messages.iter().any(|message| !message.tool_calls.is_empty());
+            let tool = if has_calls { Some(tool.clone()) } else { offered };
             let tools =
                 Vec::from_iter(tool.map(|function| json!({"type": "function", "function": function})));
             template
@@ -71,10 +76,8 @@ impl TemplateCapabilities {
             .into_iter()
             .find(|(sign, _)| shows_calls && called.contains(sign))
             .map(|(_, format)| format);
-        let tool =
-            json!({"name": "zqt", "description": "d", "parameters": {"type": "object", "properties": {}}});
         let alone = std::slice::from_ref(&user);
-        let shows_tools = render(alone, Some(tool)).is_some_and(|text| text.contains("zqt"));
+        let shows_tools = render(alone, Some(tool.clone())).is_some_and(|text| text.contains("zqt"));
         let mut talking = calling(&["111111111"]);
         talking[1].content = "zqw".into();
         Ok(Self {
