@@ -33,7 +33,7 @@
 #include "numbers.h"
 
 using u64 = unsigned long long;
-using Operation = std::function<void()>;
+using Work = std::function<void()>;
 
 // CUDA and HIP number these alike.
 enum Status { OK = 0, INVALID = 1, NO_MEMORY = 2, NOT_FOUND = 500, FAULT = 700, IN_CAPTURE = 900, INVALIDATED = 901 };
@@ -106,14 +106,14 @@ template <typename T> static T* checked(T* resource) { return resource->check(),
 // For tests, which have no other way to tell how kernels were launched.
 static std::atomic<int> captures, graphs_alive, replays, early_launches;
 
-struct Graph : Resource, std::vector<Operation> {
+struct Graph : Resource, std::vector<Work> {
     Graph() { graphs_alive++; }
-    Graph(const Graph& other) : Resource(other), std::vector<Operation>(other) { graphs_alive++; }
+    Graph(const Graph& other) : Resource(other), std::vector<Work>(other) { graphs_alive++; }
     ~Graph() { graphs_alive--; }
 };
 
 struct Stream : Resource {
-    std::deque<Operation> waiting;
+    std::deque<Work> waiting;
     u64 done = 0;
     Graph* capture = nullptr;
     bool is_invalidated = false;
@@ -144,7 +144,7 @@ struct Stream : Resource {
         return is_invalidated ? INVALIDATED : OK;
     }
 
-    Status submit(Operation work) {
+    Status submit(Work work) {
         std::lock_guard lock(mutex);
         check();
         if (capture && capture->size() == 3) {

@@ -79,7 +79,7 @@ BOTH(cuGraphExecDestroy, hipGraphExecDestroy, (Graph* graph) { return delete che
 BOTH(cuGraphLaunch, hipGraphLaunch, (Graph* graph, Stream* stream) {
     graph->check();
     replays++;
-    return stream->submit([graph] { for (Operation& work : *graph) work(); });
+    return stream->submit([graph] { for (Work& work : *graph) work(); });
 })
 __attribute__((destructor)) static void report() {
     fprintf(stderr, "shim: graphs replayed: %d, captures: %d, graphs left: %d, early launches: %d\n", replays.load(),
