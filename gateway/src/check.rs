@@ -87,6 +87,7 @@ async fn describe(
 ) -> Result<()> {
     if let Some(what) = driver.check(&config.folder)? {
         println!("backend `{name}`: will load {what}");
+        served.iter().for_each(|served| print_format(served, None));
         return Ok(());
     }
     let opened = driver.clone().open(name, &config.folder, None)?;
@@ -115,6 +116,7 @@ async fn describe(
     }
     for served in served {
         compare(served, endpoint, &capabilities).await;
+        print_format(served, Some(&capabilities));
     }
     Ok(())
 }
@@ -138,6 +140,12 @@ async fn compare(
     }
     for difference in model.differences(&*endpoint.backend, capabilities).await {
         println!("warning: for the model `{name}`, `{backend}` {difference}");
+    }
+}
+
+fn print_format(ModelOnBackend { name, model, .. }: &ModelOnBackend, capabilities: Option<&Capabilities>) {
+    if let Some(format) = model.as_ref().and_then(|model| model.describe_format(capabilities)) {
+        println!("  model `{name}`: {format}");
     }
 }
 

@@ -14,9 +14,33 @@ pub struct Conversation {
     pub single_call: bool,
     /// The start of the assistant's turn, which the reply goes on from.
     pub prefill: String,
+    pub prompt_end: PromptEnd,
     pub reasoning_effort: Option<String>,
     /// More variables for the chat template.
     pub template_variables: Map<String, Value>,
+}
+
+/// Where the prompt of a conversation ends.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum PromptEnd {
+    /// At the start of a new turn of the assistant's.
+    #[default]
+    NewTurn,
+    /// After the last message, with no new turn begun.
+    AfterLastMessage,
+    /// Before the markers that close the last message, so that the reply continues it.
+    WithinLastMessage,
+}
+
+impl PromptEnd {
+    /// The fields with which vLLM's chat API asks for this. The first is the one to name in an error.
+    pub fn fields(self) -> &'static [(&'static str, bool)] {
+        match self {
+            Self::NewTurn => &[],
+            Self::AfterLastMessage => &[("add_generation_prompt", false)],
+            Self::WithinLastMessage => &[("continue_final_message", true), ("add_generation_prompt", false)],
+        }
+    }
 }
 
 /// Whether the model may, must or must not call a tool.

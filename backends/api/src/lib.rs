@@ -17,7 +17,7 @@ mod trace;
 
 pub use backend::{Backend, Capabilities, EngineDefaults, KvLoad, Level, Load, RenderedPrompt, Status};
 pub use context::{Headroom, RateLimitStatus, RequestContext, RequestSize};
-pub use conversation::{Conversation, Image, Message, Role, ToolCall, ToolChoice};
+pub use conversation::{Conversation, Image, Message, PromptEnd, Role, ToolCall, ToolChoice};
 pub use encoding::{Encoding, Passage, Task, Vectors};
 pub use error::{Error, ErrorKind};
 pub use event::{

@@ -1,7 +1,7 @@
 //! What a decoder learns beside the request: fields that have no effect, and settings that depend on the
 //! model.
 
-use roundhouse_api::{Error, Prompt, Request};
+use roundhouse_api::{Error, Prompt, PromptEnd, Request};
 use serde_json::Value;
 
 use crate::fields::{Field, Fields, UnknownField};
@@ -68,6 +68,7 @@ impl<'a> DecodeContext<'a> {
         let forwarded =
             self.unknown.extract_if(.., |unknown| model.forward_fields().contains(&unknown.field.path));
         request.forwarded = forwarded.map(|UnknownField { field, .. }| (field.path, field.value)).collect();
+        forward_prompt_end(model, request);
         if self.settings.refuses_unknown_fields
             && let Some(UnknownField { field, nearest }) = std::mem::take(&mut self.unknown).first()
         {
@@ -93,7 +94,13 @@ impl<'a> DecodeContext<'a> {
                 ReasoningHint::Effort(effort) if model_info.has_reasoning_effort => {
                     chat.reasoning_effort = Some(effort.into())
                 }
-                ReasoningHint::Effort(_) if thinks => self.hints.extend(path),
+                ReasoningHint::Effort(_) if thinks => {
+                    // The switch does all that this model can do about an effort.
+                    if model_info.has_thinking_switch {
+                        chat.reasoning_effort = None;
+                    }
+                    self.hints.extend(path)
+                }
                 _ if model_info.has_thinking_switch || model_info.thinks == Some(thinks) => {}
                 _ => self.hints.extend(path),
             }
@@ -122,6 +129,16 @@ impl<'a> DecodeContext<'a> {
             }
         }
         (!names.is_empty()).then(|| names.join(", "))
+    }
+}
+
+/// Leaves the end of the prompt to the engine, where the operator forwards the field that asks for it.
+fn forward_prompt_end(model: &dyn ServedModel, request: &mut Request) {
+    let [Prompt::Chat(chat)] = &mut request.prompts[..] else { return };
+    let fields = chat.prompt_end.fields();
+    if fields.first().is_some_and(|(name, _)| model.forward_fields().iter().any(|listed| listed == name)) {
+        request.forwarded.extend(fields.iter().map(|(name, value)| (name.to_string(), Value::from(*value))));
+        chat.prompt_end = PromptEnd::NewTurn;
     }
 }
 

@@ -9,6 +9,7 @@ use roundhouse_api::{
     Delays, Error, ErrorKind, Event, FinishReason, MeteredEvent, MeteredEvents, Request, RequestKind,
     TokenLogprobs, Tokenized, Usage,
 };
+use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use crate::ServedModel;
@@ -173,6 +174,19 @@ impl ChoiceOutput {
         }
     }
 
+    /// Removes a last call whose arguments were cut off, since a client would try to run it.
+    pub(crate) fn drop_cut_call(&mut self) {
+        if !matches!(self.reason, Some(FinishReason::Length | FinishReason::ContentFilter)) {
+            return;
+        }
+        let last = self.blocks.iter().rposition(|block| matches!(block.kind, BlockKind::Call { .. }));
+        if let Some(place) = last
+            && serde_json::from_str::<IgnoredAny>(&self.blocks[place].text).is_err()
+        {
+            self.blocks.remove(place);
+        }
+    }
+
     pub(crate) fn all(&self, kind: &BlockKind) -> String {
         self.blocks.iter().filter(|block| block.kind == *kind).map(|block| &*block.text).collect()
     }
@@ -238,7 +252,10 @@ async fn fold(metadata: &mut ReplyMetadata, mut events: MeteredEvents) -> Result
         FoldedReply { choices: vec![ChoiceOutput::default(); metadata.choices], ..FoldedReply::default() };
     loop {
         match metadata.next(&mut events).await? {
-            Event::Done => return Ok(whole),
+            Event::Done => {
+                whole.choices.iter_mut().for_each(ChoiceOutput::drop_cut_call);
+                return Ok(whole);
+            }
             Event::Vectors(vectors) => whole.vectors = vectors,
             Event::Tokenized(tokenized) => whole.tokenized = *tokenized,
             event => {

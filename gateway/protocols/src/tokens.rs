@@ -20,11 +20,6 @@ pub(crate) fn tokenize(fields: &mut Fields, context: &mut DecodeContext) -> Deco
         return Ok((request, Encoder::json(|_, whole| listed(&whole.tokenized))));
     }
     let request = if fields.has("messages") {
-        fields.refuse(
-            "add_generation_prompt",
-            &[json!(true)],
-            "a conversation is counted as it would be sent",
-        )?;
         counting(openai::chat_request(fields, context)?)
     } else if fields.has("content") {
         asking(fields.text("model")?, Prompt::Text(fields.text("content")?), fields.flag("add_special")?)

@@ -86,6 +86,7 @@ impl Deployment {
         });
 
         for (name, models) in models {
+            routes::log_formats(name, &router.pools, &models);
             let mut route = routes::route(config.models[name].get_ref(), &router.pools, &models);
             if let Some(old) = unchanged("models", name) {
                 route.keep_canary(&old.router.routes[name]);

@@ -69,6 +69,21 @@ pub(super) async fn load_models(
     Ok(models)
 }
 
+/// Logs how the model `name` writes calls and reasoning, and who parses them on each of its backends.
+pub(super) fn log_formats(
+    name: &str,
+    pools: &BTreeMap<String, Arc<Pool>>,
+    models: &BTreeMap<String, Arc<Model>>,
+) {
+    for (backend, model) in models {
+        let endpoints = pools[backend].endpoints().unwrap_or_default();
+        let capabilities = endpoints.iter().find_map(|endpoint| endpoint.capabilities().ok());
+        if let Some(format) = model.describe_format(capabilities.as_deref()) {
+            tracing::info!("model `{name}` on `{backend}`: {format}");
+        }
+    }
+}
+
 /// `models` is what [`load_models`] returned.
 pub(super) fn route(
     entry: &ModelEntry,

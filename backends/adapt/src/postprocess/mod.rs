@@ -4,6 +4,5 @@
 pub(crate) mod choice;
 pub(crate) mod job;
 pub(crate) mod output_state;
-mod parse;
 mod stops;
 pub(crate) mod transcript;

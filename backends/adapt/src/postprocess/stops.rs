@@ -1,21 +1,87 @@
 //! Finds stop strings in streamed text, so that no part of one is ever sent to the client.
+//!
+//! They apply from the answer on. One that ended the reasoning would leave the client with no answer at all.
 
 use std::sync::Arc;
+
+use crate::format::parse::Parser;
 
 /// Holds back text that may be the start of a stop string.
 pub(crate) struct StopMatcher {
     stops: Arc<[String]>,
     held: String,
+    /// `None` once the answer has begun.
+    answer_finder: Option<Box<AnswerFinder>>,
+}
+
+/// Reads ahead of the reply's own parser, to find where the answer begins.
+struct AnswerFinder {
+    parser: Parser,
+    /// The text that may yet turn out to be the answer's, and the bytes that came before it.
+    undecided: String,
+    passed: usize,
+}
+
+impl AnswerFinder {
+    /// Takes the text that is now known to come before the answer.
+    fn take_reasoning(&mut self) -> String {
+        let length = self.parser.skip_to_answer().saturating_sub(self.passed);
+        self.passed += length;
+        self.undecided.drain(..length).collect()
+    }
 }
 
 impl StopMatcher {
     pub(crate) fn new(stops: Arc<[String]>) -> Self {
-        Self { stops, held: String::new() }
+        Self { stops, held: String::new(), answer_finder: None }
+    }
+
+    /// Lets pass the reasoning that a reply opens with. `parser` is the reply's, before it has read anything.
+    pub(crate) fn skip_reasoning(&mut self, parser: Option<&Parser>) {
+        self.answer_finder = None;
+        if let Some(parser) = parser
+            && parser.may_reason()
+            && !self.stops.is_empty()
+        {
+            let finder = AnswerFinder { parser: parser.clone(), undecided: String::new(), passed: 0 };
+            self.answer_finder = Some(finder.into());
+        }
+    }
+
+    /// Notes that the engine has sent reasoning apart from the text.
+    pub(crate) fn note_reasoning(&mut self) {
+        if let Some(finder) = &mut self.answer_finder {
+            finder.parser.note_reasoning();
+        }
     }
 
     /// Returns the text that can be sent, and which stop string follows it. A match that ends in
     /// `text` counts only if `armed`.
     pub(crate) fn push(&mut self, text: &str, armed: bool) -> (String, Option<usize>) {
+        let Some(finder) = &mut self.answer_finder else { return self.push_answer(text, armed) };
+        finder.parser.push(text);
+        finder.undecided += text;
+        let reasoning = finder.take_reasoning();
+        match self.answer_finder.take_if(|finder| !finder.parser.is_before_answer()) {
+            Some(finder) => {
+                let (answer, stop) = self.push_answer(&finder.undecided, armed);
+                (reasoning + &answer, stop)
+            }
+            None => (reasoning, None),
+        }
+    }
+
+    /// Takes the end of the text. Returns the rest that can be sent, and which stop string follows it.
+    pub(crate) fn finish(&mut self, armed: bool) -> (String, Option<usize>) {
+        // What waited to become a marker of reasoning, and never did, is the answer.
+        let Some(finder) = self.answer_finder.take_if(|finder| !finder.parser.is_thinking()) else {
+            return (self.flush(), None);
+        };
+        let (answer, stop) = self.push_answer(&finder.undecided, armed);
+        (answer + &self.flush(), stop)
+    }
+
+    fn push_answer(&mut self, text: &str, armed: bool) -> (String, Option<usize>) {
         let old = self.held.len();
         self.held.push_str(text);
         let held = &self.held;
@@ -33,7 +99,10 @@ impl StopMatcher {
     }
 
     pub(crate) fn flush(&mut self) -> String {
-        std::mem::take(&mut self.held)
+        match self.answer_finder.take() {
+            Some(finder) => finder.undecided,
+            None => std::mem::take(&mut self.held),
+        }
     }
 }
 

@@ -10,6 +10,8 @@ pub(crate) struct Transcript {
     partial: Option<(usize, String)>,
     /// The number of ids before the current segment and its prefix.
     segment: usize,
+    /// The places of the special tokens that added nothing to the text, in order.
+    hidden: Vec<usize>,
 }
 
 impl Transcript {
@@ -23,6 +25,11 @@ impl Transcript {
         self.ids.extend(ids);
     }
 
+    /// Notes that the last id added nothing to the text.
+    pub(crate) fn hide_last(&mut self) {
+        self.hidden.extend(self.ids.len().checked_sub(1));
+    }
+
     /// Begins a segment with a prefix that the model did not write.
     pub(crate) fn steer(&mut self, ids: &[u32]) {
         self.segment = self.ids.len();
@@ -32,18 +39,18 @@ impl Transcript {
 
     pub(crate) fn rewind_segment(&mut self) {
         self.ids.truncate(self.segment);
+        self.hidden.retain(|place| *place < self.segment);
     }
 
-    /// Takes back the last `bytes` of the text. `text_of` is what an id has added to it.
-    pub(crate) fn rewind(
-        &mut self,
-        mut bytes: usize,
-        tokenizer: &Tokenizer,
-        text_of: impl Fn(u32) -> Vec<u8>,
-    ) {
+    /// Takes back the last `bytes` of the text.
+    pub(crate) fn rewind(&mut self, mut bytes: usize, tokenizer: &Tokenizer) {
         while bytes > 0
-            && let Some(text) = self.ids.pop().map(&text_of)
+            && let Some(id) = self.ids.pop()
         {
+            if self.hidden.pop_if(|place| *place == self.ids.len()).is_some() {
+                continue;
+            }
+            let text = tokenizer.bytes(id);
             if text.len() > bytes {
                 self.ids.extend(tokenizer.encode_piece(&text[..text.len() - bytes]));
             }

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use roundhouse_api::{Constraint, Error, Grammar, Prompt, Request, ToolChoice};
+use roundhouse_api::{Constraint, Error, Grammar, Prompt, PromptEnd, Request, ToolChoice};
 use serde_json::{Value, json};
 
+use crate::format::parse::ToolSchema;
 use crate::preprocess::validator::OutputValidator;
 
 /// A grammar for the engine to enforce, and the validator that checks that it did.
@@ -16,7 +17,6 @@ pub(crate) struct CompiledConstraint {
 /// A tool that the model may call.
 pub(crate) struct Tool {
     pub(crate) name: String,
-    pub(crate) parameters: Value,
     pub(crate) is_strict: bool,
     /// The grammar of its arguments, if the tool is strict or the model may be forced to call it.
     pub(crate) compiled: Option<CompiledConstraint>,
@@ -28,6 +28,8 @@ pub(crate) struct OutputConstraints {
     pub(crate) format: Option<CompiledConstraint>,
     /// Empty if the model may call none.
     pub(crate) tools: Arc<[Tool]>,
+    /// The same tools, as the parser needs them.
+    pub(crate) schemas: Arc<[ToolSchema]>,
     pub(crate) must_call: bool,
     pub(crate) single_call: bool,
     /// The index of the tool that a forced call must use, if there is no choice.
@@ -58,15 +60,20 @@ impl OutputConstraints {
             let named = if let ToolChoice::Named(name) = &chat.tool_choice { Some(name) } else { None };
             let tool = |tool: &Value| {
                 let name = tool["function"]["name"].as_str().unwrap_or_default().to_owned();
-                let parameters = tool["function"]["parameters"].clone();
+                let parameters = &tool["function"]["parameters"];
                 let is_strict = is_strict(tool);
                 let is_bound = named.map_or(chat.must_call() || is_strict, |named| *named == name);
-                let compiled = is_bound.then(|| arguments(&parameters)).transpose();
+                let compiled = is_bound.then(|| arguments(parameters)).transpose();
                 let compiled =
                     compiled.map_err(|error| Error { message: format!("{error} (in `{name}`)"), ..error })?;
-                Ok(Tool { name, parameters, is_strict, compiled })
+                Ok(Tool { name, is_strict, compiled })
             };
             constraints.tools = chat.tools.iter().map(tool).collect::<Result<_, Error>>()?;
+            let schemas = constraints.tools.iter().zip(&chat.tools).map(|(tool, given)| ToolSchema {
+                name: tool.name.clone(),
+                parameters: given["function"]["parameters"].clone(),
+            });
+            constraints.schemas = schemas.collect();
             constraints.must_call = chat.must_call();
             constraints.single_call = chat.single_call || named.is_some();
             let names = Vec::from_iter(constraints.tools.iter().map(|tool| &tool.name));
@@ -79,8 +86,9 @@ impl OutputConstraints {
         }
 
         let Some(Constraint { param, .. }) = constraints.any_constraint() else { return Ok(constraints) };
-        let has_prefill =
-            chat.is_some_and(|chat| !chat.prefill.is_empty()) && constraints.constrain_the_answer();
+        let has_prefill = chat
+            .is_some_and(|chat| !chat.prefill.is_empty() || chat.prompt_end == PromptEnd::WithinLastMessage)
+            && constraints.constrain_the_answer();
         let conflict = if request.ignore_eos {
             "`ignore_eos`"
         } else if request.min_tokens > 0 {

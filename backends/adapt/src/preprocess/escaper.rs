@@ -6,7 +6,8 @@
 use std::cell::Cell;
 
 use aho_corasick::AhoCorasick;
-use serde_json::Value;
+use roundhouse_api::{Conversation, Message, ToolCall};
+use serde_json::{Map, Value};
 
 /// A Unicode noncharacter. One that the text has already is doubled, and so survives.
 pub(crate) const MARK: char = '\u{fdd0}';
@@ -28,6 +29,43 @@ impl SpecialTokenEscaper {
     /// Whether `text` spells a control token.
     pub(crate) fn finds(&self, text: &str) -> bool {
         self.finder.is_match(text)
+    }
+
+    /// The parameter of a chat request in which a text that a template may print spells a control token.
+    pub(crate) fn find_in_conversation(&self, chat: &Conversation) -> Option<&'static str> {
+        if chat.messages.iter().any(|message| self.finds_in_message(message)) {
+            Some("messages")
+        } else if chat.tools.iter().any(|tool| self.finds_in_json(tool)) {
+            Some("tools")
+        } else if self.finds_in_members(&chat.template_variables) {
+            Some("chat_template_kwargs")
+        } else {
+            None
+        }
+    }
+
+    fn finds_in_message(&self, message: &Message) -> bool {
+        let is_in_call = |call: &ToolCall| {
+            // Engines decode the arguments for the template, which undoes JSON's escapes.
+            [&call.id, &call.name, &call.arguments].into_iter().any(|text| self.finds(text))
+                || serde_json::from_str(&call.arguments).is_ok_and(|arguments| self.finds_in_json(&arguments))
+        };
+        let optional = [&message.name, &message.reasoning, &message.tool_call_id].into_iter().flatten();
+        optional.chain([&message.content]).any(|text| self.finds(text))
+            || message.tool_calls.iter().any(is_in_call)
+    }
+
+    fn finds_in_json(&self, value: &Value) -> bool {
+        match value {
+            Value::String(text) => self.finds(text),
+            Value::Array(items) => items.iter().any(|item| self.finds_in_json(item)),
+            Value::Object(members) => self.finds_in_members(members),
+            _ => false,
+        }
+    }
+
+    fn finds_in_members(&self, members: &Map<String, Value>) -> bool {
+        members.iter().any(|(key, item)| self.finds(key) || self.finds_in_json(item))
     }
 
     /// Marks every string in `value`, keys included. `deleted` is what the template cuts out of strings.

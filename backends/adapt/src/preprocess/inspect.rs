@@ -40,10 +40,11 @@ impl Model {
             slots: capabilities.slots,
             images: capabilities.images,
             is_adapter: self.settings.adapter.is_some(),
-            thinks: template.map(|_| self.thought().is_some()),
-            has_thinking_switch: template.is_some_and(|template| template.has_thinking_switch)
+            thinks: self.format.as_ref().map(|format| format.compiled.description.reasoning.is_some()),
+            has_thinking_switch: template.is_some_and(|template| template.findings.controls.switch.is_some())
                 && !(is_relayed && capabilities.lacks_template_kwargs),
-            has_reasoning_effort: template.map_or(is_relayed, |template| template.has_reasoning_effort)
+            has_reasoning_effort: template
+                .map_or(is_relayed, |template| template.findings.controls.effort.is_some())
                 && !(is_relayed && capabilities.lacks_reasoning_effort),
         }
     }

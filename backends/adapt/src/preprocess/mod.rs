@@ -12,7 +12,7 @@ pub(crate) mod model;
 pub(crate) mod pooling;
 pub(crate) mod prompts;
 mod ranked;
-pub(crate) mod syntax;
+mod reply_format;
 mod template;
 pub(crate) mod tokenizer;
 pub(crate) mod validator;

@@ -2,12 +2,14 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, ensure};
 use roundhouse_api::{Capabilities, Error, Level, Prompt, Request, RequestKind, SamplingOverrides, Task};
 
+use crate::format::named::CallFormat;
 use crate::preprocess::files::{ModelFiles, Texts, read_folder};
-use crate::preprocess::syntax::CallFormat;
+use crate::preprocess::reply_format::ModelFormat;
 use crate::preprocess::tokenizer::Tokenizer;
 
 /// The sampling values that hold where a request gives none.
@@ -51,8 +53,12 @@ pub struct Settings {
 pub struct Model {
     /// `None` leaves tokenizing, counting and the template to the engine.
     pub(crate) files: Option<ModelFiles>,
+    /// `None` where there is no template.
+    pub(super) format: Option<ModelFormat>,
     pub(crate) defaults: SamplingOverrides,
     pub(crate) settings: Settings,
+    /// Whether any reply has had reasoning. Without a template, nothing else tells that the model reasons.
+    pub(crate) has_reasoned: AtomicBool,
 }
 
 impl Model {
@@ -84,7 +90,10 @@ impl Model {
                 .context("`defaults = \"model\"` needs a `tokenizer`")?,
         };
         let defaults = defaults.validate().context("the sampling defaults are not valid")?;
-        Ok(Self { files, defaults, settings })
+        let format = files
+            .as_ref()
+            .and_then(|files| Some(ModelFormat::new(files.template.as_ref()?, &files.tokenizer, &settings)));
+        Ok(Self { files, format, defaults, settings, has_reasoned: AtomicBool::new(false) })
     }
 
     /// Whether there is a template, here or presumably in the engine.
@@ -103,6 +112,16 @@ impl Model {
 
     pub fn is_greedy(&self, request: &Request) -> bool {
         request.sampling.over(self.defaults.over(request.usual)).is_greedy()
+    }
+
+    /// Whether the reply to `prompt` may open with reasoning, as far as is known.
+    pub(crate) fn may_reason(&self, prompt: &Prompt) -> bool {
+        let Prompt::Chat(chat) = prompt else { return false };
+        self.format.as_ref().is_some_and(|format| format.can_reason)
+            || self.has_reasoned.load(Ordering::Relaxed)
+            || chat.reasoning_effort.as_ref().is_some_and(|effort| effort != "none")
+            || chat.template_variables.keys().any(|name| name.contains("think"))
+            || chat.messages.iter().any(|message| message.reasoning.is_some())
     }
 
     pub(crate) fn tokenizer(&self) -> Option<&Tokenizer> {
@@ -136,15 +155,21 @@ impl Model {
     /// The level at which an engine gets `prompt`.
     pub fn level(&self, prompt: &Prompt, capabilities: &Capabilities) -> Result<Level, Error> {
         let has_tokenizer = self.files.is_some();
+        let readable =
+            if let Prompt::Chat(chat) = prompt { self.check_calls_are_readable(chat) } else { Ok(()) };
         let suits = |level: &Level| match (prompt, level) {
             (Prompt::Chat(chat), _) if chat.has_images() => *level == Level::Chat && capabilities.images,
             (Prompt::Chat(_), Level::Chat) | (Prompt::Text(_), Level::Text) => true,
             (_, Level::Chat) => false,
-            _ => has_tokenizer,
+            _ => has_tokenizer && readable.is_ok(),
         };
         // An engine that lacks the operator's level, as a native fallback may, uses its best.
         let chosen = self.settings.level.iter().filter(|level| capabilities.levels.contains(level));
-        chosen.chain(&capabilities.levels).copied().find(suits).ok_or_else(|| {
+        let level = chosen.chain(&capabilities.levels).copied().find(suits);
+        if level.is_none() {
+            readable?;
+        }
+        level.ok_or_else(|| {
             let reason = match prompt {
                 Prompt::Chat(chat) if chat.has_images() => "this model's engine takes no images",
                 _ if has_tokenizer => "this model's engine takes only conversations",

@@ -7,10 +7,10 @@ use roundhouse_api::{Capabilities, Conversation, Error, ErrorKind, Level, Prompt
 use tokio::sync::Semaphore;
 
 use crate::Model;
+use crate::format::OutputSyntax;
 use crate::preprocess::detokenize::{Detokenized, detokenize};
 use crate::preprocess::escaper;
 use crate::preprocess::files::ModelFiles;
-use crate::preprocess::syntax::OutputSyntax;
 
 /// Requests heavier than this take turns to be read. That work cannot be cancelled, and must not
 /// occupy every blocking thread while light requests wait.
@@ -133,11 +133,10 @@ impl Model {
                 Some(tokenizer) if !self.settings.allow_control_tokens => Some(&tokenizer.escaper),
                 _ => None,
             };
-            let is_unsafe = escaper
-                .is_some_and(|escaper| chat.messages.iter().any(|message| escaper.finds(&message.content)));
+            let unsafe_param = escaper.and_then(|escaper| escaper.find_in_conversation(chat));
             forms.chat = Some(match chat.prefill.is_empty() {
-                _ if is_unsafe => Err(contains_control_token()),
-                true => Ok(Arc::new(chat.clone())),
+                _ if let Some(param) = unsafe_param => Err(contains_control_token(param)),
+                true => Ok(Arc::new(self.relayed(chat))),
                 false => Err(Error::unsupported(
                     "messages",
                     "only a model with a `tokenizer` can go on from the assistant's words",
@@ -194,7 +193,7 @@ impl Model {
                 };
                 ([text].into_iter().chain(trimmed).find(is_right).ok_or_else(wrong)?, ids.len())
             }
-            Prompt::Chat(_) => {
+            Prompt::Chat(chat) => {
                 let keep = escaper::unmark();
                 let text: String = rendered.chars().filter(|c| keep(*c)).collect();
                 let opening = detokenize(files, &ids[..ids.len() - body.len()]).text;
@@ -204,7 +203,8 @@ impl Model {
                 } else {
                     let (theirs, _) = tokenizer.encode_raw(&plain)?;
                     if !theirs.ends_with(body) && !self.settings.allow_control_tokens {
-                        return Err(contains_control_token());
+                        let param = tokenizer.escaper.find_in_conversation(chat).unwrap_or("messages");
+                        return Err(contains_control_token(param));
                     }
                     (plain, theirs.len())
                 }
@@ -273,8 +273,8 @@ fn no_tokens(param: &str) -> Error {
     Error::invalid(param, "must yield at least one token")
 }
 
-fn contains_control_token() -> Error {
-    Error::unsupported("messages", "one spells a control token of this model, which its engine would obey")
+fn contains_control_token(param: &str) -> Error {
+    Error::unsupported(param, "one spells a control token of this model, which its engine would obey")
 }
 
 /// Clients recognise this error by its code, or by the words "maximum context length".

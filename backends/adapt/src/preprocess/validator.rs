@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use jsonschema::error::ValidationErrorKind;
 use jsonschema::{PatternOptions, Validator};
 use regex::{Regex, RegexBuilder};
 use roundhouse_api::{Constraint, Error, ErrorKind, Grammar};
@@ -74,6 +75,15 @@ impl OutputValidator {
             }
         };
         Ok(Self { param, rule })
+    }
+
+    /// Whether `object` fits the schema, but for required members that it does not have yet.
+    pub(crate) fn allows_members(&self, object: &Value) -> bool {
+        let Rule::Schema(validator) = &self.rule else { return false };
+        validator.iter_errors(object).all(|error| {
+            matches!(error.kind(), ValidationErrorKind::Required { .. })
+                && error.instance_path().as_str().is_empty()
+        })
     }
 
     /// The error is logged, so it quotes nothing of the text.

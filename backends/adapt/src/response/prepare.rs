@@ -179,9 +179,10 @@ impl ResponseState {
             }
             (None, _) => (request.max_tokens, wanted),
         };
-        // Most engines that stop by themselves send the logprobs of the match.
+        // Most engines that stop by themselves send the logprobs of the match, and stop within reasoning too.
         let engine_stops = request.min_tokens == 0
             && !request.exact_stops
+            && !model.may_reason(prompt)
             && (capabilities.prefers_stop_strings || (counted.is_none() && request.logprobs.is_none()));
         let ends = model.files.iter().flat_map(|files| &files.end_tokens).copied();
         let usual = Sampling {

@@ -55,8 +55,9 @@ impl ResponseState {
         let constraints = self.constraints.clone();
         let mut transcript = Transcript::default();
         let output_state =
-            match (job.generation.input.level(), self.prompts[prompt].syntax, self.model.tokenizer()) {
-                (Level::Chat, ..) => OutputState::relayed(constraints, !self.model.settings.keeps_reasoning),
+            match (job.generation.input.level(), self.prompts[prompt].syntax.clone(), self.model.tokenizer())
+            {
+                (Level::Chat, ..) => OutputState::relayed(constraints, self.model.relayed_format()),
                 (_, Some(syntax), Some(tokenizer))
                     if matches!(self.request.prompts[prompt], Prompt::Chat(_)) =>
                 {

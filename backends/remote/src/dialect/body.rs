@@ -210,6 +210,10 @@ impl BodyWriter<'_> {
             want("reasoning_effort", json!(reasoning_effort), Some("reasoning_effort"));
             let variables = (!template_variables.is_empty()).then_some(template_variables);
             want("chat_template_kwargs", json!(variables), Some("chat_template_kwargs"));
+            // The first field implies the others.
+            for (place, (name, value)) in chat.prompt_end.fields().iter().enumerate() {
+                want(name, json!(value), (place == 0).then_some(name));
+            }
         }
         Ok(all)
     }

@@ -12,7 +12,13 @@ use crate::dialect::{Dialect, Fingerprint, LoadMetrics, RouteSpec};
 const OWN: &str = "logit_bias cache_salt adapter=lora_path";
 
 const CHAT: RouteSpec = RouteSpec {
-    fields: &[MESSAGES, SAMPLING, EXTRAS, OWN, "chat_template_kwargs parallel_tool_calls"],
+    fields: &[
+        MESSAGES,
+        SAMPLING,
+        EXTRAS,
+        OWN,
+        "chat_template_kwargs parallel_tool_calls continue_final_message",
+    ],
     limits: &[("repetition_penalty", 2.0)],
     finish: |job, body| {
         streamed(job, body);

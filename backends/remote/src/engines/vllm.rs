@@ -13,7 +13,13 @@ use crate::dialect::{Dialect, Fingerprint, LoadMetrics, RouteSpec};
 const OWN: &str = "logit_bias cache_salt adapter=model";
 
 const CHAT: RouteSpec = RouteSpec {
-    fields: &[MESSAGES, SAMPLING, EXTRAS, OWN, "chat_template_kwargs parallel_tool_calls"],
+    fields: &[
+        MESSAGES,
+        SAMPLING,
+        EXTRAS,
+        OWN,
+        "chat_template_kwargs parallel_tool_calls continue_final_message add_generation_prompt",
+    ],
     limits: &[("stop", 4.0), ("stop_token_ids", 128.0)],
     grammar: grammar::vllm,
     ..openai::CHAT

@@ -17,7 +17,6 @@ pub(super) fn whole(stops: Vec<String>) -> Encoder {
                 (BlockKind::Call { .. }, Ok(input @ Value::Object(_))) => {
                     merged(block(kind, ""), json!({"input": input}))
                 }
-                (BlockKind::Call { .. }, _) if output.reason == Some(FinishReason::Length) => block(kind, ""),
                 // The tool will refuse it, and the model can then try again.
                 (BlockKind::Call { .. }, _) => {
                     merged(block(kind, ""), json!({"input": {"INVALID_JSON": text}}))

@@ -112,6 +112,7 @@ impl StreamEncoder for Writer {
     fn event(&mut self, metadata: &ReplyMetadata, event: Event) -> String {
         let is_done = event == Event::Done;
         self.output.add(event);
+        self.output.drop_cut_call();
         let is_calling = |output: &ChoiceOutput| {
             output.blocks.last().is_some_and(|last| matches!(last.kind, BlockKind::Call { .. }))
         };

@@ -1,12 +1,12 @@
 //! OpenAI's two generation requests, into one [`Request`].
 
-use roundhouse_api::{Conversation, Error, Prompt, Request, SamplingOverrides, ToolChoice};
+use roundhouse_api::{Conversation, Error, Prompt, PromptEnd, Request, SamplingOverrides, ToolChoice};
 use serde_json::{Value, json};
 
 use super::encode::{Api, ClientKind, Writer};
 use super::messages::messages;
 use crate::body::MAX_VALUES;
-use crate::decode_context::{DecodeContext, effort};
+use crate::decode_context::{DecodeContext, ReasoningHint, effort};
 use crate::fields::{Field, Fields};
 use crate::{Decoded, content, grammar, tools};
 
@@ -142,16 +142,33 @@ pub(crate) fn chat_request(fields: &mut Fields, context: &mut DecodeContext) -> 
     fields.refuse("moderation", &[], "there is no moderation")?;
     fields.refuse("echo", &[json!(false)], "only /v1/completions repeats its prompt")?;
 
+    let reasoning_effort = fields.get("reasoning_effort", effort)?;
+    if let Some(effort) = reasoning_effort {
+        context.hint_reasoning(Some("reasoning_effort".into()), ReasoningHint::Effort(effort));
+    }
     let chat = Conversation {
         messages,
         tools,
         tool_choice,
         single_call: fields.get("parallel_tool_calls", Field::boolean)? == Some(false),
         prefill: String::new(),
-        reasoning_effort: fields.get("reasoning_effort", effort)?.map(str::to_owned),
+        prompt_end: prompt_end(fields)?,
+        reasoning_effort: reasoning_effort.map(str::to_owned),
         template_variables: fields.get("chat_template_kwargs", Field::map)?.unwrap_or_default(),
     };
     tools::check(&chat).map(|()| content::chat_request(chat, request))
+}
+
+fn prompt_end(fields: &mut Fields) -> Result<PromptEnd, Error> {
+    match (fields.flag("continue_final_message")?, fields.get("add_generation_prompt", Field::boolean)?) {
+        (true, Some(true)) => Err(Error::invalid(
+            "continue_final_message",
+            "cannot be true together with `add_generation_prompt`",
+        )),
+        (true, _) => Ok(PromptEnd::WithinLastMessage),
+        (false, Some(false)) => Ok(PromptEnd::AfterLastMessage),
+        (false, _) => Ok(PromptEnd::NewTurn),
+    }
 }
 
 fn prompt(field: Field) -> Result<Prompt, Error> {

@@ -1,11 +1,14 @@
 //! Tools, structured output, vectors, and the wire APIs beside OpenAI's chat and completions.
 
+mod formats;
 mod launcher;
 mod messages;
 mod ollama;
+mod prompts;
 pub mod responses;
 mod structured;
 mod tgi;
+mod thinking;
 mod tokens;
 mod tools;
 mod vectors;

@@ -150,7 +150,7 @@ fn a_forced_call_is_held_to_a_grammar_once_the_model_has_thought() {
         (&jobs[0]["json_schema"], &jobs[2]["json_schema"]["required"]),
         (&json!(null), &json!(["track"]))
     );
-    let lead = "<think>Why</think>\n\n<tool_call>\n{\"name\": \"lamp\", \"arguments\":";
+    let lead = "<think>Why</think><tool_call>\n{\"name\": \"lamp\", \"arguments\":";
     assert!(spelled(&jobs[2]["prompt"]).ends_with(lead), "{}", spelled(&jobs[2]["prompt"]));
 }
 

@@ -11,15 +11,14 @@ const HARMONY: &str = "<|channel|>analysis<|message|>Why<|end|><|start|>assistan
     to=functions.signal <|constrain|>json<|message|>{\"track\": 4}";
 
 /// Each with its reasoning as it writes that, and a call.
-const FAMILIES: [(&str, &str, &str); 12] = [
+const FAMILIES: [(&str, &str, &str); 11] = [
     ("HuggingFaceTB-SmolLM3-3B", "<think>Why</think>", CALL),
     ("Qwen-Qwen2.5-7B-Instruct", "", CALL),
     ("Qwen-Qwen3-0.6B", "<think>\nWhy\n</think>\n\n", CALL),
     ("Qwen3-Coder", "", XML),
     ("Qwen3.5-4B", "Why\n</think>\n\n", XML),
-    ("deepseek-ai-DeepSeek-R1-Distill-Qwen-32B", "", CALL),
     ("google-gemma-2-2b-it", "", CALL),
-    ("google-gemma-4-31B-it", "", CALL),
+    ("google-gemma-4-31B-it", "", "<|tool_call>call:signal{track:4}<tool_call|>"),
     ("meta-llama-Llama-3.1-8B-Instruct", "", r#"{"name": "signal", "parameters": {"track": 4}}"#),
     ("microsoft-Phi-3.5-mini-instruct", "", CALL),
     (

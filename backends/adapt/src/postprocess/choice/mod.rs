@@ -6,6 +6,7 @@ mod tokens;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use roundhouse_api::{
     Counts, Error, ErrorKind, Event, FinishReason, Generation, Level, Output, TokenLogprobs, Usage,
@@ -139,6 +140,7 @@ impl Choice {
     pub(crate) fn begin(&mut self, mut job: Job) -> ActiveJob {
         if let Some(opening) = job.opening.take() {
             let (output_state, transcript) = *opening;
+            self.stops.skip_reasoning(if output_state.heeds_stops() { output_state.parser() } else { None });
             self.output_state = output_state;
             self.transcript = Some(transcript);
         }
@@ -202,6 +204,8 @@ impl Choice {
             }
             Output::Reasoning(text) => {
                 self.transcript = None;
+                self.stops.note_reasoning();
+                self.output_state.note_reasoning();
                 let tokens = self.count(active, 1, 1);
                 events.push_back(self.counted(String::new(), tokens, false));
                 self.usage.reasoning_tokens += tokens;
@@ -219,6 +223,11 @@ impl Choice {
         tokens
     }
 
+    /// Whether `min_tokens` lets a stop string end the choice.
+    fn is_armed(&self, active: &ActiveJob) -> bool {
+        self.generated().saturating_sub(active.before) > active.job.generation.min_tokens
+    }
+
     /// Passes newly decoded text through the stop matcher, and sends what is safe to send.
     fn write(
         &mut self,
@@ -228,7 +237,7 @@ impl Choice {
         events: &mut Events,
     ) -> Result<(), Error> {
         self.decoded += text.chars().count();
-        let armed = self.generated() - active.before > active.job.generation.min_tokens;
+        let armed = self.is_armed(active);
         let (text, stop) =
             if self.output_state.heeds_stops() { self.stops.push(text, armed) } else { (text.into(), None) };
         match (self.send(text, tokens, false, events)?, stop) {
@@ -256,11 +265,13 @@ impl Choice {
         by_engine: bool,
         events: &mut Events,
     ) -> Result<(), Error> {
-        let reason =
-            if let Stage::Stopped(which) = self.stage { FinishReason::StopString(which) } else { reason };
-        let unseen = self.apply_counts(active, by_engine);
         // All that was held back for a stop string that never came.
-        let rest = self.stops.flush();
+        let (rest, stop) = self.stops.finish(self.is_armed(active));
+        let reason = match (self.stage, stop) {
+            (Stage::Stopped(which), _) | (_, Some(which)) => FinishReason::StopString(which),
+            _ => reason,
+        };
+        let unseen = self.apply_counts(active, by_engine);
         let mut deltas = Vec::new();
         let transition = match self.send(rest, unseen, true, events)? {
             Some(transition) => Ok(transition),
@@ -308,9 +319,8 @@ impl Choice {
         let (Some(transcript), Some(tokenizer)) = (&mut self.transcript, self.model.tokenizer()) else {
             return Err(Error::new(ErrorKind::Internal, "the reply's tokens are not known"));
         };
-        let text_of = |id| tokens::visible_bytes(tokenizer, &self.output_state, id).unwrap_or_default();
         match rewind {
-            Rewind::Bytes(bytes) => transcript.rewind(bytes + unread, tokenizer, text_of),
+            Rewind::Bytes(bytes) => transcript.rewind(bytes + unread, tokenizer),
             Rewind::Segment => transcript.rewind_segment(),
         }
         transcript.steer(&tokenizer.encode_rendered(&prefix)?);
@@ -321,6 +331,9 @@ impl Choice {
     }
 
     pub(crate) fn end(&mut self, reason: FinishReason, events: &mut Events) {
+        if self.usage.reasoning_tokens > 0 {
+            self.model.has_reasoned.store(true, Ordering::Relaxed);
+        }
         events.push_back(Event::Finished { choice: self.index, reason });
         self.stage = Stage::Finished;
     }

@@ -4,15 +4,6 @@ use roundhouse_api::{Error, Event, FinishReason, Scores, Token, TokenLogprobs};
 
 use super::scores::no_logprobs;
 use super::{ActiveJob, Choice, Events};
-use crate::postprocess::output_state::OutputState;
-use crate::preprocess::tokenizer::Tokenizer;
-
-/// What a token adds to the text. A special one adds nothing, unless it marks a call or reasoning.
-pub(super) fn visible_bytes(tokenizer: &Tokenizer, output_state: &OutputState, id: u32) -> Option<Vec<u8>> {
-    let bytes = tokenizer.bytes(id);
-    (!tokenizer.is_special(id) || str::from_utf8(&bytes).is_ok_and(|token| output_state.reads(token)))
-        .then_some(bytes)
-}
 
 impl Choice {
     pub(super) fn token(
@@ -49,12 +40,16 @@ impl Choice {
             return Ok(());
         }
 
-        let is_hidden = is_special
-            && id.zip(tokenizer).is_some_and(|(id, it)| visible_bytes(it, &self.output_state, id).is_none());
+        // A special token adds nothing to the text, unless the parser needs it.
+        let is_hidden =
+            is_special && !str::from_utf8(&bytes).is_ok_and(|token| self.output_state.reads(token));
         let text = if is_hidden { String::new() } else { self.utf8.push(&bytes) };
         match id {
             Some(id) => self.record(active, &[id], &text),
             None => self.record(active, &self.encode(active, &bytes), &text),
+        }
+        if let (true, Some(transcript)) = (is_hidden, &mut self.transcript) {
+            transcript.hide_last();
         }
         if job.logprobs.is_some() && !bytes.is_empty() {
             let scores = token.scores.ok_or_else(no_logprobs)?;

@@ -5,16 +5,18 @@
 //! segment's input is the prompt and the earlier segments, which the engine has cached, and then a prefix
 //! that we write for the model, such as the start of a tool call.
 
+mod checked;
+mod forced;
 mod relayed;
 
 use std::sync::Arc;
 
 use roundhouse_api::{Constraint, Error, FinishReason};
-use serde_json::Value;
 
-use crate::postprocess::parse::{JsonScanner, ParseEvent, Parser};
+use self::checked::CheckedArguments;
+use crate::format::parse::{JsonScanner, ParseEvent, Parser};
+use crate::format::{OutputSyntax, ReplyStart};
 use crate::preprocess::constraints::{CompiledConstraint, OutputConstraints};
-use crate::preprocess::syntax::{CallFormat, OutputSyntax, ReplyStart};
 use crate::preprocess::validator::unmet;
 
 /// A piece of the reply, as the client will see it.
@@ -48,6 +50,8 @@ enum Segment {
     ToolName,
     /// The arguments of a call to the tool with this index.
     Arguments(usize),
+    /// As JSON, the arguments that the model did not get right in its own format.
+    Remainder,
     /// Content in the format that the request asks for.
     Answer,
 }
@@ -61,6 +65,8 @@ struct Call {
     arguments: String,
     scanner: JsonScanner,
     is_whole: bool,
+    /// For a call that must fit its schema, and is not written under a grammar.
+    checked: Option<CheckedArguments>,
 }
 
 /// Where a choice stands in its reply: in reasoning, content or a tool call, and under which grammar.
@@ -78,23 +84,34 @@ pub(crate) struct OutputState {
     deferred: String,
     /// The ids of the tool calls so far.
     ids: Vec<String>,
+    /// The part of a forced call's prefix that is written again if the segment is taken back.
+    before_call: String,
+    /// The grammar of a `Remainder` segment.
+    remainder: Option<Constraint>,
+    /// The model has had its chance to name a tool without a grammar.
+    has_tried_name: bool,
 }
 
 impl OutputState {
     /// For a reply whose prompt our template rendered. Also returns the prefix to append to that prompt.
     pub(crate) fn steered(constraints: Arc<OutputConstraints>, mut syntax: OutputSyntax) -> (Self, String) {
-        let mut output_state = Self { syntax: Some(syntax), ..Self::plain(constraints) };
-        let prefix = match (output_state.is_forced(), syntax.opening, syntax.thought) {
-            (true, ReplyStart::WillThink, Some(thought)) => {
-                syntax.opening = ReplyStart::Thinking;
-                thought.open.to_owned()
-            }
-            (true, ReplyStart::Thinking, _) | (false, ..) => String::new(),
-            (true, ..) => output_state.enter_forced_segment(),
-        };
-        let has_marks = syntax.thought.is_some() || syntax.format == CallFormat::Harmony;
-        let tools = &output_state.constraints.tools;
-        output_state.parser = (has_marks || !tools.is_empty()).then(|| Parser::new(syntax, tools.clone()));
+        let mut output_state = Self::plain(constraints);
+        let mut prefix = String::new();
+        if let (true, ReplyStart::WillThink, Some(markers)) =
+            (output_state.is_forced(), syntax.start, &syntax.format.description.reasoning)
+        {
+            prefix.clone_from(&markers.open);
+            syntax.start = ReplyStart::Thinking;
+        }
+        let tools = &output_state.constraints.schemas;
+        if syntax.format.has_markers(!tools.is_empty()) {
+            output_state.parser = Some(Parser::new(&syntax, tools.clone()));
+        }
+        let is_thinking = syntax.start == ReplyStart::Thinking;
+        output_state.syntax = Some(syntax);
+        if output_state.is_forced() && !is_thinking {
+            prefix = output_state.enter_forced_segment("");
+        }
         (output_state, prefix)
     }
 
@@ -109,6 +126,9 @@ impl OutputState {
             call: None,
             deferred: String::new(),
             ids: Vec::new(),
+            before_call: String::new(),
+            remainder: None,
+            has_tried_name: false,
         }
     }
 
@@ -121,6 +141,7 @@ impl OutputState {
             }
             Segment::ToolName => self.constraints.tool_name_grammar.as_ref(),
             Segment::Arguments(tool) => self.compiled(tool).map(|compiled| &compiled.constraint),
+            Segment::Remainder => self.remainder.as_ref(),
         }
     }
 
@@ -129,8 +150,16 @@ impl OutputState {
         self.syntax.is_some() && self.constraints.any_constraint().is_some()
     }
 
-    /// Whether stop strings apply now. They end an answer, but not the reasoning or the call that leads to
-    /// one.
+    pub(crate) fn parser(&self) -> Option<&Parser> {
+        self.parser.as_ref()
+    }
+
+    /// Notes that the engine has sent reasoning apart from the text.
+    pub(crate) fn note_reasoning(&mut self) {
+        self.parser.iter_mut().for_each(Parser::note_reasoning);
+    }
+
+    /// Whether stop strings can apply in this segment. Where the answer is constrained, they apply only to that.
     pub(crate) fn heeds_stops(&self) -> bool {
         match self.segment {
             Segment::Free => !(self.may_transition() && self.constraints.constrain_the_answer()),
@@ -138,9 +167,12 @@ impl OutputState {
         }
     }
 
-    /// Whether the parser needs to see this special token, which is otherwise dropped from the text.
+    /// Whether the parser needs to see this special token, which is otherwise dropped from the text. Within a
+    /// call any may be part of a value.
     pub(crate) fn reads(&self, token: &str) -> bool {
-        self.syntax.is_some_and(|syntax| syntax.has(token, !self.constraints.tools.is_empty()))
+        let may_call = !self.constraints.tools.is_empty();
+        self.syntax.as_ref().is_some_and(|syntax| syntax.format.spells(token, may_call))
+            || self.parser.as_ref().is_some_and(Parser::is_in_call)
     }
 
     pub(crate) fn reads_marks(&self) -> bool {
@@ -171,6 +203,10 @@ impl OutputState {
                 }
                 self.arguments(text, deltas);
             }
+            (Segment::Remainder, _) => {
+                let json = self.checked().map(|checked| checked.push_remainder(&text));
+                self.arguments(json.unwrap_or_default(), deltas);
+            }
         }
         Ok(None)
     }
@@ -187,18 +223,26 @@ impl OutputState {
         match self.segment {
             Segment::ToolName if is_whole => return self.end_tool_name(),
             Segment::Arguments(_) if is_whole => return self.end_arguments(deltas),
-            Segment::Free if needs_constrained_answer && is_whole && self.ids.is_empty() => {
-                return Ok(self.after_thought());
-            }
-            // The model has made a call, and was cut off before it began another.
-            Segment::Free if needs_constrained_answer && self.call.is_none() && !self.ids.is_empty() => {
-                return Ok(Transition::End(FinishReason::ToolCalls));
-            }
-            Segment::Free if !needs_constrained_answer || self.is_thinking() || self.call.is_some() => {
-                if let Some(parser) = &mut self.parser {
-                    parser.end(is_whole);
+            Segment::Remainder if is_whole => return self.end_remainder(deltas),
+            Segment::Free => {
+                let is_in_call = self.parser.as_ref().is_some_and(Parser::is_in_call);
+                // Where the answer is constrained, text that was held for a marker is no part of it.
+                if !needs_constrained_answer || is_in_call || (self.is_thinking() && !is_whole) {
+                    if let Some(parser) = &mut self.parser {
+                        parser.end(is_whole);
+                    }
+                    let may_transition = is_whole && is_in_call;
+                    if let Some(transition) = self.follow(deltas, may_transition)? {
+                        return Ok(transition);
+                    }
                 }
-                self.follow(deltas, false)?;
+                if needs_constrained_answer && is_whole && self.ids.is_empty() {
+                    return Ok(self.force());
+                }
+                // The model has made a call, and was cut off before it began another.
+                if needs_constrained_answer && self.call.is_none() && !self.ids.is_empty() {
+                    return Ok(Transition::End(FinishReason::ToolCalls));
+                }
             }
             _ => {}
         }
@@ -230,29 +274,32 @@ impl OutputState {
             match piece {
                 ParseEvent::Reasoning(text) => deltas.push(Delta::Reasoning(text)),
                 ParseEvent::Content(text) => self.content(text, deltas),
-                ParseEvent::Arguments(text) => self.arguments(text, deltas),
+                ParseEvent::Arguments(text) => {
+                    let text = self.checked().map(|checked| checked.push(&text)).unwrap_or(text);
+                    self.arguments(text, deltas);
+                }
+                ParseEvent::Key(_) | ParseEvent::Malformed | ParseEvent::CallEnd
+                    if may_transition && self.check(&piece, deltas).is_err() =>
+                {
+                    return self.enter_remainder().map(Some);
+                }
                 ParseEvent::ThoughtEnd if may_transition && self.is_forced() => {
-                    return Ok(Some(self.after_thought()));
+                    return Ok(Some(self.force()));
                 }
                 ParseEvent::Answer if may_transition && constraints.constrain_the_answer() => {
-                    let rewind = self.abandon();
                     let transition = if self.ids.is_empty() {
-                        Transition::Steer(rewind, self.enter_forced_segment())
+                        self.force()
                     } else {
                         Transition::End(FinishReason::ToolCalls)
                     };
                     return Ok(Some(transition));
                 }
-                ParseEvent::ThoughtEnd | ParseEvent::Answer => {}
-                ParseEvent::Call(name) => match constraints.tools.iter().position(|tool| tool.name == name) {
-                    Some(tool) if may_transition && self.compiled(tool).is_some() => {
-                        return Ok(Some(Transition::Steer(self.abandon(), self.head(tool))));
+                ParseEvent::ThoughtEnd | ParseEvent::Answer | ParseEvent::Key(_) | ParseEvent::Malformed => {}
+                ParseEvent::Call(name) => {
+                    if let Some(transition) = self.follow_call(name, may_transition, deltas)? {
+                        return Ok(Some(transition));
                     }
-                    None if constraints.must_call && !self.ids.is_empty() => {
-                        return Ok(Some(Transition::End(FinishReason::ToolCalls)));
-                    }
-                    _ => self.open_call(name, Default::default(), deltas)?,
-                },
+                }
                 ParseEvent::CallEnd => {
                     self.close_call(deltas)?;
                     if may_transition && constraints.single_call {
@@ -267,66 +314,6 @@ impl OutputState {
     /// Whether the model has no choice of what comes after its reasoning.
     fn is_forced(&self) -> bool {
         self.constraints.must_call || (self.constraints.format.is_some() && self.constraints.tools.is_empty())
-    }
-
-    fn format(&self) -> CallFormat {
-        self.syntax.map_or(CallFormat::Plain, |syntax| syntax.format)
-    }
-
-    /// Enters the segment that the constraints force next, and returns its prefix.
-    fn enter_forced_segment(&mut self) -> String {
-        let format = self.format();
-        match (self.constraints.must_call, self.constraints.forced_tool) {
-            (true, Some(tool)) => return format.opening().to_owned() + &self.head(tool),
-            (true, None) => self.segment = Segment::ToolName,
-            (false, _) => self.segment = Segment::Answer,
-        }
-        format.answer().to_owned() + if self.segment == Segment::ToolName { format.opening() } else { "" }
-    }
-
-    /// Enters the arguments of a call to `tool`, and returns the call's text up to them.
-    fn head(&mut self, tool: usize) -> String {
-        self.segment = Segment::Arguments(tool);
-        self.format().head(&self.constraints.tools[tool].name)
-    }
-
-    /// Closes the reasoning, and moves on to the forced segment.
-    fn after_thought(&mut self) -> Transition {
-        let thought = self.syntax.and_then(|syntax| syntax.thought);
-        let prefix = match (thought, &self.parser) {
-            (Some(thought), Some(parser)) if parser.is_thinking() => [thought.close, thought.gap].concat(),
-            (Some(thought), _) if self.is_forced() => thought.gap.to_owned(),
-            _ => String::new(),
-        };
-        let rewind = self.abandon();
-        let lead = self.enter_forced_segment();
-        // A `ToolName` segment is later rewound with its whole prefix, so keep the part that must be written again.
-        self.unvalidated = if self.segment == Segment::ToolName { prefix.clone() } else { String::new() };
-        Transition::Steer(rewind, prefix + &lead)
-    }
-
-    fn end_tool_name(&mut self) -> Result<Transition, Error> {
-        let text = std::mem::take(&mut self.unvalidated);
-        let (before, json) = text.split_at(text.find('{').unwrap_or(0));
-        let named: Value = serde_json::from_str(json).unwrap_or_default();
-        let tool = self.constraints.tools.iter().position(|tool| named["name"] == tool.name);
-        let tool = tool.ok_or_else(|| unmet("tool_choice", "it named no tool"))?;
-        Ok(Transition::Steer(Rewind::Segment, [before, self.format().opening(), &self.head(tool)].concat()))
-    }
-
-    fn end_arguments(&mut self, deltas: &mut Vec<Delta>) -> Result<Transition, Error> {
-        if self.call.is_none() {
-            return Err(unmet("tools", "it wrote no arguments"));
-        }
-        self.close_call(deltas)?;
-        self.abandon();
-        self.segment = Segment::Free;
-        Ok(match self.format().closing() {
-            Some(closing) if !self.constraints.single_call => {
-                Transition::Steer(Rewind::Bytes(0), closing.into())
-            }
-            _ => Transition::End(FinishReason::ToolCalls),
-        })
     }
 
     fn abandon(&mut self) -> Rewind {
@@ -374,6 +361,7 @@ impl OutputState {
             arguments: String::new(),
             scanner: JsonScanner::default(),
             is_whole: false,
+            checked: None,
         });
         deltas.push(Delta::Call { id, name });
         Ok(())

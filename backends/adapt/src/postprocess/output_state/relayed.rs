@@ -6,9 +6,9 @@ use std::sync::Arc;
 use roundhouse_api::{Error, ErrorKind, ToolCallDelta};
 
 use super::{Call, Delta, OutputState};
-use crate::postprocess::parse::Parser;
+use crate::format::parse::{CompiledFormat, Parser};
+use crate::format::{OutputSyntax, ReplyStart};
 use crate::preprocess::constraints::OutputConstraints;
-use crate::preprocess::syntax::{CallFormat, OutputSyntax, ReasoningMarkers, ReplyStart};
 use crate::preprocess::validator::unmet;
 
 /// How an engine identified a tool call, to tell whether its next piece belongs to the same call.
@@ -20,15 +20,11 @@ pub(super) struct EngineLabel {
 }
 
 impl OutputState {
-    /// For a reply at chat level. With `separates`, reasoning that the engine leaves in the content is taken
-    /// out.
-    pub(crate) fn relayed(constraints: Arc<OutputConstraints>, separates: bool) -> Self {
-        let syntax = OutputSyntax {
-            format: CallFormat::Plain,
-            thought: Some(ReasoningMarkers::THINK),
-            opening: ReplyStart::Free,
-        };
-        Self { parser: separates.then(|| Parser::new(syntax, [].into())), ..Self::plain(constraints) }
+    /// For a reply at chat level. Reasoning that the engine leaves in the content is taken out, by the markers
+    /// of `format`.
+    pub(crate) fn relayed(constraints: Arc<OutputConstraints>, format: Option<Arc<CompiledFormat>>) -> Self {
+        let parser = |format| Parser::new(&OutputSyntax { format, start: ReplyStart::Free }, [].into());
+        Self { parser: format.map(parser), ..Self::plain(constraints) }
     }
 
     pub(crate) fn relay(&mut self, piece: ToolCallDelta, deltas: &mut Vec<Delta>) -> Result<(), Error> {

@@ -7,16 +7,23 @@ use std::collections::HashMap;
 use roundhouse_api::{Conversation, Message, Role, ToolCall};
 use serde_json::{Value, json};
 
-use super::TemplateCapabilities;
-use crate::preprocess::syntax::CallFormat;
+use super::HistoryRules;
+use crate::format::{ArgumentStyle, CallSyntax};
 
-impl TemplateCapabilities {
-    pub(crate) fn fit(&self, conversation: &Conversation, format: CallFormat) -> Conversation {
+/// How tools and calls reach a model where its template does not show them.
+#[derive(Clone, Copy)]
+pub(crate) struct ToolPrompt<'a> {
+    pub(crate) syntax: &'a CallSyntax,
+    /// Whatever the template knows of tools is not to be used.
+    pub(crate) is_plain: bool,
+}
+
+impl HistoryRules {
+    pub(crate) fn fit(&self, conversation: &Conversation, prompt: ToolPrompt) -> Conversation {
         let mut chat = conversation.clone();
-        let is_plain = format == CallFormat::Plain;
-        let flattens = !self.shows_calls || (is_plain && chat.may_call());
+        let is_plain = prompt.is_plain && chat.may_call();
         if chat.may_call() && (is_plain || !self.shows_tools) {
-            describe_tools(&mut chat, format);
+            describe_tools(&mut chat, prompt.syntax);
         }
         for function in chat.tools.iter_mut().filter_map(|tool| tool.get_mut("function")?.as_object_mut()) {
             if self.needs_descriptions {
@@ -24,32 +31,79 @@ impl TemplateCapabilities {
                 function.entry("description").or_insert(json!(""));
                 function.entry("parameters").or_insert(json!({"type": "object", "properties": {}}));
             }
-            if format == CallFormat::Harmony {
+            if self.needs_text_defaults {
                 function.get_mut("parameters").into_iter().for_each(stringify_defaults);
             }
         }
         let mut messages = std::mem::take(&mut chat.messages);
-        if flattens {
-            messages = flatten(messages, format, self.shows_results && !conversation.may_call());
-        } else if self.takes_one_call {
-            messages = one_call_each(messages);
+        if is_plain || !self.shows_calls {
+            messages.iter_mut().for_each(|message| write_calls(message, prompt.syntax));
+        } else {
+            if self.takes_one_call {
+                messages = one_call_each(messages);
+            }
+            if self.drops_words_beside_calls && !self.alternates {
+                messages = messages.into_iter().flat_map(words_first).collect();
+            }
+            self.fit_calls(&mut messages);
         }
-        if !flattens && self.drops_words_beside_calls && !self.alternates {
-            messages = messages.into_iter().flat_map(words_first).collect();
-        }
-        for message in &mut messages {
-            let ids = message.tool_calls.iter_mut().map(|call| &mut call.id).chain(&mut message.tool_call_id);
-            ids.filter(|id| self.needs_short_ids && id.len() != 9)
-                .for_each(|id| *id = blake3::hash(id.as_bytes()).to_hex()[..9].into());
-            // Such a template goes through the arguments, which a model may have got wrong.
-            let is_malformed = |call: &&mut ToolCall| !arguments(call).is_object();
-            if format == CallFormat::QwenXml {
-                for call in message.tool_calls.iter_mut().filter(is_malformed) {
+        let messages = self.write_results(messages, is_plain || !self.shows_results);
+        Conversation { messages: self.arrange(messages), ..chat }
+    }
+
+    /// Gives calls and results the ids, names and arguments that the template needs.
+    fn fit_calls(&self, messages: &mut [Message]) {
+        let mut calls = HashMap::<String, (String, String)>::new();
+        let mut place = 0;
+        for message in messages {
+            for call in &mut message.tool_calls {
+                let id = self.other_id(&call.id, &call.name, place).unwrap_or_else(|| call.id.clone());
+                calls.insert(std::mem::replace(&mut call.id, id.clone()), (id, call.name.clone()));
+                place += 1;
+                if self.needs_object_arguments && !arguments(call).is_object() {
                     call.arguments = json!({"arguments": call.arguments}).to_string();
                 }
             }
+            if message.role != Role::Tool {
+                continue;
+            }
+            let given = message.tool_call_id.as_deref().unwrap_or_default();
+            let (id, name) = match calls.get(given) {
+                Some((id, name)) => (Some(id.clone()), name.clone()),
+                None => (self.other_id(given, "unknown", place), "unknown".into()),
+            };
+            message.tool_call_id = id.or(message.tool_call_id.take());
+            if self.needs_result_names {
+                message.name.get_or_insert(name);
+            }
         }
-        Conversation { messages: self.arrange(messages), ..chat }
+    }
+
+    /// Results that the template would not show become the user's text. With `all`, every result does.
+    fn write_results(&self, messages: Vec<Message>, all: bool) -> Vec<Message> {
+        let mut written = Vec::<Message>::new();
+        // The turn that is put after a stray result would repeat the assistant's role.
+        let refuses_strays = self.drops_stray_results || self.needs_turn_after_results;
+        let mut follows_call = false;
+        let mut follows_result = false;
+        for mut message in messages {
+            if message.role != Role::Tool {
+                follows_call = !message.tool_calls.is_empty();
+            }
+            let is_hidden = message.role == Role::Tool && (all || (refuses_strays && !follows_call));
+            if is_hidden {
+                message = Message::new(
+                    Role::User,
+                    format!("<tool_response>\n{}\n</tool_response>", message.content),
+                );
+            }
+            match written.last_mut() {
+                Some(results) if is_hidden && follows_result => join(&mut results.content, &message.content),
+                _ => written.push(message),
+            }
+            follows_result = is_hidden;
+        }
+        written
     }
 
     fn arrange(&self, messages: Vec<Message>) -> Vec<Message> {
@@ -58,10 +112,15 @@ impl TemplateCapabilities {
         let mut takes_next = false;
         for mut message in messages {
             let is_system = matches!(message.role, Role::System | Role::Developer);
+            let was_opening = is_opening;
             is_opening &= is_system;
             let is_moved = is_system && (self.drops_system || (self.drops_late_system && !is_opening));
             if is_moved {
                 message.role = Role::User;
+            }
+            let is_first_turn = was_opening && !takes_next;
+            if self.needs_user_first && message.role == Role::Assistant && is_first_turn {
+                arranged.push(Message::new(Role::User, ""));
             }
             let repeats = |last: &Message| {
                 last.role == message.role && message.role != Role::Tool && last.tool_calls.is_empty()
@@ -74,12 +133,22 @@ impl TemplateCapabilities {
                     join(&mut last.content, &message.content);
                     last.tool_calls = message.tool_calls;
                 }
-                Some(last) if self.alternates && last.role == Role::Tool && message.role == Role::User => {
+                Some(last)
+                    if self.needs_turn_after_results
+                        && (last.role == Role::Tool || !last.tool_calls.is_empty())
+                        && message.role == Role::User =>
+                {
                     arranged.extend([Message::new(Role::Assistant, ""), message])
                 }
                 _ => arranged.push(message),
             }
             takes_next = is_moved && self.drops_system;
+        }
+        if self.refuses_empty_turns {
+            let is_empty = |message: &&mut Message| {
+                message.role == Role::Assistant && message.content.is_empty() && message.tool_calls.is_empty()
+            };
+            arranged.iter_mut().filter(is_empty).for_each(|message| message.content = " ".into());
         }
         arranged
     }
@@ -89,7 +158,7 @@ fn join(text: &mut String, more: &str) {
     text.extend([if text.is_empty() || more.is_empty() { "" } else { "\n\n" }, more]);
 }
 
-/// gpt-oss's template takes the default of a parameter with alternatives for a string.
+/// Some templates take the default of a parameter with alternatives for a string.
 fn stringify_defaults(parameters: &mut Value) {
     let properties = parameters.get_mut("properties").and_then(Value::as_object_mut);
     for property in properties.into_iter().flat_map(|properties| properties.values_mut()) {
@@ -112,21 +181,16 @@ fn arguments(call: &ToolCall) -> Value {
     serde_json::from_str(text).unwrap_or_else(|_| text.into())
 }
 
-fn format_call(name: &str, arguments: &str, format: CallFormat) -> String {
-    let closing = match format {
-        CallFormat::Mistral => "}]",
-        CallFormat::Llama3 => "}",
-        other => other.closing().unwrap_or_default(),
-    };
-    format!("{}{} {arguments}{closing}", format.opening(), format.head(name))
-}
-
 /// Lists the tools in the system message, for a model that may never have been trained for them.
-fn describe_tools(chat: &mut Conversation, format: CallFormat) {
+fn describe_tools(chat: &mut Conversation, syntax: &CallSyntax) {
     let list =
         Vec::from_iter(std::mem::take(&mut chat.tools).iter().map(|tool| tool["function"].to_string()))
             .join("\n");
-    let example = format_call("TOOL_NAME", r#"{"ARGUMENT_NAME": VALUE}"#, format);
+    let arguments = match &syntax.arguments {
+        ArgumentStyle::Json => r#"{"ARGUMENT_NAME": VALUE}"#.into(),
+        style => style.write(&json!({"ARGUMENT_NAME": "VALUE"})),
+    };
+    let example = syntax.write_calls([("TOOL_NAME", arguments)]);
     let description = format!(
         "You can use these tools, each given with a JSON Schema of its arguments:\n{list}\n\nTo use one, write:\n{example}\n\
          Its result will be sent to you. If no tool is needed, answer directly."
@@ -137,26 +201,13 @@ fn describe_tools(chat: &mut Conversation, format: CallFormat) {
     }
 }
 
-/// Calls become the assistant's text, and their results, unless they are to be kept, the user's.
-fn flatten(messages: Vec<Message>, format: CallFormat, keeps_results: bool) -> Vec<Message> {
-    let mut flat = Vec::<Message>::new();
-    let mut follows_result = false;
-    for mut message in messages {
-        for call in std::mem::take(&mut message.tool_calls) {
-            join(&mut message.content, &format_call(&call.name, &arguments(&call).to_string(), format));
-        }
-        let is_result = message.role == Role::Tool && !keeps_results;
-        if is_result {
-            message =
-                Message::new(Role::User, format!("<tool_response>\n{}\n</tool_response>", message.content));
-        }
-        match flat.last_mut() {
-            Some(results) if is_result && follows_result => join(&mut results.content, &message.content),
-            _ => flat.push(message),
-        }
-        follows_result = is_result;
+/// A message's calls become its text.
+fn write_calls(message: &mut Message, syntax: &CallSyntax) {
+    let calls = std::mem::take(&mut message.tool_calls);
+    if !calls.is_empty() {
+        let written = calls.iter().map(|call| (&call.name[..], syntax.arguments.write(&arguments(call))));
+        join(&mut message.content, &syntax.write_calls(written));
     }
-    flat
 }
 
 /// A turn with several calls becomes a turn for each, followed by its result.

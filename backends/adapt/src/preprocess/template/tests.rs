@@ -2,15 +2,17 @@
 
 use std::path::Path;
 
+use jiff::ZonedDateTime;
 use roundhouse_api::ToolCall;
 
+use super::jinja::strftime;
 use super::*;
 
 fn render(source: &str, conversation: &Conversation) -> Result<String, Error> {
     let special_tokens = json!({"bos_token": "<s>", "eos_token": "</s>"}).as_object().unwrap().clone();
     let mut template = Template::compile(source, special_tokens).unwrap();
     let now: ZonedDateTime = "2026-01-02T00:00[UTC]".parse().unwrap();
-    template.environment.add_function("strftime_now", move |format: &str| strftime(&now, format));
+    template.jinja.environment.add_function("strftime_now", move |format: &str| strftime(&now, format));
     template.render(conversation, &SpecialTokenEscaper::new(vec![]).unwrap())
 }
 
@@ -39,6 +41,7 @@ fn python_idioms_render_as_in_python() {
             "[False, True, True, False]",
         ),
         ("{{ x.z[0] }} {{ x.z[1] }} {{ x.z[2] | string }}", "1.0 1e-05 1e+16"),
+        ("{{ 'a\n\nb\n' | indent(2, first=true) }}{{ 'c\nd' | indent }}", "  a\n\n  b\nc\n    d"),
         ("{{ strftime_now('%d %b %Y') }}", "02 Jan 2026"),
         (
             "{{ x | tojson(ensure_ascii=False) }}",
@@ -84,6 +87,12 @@ fn the_developer_role_becomes_system_unless_the_template_knows_both() {
     let developer = saying(Role::Developer, "Be brief.");
     assert_eq!(render("{{ messages[0].role }}", &developer).unwrap(), "system");
     assert_eq!(render("{{ messages[0].role == 'developer' }}", &developer).unwrap(), "True");
+}
+
+#[test]
+fn a_template_that_reads_only_lists_of_parts_is_given_those() {
+    let source = "{% for part in messages[0].content %}{{ part.text }}{% endfor %}";
+    assert_eq!(render(source, &saying(Role::User, "Hello")).unwrap(), "Hello");
 }
 
 #[test]

@@ -7,7 +7,7 @@ use minijinja::{Error, ErrorKind::InvalidOperation, Value};
 use serde::Serialize;
 use serde_json::ser::{Formatter, Serializer};
 
-const MAX_INDENT: usize = 64;
+pub(super) const MAX_INDENT: usize = 64;
 
 pub(super) fn tojson(value: Value, ensure_ascii: Option<bool>, options: Kwargs) -> Result<String, Error> {
     let indent = options.get::<Option<usize>>("indent")?.map(|indent| indent.min(MAX_INDENT));
