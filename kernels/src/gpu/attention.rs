@@ -6,7 +6,7 @@
 use anyhow::{Context, Result, ensure};
 
 use super::driver::{Handle, Info, Kernel};
-use super::flash::Shape;
+use super::flash::{Shape, line_bytes};
 use super::program::{self, Program};
 use super::queue::{Owned, Queue};
 use super::transfer::{Feed, Scratch};
@@ -23,12 +23,16 @@ const WARP_QUERIES: usize = 4;
 const MERGE_THREADS: usize = 256;
 /// Lanes that share the parts of the same four values.
 const MERGE_TEAM: usize = 8;
-/// The most narrow tiles that a multiprocessor is given at once.
-const MAX_RESIDENT_TILES: usize = 7;
+/// Keys are split until each multiprocessor has this many narrow tiles, if there are no tensor cores.
+const PORTABLE_RESIDENT_TILES: usize = 7;
 const MIN_SPLIT_KEYS: usize = 32;
 
-fn flash_shapes(info: &Info, head_dim: usize, eight_bit: bool) -> [Shape; 2] {
-    [Shape::narrow(head_dim, eight_bit), Shape::wide(info, head_dim, eight_bit)]
+fn flash_shapes(info: &Info, head_dim: usize, eight_bit: bool) -> [Shape; 3] {
+    [
+        Shape::narrow(head_dim, eight_bit),
+        Shape::deep(head_dim, eight_bit),
+        Shape::wide(info, head_dim, eight_bit),
+    ]
 }
 
 pub(super) fn source(info: &Info, narrow: Dtype, head_dim: usize, eight_bit: bool) -> String {
@@ -55,31 +59,51 @@ struct Kernels {
     rope_and_store: Kernel,
     portable: Kernel,
     merge: Kernel,
-    /// For narrow tiles, and for wide ones.
-    tensor: Option<[Kernel; 2]>,
+    tensor: Option<FlashKernels>,
     wide_queries: usize,
-    /// Narrow tiles that a multiprocessor runs at once.
+    /// Keys are split until each multiprocessor has this many narrow tiles.
     resident_tiles: usize,
+}
+
+/// The kernels on tensor cores, one for each [`Shape`].
+#[derive(Clone, Copy)]
+struct FlashKernels {
+    narrow: Kernel,
+    deep: Kernel,
+    wide: Kernel,
+}
+
+impl FlashKernels {
+    /// The kernel for this many blocks of narrow tiles.
+    fn for_narrow_tiles(&self, info: &Info, blocks: usize) -> Kernel {
+        let resident = blocks.div_ceil(info.multiprocessors).max(1);
+        let all_fit = resident <= program::fitting_blocks(info, self.deep.shared_bytes as usize);
+        program::spread(info, if all_fit { self.deep } else { self.narrow }, resident)
+    }
 }
 
 impl Kernels {
     fn find(queue: &Queue, program: &Program, head_dim: usize, eight_bit: bool) -> Result<Self> {
         let info = queue.driver().info();
-        let [narrow, wide] = flash_shapes(info, head_dim, eight_bit);
+        let [narrow, deep, wide] = flash_shapes(info, head_dim, eight_bit);
         let find = |shape: Shape| {
-            program.kernel(queue, shape.name, shape.threads(), shape.shared_bytes(head_dim, eight_bit))
+            let shared_bytes = shape.shared_bytes(head_dim, eight_bit);
+            program.spreadable_kernel(queue, shape.name, shape.threads(), shared_bytes)
         };
-        let tensor = if info.tensor_cores { Some([find(narrow)?, find(wide)?]) } else { None };
-        // The driver adds 1 KiB to each block.
-        let fitting =
-            tensor.map(|[narrow, _]| (info.shared_bytes + 1024) / (narrow.shared_bytes as usize + 1024));
+        let mut tensor = None;
+        let mut resident_tiles = PORTABLE_RESIDENT_TILES;
+        if info.tensor_cores {
+            tensor = Some(FlashKernels { narrow: find(narrow)?, deep: find(deep)?, wide: find(wide)? });
+            // A short line is more work for each byte, so it takes more warps to keep memory busy.
+            resident_tiles = if line_bytes(head_dim, eight_bit) <= 128 { 4 } else { 2 };
+        }
         Ok(Self {
             rope_and_store: program.kernel(queue, "rope_and_store", ROW_THREADS, 0)?,
             portable: program.cached_kernel(queue, "attend", info.warp)?,
             merge: program.kernel(queue, "merge_attention", MERGE_THREADS, 0)?,
             tensor,
             wide_queries: wide.queries(),
-            resident_tiles: fitting.unwrap_or(usize::MAX).min(MAX_RESIDENT_TILES),
+            resident_tiles,
         })
     }
 }
@@ -122,13 +146,15 @@ struct Tile {
 /// A batch's tiles, sorted by the kernel that computes them.
 #[derive(Default)]
 struct Tiles {
-    /// With the next, padded with empty tiles to a length that the keys do not affect, so that one
-    /// graph serves every step with as many sequences.
+    /// With the next, padded with empty tiles to one of two lengths, so that a few graphs serve every step with as
+    /// many sequences.
     narrow: Vec<Tile>,
     /// The first part of each tile that was split.
     split: Vec<Tile>,
     wide: Vec<Tile>,
     whole: Vec<Tile>,
+    /// The narrow tiles that are not padding.
+    narrow_in_use: usize,
 }
 
 impl Tiles {
@@ -182,9 +208,12 @@ impl Tiles {
         for list in [&mut self.narrow, &mut self.wide] {
             list.sort_unstable_by_key(|tile| std::cmp::Reverse(tile.end_key - tile.first_key));
         }
-        if !self.whole.is_empty() {
+        self.narrow_in_use = self.narrow.len();
+        if !self.split.is_empty() {
             self.narrow.resize(padded(self.whole.len()) + target, Tile::default());
             self.split.resize(padded(self.whole.len()).min(target), Tile::default());
+        } else if !self.whole.is_empty() {
+            self.narrow.resize(padded(self.whole.len()), Tile::default());
         }
     }
 }
@@ -279,11 +308,14 @@ impl Gpu {
         // Every layer has the same tiles: the kernels skip the keys that a window hides.
         let (window, scale) = attention_params.resolve(head_dim);
         let attention_params = u64::from(scale.to_bits()) << 32 | window.min(i32::MAX as usize) as u64;
-        for (kind, list, count, height) in
-            [(1, wide, tiles.wide.len(), wide_queries), (0, narrow, tiles.narrow.len(), NARROW_QUERIES)]
-        {
+        let info = queue.driver().info();
+        let for_narrow = tensor.map(|kernels| kernels.for_narrow_tiles(info, tiles.narrow_in_use * kv_heads));
+        for (flash, list, count, height) in [
+            (tensor.map(|kernels| kernels.wide), wide, tiles.wide.len(), wide_queries),
+            (for_narrow, narrow, tiles.narrow.len(), NARROW_QUERIES),
+        ] {
             let (kernel, warps) =
-                tensor.map_or((kv.kernels.portable, height / WARP_QUERIES), |kernels| (kernels[kind], 1));
+                flash.map_or((kv.kernels.portable, height / WARP_QUERIES), |kernel| (kernel, 1));
             let arguments = [
                 qkv.view(),
                 list,

@@ -2,6 +2,11 @@
 
 use super::driver::Info;
 
+/// The size of one key or value.
+pub(super) fn line_bytes(head_dim: usize, eight_bit: bool) -> usize {
+    if eight_bit { head_dim } else { 2 * head_dim }
+}
+
 /// The parameters of `Flash` in the kernels' source.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Shape {
@@ -19,9 +24,17 @@ pub(super) struct Shape {
 impl Shape {
     /// For sequences with few new tokens, which are bound by memory.
     pub(super) fn narrow(head_dim: usize, eight_bit: bool) -> Self {
-        let line_bytes = if eight_bit { head_dim } else { 2 * head_dim };
-        let keys = if line_bytes <= 128 { 32 } else { 16 };
-        Self { name: "attend_narrow", warps: 1, sets: 1, keys, stages: 3, warpgroups: false, min_blocks: 1 }
+        let (keys, stages) = match line_bytes(head_dim, eight_bit) {
+            ..=128 => (32, 3),
+            ..=256 => (32, 2),
+            _ => (16, 2),
+        };
+        Self { name: "attend_narrow", warps: 1, sets: 1, keys, stages, warpgroups: false, min_blocks: 1 }
+    }
+
+    /// The same, when there are few tiles. Each then needs more copies under way to keep memory busy.
+    pub(super) fn deep(head_dim: usize, eight_bit: bool) -> Self {
+        Self { name: "attend_deep", stages: 4, ..Self::narrow(head_dim, eight_bit) }
     }
 
     /// For prompts, which are bound by arithmetic. A head's sums must fit the registers beside the scores.

@@ -18,6 +18,9 @@ const HEADERS: [(&str, &str); 5] = [
     ("rows.h", include_str!("source/rows.h")),
 ];
 
+/// The driver adds this much shared memory to each block.
+const RESERVED_BYTES: usize = 1024;
+
 /// Joins `files`, after the constants that the host and the kernels must agree on.
 pub(super) fn source(
     info: &Info,
@@ -63,6 +66,18 @@ impl Program {
         self.find(queue, name, threads, OnChip::Shared(shared_bytes as u32))
     }
 
+    /// The same for a kernel that is launched with [`spread`].
+    pub(super) fn spreadable_kernel(
+        &self,
+        queue: &Queue,
+        name: &'static str,
+        threads: usize,
+        shared_bytes: usize,
+    ) -> Result<Kernel> {
+        let most = shared_bytes.max(bytes_to_hold(queue.driver().info(), 1));
+        Ok(Kernel { shared_bytes: shared_bytes as u32, ..self.kernel(queue, name, threads, most)? })
+    }
+
     /// The same for a kernel that reads the same data many times, and so lives on the first-level cache.
     pub(super) fn cached_kernel(&self, queue: &Queue, name: &'static str, threads: usize) -> Result<Kernel> {
         self.find(queue, name, threads, OnChip::Cache)
@@ -74,6 +89,26 @@ impl Program {
         let shared_bytes = if let OnChip::Shared(bytes) = on_chip { bytes } else { 0 };
         Ok(Kernel { name, function, threads: threads as u32, shared_bytes, clustered: false })
     }
+}
+
+/// Returns `kernel` with so much shared memory that at most `resident` of its blocks fit on a multiprocessor.
+///
+/// A kernel that starts early fills the first multiprocessors that come free. With as many blocks on each as fit,
+/// the other multiprocessors would then stand idle.
+pub(super) fn spread(info: &Info, kernel: Kernel, resident: usize) -> Kernel {
+    Kernel { shared_bytes: kernel.shared_bytes.max(bytes_to_hold(info, resident) as u32), ..kernel }
+}
+
+/// The number of blocks with this much shared memory that fit on a multiprocessor.
+pub(super) fn fitting_blocks(info: &Info, shared_bytes: usize) -> usize {
+    (info.shared_bytes + RESERVED_BYTES) / (shared_bytes + RESERVED_BYTES)
+}
+
+fn bytes_to_hold(info: &Info, resident: usize) -> usize {
+    if !info.early_start {
+        return 0;
+    }
+    (info.shared_bytes + RESERVED_BYTES) / (resident + 1) / 128 * 128
 }
 
 /// A cached file is the image's checksum, then the image.
@@ -104,6 +139,14 @@ fn store(path: &Path, image: &[u8]) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_spread_kernel_fits_as_often_as_is_asked() {
+        let info = Info { shared_bytes: 227 << 10, early_start: true, ..Info::default() };
+        for resident in 1..=8 {
+            assert_eq!(fitting_blocks(&info, bytes_to_hold(&info, resident)), resident);
+        }
+    }
 
     #[test]
     fn an_image_is_compiled_once_unless_its_file_is_damaged() {

@@ -90,11 +90,21 @@ impl Shape {
     }
 }
 
-/// By rising number of rows. The last also takes more, in several blocks.
+/// By rising number of rows. The last also takes more, in several blocks. Those for Hopper were timed on an H100.
 fn shapes(info: &Info, storage: Storage) -> Vec<Shape> {
     let shape =
         |name, rows, warps, chunks, stages, method| Shape { name, rows, warps, chunks, stages, method };
     let mut shapes = match storage {
+        Storage::Narrow if info.hopper => vec![
+            shape("stream_8", 8, 4, 1, 6, Method::Warps),
+            shape("stream_16", 16, 4, 1, 4, Method::Warps),
+            shape("stream_32", 32, 4, 1, 4, Method::Groups),
+        ],
+        Storage::Fp8 if info.hopper => vec![
+            shape("stream_8", 8, 8, 1, 4, Method::Warps),
+            shape("stream_16", 16, 8, 1, 4, Method::Warps),
+            shape("stream_32", 32, 8, 1, 4, Method::Groups),
+        ],
         Storage::Narrow | Storage::Fp8 => vec![
             shape("stream_8", 8, 4, 1, 4, Method::Warps),
             shape("stream_16", 16, 4, 1, 4, Method::Warps),
@@ -103,7 +113,7 @@ fn shapes(info: &Info, storage: Storage) -> Vec<Shape> {
         Storage::Blocks(_) if info.hopper => vec![
             shape("stream_8", 8, 4, 2, 5, Method::Codes),
             shape("stream_16", 16, 4, 2, 5, Method::Warps),
-            shape("stream_32", 32, 8, 1, 4, Method::Groups),
+            shape("stream_32", 32, 4, 2, 4, Method::Groups),
             shape("stream_64", 64, 8, 1, 3, Method::Groups),
             shape("stream_128", 128, 8, 2, 3, Method::Groups),
         ],
@@ -160,28 +170,49 @@ pub(super) struct Weights {
 struct Stream {
     shape: Shape,
     kernel: Kernel,
-    /// For 2, 3 and more blocks that share their inputs, the number of such sets that run at once.
-    resident_sets: Vec<usize>,
+    /// With one block on each multiprocessor, and with two: the number of sets of 2, 3 and more blocks that run at
+    /// once. The blocks of a set share their inputs.
+    resident_sets: [Vec<usize>; RESIDENT_BLOCKS],
 }
 
 impl Stream {
     fn find(queue: &Queue, program: &Program, storage: Storage, shape: Shape) -> Result<Self> {
-        let (info, shared_bytes) = (queue.driver().info(), shape.shared_bytes(storage));
-        let kernel = program.kernel(queue, shape.name, 32 * shape.warps, shared_bytes)?;
-        let resident = (info.shared_bytes / shared_bytes).min(RESIDENT_BLOCKS) * info.multiprocessors;
-        let sets = |splits| {
-            let clusters =
-                if info.hopper { queue.driver().resident_clusters(kernel, splits)? } else { usize::MAX };
-            Ok(clusters.min(resident / splits))
-        };
-        Ok(Self { shape, kernel, resident_sets: (2..=MAX_SPLITS).map(sets).collect::<Result<_>>()? })
+        let info = queue.driver().info();
+        let shared_bytes = shape.shared_bytes(storage);
+        let kernel = program.spreadable_kernel(queue, shape.name, 32 * shape.warps, shared_bytes)?;
+        let mut resident_sets = <[Vec<usize>; RESIDENT_BLOCKS]>::default();
+        for (sets, resident) in resident_sets.iter_mut().zip(1..) {
+            let blocks = program::fitting_blocks(info, shared_bytes).min(resident) * info.multiprocessors;
+            let kernel = program::spread(info, kernel, resident);
+            for splits in 2..=MAX_SPLITS {
+                let clusters =
+                    if info.hopper { queue.driver().resident_clusters(kernel, splits)? } else { usize::MAX };
+                sets.push(clusters.min(blocks / splits));
+            }
+        }
+        Ok(Self { shape, kernel, resident_sets })
     }
 
-    /// The number of blocks that share the inputs of each of `blocks`: as many as still run at once, with two
-    /// steps or more for each.
-    fn splits(&self, blocks: usize, inputs: usize) -> usize {
-        let fitting = 1 + self.resident_sets.iter().take_while(|sets| **sets >= blocks).count();
-        fitting.min(inputs / (2 * CHUNK_INPUTS)).max(1)
+    /// The most blocks that can share the inputs of each of `blocks` and still all run at once, with `resident` on
+    /// each multiprocessor.
+    fn fitting_splits(&self, blocks: usize, resident: usize) -> usize {
+        1 + self.resident_sets[resident - 1].iter().take_while(|sets| **sets >= blocks).count()
+    }
+
+    /// Returns the number of blocks that share the inputs of each of `blocks`, and the number of blocks that a
+    /// multiprocessor then has to hold.
+    fn divide(&self, info: &Info, storage: Storage, blocks: usize, inputs: usize) -> (usize, usize) {
+        let most_splits = (inputs / (2 * CHUNK_INPUTS)).max(1);
+        let alone = self.fitting_splits(blocks, 1).min(most_splits);
+        // Weights that need no unpacking are read fastest by one block on nearly every multiprocessor.
+        let fills_the_device = 10 * blocks * alone >= 9 * info.multiprocessors;
+        let splits = if info.hopper && storage == Storage::Narrow && fills_the_device {
+            alone
+        } else {
+            self.fitting_splits(blocks, RESIDENT_BLOCKS).min(most_splits)
+        };
+        let resident = if splits > alone { RESIDENT_BLOCKS } else { blocks.div_ceil(info.multiprocessors) };
+        (splits, resident)
     }
 }
 
@@ -241,8 +272,10 @@ impl Streams {
         let fitting = kernels.iter().find(|stream| stream.shape.rows >= rows);
         let stream = fitting.unwrap_or(&kernels[kernels.len() - 1]);
         let blocks = weights.outputs.div_ceil(stream.shape.outputs()) * rows.div_ceil(stream.shape.rows);
-        let splits = stream.splits(blocks, x.width);
-        let kernel = Kernel { clustered: queue.driver().info().hopper && splits > 1, ..stream.kernel };
+        let info = queue.driver().info();
+        let (splits, resident) = stream.divide(info, weights.storage, blocks, x.width);
+        let kernel =
+            Kernel { clustered: info.hopper && splits > 1, ..program::spread(info, stream.kernel, resident) };
         let workspace = self.workspace.as_ref().map_or(0, |workspace| workspace.handle);
 
         let [rows, inputs, outputs, stride] =

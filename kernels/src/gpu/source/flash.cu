@@ -278,7 +278,7 @@ template <int WARPS, int M, int KEYS, int STAGES, bool GROUPS> struct Flash {
     }
 };
 
-// The host adds a line of this for narrow tiles, and one for wide. BLOCKS of them share a multiprocessor.
+// The host adds a line of this for each shape of block. BLOCKS of them share a multiprocessor.
 #define FLASH(name, WARPS, M, KEYS, STAGES, GROUPS, BLOCKS)                                                   \
     KERNEL(name, 32 * WARPS, BLOCKS)(ATTENTION_PARAMETERS) {                                                  \
         Flash<WARPS, M, KEYS, STAGES, GROUPS> flash = {tiles[blockIdx.x / kv_heads], group, kv_heads, params}; \
