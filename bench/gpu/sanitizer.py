@@ -13,12 +13,16 @@ TOOLS = {"memcheck": 49_152, "racecheck": 49_252, "synccheck": 49_352}
 # Parts of the names of cuBLASLt's kernels. memcheck keeps them, since they read the buffers that we give them.
 VENDOR_KERNELS = ["nvjet", "cutlass", "cublas", "xmma"]
 PREFIX = "========="
-CLEAN_SUMMARY = re.compile(r"ERROR SUMMARY: 0 errors|RACECHECK SUMMARY: 0 hazards displayed \(0 errors, 0 warnings\)")
+CLEAN_SUMMARY = re.compile(r"ERROR SUMMARY: 0 errors")
 
 
 def flags(tool: str) -> list[str]:
-    result = ["--tool", tool, "--port", str(TOOLS[tool]), "--launch-timeout", "120", "--error-exitcode", "99"]
-    result += ["--print-limit", "20", "--show-backtrace", "device"]
+    result = ["--tool", tool, "--port", str(TOOLS[tool]), "--launch-timeout", "120", "--show-backtrace", "device"]
+    if tool == "racecheck":
+        # With one of cuBLASLt's kernels left out, racecheck 13.0 makes it fault, also in a plain PyTorch program.
+        # So it checks them all, and `without_vendor_races` drops what it says of those.
+        return [*result, "--print-limit", "0"]
+    result += ["--print-limit", "20", "--error-exitcode", "99"]
     if tool == "memcheck":
         # We check every call's status ourselves, and cuBLASLt makes calls that it expects to fail.
         return [*result, "--report-api-errors", "no"]
@@ -27,16 +31,25 @@ def flags(tool: str) -> list[str]:
     return result
 
 
+def without_vendor_races(said: list[str]) -> list[str]:
+    """Drops the races inside cuBLASLt's kernels, and a summary that counts only those."""
+    of_vendor = [line for line in said if " access at " in line and any(name in line for name in VENDOR_KERNELS)]
+    races = sum("Race reported" in line for line in of_vendor)
+    return [
+        line for line in said if line not in of_vendor and not line.startswith(f"RACECHECK SUMMARY: {races} hazard")
+    ]
+
+
 def judge(device: str, status: int, output: str) -> Outcome:
     """A pass needs the tool's clean summary, no other word from it, and doctor's word that kernels ran."""
     said = [line.split(PREFIX, 1)[1].strip() for line in output.splitlines() if PREFIX in line]
     said = [line for line in said if line not in ("", "COMPUTE-SANITIZER")]
     if any("Device not supported" in line for line in said):
         raise Skipped("compute-sanitizer does not support this device")
-    complaints = [line for line in said if not CLEAN_SUMMARY.fullmatch(line)]
+    complaints = [line for line in without_vendor_races(said) if not CLEAN_SUMMARY.fullmatch(line)]
     if complaints:
         return Outcome("failed", f"{said[-1]}; first: {complaints[0]}", said)
-    if not said:
+    if not said or "SUMMARY" not in said[-1]:
         return Outcome("failed", f"compute-sanitizer printed no summary; exit status {status}")
     outcome = doctor.judge(device, status, output)
     outcome.summary = f"{said[-1]}; {outcome.summary}"

@@ -74,6 +74,20 @@ class Sanitizer(unittest.TestCase):
             self.assertEqual(self.status(0, "cuda: none: no driver\n", summary), "failed")
             self.assertEqual(self.status(1, DOCTOR, summary), "failed")
 
+    def test_a_race_fails_unless_it_is_inside_the_vendors_kernel(self) -> None:
+        def race(kernel: str) -> list[str]:
+            return [
+                f"Error: Race reported between Read access at {kernel}+0xac0",
+                f"and Write access at {kernel}+0x2790",
+            ]
+
+        one = "RACECHECK SUMMARY: 1 hazard displayed (1 error, 0 warnings)"
+        two = "RACECHECK SUMMARY: 2 hazards displayed (2 errors, 0 warnings)"
+        self.assertEqual(self.status(0, DOCTOR, *race("nvjet_sm90_tst"), one), "passed")
+        self.assertEqual(self.status(0, DOCTOR, *race("stream_8"), one), "failed")
+        self.assertEqual(self.status(0, DOCTOR, *race("nvjet_sm90_tst"), two), "failed")
+        self.assertEqual(self.status(0, DOCTOR, *race("nvjet_sm90_tst")), "failed")
+
     def test_anything_else_from_the_tool_is_no_pass(self) -> None:
         for lines in [
             [],
