@@ -118,6 +118,8 @@ pub struct EngineDefaults {
     pub defaults: SamplingOverrides,
     /// Those of the model's `generation_config.json` come before them.
     pub follows_generation_config: bool,
+    /// If it takes a grammar and does not apply it: how to start it so that it does.
+    pub ignores_grammars: Option<&'static str>,
 }
 
 /// As much as an engine tells of the prompt that its own template makes.

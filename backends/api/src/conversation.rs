@@ -1,6 +1,6 @@
 //! A chat in one form, so that templates and drivers need not know which API it came by.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 /// The messages and tools of a chat request, before any template is applied.
@@ -102,10 +102,22 @@ impl Message {
 }
 
 /// A call that the model made in an earlier turn.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct ToolCall {
     pub id: String,
     pub name: String,
     /// As the model wrote them: usually a JSON object.
     pub arguments: String,
+    pub signature: Option<Box<Signature>>,
+}
+
+/// What a hosted API attaches to a tool call, and wants back with it in the next turn. Only that API can read it.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+pub struct Signature {
+    /// A field of the call, in which Gemini has its `thought_signature`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub extra_content: Option<Value>,
+    /// The encrypted entries of a field of the message, as OpenRouter has them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub reasoning_details: Vec<Value>,
 }

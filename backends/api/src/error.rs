@@ -53,10 +53,20 @@ impl ErrorKind {
     }
 }
 
+/// What went wrong, where an API tells apart errors of one kind.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    /// The model has no chat template, or that cannot render the conversation.
+    Template,
+    /// The engine's stream ended without a finish reason.
+    ClosedEarly,
+}
+
 /// The message is shown to the caller. It never holds a key or a backend's address.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Error {
     pub kind: ErrorKind,
+    pub cause: Option<Cause>,
     pub message: String,
     pub param: Option<String>,
     pub retry_after: Option<Duration>,
@@ -68,7 +78,15 @@ pub struct Error {
 
 impl Error {
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), param: None, retry_after: None, excess: None, quotes: false }
+        Self {
+            kind,
+            cause: None,
+            message: message.into(),
+            param: None,
+            retry_after: None,
+            excess: None,
+            quotes: false,
+        }
     }
 
     /// `problem` goes on from the parameter's name: "must be ...".
@@ -91,6 +109,7 @@ impl Error {
 
     pub fn closed_early() -> Self {
         Self::new(ErrorKind::BadBackend, "the engine closed its stream before it had finished")
+            .caused_by(Cause::ClosedEarly)
     }
 
     /// What may be logged of it.
@@ -103,6 +122,10 @@ impl Error {
 
     pub fn about(self, param: &str) -> Self {
         Self { param: Some(param.to_owned()), ..self }
+    }
+
+    pub fn caused_by(self, cause: Cause) -> Self {
+        Self { cause: Some(cause), ..self }
     }
 
     pub fn retry_after(self, wait: Duration) -> Self {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures::stream::BoxStream;
 
-use crate::Error;
+use crate::{Error, Signature};
 
 /// Ends with [`Event::Done`] or with an error. Dropping it cancels the work.
 pub type Events = BoxStream<'static, Result<Event, Error>>;
@@ -61,6 +61,7 @@ pub enum Event {
         choice: usize,
         id: String,
         name: String,
+        signature: Option<Box<Signature>>,
     },
     /// A piece of the open call's arguments.
     Arguments {

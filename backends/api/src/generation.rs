@@ -5,7 +5,7 @@ use std::sync::Arc;
 use futures::stream::BoxStream;
 use serde_json::{Map, Value};
 
-use crate::{Capabilities, Constraint, Conversation, Error, FinishReason, Level, Sampling};
+use crate::{Capabilities, Constraint, Conversation, Error, FinishReason, Level, Sampling, Signature};
 
 /// A prompt as an engine is sent it, at one of the three [`Level`]s.
 #[derive(Clone, Debug)]
@@ -59,6 +59,32 @@ pub struct Generation {
 }
 
 impl Generation {
+    /// A job with no limit, and with every setting neutral.
+    pub fn new(capabilities: Arc<Capabilities>, input: Input) -> Self {
+        Self {
+            capabilities,
+            adapter: None,
+            input,
+            max_tokens: None,
+            min_tokens: 0,
+            sampling: Sampling::default(),
+            typical_p: None,
+            seed: None,
+            logit_bias: [].into(),
+            end_tokens: [].into(),
+            ignore_eos: false,
+            stop_tokens: [].into(),
+            stop_hints: [].into(),
+            constraint: None,
+            keep_special_tokens: false,
+            logprobs: None,
+            prompt_logprobs: false,
+            cache_salt: "".into(),
+            trace: None,
+            forwarded: Arc::default(),
+        }
+    }
+
     /// Every id that ends the sequence.
     pub fn ending_tokens(&self) -> impl Iterator<Item = u32> {
         let end_tokens: &[u32] = if self.ignore_eos { &[] } else { &self.end_tokens };
@@ -103,6 +129,8 @@ pub struct ToolCallDelta {
     pub id: String,
     pub name: String,
     pub arguments: String,
+    /// It counts only in the piece that opens a call.
+    pub signature: Option<Box<Signature>>,
 }
 
 /// Usually one token; several where the engine does not report each.

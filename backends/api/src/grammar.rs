@@ -42,6 +42,9 @@ pub trait Vocabulary: Debug + Send + Sync {
     /// slow: keep what is made of it for as long as the same `Arc` comes.
     fn token_bytes(&self) -> Vec<Option<Vec<u8>>>;
 
+    /// What one id spells, even a special one.
+    fn bytes_of(&self, id: u32) -> Vec<u8>;
+
     /// The ids of a piece of a reply, as the tokenizer splits it. They may spell something else, or be none.
     fn ids(&self, text: &str) -> Vec<u32>;
 }

@@ -13,13 +13,14 @@ mod generation;
 mod grammar;
 mod request;
 mod sampling;
+pub mod schema;
 mod trace;
 
 pub use backend::{Backend, Capabilities, EngineDefaults, KvLoad, Level, Load, RenderedPrompt, Status};
 pub use context::{Headroom, RateLimitStatus, RequestContext, RequestSize};
-pub use conversation::{Conversation, Image, Message, Role, ToolCall, ToolChoice};
+pub use conversation::{Conversation, Image, Message, Role, Signature, ToolCall, ToolChoice};
 pub use encoding::{Encoding, Passage, Task, Vectors};
-pub use error::{Error, ErrorKind};
+pub use error::{Cause, Error, ErrorKind};
 pub use event::{
     Delays, Event, Events, FinishReason, Logprob, MeteredEvent, MeteredEvents, Reply, TokenLogprobs,
     Tokenized, Usage,

@@ -97,6 +97,8 @@ pub struct Request {
     /// A text of more tokens, or of more than the context takes, is cut: a prompt keeps its end, and a
     /// passage its start.
     pub truncate: Option<usize>,
+    /// A document to rerank is cut to so many tokens of its own, which leave out the query.
+    pub max_document_tokens: Option<usize>,
     /// Choices for each prompt. They are numbered prompt by prompt.
     pub n: usize,
     /// `None` is the rest of the context.

@@ -16,6 +16,7 @@ mod transport;
 
 pub use dialect::Dialect;
 pub use dialect::body::RENAMABLE;
+pub use dialect::hosts::known_api_prefix;
 pub use dialect::probe::ModelCard;
 pub use engines::DIALECTS;
 pub use recognise::recognise;

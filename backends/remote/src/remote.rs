@@ -2,20 +2,25 @@
 
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use roundhouse_api::{
-    Backend, Capabilities, Encoding, EngineDefaults, Error, ErrorKind, Generation, Level, Outputs, Status,
-    Vectors,
+    Backend, Capabilities, Constraint, Encoding, EngineDefaults, Error, ErrorKind, Generation, Grammar,
+    Input, Level, Outputs, Sampling, Status, Vectors,
 };
 use serde_json::json;
+use tokio::time::timeout;
 
 use crate::dialect::body::BodyWriter;
 use crate::dialect::client::Client;
-
+use crate::dialect::hosts::Host;
 use crate::dialect::probe::{self, ModelCard};
-use crate::dialect::{Dialect, FieldNames, encode, stream, with_model};
+use crate::dialect::{Dialect, FieldNames, encode, enforcement, stream, with_model};
 use crate::transport::Upstream;
+
+/// An engine may take long to compile its first grammar.
+const TRIAL_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// What the operator says of an engine, where the engine may not.
 #[derive(Clone, Default)]
@@ -46,7 +51,11 @@ impl Remote {
         address: Option<SocketAddr>,
         settings: Settings,
     ) -> Self {
-        let names = dialect.routes.iter().map(|route| FieldNames::new(route, &settings.fields)).collect();
+        let names = dialect.routes.iter().map(|route| {
+            let host = if route.level == Level::Chat { Host::at(&upstream.url) } else { None };
+            FieldNames::new(route, host, &settings.fields)
+        });
+        let names = names.collect();
         Self { client: Client::new(upstream, dialect, address), settings, names, described: Mutex::default() }
     }
 
@@ -94,6 +103,21 @@ impl Remote {
         Ok(described().insert((card.clone(), Arc::new(capabilities))).1.clone())
     }
 
+    /// Has the engine continue `text` under a grammar, and returns the dialect's advice if it does not keep to it.
+    async fn ignores_grammars(&self, capabilities: &Capabilities, text: &str) -> Option<&'static str> {
+        let advice = self.client.dialect.grammar_advice?;
+        let schema = json!({"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]});
+        let job = Generation {
+            max_tokens: Some(8),
+            sampling: Sampling { temperature: 0.0, ..Sampling::default() },
+            constraint: Some(Constraint::new(Grammar::Schema(schema), "response_format")),
+            ..Generation::new(Arc::new(capabilities.clone()), Input::Text(text.into()))
+        };
+        self.accepts(&job).ok()?;
+        let error = timeout(TRIAL_TIMEOUT, self.generate(job)).await.ok()?.err()?;
+        (error.kind == ErrorKind::Unsupported).then_some(advice)
+    }
+
     fn writer<'a>(&'a self, job: &'a Generation) -> Result<BodyWriter<'a>, Error> {
         let names = self.names.iter().find(|names| names.route.level == job.input.level());
         let names = names.ok_or_else(|| Error::new(ErrorKind::Internal, "the engine has no such level"))?;
@@ -132,7 +156,13 @@ impl Backend for Remote {
             .client
             .lines(&with_model(route.path, &job.capabilities.model), writer.body()?, job.trace.as_deref())
             .await?;
-        stream::outputs(self.client.clone(), route, job, lines).await
+        match self.client.dialect.grammar_advice {
+            Some(advice) if job.constraint.is_some() => {
+                let outputs = stream::outputs(self.client.clone(), route, job.clone(), lines).await?;
+                enforcement::check_start(&job, outputs, advice).await
+            }
+            _ => stream::outputs(self.client.clone(), route, job, lines).await,
+        }
     }
 
     async fn encode(&self, job: Encoding) -> Result<Vectors, Error> {
@@ -141,6 +171,7 @@ impl Backend for Remote {
 
     async fn engine_defaults(&self, capabilities: &Capabilities, greeting: &str) -> EngineDefaults {
         let chat = json!({"model": capabilities.model, "messages": [{"role": "user", "content": greeting}]});
-        (self.client.dialect.engine_defaults)(&self.client, capabilities, chat).await
+        let defaults = (self.client.dialect.engine_defaults)(&self.client, capabilities, chat).await;
+        EngineDefaults { ignores_grammars: self.ignores_grammars(capabilities, greeting).await, ..defaults }
     }
 }

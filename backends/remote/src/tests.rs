@@ -2,9 +2,7 @@
 
 use std::sync::Arc;
 
-use roundhouse_api::{
-    Capabilities, Constraint, Conversation, Generation, Grammar, Input, Level, Message, Sampling,
-};
+use roundhouse_api::{Capabilities, Constraint, Conversation, Generation, Grammar, Input, Level, Message};
 use serde_json::{Value, json};
 
 use crate::DIALECTS;
@@ -18,34 +16,15 @@ fn routes() -> impl Iterator<Item = (&'static str, &'static RouteSpec)> {
 }
 
 fn job(level: Level) -> Generation {
-    Generation {
-        trace: None,
-        capabilities: Arc::new(Capabilities { context: Some(64), ..Capabilities::default() }),
-        adapter: None,
-        input: match level {
-            Level::Tokens => Input::Tokens([1, 2].into()),
-            Level::Text => Input::Text("a".into()),
-            Level::Chat => Input::Chat(
-                Conversation { messages: vec![Message::default()], ..Conversation::default() }.into(),
-            ),
-        },
-        max_tokens: Some(9),
-        min_tokens: 0,
-        sampling: Sampling::default(),
-        seed: None,
-        logit_bias: [].into(),
-        end_tokens: [3].into(),
-        ignore_eos: false,
-        stop_tokens: [].into(),
-        stop_hints: [].into(),
-        logprobs: None,
-        typical_p: None,
-        constraint: None,
-        keep_special_tokens: false,
-        prompt_logprobs: false,
-        cache_salt: "".into(),
-        forwarded: Arc::default(),
-    }
+    let capabilities = Arc::new(Capabilities { context: Some(64), ..Capabilities::default() });
+    let input = match level {
+        Level::Tokens => Input::Tokens([1, 2].into()),
+        Level::Text => Input::Text("a".into()),
+        Level::Chat => {
+            Input::Chat(Conversation { messages: vec![Message::default()], ..Conversation::default() }.into())
+        }
+    };
+    Generation { max_tokens: Some(9), end_tokens: [3].into(), ..Generation::new(capabilities, input) }
 }
 
 #[test]
@@ -69,7 +48,8 @@ fn a_setting_changes_the_request_or_is_refused_whatever_else_is_set() {
     ];
     let mut rng = fastrand::Rng::with_seed(1);
     for (name, route) in routes() {
-        let body = |job: &Generation| BodyWriter { names: &FieldNames::new(route, &[]), job }.body().ok();
+        let body =
+            |job: &Generation| BodyWriter { names: &FieldNames::new(route, None, &[]), job }.body().ok();
         for (number, change) in changes.iter().enumerate().cycle().take(200) {
             let mut job = job(route.level);
             changes

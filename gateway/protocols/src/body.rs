@@ -5,6 +5,7 @@ use serde_json::Value;
 use tokio::sync::Mutex;
 
 use crate::fields::Fields;
+use crate::json::parse_json;
 
 /// In one body; most of them may be the ids of a prompt.
 pub(crate) const MAX_VALUES: usize = 2_000_000;
@@ -32,8 +33,7 @@ fn parse(body: &[u8]) -> Result<Fields, Error> {
             format!("the request's body has over {MAX_VALUES} JSON values"),
         ));
     }
-    let json = serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body));
-    match json.map_err(|error| malformed(format!("is not valid JSON: {error}")))? {
+    match parse_json(body).map_err(|error| malformed(format!("is not valid JSON: {error}")))? {
         Value::Object(map) => Ok(Fields::root(map)),
         _ => Err(malformed("must be a JSON object".into())),
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use roundhouse_api::{Error, Prompt, Task};
+use roundhouse_api::{Error, Prompt, SamplingOverrides, Task};
 
 /// The gateway's models, as one caller sees them.
 pub trait Catalog {
@@ -30,6 +30,9 @@ pub trait ServedModel: Send + Sync {
     fn info(&self) -> ModelInfo {
         self.info_for(&Prompt::Chat(Default::default()))
     }
+
+    /// The sampling values that hold where a request gives none.
+    fn sampling_defaults(&self) -> SamplingOverrides;
 
     fn can_chat(&self) -> bool;
 

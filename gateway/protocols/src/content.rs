@@ -5,6 +5,8 @@ use serde_json::Value;
 
 use crate::decode_context::DecodeContext;
 use crate::fields::{Field, Fields};
+use crate::json::without_lone_surrogates;
+use crate::signature;
 
 pub(crate) const MAX_MESSAGES: usize = 16_384;
 pub(crate) const MAX_PARTS: usize = 4096;
@@ -50,7 +52,7 @@ pub(crate) fn message(role: Role, parts: Vec<Part>) -> Message {
 }
 
 /// Engines take images only from the user, so those of tools' results follow the results, as the user's.
-pub(crate) fn hand_over_images(messages: Vec<Message>) -> Vec<Message> {
+fn hand_over_images(messages: Vec<Message>) -> Vec<Message> {
     let mut handed = Vec::new();
     let mut images = Vec::new();
     let mut messages = messages.into_iter().peekable();
@@ -89,7 +91,14 @@ pub(crate) fn detail(fields: &mut Fields) -> Result<Option<&'static str>, Error>
     })
 }
 
-/// One choice for one conversation.
-pub(crate) fn chat_request(chat: Conversation, request: Request) -> Request {
+/// Makes a request of a conversation, in the form that templates and engines take.
+pub(crate) fn chat_request(mut chat: Conversation, request: Request) -> Request {
+    chat.messages = hand_over_images(chat.messages);
+    for message in &mut chat.messages {
+        signature::restore(message);
+        for call in &mut message.tool_calls {
+            call.arguments = without_lone_surrogates(std::mem::take(&mut call.arguments));
+        }
+    }
     Request { prompts: vec![Prompt::Chat(chat)], n: request.n.max(1), ..request }
 }

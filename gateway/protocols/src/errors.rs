@@ -1,10 +1,11 @@
 //! Errors, in the shape of each API.
 
 use http::StatusCode;
-use roundhouse_api::{Error, ErrorKind};
+use roundhouse_api::{Cause, Error, ErrorKind};
 use serde_json::{Value, json};
 
 use crate::response::Response;
+use crate::routes::canonical_path;
 
 /// A group of routes whose errors have the same shape.
 #[derive(Clone, Copy, PartialEq)]
@@ -17,7 +18,7 @@ pub enum ApiFamily {
 
 impl ApiFamily {
     pub fn of(path: &str) -> Self {
-        match path.trim_end_matches('/') {
+        match &*canonical_path(path) {
             "" | "/generate" | "/generate_stream" | "/invocations" | "/chat_tokenize" | "/info" | "/ping" => {
                 Self::Tgi
             }
@@ -96,7 +97,7 @@ fn anthropic(status: StatusCode, error: &Error) -> (StatusCode, Value) {
         (ErrorKind::ContextLength, None) => format!("prompt is too long: {error}"),
         _ => error.message.clone(),
     };
-    (status, json!({"type": "error", "error": {"type": kind, "message": message}}))
+    (status, json!({"type": "error", "error": {"type": kind, "message": message}, "request_id": null}))
 }
 
 fn tgi(status: StatusCode, error: &Error) -> (StatusCode, Value) {
@@ -114,7 +115,7 @@ fn tgi(status: StatusCode, error: &Error) -> (StatusCode, Value) {
             "validation",
             format!("Input validation error: `inputs` must have less than {most} tokens. Given: {tokens}"),
         ),
-        (Invalid | Unsupported, "messages", _) if message.contains("template") => {
+        _ if error.cause == Some(Cause::Template) => {
             (invalid, "template_error", format!("Template error: {message}"))
         }
         (Invalid | Unsupported, param, _) if param.starts_with("tool") => {
@@ -125,7 +126,7 @@ fn tgi(status: StatusCode, error: &Error) -> (StatusCode, Value) {
         }
         (Overloaded, ..) => (status, "overloaded", "Model is overloaded".into()),
         (RateLimited | BudgetSpent, ..) => (status, "overloaded", message),
-        _ if error.message.starts_with(&Error::closed_early().message) => {
+        _ if error.cause == Some(Cause::ClosedEarly) => {
             (StatusCode::INTERNAL_SERVER_ERROR, "incomplete_generation", message)
         }
         (BadBackend | InvalidOutput | Internal, ..) => (
@@ -169,5 +170,20 @@ fn openai(kind: ErrorKind) -> (StatusCode, &'static str, &'static str) {
             (StatusCode::SERVICE_UNAVAILABLE, "server_error", "unavailable")
         }
         ErrorKind::Timeout => (StatusCode::GATEWAY_TIMEOUT, "server_error", "backend_timeout"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tgis_labels_follow_an_errors_cause_and_not_its_words() {
+        let label = |error: Error| ApiFamily::Tgi.body(&error)["error_type"].take();
+        let reworded = Error { message: "gone".into(), ..Error::closed_early() };
+        assert_eq!(label(reworded), "incomplete_generation");
+        assert_eq!(label(Error::new(ErrorKind::BadBackend, Error::closed_early().message)), "generation");
+        assert_eq!(label(Error::invalid("messages", "are odd").caused_by(Cause::Template)), "template_error");
+        assert_eq!(label(Error::invalid("messages", "mention a template")), "validation");
     }
 }

@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 
 use crate::decode_context::DecodeContext;
 use crate::fields::{Field, Fields};
+use crate::json::parse_json;
 
 const MAX_CHOICES: usize = 16_384;
 /// Of a schema that comes as a string, and so was not counted with the body.
@@ -100,7 +101,7 @@ pub(crate) fn schema(field: Field) -> Result<Grammar, Error> {
     let wrong = field.wrong("a JSON Schema: an object, or a string of up to 1 MiB that holds one");
     let schema = match field.value {
         Value::String(text) if text.len() <= MAX_TEXT_BYTES => {
-            serde_json::from_str(&text).unwrap_or_default()
+            parse_json(text.as_bytes()).unwrap_or_default()
         }
         other => other,
     };

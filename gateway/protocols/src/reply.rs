@@ -11,8 +11,8 @@ use roundhouse_api::{
 };
 use serde_json::Value;
 
-use crate::ServedModel;
 use crate::response::{Body, Response};
+use crate::{ServedModel, signature};
 
 /// A reply with more numbers than this is written off the threads that serve streams.
 const MANY_NUMBERS: usize = 32 << 10;
@@ -115,7 +115,10 @@ impl ReplyMetadata {
         let Some(metered) = events.next().await else {
             return Err(Error::new(ErrorKind::Internal, "the reply broke off"));
         };
-        let MeteredEvent { event, usage } = metered?;
+        let MeteredEvent { mut event, usage } = metered?;
+        if let Event::Call { id, signature: Some(signature), .. } = &mut event {
+            signature::append(id, signature);
+        }
         self.usage = usage;
         if usage.output_tokens > 0 {
             self.first_token.get_or_insert_with(|| self.began.elapsed());

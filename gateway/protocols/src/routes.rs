@@ -1,5 +1,7 @@
 //! The table of the wire APIs' paths. A new API adds its routes here.
 
+use std::borrow::Cow;
+
 use roundhouse_api::{Error, Request};
 
 use crate::fields::Fields;
@@ -16,14 +18,13 @@ pub const CHAT: PostRoute = PostRoute("/v1/chat/completions", openai::chat);
 pub const COMPLETIONS: PostRoute = PostRoute("/v1/completions", openai::completion);
 
 /// Paths have no trailing slash, so the root's is empty.
-const POSTS: [PostRoute; 21] = [
+const POSTS: [PostRoute; 20] = [
     CHAT,
     COMPLETIONS,
     PostRoute("/v1/responses", responses::decode),
     PostRoute("/v1/embeddings", vectors::embeddings),
     PostRoute("/v1/rerank", vectors::rerank),
     PostRoute("/v2/rerank", vectors::rerank),
-    PostRoute("/rerank", vectors::rerank),
     PostRoute("/v1/messages", anthropic::messages),
     PostRoute("/v1/messages/count_tokens", anthropic::count_tokens),
     PostRoute("/tokenize", tokens::tokenize),
@@ -50,6 +51,18 @@ const GETS: [(&str, GetHandler); 5] = [
     ("/api/ps", ollama::running),
     ("/api/version", ollama::version),
 ];
+
+/// The path by which a route is listed here. Clients disagree on whether a base URL ends in `/v1`, so that may
+/// be missing or come twice.
+pub fn canonical_path(path: &str) -> Cow<'_, str> {
+    let path = path.trim_end_matches('/');
+    if path.starts_with("/v1/v1/") {
+        return path["/v1".len()..].into();
+    }
+    let mut listed = POSTS.iter().map(|route| route.path()).chain(GETS.iter().map(|(path, _)| *path));
+    let lacks_version = listed.any(|listed| listed.strip_prefix("/v1") == Some(path));
+    if lacks_version || path.starts_with("/models/") { format!("/v1{path}").into() } else { path.into() }
+}
 
 pub fn get_handler(path: &str) -> Option<GetHandler> {
     GETS.into_iter().find(|(known, _)| *known == path).map(|(_, handler)| handler)

@@ -101,10 +101,8 @@ pub(crate) fn check(chat: &Conversation) -> Result<(), Error> {
     {
         return Err(Error::invalid("tools", format!("has the name `{name}` twice")));
     }
+    check_count(&chat.tools)?;
     match &chat.tool_choice {
-        _ if chat.tools.len() > MAX_TOOLS => {
-            Err(Error::invalid("tools", format!("must come to at most {MAX_TOOLS} functions")))
-        }
         _ if chat.must_call() && chat.tools.is_empty() => {
             Err(Error::invalid("tool_choice", "must be `none` or `auto` without `tools`"))
         }
@@ -113,4 +111,11 @@ pub(crate) fn check(chat: &Conversation) -> Result<(), Error> {
         }
         _ => Ok(()),
     }
+}
+
+pub(crate) fn check_count(tools: &[Value]) -> Result<(), Error> {
+    if tools.len() > MAX_TOOLS {
+        return Err(Error::invalid("tools", format!("must come to at most {MAX_TOOLS} functions")));
+    }
+    Ok(())
 }

@@ -83,7 +83,13 @@ pub(crate) fn rerank(fields: &mut Fields, context: &mut DecodeContext) -> Decode
         fields.require("text")?.string().inspect(|_| fields.finish(&mut context.unknown))
     })?;
     let prompts = documents.iter().cloned().map(Prompt::Text).collect();
-    let request = Request { kind: RequestKind::Rerank(query.string()?.into()), prompts, ..shared(fields)? };
+    let mut request =
+        Request { kind: RequestKind::Rerank(query.string()?.into()), prompts, ..shared(fields)? };
+    request.max_document_tokens = fields.count("max_tokens_per_doc", 1)?;
+    if request.max_document_tokens.is_some() {
+        // Cohere's default is more than many models take, and its callers expect no refusal.
+        request.truncate.get_or_insert(usize::MAX);
+    }
     let most = fields.count("top_n", 0)?.filter(|most| *most > 0).unwrap_or(MAX_TEXTS);
     let repeats = fields.get("return_documents", Field::boolean)?.unwrap_or(true);
     let encoder = Encoder::json(move |metadata, whole| {
@@ -97,7 +103,11 @@ pub(crate) fn rerank(fields: &mut Fields, context: &mut DecodeContext) -> Decode
             result
         };
         let results = Value::from_iter(scores.into_iter().take(most).map(result));
-        json!({"id": format!("rerank-{}", metadata.id), "model": metadata.model, "results": results, "usage": usage(metadata)})
+        let meta = json!({"api_version": {"version": "2"}, "tokens": {"input_tokens": metadata.usage.prompt_tokens}});
+        json!({
+            "id": format!("rerank-{}", metadata.id), "model": metadata.model, "results": results,
+            "usage": usage(metadata), "meta": meta,
+        })
     });
     Ok((request, encoder))
 }

@@ -4,7 +4,9 @@ use std::sync::{Arc, Mutex};
 
 use futures::{StreamExt, stream};
 use roundhouse_adapt::{Model, ModelFeatures};
-use roundhouse_api::{Delays, Error, Event, Prompt, Reply, Request, RequestContext, RequestKind, Task};
+use roundhouse_api::{
+    Delays, Error, Event, Prompt, Reply, Request, RequestContext, RequestKind, SamplingOverrides, Task,
+};
 use serde_json::{Value, json};
 
 use crate::Pool;
@@ -155,6 +157,10 @@ impl Route {
         });
         let (target, capabilities) = probed.next().unwrap_or_else(|| (&self.backends[0], Arc::default()));
         target.model.model_features(&capabilities, prompt)
+    }
+
+    pub fn sampling_defaults(&self) -> SamplingOverrides {
+        self.backends[0].model.defaults
     }
 
     pub fn template(&self) -> Option<&str> {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use roundhouse_api::{Caller, Error, Prompt};
+use roundhouse_api::{Caller, Error, Prompt, SamplingOverrides};
 use roundhouse_protocols::{Catalog, ModelInfo, ServedModel};
 use roundhouse_router::Route;
 
@@ -58,6 +58,10 @@ impl ServedModel for RoutedModel {
             has_thinking_switch: features.has_thinking_switch,
             has_reasoning_effort: features.has_reasoning_effort,
         }
+    }
+
+    fn sampling_defaults(&self) -> SamplingOverrides {
+        self.0.sampling_defaults()
     }
 
     fn can_chat(&self) -> bool {

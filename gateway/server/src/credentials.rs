@@ -2,6 +2,7 @@
 
 use http::request::Parts;
 use roundhouse_api::{Error, ErrorKind};
+use roundhouse_protocols::canonical_path;
 
 use crate::browser;
 
@@ -20,7 +21,7 @@ impl Credentials<'_> {
         if !self.is_allowed_origin {
             browser::require_no_foreign_origin(&self.head.headers, "a request without a key")?;
         }
-        if self.head.uri.path().trim_end_matches('/') == "/v1/usage" {
+        if canonical_path(self.head.uri.path()) == "/v1/usage" {
             return Err(Error::new(
                 ErrorKind::Unauthorized,
                 "no key was sent, and usage is shown only for one",

@@ -8,7 +8,9 @@ use http::request::Parts;
 use http::{HeaderMap, Method};
 use percent_encoding::percent_decode_str;
 use roundhouse_api::{Caller, Error, ErrorKind, Trace};
-use roundhouse_protocols::{ApiFamily, Body, GetHandler, PostRoute, Response, get_handler, get_model};
+use roundhouse_protocols::{
+    ApiFamily, Body, GetHandler, PostRoute, Response, canonical_path, get_handler, get_model,
+};
 use serde_json::json;
 
 use crate::admin::{AdminRoute, Call};
@@ -57,7 +59,7 @@ impl App {
         request: &Parts,
         scope: Scope,
     ) -> Result<HttpRoute, Error> {
-        let path = request.uri.path().trim_end_matches('/');
+        let path = &*canonical_path(request.uri.path());
         let key = key(&request.headers);
         let key = key.as_deref();
         let identity = &self.policy_state.identity;

@@ -6,7 +6,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use roundhouse_remote::{Dialect, RENAMABLE, Remote, Settings, Upstream, UpstreamOptions, Url};
+use roundhouse_remote::{
+    Dialect, RENAMABLE, Remote, Settings, Upstream, UpstreamOptions, Url, known_api_prefix,
+};
 use roundhouse_router::PoolSettings;
 use schemars::JsonSchema;
 use serde::de::Error;
@@ -73,6 +75,9 @@ fn fields<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<(String, Option<Str
         _ if !RENAMABLE.contains(&&*ours) => {
             Err(format!("`fields` has `{ours}`; it takes {}", RENAMABLE.join(", ")))
         }
+        toml::Value::String(_) if ours == "stream_options" => {
+            Err("in `fields`, `stream_options` must be true or false".into())
+        }
         toml::Value::String(theirs) if !theirs.is_empty() => Ok((ours, Some(theirs))),
         toml::Value::Boolean(has) => Ok((ours.clone(), has.then_some(ours))),
         _ => Err(format!("in `fields`, `{ours}` must be the engine's name for it, true or false")),
@@ -107,11 +112,12 @@ impl RemoteSettings {
 
     /// Relative paths start from `base`.
     pub fn upstream(&self, base: &Path) -> Result<Arc<Upstream>> {
+        let prefix = self.api_prefix.as_ref().map(|prefix| &*prefix.0).or(known_api_prefix(&self.url));
         let options = UpstreamOptions {
             key: self.api_key.clone().map(|key| key.0),
             headers: self.headers.iter().map(|(name, value)| (name.clone(), value.0.clone())).collect(),
             ca_file: self.ca_file.as_ref().map(|file| base.join(&file.0)),
-            prefix: self.api_prefix.clone().map(|prefix| prefix.0),
+            prefix: prefix.map(str::to_owned),
             connect_timeout: seconds(self.connect_timeout_seconds, 5),
             use_proxy: self.proxy.unwrap_or(true),
         };

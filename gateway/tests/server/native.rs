@@ -50,8 +50,8 @@ fn a_random_model_keeps_to_each_kind_of_grammar() {
 fn a_schema_that_cannot_be_enforced_is_refused_by_its_parameter() {
     let server = Server::of(&Model::random());
     for (unfit, cause) in [
-        (json!({"type": "array", "uniqueItems": true}), "`uniqueItems`"),
-        (json!({"oneOf": [{"type": "number"}, {"type": "integer"}]}), "`oneOf`"),
+        (json!({"type": "integer", "minimum": 2, "maximum": 1}), "Unsatisfiable"),
+        (json!({"allOf": vec![json!({}); 3000]}), "entries"),
     ] {
         let error = server.chat(merged(schema(unfit), json!({"stream": true}))).error(400, cause);
         assert_eq!(error["param"], "response_format");
@@ -86,7 +86,7 @@ fn a_model_that_wants_only_whitespace_still_closes_its_object() {
 }
 
 #[test]
-fn deep_unions_compile_or_are_refused_while_another_stream_runs() {
+fn deep_unions_compile_while_another_stream_runs() {
     let server = Server::of(&Model::random());
     let nested = |other: Value| {
         (0..30)
@@ -97,7 +97,8 @@ fn deep_unions_compile_or_are_refused_while_another_stream_runs() {
     assert!(lines.any(|line| line.starts_with("data:")));
     let sound = merged(schema(nested(json!({"const": true}))), json!({"logit_bias": {"116": 100}}));
     server.chat(sound).assert_says("true", "stop");
-    server.chat(schema(nested(json!({"type": "object"})))).error(400, "`oneOf`");
+    let overlapping = merged(schema(nested(json!({"type": "object"}))), json!({"logit_bias": {"125": 100}}));
+    server.chat(overlapping).assert_says("{}", "stop");
     assert!(lines.any(|line| line.contains("\"length\"")));
 }
 
@@ -135,4 +136,14 @@ fn speculation_changes_no_reply_and_shows_in_the_metrics() {
         counts(&plain) == [0.0; 2] && confirmed > 20.0 && drafted > confirmed,
         "{confirmed} of {drafted}"
     );
+}
+
+#[test]
+fn a_keyword_that_no_grammar_has_is_checked_in_the_finished_reply() {
+    let server = Server::of(&Model::random());
+    let ask = |part| server.chat(merged(schema(part), json!({"max_tokens": 200})));
+    ask(json!({"type": "string", "pattern": "^(?!b)a{3}$"})).assert_says("\"aaa\"", "stop");
+    let twice =
+        json!({"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2, "uniqueItems": true});
+    assert_eq!(ask(twice).error(502, "does not fit")["code"], "invalid_output");
 }

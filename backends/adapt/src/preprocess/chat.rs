@@ -1,6 +1,6 @@
 //! Renders a conversation into a prompt, and works out from that prompt how the reply will be written.
 
-use roundhouse_api::{Conversation, Error};
+use roundhouse_api::{Cause, Conversation, Error};
 
 use crate::Model;
 use crate::preprocess::files::ModelFiles;
@@ -13,8 +13,10 @@ impl Model {
         files: &ModelFiles,
         conversation: &Conversation,
     ) -> Result<(String, OutputSyntax), Error> {
-        let missing =
-            || Error::unsupported("messages", "this model has no chat template; send it a plain prompt");
+        let missing = || {
+            Error::unsupported("messages", "this model has no chat template; send it a plain prompt")
+                .caused_by(Cause::Template)
+        };
         let template = files.template.as_ref().ok_or_else(missing)?;
         let escaper = &files.tokenizer.escaper;
         let format = self.call_format();

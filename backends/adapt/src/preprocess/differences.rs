@@ -13,6 +13,11 @@ impl Model {
     pub async fn differences(&self, backend: &dyn Backend, capabilities: &Capabilities) -> Vec<String> {
         let engine_defaults = backend.engine_defaults(capabilities, GREETING).await;
         let mut found = Vec::from_iter(self.template_difference(engine_defaults.prompt, capabilities));
+        if let Some(advice) = engine_defaults.ignores_grammars {
+            found.push(format!(
+                "ignores grammars, so structured output and forced calls are refused: {advice}"
+            ));
+        }
 
         let mut theirs = engine_defaults.defaults.over(Sampling::default());
         match (engine_defaults.follows_generation_config, &self.files) {

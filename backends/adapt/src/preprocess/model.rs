@@ -51,7 +51,7 @@ pub struct Settings {
 pub struct Model {
     /// `None` leaves tokenizing, counting and the template to the engine.
     pub(crate) files: Option<ModelFiles>,
-    pub(crate) defaults: SamplingOverrides,
+    pub defaults: SamplingOverrides,
     pub(crate) settings: Settings,
 }
 

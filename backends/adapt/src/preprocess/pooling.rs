@@ -11,6 +11,8 @@ use crate::preprocess::detokenize::detokenize;
 use crate::preprocess::files::ModelFiles;
 use crate::preprocess::prompts::{LARGEST_CONTEXT, check_size, estimate};
 
+const NEEDS_TOKENIZER: &str = "a number of tokens needs the model to have a `tokenizer`";
+
 /// The tokenized texts of an embedding or rerank request. An error is kept until an engine for that task is
 /// found, since a model of the wrong kind is the more useful thing to report.
 pub(crate) struct PoolingInputs(Result<Arc<[Passage]>, Error>);
@@ -25,13 +27,22 @@ impl PoolingInputs {
         let context = contexts.max().unwrap_or(0);
         let query = query(request);
         let passage = |prompt: &Prompt| match (prompt, &model.files) {
-            (_, None) if request.truncate.is_some_and(|most| most < usize::MAX) => Err(Error::unsupported(
-                "truncate_prompt_tokens",
-                "a number of tokens needs the model to have a `tokenizer`",
-            )),
+            (_, None) if request.truncate.is_some_and(|most| most < usize::MAX) => {
+                Err(Error::unsupported("truncate_prompt_tokens", NEEDS_TOKENIZER))
+            }
+            // No token is shorter than a byte.
+            (Prompt::Text(text), None)
+                if request.max_document_tokens.is_some_and(|most| text.len() > most) =>
+            {
+                Err(Error::unsupported("max_tokens_per_doc", NEEDS_TOKENIZER))
+            }
             (Prompt::Text(text), None) => Ok(Passage { text: text.clone(), ..Passage::default() }),
             (Prompt::Text(text), Some(files)) => {
                 query.iter().try_for_each(|query| check_size(files, "query", query, context))?;
+                let text = match request.max_document_tokens {
+                    Some(tokens) => first_tokens(files, text, tokens.min(context))?,
+                    None => text,
+                };
                 match most {
                     Some(most) => start_of(files, query.as_deref(), text, most),
                     None => check_size(files, param(request), text, context)
@@ -111,14 +122,28 @@ fn param(request: &Request) -> &'static str {
     if request.kind == RequestKind::Embed { "input" } else { "documents" }
 }
 
-/// As much of `text` as comes to `most` tokens, with the query and the special tokens.
-fn start_of(files: &ModelFiles, query: Option<&str>, mut text: &str, most: usize) -> Result<Passage, Error> {
-    let tokenizer = &files.tokenizer;
+/// Cuts a long text to a start that still has over `most` tokens, so that not all of it need be tokenized.
+fn roughly_cut<'a>(files: &ModelFiles, mut text: &'a str, most: usize) -> Result<&'a str, Error> {
     while let half = &text[..text.floor_char_boundary(text.len() / 2)]
-        && tokenizer.far_beyond(half, most)?.is_some()
+        && files.tokenizer.far_beyond(half, most)?.is_some()
     {
         text = half;
     }
+    Ok(text)
+}
+
+/// The start of `text` that its first `most` tokens spell.
+fn first_tokens<'a>(files: &ModelFiles, text: &'a str, most: usize) -> Result<&'a str, Error> {
+    let text = roughly_cut(files, text, most)?;
+    let spans = files.tokenizer.spans(text, false)?.spans;
+    let end = spans.get(most).map_or(text.len(), |span| span.start);
+    Ok(&text[..text.floor_char_boundary(end)])
+}
+
+/// As much of `text` as comes to `most` tokens, with the query and the special tokens.
+fn start_of(files: &ModelFiles, query: Option<&str>, text: &str, most: usize) -> Result<Passage, Error> {
+    let tokenizer = &files.tokenizer;
+    let mut text = roughly_cut(files, text, most)?;
     loop {
         let passage = tokenizer.passage(query, text)?;
         let excess = passage.ids.len().saturating_sub(most);

@@ -215,6 +215,10 @@ impl Vocabulary for Tokenizer {
         (0..self.size as u32).map(decode).collect()
     }
 
+    fn bytes_of(&self, id: u32) -> Vec<u8> {
+        self.bytes(id)
+    }
+
     fn ids(&self, text: &str) -> Vec<u32> {
         self.encode_rendered(text).unwrap_or_default()
     }

@@ -38,16 +38,28 @@ impl Compiler {
     }
 
     pub(super) fn compile(&self, grammar: &Grammar) -> Result<GrammarCursor, String> {
-        let regex = |source: &str| TopLevelGrammar::from_regex(&format!("(?:{source})"));
-        let position = matches!(grammar, Grammar::Object | Grammar::Schema(_)).then(JsonPosition::default);
-        let grammar = match grammar {
-            Grammar::Object => json_of(json!({"type": "object"})),
-            Grammar::Schema(given) => json_of(schema::check_cost(given).map(|()| schema::tidied(given))?),
+        let regex = |source: &str| self.start(TopLevelGrammar::from_regex(&format!("(?:{source})")), None);
+        let json = |schema: Value| self.start(json_of(schema), Some(JsonPosition::default()));
+        match grammar {
+            Grammar::Object => json(json!({"type": "object"})),
+            Grammar::Schema(given) => {
+                schema::check_cost(given)?;
+                let tidied = schema::tidied(given);
+                let relaxed = schema::with_looser_objects(&tidied);
+                json(tidied).or_else(|cause| json(relaxed.ok_or(cause)?))
+            }
             Grammar::Regex(source) => regex(source),
             Grammar::Choice(choices) => {
                 regex(&Vec::from_iter(choices.iter().map(|choice| regex_syntax::escape(choice))).join("|"))
             }
-        };
+        }
+    }
+
+    fn start(
+        &self,
+        grammar: TopLevelGrammar,
+        position: Option<JsonPosition>,
+    ) -> Result<GrammarCursor, String> {
         let mut matcher = Matcher::new(Ok(self.factory.create_parser(grammar).map_err(cause)?));
         // Much is built only as it is needed. What fails at once is a refusal, not a broken reply.
         if !matcher.is_accepting().map_err(cause)? {
@@ -63,18 +75,13 @@ fn json_of(mut schema: Value) -> TopLevelGrammar {
     if !schema.is_object() {
         schema = json!({"allOf": [schema]});
     }
-    // This replaces the caller's own, which could switch checks off.
-    schema["x-guidance"] =
-        json!({"whitespace_pattern": WHITESPACE, "json_allow_general_unicode_escapes": true});
+    // This replaces the caller's own. That only one branch of a `oneOf` fits is checked in the finished reply.
+    schema["x-guidance"] = json!({"whitespace_pattern": WHITESPACE, "json_allow_general_unicode_escapes": true, "coerce_one_of": true});
     TopLevelGrammar::from_json_schema(schema)
 }
 
 fn cause(error: anyhow::Error) -> String {
     let text = error.to_string();
-    if text.starts_with("oneOf") {
-        return "the branches of a `oneOf` may overlap; use `anyOf`, or give each a required `const` property"
-            .into();
-    }
     let lines = text.lines().take_while(|line| !line.starts_with('<'));
     Vec::from_iter(lines.map(str::trim)).join(" ")
 }

@@ -1,8 +1,9 @@
 //! What is done to a JSON Schema before it is compiled: its cost is bounded, and its idioms are respelled.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
-use serde_json::{Value, json};
+use roundhouse_api::schema::{drop_pattern_properties, edit_each, enforceable};
+use serde_json::{Map, Value, json};
 
 /// The deepest nesting of subschemas and references.
 const MAX_DEPTH: usize = 256;
@@ -11,26 +12,8 @@ const MAX_MEMBERS: usize = 2048;
 /// The most subschemas, once references are filled in and combinations multiplied out.
 const MAX_SIZE: usize = 1_000_000;
 
-const UNENFORCED: &str = "not if contains uniqueItems propertyNames dependencies dependentRequired dependentSchemas \
-    unevaluatedItems unevaluatedProperties $dynamicRef $recursiveRef";
-const FORMATS: &str = "date-time time date duration email hostname ipv4 ipv6 uuid uri";
-const NAMED: &str = "properties patternProperties $defs definitions";
-const PLACED: &str = "items prefixItems additionalItems additionalProperties allOf anyOf oneOf";
-
-fn is_among(words: &str, word: &str) -> bool {
-    words.split_whitespace().any(|other| other == word)
-}
-
-/// A keyword that is not enforced, with a value that asks for nothing.
-fn is_idle(keyword: &str, value: &Value) -> bool {
-    match keyword {
-        "uniqueItems" => *value == false,
-        "propertyNames" => *value == json!({"type": "string"}),
-        // It is an annotation; those that are known are enforced as a favour.
-        "format" => !value.as_str().is_some_and(|format| is_among(FORMATS, format)),
-        _ => false,
-    }
-}
+const FORMATS: [&str; 10] =
+    ["date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"];
 
 fn is_never(schema: &Value) -> bool {
     schema["not"] == json!({})
@@ -40,7 +23,7 @@ fn target<'a>(root: &'a Value, reference: &str) -> Option<&'a Value> {
     root.pointer(reference.strip_prefix('#')?)
 }
 
-/// Refuses, in time that is linear in the schema's text, what the compiler lacks or would choke on.
+/// Refuses, in time that is linear in the schema's text, what the compiler would choke on.
 pub(super) fn check_cost(schema: &Value) -> Result<(), String> {
     CostEstimator { root: schema, references: HashMap::new(), pairs: 0 }.cost(schema, 0).map(drop)
 }
@@ -96,9 +79,6 @@ impl<'a> CostEstimator<'a> {
                             others.push(Cost { size: bulk(value), width: width.max(1) });
                         }
                         "$ref" => others.push(self.reference(value.as_str().unwrap_or_default(), depth)?),
-                        _ if is_among(UNENFORCED, other) && !is_idle(other, value) => {
-                            return Err(format!("it uses `{other}`"));
-                        }
                         _ => {}
                     }
                     continue;
@@ -154,47 +134,49 @@ fn bulk(value: &Value) -> usize {
     }
 }
 
-/// The same schema, without what Pydantic and Zod write and the compiler refuses, and with some bounds.
-pub(super) fn tidied(root: &Value) -> Value {
-    tidy(root, root)
+/// The part of a schema that can be enforced, with Zod's idiom respelled and with some bounds.
+pub(super) fn tidied(schema: &Value) -> Value {
+    let mut tidied = enforceable(schema);
+    edit_each(&mut tidied, &mut tidy);
+    tidied
 }
 
-fn tidy(schema: &Value, root: &Value) -> Value {
-    match schema {
-        _ if is_never(schema) => false.into(),
-        Value::Array(schemas) => schemas.iter().map(|schema| tidy(schema, root)).collect(),
-        Value::Object(map) => {
-            let entries = map.iter().filter(|(keyword, value)| !is_idle(keyword, value));
-            let mut tidied =
-                Value::from_iter(entries.map(|(keyword, value)| match (keyword.as_str(), value) {
-                    ("oneOf", Value::Array(branches))
-                        if !map.contains_key("anyOf") && is_tagged(branches, root) =>
-                    {
-                        ("anyOf", tidy(value, root))
-                    }
-                    (keyword, Value::Object(named)) if is_among(NAMED, keyword) => {
-                        (keyword, named.iter().map(|(name, schema)| (name, tidy(schema, root))).collect())
-                    }
-                    (keyword, _) if is_among(PLACED, keyword) => (keyword, tidy(value, root)),
-                    (keyword, _) => (keyword, value.clone()),
-                }));
-            for (keyword, bound) in
-                bounds(schema).into_iter().filter(|(keyword, _)| !map.contains_key(*keyword))
-            {
-                tidied[keyword] = bound;
-            }
-            tidied
-        }
-        other => other.clone(),
+fn tidy(keywords: &mut Map<String, Value>) {
+    // The only `not` that is left is that of a schema which takes no value.
+    if keywords.contains_key("not") {
+        keywords.clear();
+        keywords.insert("allOf".into(), json!([false]));
+    }
+    // It is an annotation; those that are known are enforced as a favour.
+    if !keywords.get("format").and_then(Value::as_str).is_some_and(|format| FORMATS.contains(&format)) {
+        keywords.shift_remove("format");
+    }
+    for (keyword, bound) in bounds(keywords) {
+        keywords.entry(keyword).or_insert(bound);
     }
 }
 
+/// Takes out what the compiler can enforce of an object only in simple cases: a count of properties, and several
+/// `patternProperties`. `None` if there is neither.
+pub(super) fn with_looser_objects(schema: &Value) -> Option<Value> {
+    let mut relaxed = schema.clone();
+    edit_each(&mut relaxed, &mut |keywords| {
+        keywords.shift_remove("minProperties");
+        keywords.shift_remove("maxProperties");
+        if keywords.get("patternProperties").and_then(Value::as_object).is_some_and(|all| all.len() > 1) {
+            drop_pattern_properties(keywords);
+        }
+    });
+    (relaxed != *schema).then_some(relaxed)
+}
+
 /// For values that cannot end just anywhere. A model that is not let stop where it wants to may never stop.
-fn bounds(schema: &Value) -> Vec<(&'static str, Value)> {
+fn bounds(schema: &Map<String, Value>) -> Vec<(&'static str, Value)> {
     const LARGEST: i64 = 999_999_999_999_999;
-    let is_open = ["const", "enum", "minLength"].iter().all(|keyword| schema.get(keyword).is_none());
-    let is_modest = |keyword| schema[keyword].as_f64().is_none_or(|bound| bound.abs() < 1e12);
-    match (schema["format"].as_str(), schema["multipleOf"].as_u64()) {
+    let is_open = ["const", "enum", "minLength"].iter().all(|keyword| schema.get(*keyword).is_none());
+    let is_modest =
+        |keyword| schema.get(keyword).and_then(Value::as_f64).is_none_or(|bound| bound.abs() < 1e12);
+    match (schema.get("format").and_then(Value::as_str), schema.get("multipleOf").and_then(Value::as_u64)) {
         _ if !is_open => vec![],
         // Down to nanoseconds.
         (Some("date-time"), _) => vec![("maxLength", 35.into())],
@@ -207,26 +189,4 @@ fn bounds(schema: &Value) -> Vec<(&'static str, Value)> {
         }
         _ => vec![],
     }
-}
-
-/// Whether a property tells the branches apart. The compiler does not look for one behind a `$ref`.
-fn is_tagged(branches: &[Value], root: &Value) -> bool {
-    let objects =
-        branches.iter().map(|branch| branch["$ref"].as_str().map_or(Some(branch), |to| target(root, to)));
-    let objects =
-        Vec::from_iter(objects.map_while(|object| object.filter(|object| object["type"] == "object")));
-    let tells_apart = |name: &str| {
-        let mut seen = HashSet::new();
-        objects.iter().all(|object| {
-            let tag = &object["properties"][name];
-            let required = object["required"].as_array();
-            let texts =
-                tag.get("const").map(std::slice::from_ref).or(tag["enum"].as_array().map(Vec::as_slice));
-            texts.is_some_and(|texts| {
-                texts.iter().all(|text| text.as_str().is_some_and(|text| seen.insert(text)))
-            }) && required.is_some_and(|required| required.iter().any(|other| other == name))
-        })
-    };
-    let names = objects.first().and_then(|first| first["required"].as_array()).into_iter().flatten();
-    objects.len() == branches.len() && names.filter_map(Value::as_str).take(16).any(tells_apart)
 }

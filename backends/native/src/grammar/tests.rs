@@ -17,6 +17,10 @@ impl Vocabulary for Bytes {
         (0..=255).map(|byte| vec![byte]).chain(WORDS.map(Vec::from)).map(Some).chain([None]).collect()
     }
 
+    fn bytes_of(&self, id: u32) -> Vec<u8> {
+        self.token_bytes().swap_remove(id as usize).unwrap_or_default()
+    }
+
     fn ids(&self, text: &str) -> Vec<u32> {
         // A tokenizer may read a special token into a text.
         text.bytes().map(|byte| if byte == b'#' { 260 } else { byte.into() }).collect()
@@ -105,6 +109,40 @@ fn each_kind_of_grammar_takes_its_own_texts_and_no_others() {
 }
 
 #[test]
+fn the_rest_of_a_schema_is_enforced_where_a_keyword_cannot_be() {
+    let bench = Bench::new();
+    let text = |pattern: &str| json!({"type": "string", "pattern": pattern});
+    let nothing = json!({"type": "null"});
+    let money = r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,3}|(?=[\d.]{1,6}0*$)\d{0,3}\.\d{0,2}0*$)";
+    for (schema, good, bad) in [
+        (text(r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"), r#""-1.50""#, r#""1a""#),
+        (text(money), r#""12.50""#, "12"),
+        (text(r"^\w+\b$"), r#""ab""#, r#""a b""#),
+        (text(r"^(a)\1$"), r#""aa""#, "1"),
+        (
+            json!({"type": "array", "items": nothing, "uniqueItems": true, "contains": nothing}),
+            "[null]",
+            "[1]",
+        ),
+        (json!({"type": "integer", "not": {"const": 1}, "if": {}, "then": {}}), "2", "null"),
+        (json!({"oneOf": [{"type": "number"}, {"type": "integer"}]}), "1.5", "null"),
+        (
+            json!({"type": "object", "properties": {"a": nothing, "b": nothing}, "minProperties": 2}),
+            r#"{"a":null,"b":null}"#,
+            r#"{"a":1}"#,
+        ),
+        (
+            json!({"type": "object", "patternProperties": {"^a": nothing, "b$": nothing}}),
+            r#"{"ab":null}"#,
+            "[]",
+        ),
+    ] {
+        let grammar = Grammar::Schema(schema);
+        assert!(bench.takes(&grammar, good) && !bench.takes(&grammar, bad), "{grammar:?}");
+    }
+}
+
+#[test]
 fn a_mask_has_tokens_that_span_json_tokens_and_none_that_spell_nothing() {
     let bench = Bench::new();
     let mut guide = bench.guide(Grammar::Object, "").unwrap();
@@ -187,13 +225,9 @@ fn what_cannot_be_enforced_is_refused_with_its_cause() {
     );
     let bench = Bench::new();
     for (schema, cause) in [
-        (json!({"items": {"uniqueItems": true}}), "`uniqueItems`"),
-        (json!({"$ref": "#/$defs/a", "$defs": {"a": {"not": {"type": "null"}}}}), "`not`"),
         (json!({"$ref": "other.json"}), "no pointer"),
         (json!({"$ref": "#"}), "no text"),
         (json!({"type": "string", "pattern": "^a{1000000000}$"}), "no text"),
-        (json!({"oneOf": [tagged("a"), tagged("a")]}), "`oneOf`"),
-        (json!({"type": "string", "pattern": "(?=a)"}), "look-around"),
         (json!({"type": "integer", "minimum": 2, "maximum": 1}), "Unsatisfiable"),
         (json!({"properties": many(3000, json!(true))}), "entries"),
         (

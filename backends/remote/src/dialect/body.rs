@@ -1,12 +1,13 @@
 //! Writes a job as the JSON body of a request. Every setting is either written or refused.
 
-use roundhouse_api::{Conversation, Error, Generation, Input, Level, Message, Role, Sampling, ToolChoice};
+use roundhouse_api::schema::enforceable;
+use roundhouse_api::{Conversation, Error, Generation, Grammar, Input, Level, Sampling, ToolChoice};
 use serde_json::{Map, Value, json};
 
 use crate::dialect::FieldNames;
 
 /// The settings whose fields an operator may rename, or declare missing.
-pub const RENAMABLE: [&str; 14] = [
+pub const RENAMABLE: [&str; 20] = [
     "max_tokens",
     "min_tokens",
     "temperature",
@@ -21,6 +22,12 @@ pub const RENAMABLE: [&str; 14] = [
     "stop",
     "reasoning_effort",
     "chat_template_kwargs",
+    "parallel_tool_calls",
+    "stream_options",
+    "name",
+    "reasoning_content",
+    "reasoning_details",
+    "extra_content",
 ];
 
 /// Writes one job's body with one route's field names.
@@ -81,7 +88,11 @@ impl BodyWriter<'_> {
     fn grammar(&self) -> Result<Value, Error> {
         let Some(constraint) = &self.job.constraint else { return Ok(Value::Null) };
         let unable = || Error::unsupported(constraint.param, "this model's engine cannot enforce it");
-        (self.names.route.grammar)(constraint).ok_or_else(unable)
+        let mut constraint = constraint.clone();
+        if let Grammar::Schema(schema) = &*constraint.grammar {
+            constraint.grammar = Grammar::Schema(enforceable(schema)).into();
+        }
+        (self.names.route.grammar)(&constraint).ok_or_else(unable)
     }
 
     pub(crate) fn body(&self) -> Result<Value, Error> {
@@ -93,10 +104,21 @@ impl BodyWriter<'_> {
         match &self.job.input {
             Input::Tokens(ids) => self.set(&mut body, "prompt", json!(ids)),
             Input::Text(text) => self.set(&mut body, "prompt", json!(text)),
-            Input::Chat(chat) => self.set(&mut body, "messages", chat.messages.iter().map(message).collect()),
+            Input::Chat(chat) => {
+                let messages = chat.messages.iter().map(|message| (route.message)(message, self.names));
+                self.set(&mut body, "messages", messages.collect());
+            }
         }
         forward(&self.job.forwarded, &mut body, route.nest);
         (route.finish)(self.job, &mut body);
+        if self.names.is_switched_off("stream_options")
+            && let Some(fields) = body.as_object_mut()
+        {
+            fields.shift_remove("stream_options");
+        }
+        if let Some(host) = self.names.host {
+            (host.finish)(&mut body);
+        }
         Ok(body)
     }
 
@@ -133,7 +155,10 @@ impl BodyWriter<'_> {
         for ((name, value), (_, neutral)) in sampling.values().into_iter().zip(Sampling::default().values()) {
             let number =
                 if name == "top_k" { json!(value.min(i32::MAX.into()) as u32) } else { json!(value) };
-            want(name, number, (value != neutral).then_some(name));
+            let is_implied = self.names.host.is_some_and(|host| host.neutral_defaults.contains(&name));
+            if value != neutral || !is_implied {
+                want(name, number, (value != neutral).then_some(name));
+            }
         }
         want("typical_p", json!(job.typical_p), Some("typical_p"));
         // Engines take a signed seed, and -1 means "random". Both halves count, for those that keep one.
@@ -185,7 +210,7 @@ impl BodyWriter<'_> {
         if let Input::Chat(chat) = &job.input {
             let Conversation { tools, reasoning_effort, template_variables, .. } = &**chat;
             if !tools.is_empty() {
-                want("tools", json!(tools), Some("tools"));
+                want("tools", tools.iter().map(|it| tool(it, chat.must_call())).collect(), Some("tools"));
                 let choice = match &chat.tool_choice {
                     ToolChoice::Auto => json!("auto"),
                     ToolChoice::None => json!("none"),
@@ -225,40 +250,15 @@ pub(crate) fn forward(fields: &Map<String, Value>, body: &mut Value, nest: &str)
     }
 }
 
-/// A message as OpenAI's API has it.
-fn message(message: &Message) -> Value {
-    let role = if message.role == Role::Developer { Role::System } else { message.role };
-    let mut value = json!({"role": role, "content": message.content});
-    if !message.images.is_empty() {
-        let text = |text: &str| (!text.is_empty()).then(|| json!({"type": "text", "text": text}));
-        let mut parts = Vec::new();
-        let mut from = 0;
-        for image in &message.images {
-            let mut part = json!({"type": "image_url", "image_url": {"url": image.url}});
-            if let Some(detail) = image.detail {
-                part["image_url"]["detail"] = detail.into();
-            }
-            parts.extend(text(&message.content[from..image.at]).into_iter().chain([part]));
-            from = image.at;
-        }
-        value["content"] = parts.into_iter().chain(text(&message.content[from..])).collect();
+/// An engine makes a grammar of a tool that is strict or must be called, and would refuse what none can enforce.
+fn tool(tool: &Value, must_call: bool) -> Value {
+    let mut tool = tool.clone();
+    if (must_call || tool["function"]["strict"] == true)
+        && let Some(parameters) = tool.pointer_mut("/function/parameters")
+    {
+        *parameters = enforceable(parameters);
     }
-    for (key, text) in [
-        ("name", &message.name),
-        ("tool_call_id", &message.tool_call_id),
-        ("reasoning_content", &message.reasoning),
-    ] {
-        if let Some(text) = text {
-            value[key] = text.as_str().into();
-        }
-    }
-    if !message.tool_calls.is_empty() {
-        let calls = message.tool_calls.iter().map(|call| {
-            json!({"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}})
-        });
-        value["tool_calls"] = calls.collect();
-    }
-    value
+    tool
 }
 
 /// Sets each field of `fields` in `body`. An object that both have gets the fields of both.

@@ -22,7 +22,7 @@ use crate::{Dialect, Upstream};
 
 const QUERY_TIMEOUT: Duration = Duration::from_secs(5);
 /// For one event or one whole reply. An event may repeat the prompt.
-const MAX_MESSAGE_BYTES: usize = 32 << 20;
+pub(super) const MAX_MESSAGE_BYTES: usize = 32 << 20;
 
 /// Sends requests to one engine, and turns its failures into our errors.
 #[derive(Clone)]

@@ -4,6 +4,8 @@ use regex_syntax::hir::{Class, Hir, HirKind, Look};
 use roundhouse_api::{Constraint, Grammar};
 use serde_json::{Value, json};
 
+use crate::dialect::llama_schema;
+
 fn schema(grammar: &Grammar) -> Option<Value> {
     match grammar {
         Grammar::Object => Some(json!({"type": "object"})),
@@ -12,7 +14,13 @@ fn schema(grammar: &Grammar) -> Option<Value> {
     }
 }
 
-fn regex(grammar: &Grammar) -> Option<String> {
+fn llama_schema(grammar: &Grammar) -> Option<Value> {
+    let mut schema = schema(grammar)?;
+    llama_schema::respell(&mut schema);
+    Some(schema)
+}
+
+pub(super) fn regex(grammar: &Grammar) -> Option<String> {
     match grammar {
         Grammar::Regex(regex) => Some(regex.clone()),
         Grammar::Choice(choices) => {
@@ -89,7 +97,7 @@ pub(crate) fn dynamo(Constraint { grammar, .. }: &Constraint) -> Option<Value> {
 }
 
 pub(crate) fn ollama(Constraint { grammar, .. }: &Constraint) -> Option<Value> {
-    Some(json!({"format": schema(grammar)?}))
+    Some(json!({"format": llama_schema(grammar)?}))
 }
 
 /// It takes only the schema of an object with listed properties.
@@ -101,7 +109,7 @@ pub(crate) fn tgi(Constraint { grammar, .. }: &Constraint) -> Option<Value> {
 }
 
 pub(crate) fn llamacpp(Constraint { grammar, .. }: &Constraint) -> Option<Value> {
-    if let Some(schema) = schema(grammar) {
+    if let Some(schema) = llama_schema(grammar) {
         return Some(json!({"json_schema": schema}));
     }
     let rule = gbnf(&regex_syntax::parse(&regex(grammar)?).ok()?)?;

@@ -4,18 +4,24 @@
 pub(crate) mod body;
 pub(crate) mod client;
 pub(crate) mod encode;
+pub(crate) mod enforcement;
+mod framing;
 pub(crate) mod grammar;
+pub(crate) mod hosts;
+pub(crate) mod llama_schema;
+pub(crate) mod message;
 pub(crate) mod probe;
 pub(crate) mod refusal;
 pub(crate) mod stream;
 
 use futures::future::BoxFuture;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use roundhouse_api::{Capabilities, Constraint, EngineDefaults, Error, Generation, Level};
+use roundhouse_api::{Capabilities, Constraint, EngineDefaults, Error, Generation, Level, Message};
 use serde_json::Value;
 
 use crate::dialect::client::Client;
 use crate::dialect::encode::{Embedder, Reranker};
+use crate::dialect::hosts::Host;
 use crate::dialect::probe::ModelCard;
 use crate::dialect::stream::{Chunk, StreamState};
 
@@ -45,6 +51,8 @@ pub struct Dialect {
     /// Whether a connection that it offers to keep alive can be used again.
     pub(crate) keeps_connections: bool,
     pub(crate) reports_every_id: bool,
+    /// For an engine that can be started so that it takes a grammar and ignores it: how to start it instead.
+    pub(crate) grammar_advice: Option<&'static str>,
     pub(crate) embedder: Option<Embedder>,
     pub(crate) reranker: Option<Reranker>,
     pub(crate) engine_defaults:
@@ -96,6 +104,8 @@ pub(crate) struct RouteSpec {
     pub(crate) ids: bool,
     /// Returns the fields that make the engine enforce a grammar, or `None` if it cannot.
     pub(crate) grammar: fn(&Constraint) -> Option<Value>,
+    /// Writes one message of a conversation.
+    pub(crate) message: fn(&Message, &FieldNames) -> Value,
     /// Adds what every request has, and what renaming cannot say.
     pub(crate) finish: fn(&Generation, &mut Value),
     pub(crate) read: fn(&[u8], &Generation, &mut StreamState) -> Result<Chunk, Error>,
@@ -106,11 +116,24 @@ pub(crate) struct FieldNames {
     pub(crate) route: &'static RouteSpec,
     /// Our name, the engine's, and whether that is nested. The first entry for a name counts.
     table: Vec<(String, String, bool)>,
+    switched_off: Vec<String>,
+    pub(crate) host: Option<&'static Host>,
 }
 
 impl FieldNames {
-    /// The operator's names come before the route's. `None` is a field that the engine lacks.
-    pub(crate) fn new(route: &'static RouteSpec, renamed: &[(String, Option<String>)]) -> Self {
+    /// The operator's names come before the host's, and those before the route's. `None` is a field that the
+    /// engine lacks.
+    pub(crate) fn new(
+        route: &'static RouteSpec,
+        host: Option<&'static Host>,
+        operators: &[(String, Option<String>)],
+    ) -> Self {
+        let mut renamed = operators.to_vec();
+        for (ours, theirs) in host.iter().flat_map(|host| host.fields) {
+            if operators.iter().all(|(name, _)| name != ours) {
+                renamed.push((ours.to_string(), theirs.map(str::to_owned)));
+            }
+        }
         let pairs = |list: &'static str| {
             list.split_whitespace().map(|pair| pair.split_once('=').unwrap_or((pair, pair)))
         };
@@ -122,7 +145,14 @@ impl FieldNames {
             Some((ours.clone(), theirs.clone()?, is_nested))
         });
         let own = own.map(|((ours, theirs), is_nested)| (ours.into(), theirs.into(), is_nested));
-        Self { route, table: given.chain(own).collect() }
+        let switched_off =
+            renamed.iter().filter(|(_, theirs)| theirs.is_none()).map(|(ours, _)| ours.clone());
+        Self { route, table: given.chain(own).collect(), switched_off: switched_off.collect(), host }
+    }
+
+    /// For a field that a route's `finish` adds, and that is therefore not in its table.
+    pub(crate) fn is_switched_off(&self, name: &str) -> bool {
+        self.switched_off.iter().any(|other| other == name)
     }
 
     /// The engine's name for a setting, and whether that is nested.

@@ -9,7 +9,8 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::dialect::RouteSpec;
 use crate::dialect::client::Client;
-use crate::dialect::refusal::{bad_backend, is_refusal, refusal, unexpected};
+use crate::dialect::framing::Framer;
+use crate::dialect::refusal::{bad_backend, is_refusal, refusal};
 
 /// How long the counts may take that some engines send after the finish reason.
 const TRAILER: Duration = Duration::from_secs(2);
@@ -40,15 +41,32 @@ pub(crate) struct StreamState {
     pub(crate) run: (String, usize),
     /// Whether the engine has a rule that lets it close the stream now.
     pub(crate) may_give_up: bool,
+    /// Encrypted reasoning, which waits for the tool call that will carry it.
+    pub(crate) reasoning_details: Vec<serde_json::Value>,
 }
 
 pub(crate) fn finish_reason(word: Option<&str>) -> Result<Option<FinishReason>, Error> {
-    Ok(Some(match word.unwrap_or_default() {
-        "" | "None" => return Ok(None),
-        "stop" | "eos" | "word" | "eos_token" | "stop_sequence" | "end_turn" => FinishReason::Stop,
-        "length" | "limit" | "max_tokens" | "model_length" | "repetition" => FinishReason::Length,
-        "tool_calls" | "function_call" | "tool_use" => FinishReason::ToolCalls,
-        "content_filter" => FinishReason::ContentFilter,
+    Ok(Some(match &*word.unwrap_or_default().to_ascii_lowercase() {
+        "" | "none" | "null" => return Ok(None),
+        "stop" | "eos" | "word" | "eos_token" | "stop_sequence" | "end_turn" | "complete" => {
+            FinishReason::Stop
+        }
+        "length"
+        | "limit"
+        | "max_tokens"
+        | "model_length"
+        | "model_context_window_exceeded"
+        | "repetition" => FinishReason::Length,
+        "tool_calls" | "tool_call" | "function_call" | "tool_use" => FinishReason::ToolCalls,
+        "content_filter"
+        | "refusal"
+        | "safety"
+        | "recitation"
+        | "prohibited_content"
+        | "blocklist"
+        | "spii"
+        | "sensitive"
+        | "guardrail_intervened" => FinishReason::ContentFilter,
         other => {
             return Err(bad_backend(format!("the engine ended the reply with {:?}", format!("{other:.20}"))));
         }
@@ -61,6 +79,7 @@ struct Reader<L> {
     route: &'static RouteSpec,
     job: Generation,
     lines: L,
+    framer: Framer,
     state: StreamState,
     text_bytes: usize,
 }
@@ -69,15 +88,9 @@ impl<L: Stream<Item = Result<String, Error>> + Unpin> Reader<L> {
     /// Reads server-sent events and lines of JSON alike.
     async fn next(&mut self) -> Result<Option<Chunk>, Error> {
         while let Some(line) = self.lines.next().await.transpose()? {
-            let event = match line.split_once(':') {
-                _ if line.starts_with('{') => &line,
-                Some(("data", event)) => event.trim(),
-                Some(("" | "event" | "id" | "retry", _)) => continue,
-                None if line.trim().is_empty() => continue,
-                _ => return Err(unexpected()),
-            };
+            let Some(event) = self.framer.push(&line)? else { continue };
+            let event = event.trim();
             return match event {
-                "" => continue,
                 "[DONE]" => Ok(None),
                 _ if is_refusal(event) => Err(refusal(&self.client, None, event.as_bytes())),
                 _ => self.read(event).map(Some),
@@ -87,8 +100,13 @@ impl<L: Stream<Item = Result<String, Error>> + Unpin> Reader<L> {
     }
 
     fn read(&mut self, event: &str) -> Result<Chunk, Error> {
+        // Reasoning that a reader holds back is in no output yet.
+        let held = self.state.reasoning_details.len();
         let chunk = (self.route.read)(event.as_bytes(), &self.job, &mut self.state)?;
         self.state.events += 1;
+        if self.state.reasoning_details.len() > held {
+            self.text_bytes += event.len();
+        }
         for output in &chunk.outputs {
             self.text_bytes += match output {
                 Output::Text { text, .. } | Output::Reasoning(text) => text.len(),
@@ -112,7 +130,15 @@ pub(crate) async fn outputs(
     job: Generation,
     lines: impl Stream<Item = Result<String, Error>> + Unpin + Send + 'static,
 ) -> Result<Outputs, Error> {
-    let mut reader = Reader { client, route, job, lines, state: StreamState::default(), text_bytes: 0 };
+    let mut reader = Reader {
+        client,
+        route,
+        job,
+        lines,
+        framer: Framer::default(),
+        state: StreamState::default(),
+        text_bytes: 0,
+    };
     let mut chunk = reader.next().await?.ok_or_else(Error::closed_early)?;
     Ok(Box::pin(try_stream! {
         let cached_tokens = chunk.counts.cached.unwrap_or(0);

@@ -42,6 +42,9 @@ pub(super) const DYNAMO: Dialect = Dialect {
     fingerprint: Fingerprint { path: "/health", pointer: "/instances", expected: None },
     routes: &[TOKENS, TEXT, CHAT],
     one_model: false,
+    grammar_advice: Some(
+        "a TensorRT-LLM worker needs `--guided-decoding-backend`, and a vLLM worker with a reasoning parser waits for the end of a thought",
+    ),
     load_metrics: Some(LoadMetrics {
         path: "/metrics",
         running: "dynamo_frontend_active_requests",

@@ -13,11 +13,10 @@ use super::openai::{self, ENGINE, MESSAGES, streamed};
 use crate::dialect::body::add;
 use crate::dialect::client::{Client, parse};
 use crate::dialect::encode::Reranker;
-use crate::dialect::grammar;
 use crate::dialect::probe::positive;
 use crate::dialect::refusal::bad_backend;
 use crate::dialect::stream::{Chunk, StreamState, finish_reason};
-use crate::dialect::{Dialect, Fingerprint, LoadMetrics, RouteSpec};
+use crate::dialect::{Dialect, Fingerprint, LoadMetrics, RouteSpec, grammar, llama_schema};
 
 /// The largest prime of 32 bits.
 const SEEDS: u64 = 4_294_967_291;
@@ -49,6 +48,9 @@ const CHAT: RouteSpec = RouteSpec {
     finish: |job, body| {
         sample_as_asked(job, body);
         streamed(job, body);
+        // It makes a grammar of every tool, strict or not.
+        let tools = body.get_mut("tools").and_then(Value::as_array_mut).into_iter().flatten();
+        tools.filter_map(|tool| tool.pointer_mut("/function/parameters")).for_each(llama_schema::respell);
     },
     ..openai::CHAT
 };
@@ -141,7 +143,7 @@ async fn engine_defaults(client: &Client, chat: Value) -> EngineDefaults {
     EngineDefaults {
         prompt: rendered["prompt"].as_str().map(|text| RenderedPrompt::Text(text.into())),
         defaults: defaults(|name| props["default_generation_settings"]["params"][name].as_f64()),
-        follows_generation_config: false,
+        ..EngineDefaults::default()
     }
 }
 

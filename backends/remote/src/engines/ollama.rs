@@ -14,10 +14,11 @@ use crate::dialect::body::add;
 use crate::dialect::client::{Client, parse};
 use crate::dialect::encode::Embedder;
 use crate::dialect::grammar;
+use crate::dialect::message::set;
 use crate::dialect::probe::{ModelCard, positive};
 use crate::dialect::refusal::{bad_backend, unexpected};
 use crate::dialect::stream::{Chunk, StreamState, finish_reason};
-use crate::dialect::{Dialect, Fingerprint, RouteSpec};
+use crate::dialect::{Dialect, FieldNames, Fingerprint, RouteSpec};
 
 /// After so many equal pieces, such as the zeros of a number, it closes the stream without a word.
 const LONGEST_RUN: usize = 30;
@@ -32,6 +33,7 @@ const TEXT: RouteSpec = RouteSpec {
     limits: &[],
     ids: false,
     grammar: grammar::ollama,
+    message,
     finish: |job, body| {
         finish(job, body);
         // It would otherwise take the reasoning out even of a raw reply.
@@ -43,11 +45,10 @@ const TEXT: RouteSpec = RouteSpec {
 const CHAT: RouteSpec = RouteSpec {
     level: Level::Chat,
     path: "/api/chat",
-    fields: &["model messages= logprobs top_logprobs tools reasoning_effort="],
+    fields: &["model messages reasoning_content=thinking logprobs top_logprobs tools reasoning_effort="],
     finish: |job, body| {
         finish(job, body);
         let Input::Chat(chat) = &job.input else { return };
-        body["messages"] = chat.messages.iter().map(message).collect();
         body["think"] = match chat.reasoning_effort.as_deref() {
             Some("none") => json!(false),
             Some("minimal") => json!("low"),
@@ -83,7 +84,7 @@ fn finish(job: &Generation, body: &mut Value) {
     add(options, json!({"num_ctx": job.capabilities.context, "num_predict": most, "stop": job.stop_hints}));
 }
 
-fn message(message: &Message) -> Value {
+fn message(message: &Message, names: &FieldNames) -> Value {
     let role = if message.role == Role::Developer { Role::System } else { message.role };
     let images = message.images.iter().filter_map(|image| Some(image.url.split_once(',')?.1));
     let calls = message.tool_calls.iter().map(|call| {
@@ -91,9 +92,10 @@ fn message(message: &Message) -> Value {
         json!({"id": call.id, "function": {"name": call.name, "arguments": arguments}})
     });
     let mut value = json!({
-        "role": role, "content": message.content, "images": Value::from_iter(images), "thinking": message.reasoning,
+        "role": role, "content": message.content, "images": Value::from_iter(images),
         "tool_calls": Value::from_iter(calls), "tool_call_id": message.tool_call_id,
     });
+    set(&mut value, names, "reasoning_content", json!(message.reasoning));
     if let Some(fields) = value.as_object_mut() {
         fields.retain(|_, field| !field.is_null() && *field != json!([]));
     }
@@ -147,7 +149,7 @@ async fn engine_defaults(client: &Client, capabilities: &Capabilities, mut chat:
             .as_str()
             .map(|text| RenderedPrompt::Text(text.into())),
         defaults: defaults(|name| modelfile(name).or(built_in[name].as_f64())),
-        follows_generation_config: false,
+        ..EngineDefaults::default()
     }
 }
 

@@ -8,28 +8,31 @@ use super::{chat, completions};
 use crate::dialect::body::add;
 use crate::dialect::client::{Client, parse};
 use crate::dialect::encode::{Embedder, Reranker};
-use crate::dialect::grammar;
 use crate::dialect::probe::{ModelCard, positive};
 use crate::dialect::refusal::{refusal, unexpected};
-use crate::dialect::{Answer, Dialect, Fingerprint, RouteSpec};
+use crate::dialect::{Answer, Dialect, Fingerprint, RouteSpec, grammar, message};
 
 pub(super) const SAMPLING: &str =
     "model max_tokens temperature top_p presence_penalty frequency_penalty seed stop";
 /// What vLLM added, and most engines after it.
 pub(super) const EXTRAS: &str = "top_k min_p repetition_penalty min_tokens stop_token_ids";
 pub(super) const PROMPT: &str = "prompt logprobs= top_logprobs=logprobs";
-pub(super) const MESSAGES: &str =
-    "messages logprobs top_logprobs tools tool_choice strict= image_urls= reasoning_effort";
+pub(super) const MESSAGES: &str = "messages name reasoning_content logprobs top_logprobs tools tool_choice strict= image_urls= reasoning_effort";
 
 pub(super) const CHAT: RouteSpec = RouteSpec {
     level: Level::Chat,
     path: "/v1/chat/completions",
-    fields: &[MESSAGES, SAMPLING, "logit_bias adapter=model parallel_tool_calls"],
+    fields: &[
+        MESSAGES,
+        SAMPLING,
+        "logit_bias adapter=model parallel_tool_calls extra_content reasoning_details",
+    ],
     nested: "",
     nest: "",
     limits: &[("stop", 4.0)],
     ids: false,
     grammar: grammar::openai,
+    message: message::openai,
     finish: streamed,
     read: chat::read,
 };
@@ -63,6 +66,7 @@ pub(super) const OPENAI: Dialect = Dialect {
     busy_is_503: false,
     keeps_connections: true,
     reports_every_id: false,
+    grammar_advice: None,
     embedder: Some(Embedder::OpenAi),
     reranker: Some(Reranker::Scores),
     engine_defaults: |_, _, _| Box::pin(async { EngineDefaults::default() }),

@@ -48,6 +48,7 @@ const TOKENS: RouteSpec = RouteSpec {
         keep_all_tokens(job, &mut body["sampling_params"]);
     },
     read: generate::read,
+    ..TEXT
 };
 
 /// It refuses a `top_k` of 0.

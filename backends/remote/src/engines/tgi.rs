@@ -34,12 +34,13 @@ const TEXT: RouteSpec = RouteSpec {
         omit(parameters, &[("temperature", 0.0), ("top_k", 0.0), ("top_p", 1.0)]);
     },
     read,
+    ..openai::TEXT
 };
 
 /// Here `presence_penalty` would become a repetition penalty.
 const CHAT: RouteSpec = RouteSpec {
     fields: &[
-        "messages logprobs top_logprobs tools tool_choice strict= image_urls=",
+        "messages name reasoning_content logprobs top_logprobs tools tool_choice strict= image_urls=",
         "max_tokens temperature top_p frequency_penalty seed stop adapter=model",
     ],
     limits: TEXT.limits,

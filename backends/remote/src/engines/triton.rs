@@ -6,7 +6,7 @@ use roundhouse_api::{
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::openai::ENGINE;
+use super::openai::{self, ENGINE};
 use crate::dialect::body::add;
 use crate::dialect::client::{Client, parse};
 use crate::dialect::grammar;
@@ -39,6 +39,7 @@ const TEXT: RouteSpec = RouteSpec {
         }
     },
     read,
+    ..openai::TEXT
 };
 
 pub(super) const TRITON: Dialect = Dialect {
@@ -52,6 +53,9 @@ pub(super) const TRITON: Dialect = Dialect {
     describe: |client, capabilities| Box::pin(describe(client, capabilities)),
     busy_is_503: true,
     reports_every_id: false,
+    grammar_advice: Some(
+        "with a `reasoning_parser` in model.json, vLLM waits for the end of a thought before it applies one",
+    ),
     embedder: None,
     engine_defaults: |_, _, _| Box::pin(async { EngineDefaults::default() }),
     ..ENGINE
@@ -94,32 +98,69 @@ fn read(event: &[u8], job: &Generation, state: &mut StreamState) -> Result<Chunk
     let event: Event = parse(event)?;
     let scored: Option<Vec<Map<String, Value>>> =
         parse(event.logprobs.as_deref().unwrap_or("null").as_bytes())?;
-    let scores = scored.and_then(|mut all| all.pop()).and_then(|scores| {
-        let alternative = |(id, score): (String, Value)| Alternative {
-            id: id.parse().ok(),
-            bytes: score["decoded_token"].as_str().unwrap_or_default().into(),
-            logprob: score["logprob"].as_f64().map_or(f32::NEG_INFINITY, |it| it as f32),
-        };
-        let mut top = Vec::from_iter(scores.into_iter().map(alternative));
-        let logprob = top.first()?.logprob;
-        top.sort_by(|a, b| b.logprob.total_cmp(&a.logprob));
-        Some(Scores { logprob, top })
-    });
+    let scored =
+        scored.into_iter().flatten().map(scored_token).collect::<Option<Vec<_>>>().ok_or_else(unexpected)?;
     // A token is counted with its text. If the engine fails before that, another has to generate it again.
     let finish = finish_reason(event.finish_reason.as_deref())?;
     state.tokens = state.tokens.saturating_add(event.num_output_tokens);
     let is_due = !event.text_output.is_empty() || finish.is_some() || Some(state.tokens) > job.max_tokens;
-    let output = if is_due {
-        let count = std::mem::take(&mut state.tokens);
-        let bytes = Some(event.text_output.into());
-        Some(Output::Token(Token { count, id: None, bytes, scores }))
+    let outputs = if is_due {
+        tokens(&event.text_output, std::mem::take(&mut state.tokens), scored)
     } else {
-        (event.num_output_tokens > 0).then_some(Output::Progress)
+        Vec::from_iter((event.num_output_tokens > 0).then_some(Output::Progress))
     };
     Ok(Chunk {
-        outputs: Vec::from_iter(output),
+        outputs,
         counts: Counts { prompt: event.num_input_tokens, ..Counts::default() },
         finish,
         ..Chunk::default()
     })
+}
+
+/// The text and the scores of one token.
+fn scored_token(scores: Map<String, Value>) -> Option<(String, Scores)> {
+    let text_of = |score: &Value| score["decoded_token"].as_str().unwrap_or_default().to_owned();
+    let text = text_of(scores.values().next()?);
+    let alternative = |(id, score): (String, Value)| Alternative {
+        id: id.parse().ok(),
+        bytes: text_of(&score).into(),
+        logprob: score["logprob"].as_f64().map_or(f32::NEG_INFINITY, |it| it as f32),
+    };
+    let mut top = Vec::from_iter(scores.into_iter().map(alternative));
+    let logprob = top.first()?.logprob;
+    top.sort_by(|a, b| b.logprob.total_cmp(&a.logprob));
+    Some((text, Scores { logprob, top }))
+}
+
+/// Shares out the text of `count` tokens among the last of them, which are `scored`. A token that has no text of its
+/// own, being part of a character, is counted with the next.
+fn tokens(mut text: &str, count: usize, scored: Vec<(String, Scores)>) -> Vec<Output> {
+    let token = |count, text: &str, scores| {
+        Output::Token(Token { count, id: None, bytes: Some(text.into()), scores })
+    };
+    if scored.is_empty() {
+        return vec![token(count, text, None)];
+    }
+    let mut outputs = Vec::new();
+    let mut uncounted = count.saturating_sub(scored.len());
+    let mut scored = scored.into_iter().peekable();
+    while let Some((own, scores)) = scored.next() {
+        uncounted += 1;
+        let end = match scored.peek() {
+            None => text.len(),
+            Some(_) if let Some(start) = start_of(&own, text) => start + own.len(),
+            Some((next, _)) => start_of(next, text).unwrap_or(0),
+        };
+        if end > 0 || scored.peek().is_none() {
+            outputs.push(token(std::mem::take(&mut uncounted), &text[..end], Some(scores)));
+            text = &text[end..];
+        }
+    }
+    outputs
+}
+
+/// Where a token stands at the start of `text`. A space, or a character that took several tokens, may come before it.
+fn start_of(token: &str, text: &str) -> Option<usize> {
+    let mut starts = text.char_indices().take(3).map(|(start, _)| start);
+    starts.find(|start| !token.is_empty() && text[*start..].starts_with(token))
 }

@@ -47,6 +47,9 @@ pub(super) const TRTLLM: Dialect = Dialect {
         waiting: "trtllm_num_requests_waiting",
     }),
     busy_is_503: true,
+    grammar_advice: Some(
+        "TensorRT-LLM needs `guided_decoding_backend` among the options that it is started with",
+    ),
     embedder: None,
     ..ENGINE
 };

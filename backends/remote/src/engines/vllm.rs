@@ -48,6 +48,10 @@ pub(super) const VLLM: Dialect = Dialect {
         waiting: "vllm:num_requests_waiting",
     }),
     busy_is_503: true,
+    grammar_advice: Some(
+        "with `--reasoning-parser`, vLLM waits for the end of a thought before it applies one; start it without that \
+         flag, or add `--structured-outputs-config.enable_in_reasoning=True`",
+    ),
     reranker: Some(Reranker::AskedForLogits),
     engine_defaults: |client, capabilities, chat| {
         Box::pin(async move {

@@ -35,7 +35,7 @@ pub struct UpstreamOptions {
 
 /// A server's URL with the checked settings for reaching it. All the engines behind that URL share one.
 pub struct Upstream {
-    pub(super) url: Url,
+    pub(crate) url: Url,
     pub(super) proxy: Option<Proxy>,
     prefix: Option<String>,
     pub(crate) headers: HeaderMap,

@@ -52,6 +52,11 @@ impl Url {
         (self.host != "localhost" && self.host.parse::<IpAddr>().is_err()).then_some((&self.host, self.port))
     }
 
+    /// What stands between the host and the routes: nothing, or a path without a final `/`.
+    pub(crate) fn path(&self) -> &str {
+        self.root.match_indices('/').nth(2).map_or("", |(start, _)| &self.root[start..])
+    }
+
     /// Whether the host is this machine by its spelling alone. A connection to `0.0.0.0` reaches it too.
     pub(super) fn is_loopback(&self) -> bool {
         match self.host.parse::<IpAddr>() {

@@ -37,15 +37,18 @@ pub(super) fn stream(stops: Vec<String>) -> Encoder {
 fn message(metadata: &ReplyMetadata, content: Vec<Value>) -> Value {
     json!({
         "id": format!("msg_{}", metadata.id), "type": "message", "role": "assistant", "model": metadata.model, "content": content,
-        "stop_reason": null, "stop_sequence": null, "usage": usage(metadata.usage),
+        "stop_reason": null, "stop_sequence": null, "stop_details": null, "container": null, "diagnostics": null,
+        "usage": usage(metadata.usage),
     })
 }
 
 fn block(kind: &BlockKind, text: &str) -> Value {
     match kind {
         BlockKind::Reasoning => json!({"type": "thinking", "thinking": text, "signature": ""}),
-        BlockKind::Text => json!({"type": "text", "text": text}),
-        BlockKind::Call { id, name } => json!({"type": "tool_use", "id": id, "name": name, "input": {}}),
+        BlockKind::Text => json!({"type": "text", "text": text, "citations": []}),
+        BlockKind::Call { id, name } => {
+            json!({"type": "tool_use", "id": id, "name": name, "input": {}, "caller": {"type": "direct"}})
+        }
     }
 }
 
@@ -57,7 +60,9 @@ fn ending(reason: Option<FinishReason>, stops: &[String]) -> Value {
         FinishReason::Length => ("max_tokens", None),
         FinishReason::ContentFilter => ("refusal", None),
     };
-    json!({"stop_reason": reason, "stop_sequence": stop})
+    let details =
+        (reason == "refusal").then(|| json!({"type": "refusal", "category": null, "explanation": null}));
+    json!({"stop_reason": reason, "stop_sequence": stop, "stop_details": details, "container": null})
 }
 
 /// Here the cached tokens are not among the input's.
@@ -65,6 +70,9 @@ fn usage(usage: Usage) -> Value {
     json!({
         "input_tokens": usage.prompt_tokens.saturating_sub(usage.cached_tokens), "output_tokens": usage.output_tokens,
         "cache_read_input_tokens": usage.cached_tokens, "cache_creation_input_tokens": 0,
+        "cache_creation": {"ephemeral_5m_input_tokens": 0, "ephemeral_1h_input_tokens": 0},
+        "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
+        "server_tool_use": null, "service_tier": "standard", "inference_geo": null,
     })
 }
 

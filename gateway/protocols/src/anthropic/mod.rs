@@ -30,7 +30,7 @@ fn request(fields: &mut Fields, context: &mut DecodeContext) -> Result<Request, 
     let listed =
         fields.get("tools", |field| field.list(0..=tools::MAX_TOOLS, |field| tool(field, context)))?;
     let mut chat = Conversation {
-        messages: content::hand_over_images(messages),
+        messages,
         prefill: last.map(|last| last.content).unwrap_or_default(),
         tools: listed.into_iter().flatten().flatten().collect(),
         ..Conversation::default()

@@ -48,7 +48,7 @@ fn turn(field: Field, context: &mut DecodeContext) -> Result<Vec<Message>, Error
                 let name = fields.require("name")?.string()?;
                 let arguments =
                     Value::Object(fields.get("input", Field::map)?.unwrap_or_default()).to_string();
-                tool_calls.push(ToolCall { id, name, arguments });
+                tool_calls.push(ToolCall { id, name, arguments, signature: None });
                 fields.take("caller");
             }
             (Role::User, "tool_result") => results.push(result(fields, context)?),

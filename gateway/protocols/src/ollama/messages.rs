@@ -52,7 +52,12 @@ fn call(field: Field) -> Result<ToolCall, Error> {
     let mut fields = field.object()?;
     let mut function = fields.require("function")?.object()?;
     let arguments = Value::Object(function.get("arguments", Field::map)?.unwrap_or_default()).to_string();
-    Ok(ToolCall { id: fields.text("id")?, name: function.require("name")?.string()?, arguments })
+    Ok(ToolCall {
+        id: fields.text("id")?,
+        name: function.require("name")?.string()?,
+        arguments,
+        signature: None,
+    })
 }
 
 pub(super) fn images(fields: &mut Fields) -> Result<Vec<Image>, Error> {

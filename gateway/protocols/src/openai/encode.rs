@@ -1,13 +1,13 @@
 //! Events into OpenAI's replies.
 
-use roundhouse_api::{Error, Event, FinishReason, TokenLogprobs, Usage};
+use roundhouse_api::{Error, Event, FinishReason, Signature, TokenLogprobs, Usage};
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::logprobs::{columns, token_entries};
-use crate::ApiFamily;
 use crate::reply::{BlockKind, ChoiceOutput, Encoder, ReplyMetadata, StreamEncoder, merged};
 use crate::response::Response;
+use crate::{ApiFamily, signature};
 
 /// Which of OpenAI's two generation routes a reply is for.
 #[derive(Clone, Copy, PartialEq)]
@@ -159,7 +159,7 @@ fn message(output: &ChoiceOutput) -> Value {
     let reasoning = output.all(&BlockKind::Reasoning);
     let calls = Vec::from_iter(output.calls().map(|(id, name, arguments)| call(id, name, arguments)));
     let content = (!text.is_empty() || calls.is_empty()).then_some(text);
-    let mut message = json!({"role": "assistant", "content": content, "refusal": null});
+    let mut message = json!({"role": "assistant", "content": content, "refusal": null, "annotations": []});
     if !reasoning.is_empty() {
         message["reasoning_content"] = reasoning.into();
     }
@@ -170,7 +170,11 @@ fn message(output: &ChoiceOutput) -> Value {
 }
 
 fn call(id: &str, name: &str, arguments: &str) -> Value {
-    json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}})
+    let mut call = json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}});
+    if let Some((_, Signature { extra_content: Some(extra_content), .. })) = signature::split(id) {
+        call["extra_content"] = extra_content;
+    }
+    call
 }
 
 fn counts(usage: Usage) -> Counts {

@@ -1,6 +1,6 @@
 //! The `messages` of a chat request.
 
-use roundhouse_api::{Error, Image, Message, Role, ToolCall};
+use roundhouse_api::{Error, Image, Message, Role, Signature, ToolCall};
 
 use crate::content::{self, MAX_MESSAGES, MAX_PARTS, Part};
 use crate::decode_context::DecodeContext;
@@ -59,17 +59,11 @@ fn part(
 ) -> Result<Option<Part>, Error> {
     fields.take("prompt_cache_breakpoint");
     Ok(Some(match kind.value.as_str() {
-        Some("image_url") if role == Role::User => {
-            let mut inner = fields.require("image_url")?.object()?;
-            let image = Image {
-                detail: content::detail(&mut inner)?,
-                ..content::image(inner.require("url")?, context)?
-            };
-            inner.finish(&mut context.unknown);
-            Part::Image(image)
+        Some("image_url") if matches!(role, Role::User | Role::Tool) => {
+            Part::Image(image(fields.require("image_url")?, context)?)
         }
         Some("image_url") => {
-            return Err(Error::unsupported(&kind.path, "only a user's message can have images"));
+            return Err(Error::unsupported(&kind.path, "only a user's or a tool's message can have images"));
         }
         Some(medium @ ("input_audio" | "file")) => {
             return Err(Error::unsupported(
@@ -81,13 +75,29 @@ fn part(
     }))
 }
 
+fn image(field: Field, context: &mut DecodeContext) -> Result<Image, Error> {
+    // Mistral's clients send the URL by itself.
+    if field.value.is_string() {
+        return content::image(field, context);
+    }
+    let mut fields = field.object()?;
+    let detail = content::detail(&mut fields)?;
+    let image = content::image(fields.require("url")?, context)?;
+    fields.finish(&mut context.unknown);
+    Ok(Image { detail, ..image })
+}
+
 fn tool_call(field: Field, unknown: &mut Vec<UnknownField>) -> Result<ToolCall, Error> {
     let mut fields = field.object()?;
     fields.get("type", |kind| kind.one_of(&[("function", ())]))?;
     let id = fields.text("id")?;
     // A stream's, which some clients keep.
     fields.take("index");
-    let call = function(id, fields.require("function")?, unknown)?;
+    let mut call = function(id, fields.require("function")?, unknown)?;
+    if let Some(extra_content) = fields.get("extra_content", Field::map)? {
+        call.signature =
+            Some(Signature { extra_content: Some(extra_content.into()), ..Signature::default() }.into());
+    }
     fields.finish(unknown);
     Ok(call)
 }
@@ -99,5 +109,5 @@ fn function(id: String, field: Field, unknown: &mut Vec<UnknownField>) -> Result
         if field.value.is_object() { Ok(field.value.to_string()) } else { field.string() }
     })?;
     fields.finish(unknown);
-    Ok(ToolCall { id, name, arguments: arguments.unwrap_or_default() })
+    Ok(ToolCall { id, name, arguments: arguments.unwrap_or_default(), signature: None })
 }

@@ -1,8 +1,11 @@
 //! Events into a response, or into the stream that builds one.
 
+use std::time::UNIX_EPOCH;
+
 use roundhouse_api::{Error, Event, FinishReason};
 use serde_json::{Value, json};
 
+use super::echo::Echo;
 use super::tool_set::ToolSet;
 use crate::ApiFamily;
 use crate::openai::token_entries;
@@ -10,10 +13,12 @@ use crate::reply::{
     Block, BlockKind, ChoiceOutput, Encoder, ReplyMetadata, StreamEncoder, merged, named_event,
 };
 
+/// Open Responses requires this after the last event. OpenAI does not send it, but its clients know it.
+const DONE: &str = "data: [DONE]\n\n";
+
 /// Writes a reply of the Responses API, whole or streamed.
 pub(super) struct Writer {
-    /// The request's fields that a response repeats.
-    asked: Value,
+    echo: Echo,
     tool_set: ToolSet,
     output: ChoiceOutput,
     /// The events that have been sent, and the logprobs in them.
@@ -22,8 +27,8 @@ pub(super) struct Writer {
 }
 
 impl Writer {
-    pub(super) fn new(asked: Value, tool_set: ToolSet) -> Self {
-        Self { asked, tool_set, output: ChoiceOutput::default(), sent: 0, scored: 0 }
+    pub(super) fn new(echo: Echo, tool_set: ToolSet) -> Self {
+        Self { echo, tool_set, output: ChoiceOutput::default(), sent: 0, scored: 0 }
     }
 
     pub(super) fn whole(self) -> Encoder {
@@ -38,24 +43,26 @@ impl Writer {
 
     fn response(&self, metadata: &ReplyMetadata, status: &str) -> Value {
         let output = Value::from_iter((0..self.output.blocks.len()).map(|index| self.item(metadata, index)));
-        let response = json!({
-            "id": format!("resp_{}", metadata.id), "object": "response", "created_at": metadata.created, "status": status,
-            "model": metadata.model, "output": output, "error": null, "incomplete_details": null, "store": false,
-            "previous_response_id": null, "truncation": "disabled",
-        });
-        merged(response, self.asked.clone())
-    }
-
-    fn ended(&self, metadata: &ReplyMetadata) -> Value {
-        let cut = self.cut().map(|reason| json!({"reason": reason}));
         let usage = metadata.usage;
         let usage = json!({
             "input_tokens": usage.prompt_tokens, "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": usage.output_tokens, "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
             "total_tokens": usage.prompt_tokens + usage.output_tokens,
         });
+        let completed_at =
+            (status == "completed").then(|| UNIX_EPOCH.elapsed().unwrap_or_default().as_secs());
+        let response = json!({
+            "id": format!("resp_{}", metadata.id), "object": "response", "created_at": metadata.created,
+            "completed_at": completed_at, "status": status, "model": metadata.model, "output": output, "error": null,
+            "incomplete_details": null, "usage": usage,
+        });
+        merged(response, self.echo.fields(metadata))
+    }
+
+    fn ended(&self, metadata: &ReplyMetadata) -> Value {
+        let cut = self.cut().map(|reason| json!({"reason": reason}));
         let response = self.response(metadata, if cut.is_some() { "incomplete" } else { "completed" });
-        merged(response, json!({"incomplete_details": cut, "usage": usage}))
+        merged(response, json!({"incomplete_details": cut}))
     }
 
     fn cut(&self) -> Option<&'static str> {
@@ -221,7 +228,7 @@ impl StreamEncoder for Writer {
             let kind = if self.cut().is_some() { "response.incomplete" } else { "response.completed" };
             events.push(json!({"type": kind, "response": self.ended(metadata)}));
         }
-        self.write(metadata, events)
+        self.write(metadata, events) + if is_done { DONE } else { "" }
     }
 
     fn failure(&mut self, metadata: &ReplyMetadata, error: &Error) -> String {
@@ -234,9 +241,10 @@ impl StreamEncoder for Writer {
         self.write(
             metadata,
             vec![
-                merged(told, json!({"type": "error"})),
+                // OpenAI describes its fields beside the type, and Open Responses inside `error`.
+                merged(told.clone(), json!({"type": "error", "error": told})),
                 json!({"type": "response.failed", "response": failed}),
             ],
-        )
+        ) + DONE
     }
 }

@@ -4,6 +4,7 @@ use roundhouse_api::{Error, Image, Message, Role, ToolCall};
 use serde_json::{Value, json};
 
 use super::STATELESS;
+use super::tool_set::ToolSet;
 use crate::content::{self, MAX_MESSAGES, Part};
 use crate::decode_context::DecodeContext;
 use crate::fields::{Field, Fields};
@@ -16,12 +17,16 @@ const ROLES: [(&str, Role); 4] = [
     ("assistant", Role::Assistant),
 ];
 
-pub(super) fn input(field: Field, context: &mut DecodeContext) -> Result<Vec<Message>, Error> {
+pub(super) fn input(
+    field: Field,
+    tool_set: &mut ToolSet,
+    context: &mut DecodeContext,
+) -> Result<Vec<Message>, Error> {
     if let Value::String(text) = field.value {
         return Ok(vec![Message::new(Role::User, text)]);
     }
     let mut messages = Vec::<Message>::new();
-    for item in field.list(1..=MAX_MESSAGES, |field| item(field, context))?.into_iter().flatten() {
+    for item in field.list(1..=MAX_MESSAGES, |field| item(field, tool_set, context))?.into_iter().flatten() {
         // One turn of the assistant's is several items: its reasoning, its words and each call.
         match messages.last_mut().filter(|last| last.role == Role::Assistant && item.role == Role::Assistant)
         {
@@ -40,7 +45,7 @@ pub(super) fn input(field: Field, context: &mut DecodeContext) -> Result<Vec<Mes
     if messages.is_empty() { Err(Error::invalid("input", "must have a message")) } else { Ok(messages) }
 }
 
-fn item(field: Field, context: &mut DecodeContext) -> Result<Option<Message>, Error> {
+fn item(field: Field, tool_set: &mut ToolSet, context: &mut DecodeContext) -> Result<Option<Message>, Error> {
     let path = field.path.clone();
     let mut fields = field.object()?;
     let kind = fields
@@ -75,13 +80,21 @@ fn item(field: Field, context: &mut DecodeContext) -> Result<Option<Message>, Er
             } else {
                 json!({"input": fields.text("input")?}).to_string()
             };
-            Message { tool_calls: vec![ToolCall { id, name, arguments }], ..assistant }
+            Message { tool_calls: vec![ToolCall { id, name, arguments, signature: None }], ..assistant }
         }
         "function_call_output" | "custom_tool_call_output" => Message {
             tool_call_id: Some(fields.require("call_id")?.string()?),
             name: fields.get("name", Field::string)?,
             ..content::message(Role::Tool, content::parts(fields.require("output")?, context, part)?)
         },
+        "additional_tools" | "tool_search_output" => {
+            tool_set.add(fields.require("tools")?, context)?;
+            for name in ["id", "status", "role", "call_id", "execution"] {
+                fields.take(name);
+            }
+            fields.finish(&mut context.unknown);
+            return Ok(None);
+        }
         "item_reference" | "compaction" => return Err(Error::unsupported(&path, STATELESS)),
         _ if fields.has("role") => {
             return Err(Error::invalid(&format!("{path}.type"), "must be `message`, since it has a `role`"));

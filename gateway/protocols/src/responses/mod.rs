@@ -1,5 +1,6 @@
 //! OpenAI's Responses. Nothing is stored, so each request brings its whole conversation.
 
+mod echo;
 mod encode;
 mod items;
 mod tool_set;
@@ -7,6 +8,7 @@ mod tool_set;
 use roundhouse_api::{Conversation, Error, Message, Request, Role, ToolChoice};
 use serde_json::json;
 
+use self::echo::Echo;
 use self::encode::Writer;
 use self::tool_set::ToolSet;
 use super::decode_context::DecodeContext;
@@ -24,25 +26,17 @@ pub(super) fn decode(fields: &mut Fields, context: &mut DecodeContext) -> Decode
         &[json!(false)],
         "responses are not stored here, so none could be fetched later",
     )?;
-    // A response repeats what it was asked for.
-    let mut asked = json!({
-        "instructions": null, "max_output_tokens": null, "metadata": {}, "parallel_tool_calls": true,
-        "reasoning": null, "temperature": null, "text": {"format": {"type": "text"}}, "tool_choice": "auto",
-        "tools": [], "top_p": null,
-    });
-    for (name, value) in asked.as_object_mut().into_iter().flatten() {
-        fields.peek(name).into_iter().for_each(|given| *value = given.clone());
-    }
+    let mut echo = Echo::of(fields);
 
     let mut messages = Vec::from_iter(
         fields.get("instructions", Field::string)?.map(|text| Message::new(Role::System, text)),
     );
-    messages.extend(items::input(fields.require("input")?, context)?);
     let mut tool_set = ToolSet::default();
     fields.get("tools", |field| tool_set.read(field, None, context))?;
+    messages.extend(items::input(fields.require("input")?, &mut tool_set, context)?);
     let mut tools = std::mem::take(&mut tool_set.tools);
     let chat = Conversation {
-        messages: content::hand_over_images(messages),
+        messages,
         tool_choice: fields
             .get("tool_choice", |field| tools::choice(field, &mut tools))?
             .unwrap_or(ToolChoice::Auto),
@@ -73,12 +67,12 @@ pub(super) fn decode(fields: &mut Fields, context: &mut DecodeContext) -> Decode
         context.rest_are_hints(reasoning);
     }
     // These cannot change a reply.
+    fields.get("metadata", Field::map)?;
+    fields.get("prompt_cache_key", Field::string)?;
     for name in [
-        "metadata",
         "client_metadata",
         "service_tier",
         "stream_options",
-        "prompt_cache_key",
         "prompt_cache_retention",
         "prompt_cache_options",
     ] {
@@ -91,7 +85,8 @@ pub(super) fn decode(fields: &mut Fields, context: &mut DecodeContext) -> Decode
         .for_each(|field| context.ignore(field.path));
     context.hints(fields, &["store", "max_tool_calls", "context_management"]);
 
-    let writer = Writer::new(asked, tool_set);
+    echo.sampling = request.sampling;
+    let writer = Writer::new(echo, tool_set);
     Ok((
         content::chat_request(chat, request),
         if fields.flag("stream")? { writer.stream() } else { writer.whole() },

@@ -35,6 +35,19 @@ impl ToolSet {
         list.list(0..=MAX_TOOLS, |field| self.tool(field, namespace, context)).map(drop)
     }
 
+    /// Reads the tools of an item of the input. Each replaces an earlier one of its name.
+    pub(super) fn add(&mut self, list: Field, context: &mut DecodeContext) -> Result<(), Error> {
+        let mut added = Self::default();
+        added.read(list, None, context)?;
+        let is_replaced = |tool: &Value| {
+            tool["function"]["name"].as_str().is_some_and(|name| added.origins.contains_key(name))
+        };
+        self.tools.retain(|tool| !is_replaced(tool));
+        self.tools.extend(added.tools);
+        self.origins.extend(added.origins);
+        tools::check_count(&self.tools)
+    }
+
     fn tool(
         &mut self,
         field: Field,

@@ -8,7 +8,7 @@ use clap::ValueEnum;
 use http::StatusCode;
 use roundhouse_api::{Error, ErrorKind, Rates};
 use roundhouse_policies::{NewKey, Table};
-use roundhouse_protocols::{Body, Response};
+use roundhouse_protocols::{Body, Response, parse_json};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tokio::task::block_in_place;
@@ -86,7 +86,7 @@ impl AccountsRoute {
 }
 
 fn new_key(policy_state: &PolicyState, body: &[u8]) -> Result<NewKey, Error> {
-    let order = serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body));
+    let order = parse_json(body);
     let CreateKeyBody { tenant, name, expires, requests_per_minute, tokens_per_minute, max_concurrent } =
         order.map_err(|error| malformed("the request's body", &error))?;
     if !policy_state.rules.has_tenant(&tenant) {

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, PoisonError, RwLock, mpsc};
 
 use anyhow::{Context, Result, ensure};
-use roundhouse_protocols::{CHAT, COMPLETIONS, PostRoute};
+use roundhouse_protocols::{CHAT, COMPLETIONS, PostRoute, parse_json};
 use serde_json::{Value, json};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -100,7 +100,7 @@ impl Capture {
     /// The file is opened each time, so that it can be moved away.
     fn append(&self, mut line: Value, body: &[u8]) -> Result<()> {
         let model = line["body"]["model"].take();
-        line["body"] = serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body))?;
+        line["body"] = parse_json(body)?;
         line["body"]["model"] = model;
         let line = format!("{line}\n");
         let mut file = open(&self.file)?;

@@ -90,7 +90,10 @@ fn endings_and_errors_have_anthropics_words() {
     let long = send(json!({"messages": says(&"a".repeat(99))}));
     let error =
         json!({"type": "invalid_request_error", "message": "prompt is too long: 141 tokens > 98 maximum"});
-    assert_eq!((long.status, long.json()), (400, json!({"type": "error", "error": error})));
+    assert_eq!(
+        (long.status, long.json()),
+        (400, json!({"type": "error", "error": error, "request_id": null}))
+    );
     assert_eq!(send(json!({"model": "other"})).json()["error"]["type"], "not_found_error");
     model.fake.play(Script::Pieces(vec![token("a", 97, 1)]));
     assert_eq!(kinds(&send(json!({"stream": true})).objects()).last(), Some(&"error"));

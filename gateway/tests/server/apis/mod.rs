@@ -1,6 +1,7 @@
 //! Tools, structured output, vectors, and the wire APIs beside OpenAI's chat and completions.
 
 mod launcher;
+mod lenience;
 mod messages;
 mod ollama;
 pub mod responses;

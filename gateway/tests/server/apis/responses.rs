@@ -19,7 +19,9 @@ fn a_stream_over_a_chat_only_engine_has_the_whole_sequence_of_events() {
         json!({"tool_calls": [call]}),
     ];
     let (server, _engine) = relaying("", &deltas);
-    let events = respond(&server, json!({"stream": true})).ok().objects();
+    let streamed = respond(&server, json!({"stream": true})).ok();
+    assert!(streamed.text.ends_with("}\n\ndata: [DONE]\n\n"));
+    let events = streamed.objects();
     let expected = "created in_progress \
         output_item.added content_part.added reasoning_text.delta reasoning_text.done content_part.done output_item.done \
         output_item.added content_part.added output_text.delta output_text.done content_part.done output_item.done \
@@ -101,4 +103,40 @@ fn a_response_that_fails_or_is_cut_short_says_why() {
     let format = json!({"type": "json_schema", "name": "a", "schema": schema()});
     let events = respond(json!({"text": {"format": format}, "stream": true})).objects();
     assert!(kinds(&events).ends_with(&["error", "response.failed"]), "{events:?}");
+    let error = &events[events.len() - 2];
+    assert_eq!([&error["code"], &error["error"]["code"]], ["invalid_output"; 2]);
+}
+
+#[test]
+fn tools_in_an_item_of_the_input_join_the_others() {
+    let model = Scripted::new(&[&CALL.replace("signal", "yard__lamp")]);
+    let function = |name| json!({"type": "function", "name": name});
+    let yard = json!({"type": "namespace", "name": "yard", "tools": [function("lamp")]});
+    let input = json!([
+        {"type": "additional_tools", "role": "developer", "tools": [yard, function("signal")]},
+        {"role": "user", "content": "Hi"},
+        {"type": "tool_search_output", "call_id": "a", "tools": [function("horn")]},
+    ]);
+    let reply = respond(&model.server, json!({"input": input})).ok();
+    assert!(model.prompt().starts_with("[yard__lamp][signal][horn]{start}user\nHi"), "{}", model.prompt());
+    let call = &reply.json()["output"][0];
+    assert_eq!(json!([call["namespace"], call["name"]]), json!(["yard", "lamp"]));
+    assert_eq!(reply.header("x-roundhouse-ignored"), None);
+}
+
+#[test]
+fn a_response_tells_the_settings_that_were_in_effect() {
+    let model = Scripted::with(&["ok"], TEMPLATE, "defaults = { temperature = 0.5, top_p = 0.25 }");
+    let fields =
+        json!({"top_p": 0.75, "frequency_penalty": 1, "reasoning": {"effort": "none"}, "stream": true});
+    let events = respond(&model.server, fields).objects();
+    let [first, last] = [&events[0]["response"], &events.last().unwrap()["response"]];
+    for response in [first, last] {
+        let told =
+            ["temperature", "top_p", "presence_penalty", "frequency_penalty"].map(|name| &response[name]);
+        assert_eq!(json!(told), json!([0.5, 0.75, 0.0, 1.0]));
+        assert_eq!(response["reasoning"], json!({"effort": "none", "summary": null}));
+        assert_eq!(response["tools"][0]["strict"], false);
+    }
+    assert!(first["completed_at"].is_null() && last["completed_at"].as_u64() >= last["created_at"].as_u64());
 }

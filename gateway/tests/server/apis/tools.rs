@@ -80,9 +80,10 @@ fn a_call_that_a_stop_string_cuts_short_is_not_given_as_finished() {
 #[test]
 fn a_schema_that_cannot_be_enforced_is_refused_whichever_tool_has_it() {
     let mut tools = tools();
-    tools[1]["function"]["parameters"]["properties"]["all"] = json!({"type": "array", "uniqueItems": true});
+    tools[1]["function"]["parameters"]["properties"]["all"] =
+        json!({"allOf": vec![json!({"anyOf": [{}, {}]}); 30]});
     let fields = json!({"tools": tools, "tool_choice": "required", "stream": true});
-    Server::of(&Model::random()).chat(asking(fields)).error(400, "uniqueItems");
+    Server::of(&Model::random()).chat(asking(fields)).error(400, "multiplied out");
 }
 
 #[test]

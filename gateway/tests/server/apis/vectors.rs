@@ -68,3 +68,25 @@ fn documents_are_ranked_best_first() {
     assert_eq!((&results[1]["index"], &results[2]), (&json!(2), &json!(null)));
     assert_eq!(Server::of(&Model::random()).post("/v1/rerank", body).error(400, "")["param"], "model");
 }
+
+#[test]
+fn coheres_clients_get_meta_and_can_have_documents_cut() {
+    let rerank = |server: &Server, most: usize| {
+        let documents = ["ab", "abcdefgh", "abcdé"];
+        server.post(
+            "/v2/rerank",
+            json!({"query": "a long query", "documents": documents, "max_tokens_per_doc": most}),
+        )
+    };
+    let reply = rerank(&serving("tokenizer = 'tiny'"), 5).ok().json();
+    let results = reply["results"].as_array().unwrap().iter();
+    let lengths = results
+        .map(|result| json!([result["index"], (result["relevance_score"].as_f64().unwrap() * 10.0).round()]));
+    assert_eq!(Value::from_iter(lengths), json!([[1, 5.0], [2, 4.0], [0, 2.0]]));
+    assert_eq!(reply["results"][0]["document"]["text"], "abcdefgh");
+    assert_eq!(reply["meta"]["tokens"]["input_tokens"], reply["usage"]["prompt_tokens"].as_u64().unwrap());
+
+    let untokenized = serving("");
+    rerank(&untokenized, 4096).ok();
+    assert_eq!(rerank(&untokenized, 5).error(400, "`tokenizer`")["param"], "max_tokens_per_doc");
+}

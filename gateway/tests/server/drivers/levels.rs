@@ -3,8 +3,8 @@
 use roundhouse_testkit::*;
 use serde_json::json;
 
-use crate::engines::Engine;
 use crate::engines::Kind::*;
+use crate::engines::{Engine, Fault};
 use crate::fleet::*;
 
 #[test]
@@ -125,4 +125,24 @@ fn a_model_can_choose_its_level_and_let_messages_spell_control_tokens() {
     injected("chat").error(400, "control token");
     assert_eq!((injected("m").backend(), injected("m").usage()[0]), ("local".into(), 32));
     assert_eq!((injected("lax").backend(), injected("lax").usage()[0]), ("a".into(), 21));
+}
+
+#[test]
+fn each_token_of_one_of_tritons_events_has_its_logprob() {
+    let fleet = Fleet::new();
+    let engine = fleet.engine(Triton);
+    let server = fleet
+        .serve(&[&backend("a", Triton, &engine, ""), "models.m = { backends = ['a'], tokenizer = 'tiny' }"]);
+    let tokens = [("a", -1), ("", -2), ("\u{fffd}", -3), ("b", -4), ("c", -5), ("<|im_end|>", -6)];
+    let scores = tokens.map(|(text, logprob)| json!({"7": {"logprob": logprob, "decoded_token": text}}));
+    let event = json!({
+        "text_output": "aébc", "finish_reason": "stop", "num_output_tokens": 6, "logprobs": json!(scores).to_string(),
+    });
+    engine.fail(Some(Fault::Status(200, format!("data: {event}\n\n"))));
+    let reply = server.chat(json!({"logprobs": true}));
+    reply.assert_says("aébc", "stop");
+    let entries = reply.pieces(0)[0]["logprobs"]["content"].as_array().unwrap().clone();
+    let entries =
+        serde_json::Value::from_iter(entries.iter().map(|entry| json!([entry["token"], entry["logprob"]])));
+    assert_eq!((entries, reply.usage()[2]), (json!([["a", -1.0], ["é", -3.0], ["b", -4.0], ["c", -5.0]]), 6));
 }

@@ -3,5 +3,7 @@
 mod alike;
 mod discovery;
 mod faults;
+mod grammars;
 mod hosted;
 mod levels;
+mod providers;

@@ -4,12 +4,16 @@ use regex_syntax::hir::{Class, Hir, HirKind};
 use roundhouse_engine::{GrammarState, Guide};
 use serde_json::{Value, json};
 
+use super::Fault;
 use super::Kind::*;
 use super::errors::{Answer, Halt};
 use super::exchange::Exchange;
 use super::fields::{count, items};
 
 pub fn guide(x: &Exchange) -> Answer<Option<Box<dyn Guide>>> {
+    if matches!(x.fault, Some(Fault::IgnoresGrammars)) {
+        return Ok(None);
+    }
     let text = |value: &Value| {
         value.as_str().map_or(value.clone(), |text| serde_json::from_str(text).unwrap_or_default())
     };

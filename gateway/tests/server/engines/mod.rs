@@ -96,6 +96,8 @@ pub enum Fault {
     /// An engine that would queue instead says that it is unavailable.
     Overloaded,
     BadRequest,
+    /// Takes a grammar, and generates without it.
+    IgnoresGrammars,
     /// A body that starts with `data:` is sent as an event stream.
     Status(u16, String),
     /// A 200 of random bytes.

@@ -66,3 +66,31 @@ fn twenty_streams_survive_a_kill_with_no_token_lost_or_repeated() {
     );
     assert_eq!(survived, all("native", &mut || {}));
 }
+
+#[test]
+#[ignore = "needs SmolLM2, LLAMA_SERVER and SMOL_GGUF"]
+fn patterns_hold_over_llama_cpp_as_over_the_native_engine() {
+    let llama = Process::llama_server("SMOL_GGUF", 1);
+    let server = in_front_of(&[("m", &llama.settings)], "");
+    for text in [
+        json!({"pattern": r"^\d{4}$"}),
+        json!({"pattern": r"^(?!^[-+.]*$)[+-]?\d{1,3}\.\d{2}$"}),
+        json!({"pattern": r"^[\w.-]{2,6}?@(?:a|bé)\/\S\s\D$"}),
+        json!({"pattern": r#"^"\\\n\p{Lu}.$"#}),
+        json!({"pattern": r"^yes$|^no$"}),
+        json!({"pattern": r"^\bParis"}),
+        json!({"maxLength": 100_000}),
+    ] {
+        let schema = json!({
+            "type": "object", "properties": {"city": merged(json!({"type": "string"}), text.clone())},
+            "required": ["city"], "additionalProperties": false,
+        });
+        for model in ["m", "native"] {
+            let question = says("Give the capital of France, in JSON.");
+            let reply = server
+                .chat(json!({"model": model, "messages": question, "guided_json": schema, "max_tokens": 60}));
+            // The gateway has checked the text against the schema.
+            assert!(reply.status == 200 && reply.choice(0).1 == "stop", "{model} {text}: {}", reply.text);
+        }
+    }
+}

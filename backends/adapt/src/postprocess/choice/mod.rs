@@ -185,14 +185,20 @@ impl Choice {
                 self.token(active, token, events).inspect_err(|_| self.transcript = None)?
             }
             // An engine may send a call's name and its arguments apart, for one token.
-            Output::Call(piece) => {
+            Output::Call(mut piece) => {
                 let tokens = self.count(active, 0, 1);
                 let mut deltas = Vec::new();
                 let rest = self.stops.flush();
                 self.send(rest, tokens, true, events)?;
                 self.transcript = None;
+                let signed = piece.signature.take();
+                let first = events.len();
                 self.output_state.relay(piece, &mut deltas)?;
                 self.push_deltas(deltas, events);
+                let opened = events.range_mut(first..).find(|event| matches!(event, Event::Call { .. }));
+                if let Some(Event::Call { signature, .. }) = opened {
+                    *signature = signed;
+                }
             }
             _ if active.at_least >= active.job.room => {
                 self.finish(active, FinishReason::Length, false, events)?
@@ -363,7 +369,7 @@ impl Choice {
             Delta::Content(text) if text.is_empty() => None,
             Delta::Content(text) => Some(Event::Text { choice, text, tokens: 0, logprobs: vec![] }),
             Delta::Reasoning(text) => Some(Event::Reasoning { choice, text, tokens: 0 }),
-            Delta::Call { id, name } => Some(Event::Call { choice, id, name }),
+            Delta::Call { id, name } => Some(Event::Call { choice, id, name, signature: None }),
             Delta::Arguments(text) => Some(Event::Arguments { choice, text }),
         }));
     }

@@ -32,7 +32,7 @@ impl OutputState {
     }
 
     pub(crate) fn relay(&mut self, piece: ToolCallDelta, deltas: &mut Vec<Delta>) -> Result<(), Error> {
-        let ToolCallDelta { index, id, name, arguments } = piece;
+        let ToolCallDelta { index, id, name, arguments, .. } = piece;
         // Some engines repeat the name in each piece, and some give every call the same number and no id.
         let is_other = |Call { label, is_whole, .. }: &Call| {
             name != label.name

@@ -53,6 +53,7 @@ impl TemplateCapabilities {
         let system = said(Role::System, "zqs");
         let calling = |ids: &[&str]| {
             let call = |id: &&str| ToolCall {
+                signature: None,
                 id: (*id).into(),
                 name: format!("zq{id}"),
                 arguments: r#"{"k": 1}"#.into(),

@@ -11,7 +11,7 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Serde, ValueKind};
 use minijinja::{AutoEscape, Environment, ErrorKind::InvalidOperation};
 use regex::Regex;
-use roundhouse_api::{Conversation, Error, Message, Role};
+use roundhouse_api::{Cause, Conversation, Error, Message, Role};
 use serde_json::{Map, Value, json};
 
 pub(crate) use self::capabilities::TemplateCapabilities;
@@ -127,6 +127,7 @@ impl Template {
         rendered.map_err(|error| {
             let cause = error.detail().map_or_else(|| error.kind().to_string(), str::to_owned);
             Error::invalid("messages", format!("cannot be rendered by the model's chat template: {cause}"))
+                .caused_by(Cause::Template)
         })
     }
 

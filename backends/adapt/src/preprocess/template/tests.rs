@@ -92,7 +92,7 @@ fn tool_arguments_are_encoded_once() {
     {
         let mut conversation = saying(Role::Assistant, "");
         conversation.messages[0].tool_calls =
-            vec![ToolCall { id: "a".into(), name: "f".into(), arguments: arguments.into() }];
+            vec![ToolCall { id: "a".into(), name: "f".into(), arguments: arguments.into(), signature: None }];
         assert_eq!(
             render("{{ messages[0].tool_calls[0].function.arguments | tojson }}", &conversation).unwrap(),
             expected
@@ -119,6 +119,7 @@ fn real_templates_render_as_in_transformers() {
         reasoning: None,
         tool_call_id: text(&message["tool_call_id"]),
         tool_calls: Vec::from_iter(list(&message["tool_calls"]).iter().map(|call| ToolCall {
+            signature: None,
             id: text(&call["id"]).unwrap(),
             name: text(&call["function"]["name"]).unwrap(),
             arguments: call["function"]["arguments"].to_string(),
