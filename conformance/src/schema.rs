@@ -1,4 +1,4 @@
-//! The shapes of OpenAI's replies.
+//! The shapes of replies: OpenAI's, those of Open Responses, and Anthropic's.
 
 use std::collections::HashMap;
 use std::sync::{Arc, LazyLock, Mutex};

@@ -3,6 +3,10 @@
 use super::prelude::*;
 
 pub(super) const CHECKS: &[Check] = &[
+    check!(Required, shape, "A message, whole or streamed, has the API's shape.", |p| shape(p, Loose)),
+    check!(Required, nulls, "A message has the fields that must be there even when null.", |p| shape(
+        p, Exact
+    )),
     check!(Required, blocks, "Each streamed block has its own start, deltas and stop, and loses nothing."),
     check!(
         Advice,
@@ -19,6 +23,12 @@ async fn plain(p: &Probe) -> Outcome<(Request, Rc<Reply>)> {
         p.client.request("/v1/messages", json!({"messages": messages, "max_tokens": 8, "temperature": 0}));
     let reply = p.offered(&request).await?;
     Ok((request, reply))
+}
+
+async fn shape(p: &Probe, nulls: Nulls) -> Outcome {
+    let (request, reply) = plain(p).await?;
+    shaped(&reply, "anthropic_message", nulls)?;
+    shaped(&*p.once(&request.streamed()).await?, "anthropic_event", nulls)
 }
 
 async fn blocks(p: &Probe) -> Outcome {

@@ -3,6 +3,10 @@
 use super::prelude::*;
 
 pub(super) const CHECKS: &[Check] = &[
+    check!(Required, shape, "A response, whole or streamed, has the API's shape.", |p| shape(p, Loose)),
+    check!(Required, nulls, "A response has the fields that must be there even when null.", |p| shape(
+        p, Exact
+    )),
     check!(
         Required,
         events,
@@ -18,6 +22,12 @@ async fn stream(p: &Probe, fields: Value) -> Outcome<Rc<Reply>> {
     let request = p.client.request("/v1/responses", plain);
     p.offered(&request.cut_after(1)).await?;
     p.once(&request.with(fields)).await
+}
+
+/// The request leaves the sampling values out, since a response must tell them even so.
+async fn shape(p: &Probe, nulls: Nulls) -> Outcome {
+    shaped(&*stream(p, json!({"temperature": null, "stream": false})).await?, "response", nulls)?;
+    shaped(&*stream(p, json!({})).await?, "response_event", nulls)
 }
 
 async fn events(p: &Probe) -> Outcome {

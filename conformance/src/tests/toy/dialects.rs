@@ -17,14 +17,30 @@ impl Toy {
     pub(super) fn responses(&self, body: &Value) -> Result<Answer, Answer> {
         let (_, output) = self.reply_to(&body["input"], &body["max_output_tokens"])?;
         let bare = |kind: &str| json!({"type": format!("response.{kind}")});
-        let message = json!({"type": "message", "content": [{"type": "output_text", "text": output.text()}]});
-        let mut events = vec![json!({"type": "response.created", "response": {"id": "resp_1"}})];
+        let part = json!({"type": "output_text", "text": output.text(), "annotations": []});
+        let message = json!({"type": "message", "id": "msg_1", "role": "assistant", "status": "completed", "content": [part]});
+        let response = json!({
+            "id": "resp_1", "object": "response", "created_at": 1, "completed_at": 2, "status": "completed",
+            "incomplete_details": null, "model": "toy", "previous_response_id": null, "instructions": null,
+            "output": [message], "error": null, "tools": [], "tool_choice": "auto", "truncation": "disabled",
+            "parallel_tool_calls": true, "text": {"format": {"type": "text"}}, "temperature": 0, "top_p": 1,
+            "presence_penalty": 0, "frequency_penalty": 0, "top_logprobs": 0, "reasoning": null, "usage": null,
+            "max_output_tokens": null, "max_tool_calls": null, "store": false, "background": false,
+            "service_tier": "default", "metadata": {}, "safety_identifier": null, "prompt_cache_key": null,
+        });
+        if body["stream"] != true {
+            return Ok(Answer::json(response));
+        }
+        let mut events = vec![json!({"type": "response.created", "response": response})];
         events.extend(["output_item.added", "content_part.added"].map(bare));
         events.extend(
             output.steps.iter().map(|step| json!({"type": "response.output_text.delta", "delta": step.text})),
         );
         events.extend(["output_text.done", "content_part.done", "output_item.done"].map(bare));
-        events.push(json!({"type": "response.completed", "response": {"id": "resp_1", "output": [message]}}));
+        events.push(json!({"type": "response.completed", "response": response}));
+        for (number, event) in events.iter_mut().enumerate() {
+            event["sequence_number"] = number.into();
+        }
         Ok(Answer::events(events))
     }
 
@@ -36,13 +52,23 @@ impl Toy {
         let system = system.map(|block| json!({"role": "system", "content": block["text"]}));
         let (read, output) =
             self.reply_to(&system.chain(items(&body["messages"]).to_vec()).collect(), &body["max_tokens"])?;
+        let usage = json!({
+            "input_tokens": read, "output_tokens": output.tokens, "cache_creation": null, "inference_geo": null,
+            "cache_creation_input_tokens": null, "cache_read_input_tokens": null, "output_tokens_details": null,
+            "server_tool_use": null, "service_tier": null,
+        });
+        let message = json!({
+            "id": "msg_1", "type": "message", "role": "assistant", "model": "toy", "usage": usage,
+            "content": [{"type": "text", "text": output.text(), "citations": null}],
+            "stop_reason": "end_turn", "stop_sequence": null, "stop_details": null, "container": null,
+        });
         if !asked.streams() {
-            return Ok(Answer::json(
-                json!({"content": [{"type": "text", "text": output.text()}], "usage": {"input_tokens": read}}),
-            ));
+            return Ok(Answer::json(message));
         }
-        let mut events =
-            vec![json!({"type": "message_start"}), json!({"type": "content_block_start", "index": 0})];
+        let mut events = vec![
+            json!({"type": "message_start", "message": message}),
+            json!({"type": "content_block_start", "index": 0}),
+        ];
         events.extend(
             output
                 .steps
