@@ -25,10 +25,15 @@ fn model(prompt: &str) -> String {
     }
 }
 
-/// `URL` stands for the server's.
-fn round_trip(program: &str, arguments: &[&str], variables: &[(&str, &str)]) {
+/// Whatever its settings, a client must have no way to report home.
+pub fn assert_loopback_only() {
     let interfaces = std::fs::read_to_string("/proc/net/dev").unwrap();
     assert_eq!(interfaces.matches(':').count(), 1, "run this with loopback as the only network");
+}
+
+/// `URL` stands for the server's.
+fn round_trip(program: &str, arguments: &[&str], variables: &[(&str, &str)]) {
+    assert_loopback_only();
     let Scripted { server, fake } = Scripted::new(&[""]);
     fake.play(Script::Answers(model));
     let (home, url) = (tempfile::tempdir().unwrap(), format!("http://{}", server.address));

@@ -4,6 +4,7 @@
 mod alike;
 mod clients;
 mod collector;
+mod comply;
 mod conforming;
 mod encoders;
 mod llama_server;
@@ -30,7 +31,7 @@ fn given(variable: &str) -> PathBuf {
 }
 
 /// The binary, with the user's own cache and hub.
-fn serve(arguments: &[&str]) -> Server {
+pub fn serve(arguments: &[&str]) -> Server {
     let mut command = Command::new(env!("CARGO_BIN_EXE_roundhouse"));
     command.arg("serve").args(arguments);
     Server::spawn(command, tempfile::tempdir().unwrap())

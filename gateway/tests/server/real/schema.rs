@@ -24,7 +24,7 @@ fn specification() -> Value {
     specification
 }
 
-fn translate_nullable(schema: &mut Value) {
+pub(super) fn translate_nullable(schema: &mut Value) {
     match schema {
         Value::Array(items) => items.iter_mut().for_each(translate_nullable),
         Value::Object(map) => {
@@ -67,7 +67,7 @@ fn replies_match_the_schemas() {
     }
 }
 
-fn assert_fit(specification: &Value, name: &str, objects: impl IntoIterator<Item = Value>) {
+pub(super) fn assert_fit(specification: &Value, name: &str, objects: impl IntoIterator<Item = Value>) {
     let schema = json!({"$ref": format!("#/components/schemas/{name}"), "components": {"schemas": specification["components"]["schemas"]}});
     let validator = jsonschema::draft202012::new(&schema).unwrap();
     assert!(!validator.is_valid(&json!({})));
