@@ -89,6 +89,8 @@ pub struct Capabilities {
     /// At chat level it takes no `reasoning_effort`; no variables for its template.
     pub lacks_reasoning_effort: bool,
     pub lacks_template_kwargs: bool,
+    /// The settings that this release of it takes and does not apply.
+    pub ignored_settings: Vec<&'static str>,
 }
 
 /// How many sequences an engine runs and queues, and how its cache and speculation fare.

@@ -99,6 +99,10 @@ impl Remote {
         };
         (dialect.describe)(client, &mut capabilities).await?;
         capabilities.context = capabilities.context.into_iter().chain(settings.context).min();
+        // The operator may know that the engine was started so that it applies one.
+        let is_vouched_for =
+            |name: &str| settings.fields.iter().any(|(ours, theirs)| ours == name && theirs.is_some());
+        capabilities.ignored_settings.retain(|name| !is_vouched_for(name));
         capabilities.images = settings.images.unwrap_or(capabilities.images);
         Ok(described().insert((card.clone(), Arc::new(capabilities))).1.clone())
     }

@@ -69,6 +69,12 @@ impl BodyWriter<'_> {
                 (false, Some(param)) => {
                     return Err(Error::unhonoured(param));
                 }
+                (true, Some(param)) if self.job.capabilities.ignored_settings.contains(name) => {
+                    return Err(Error::unsupported(
+                        param,
+                        "this release of the model's engine would ignore it",
+                    ));
+                }
                 (true, Some(param)) if size > Some(limit) => {
                     return Err(Error::unsupported(
                         param,

@@ -146,3 +146,32 @@ fn each_token_of_one_of_tritons_events_has_its_logprob() {
         serde_json::Value::from_iter(entries.iter().map(|entry| json!([entry["token"], entry["logprob"]])));
     assert_eq!((entries, reply.usage()[2]), (json!([["a", -1.0], ["é", -3.0], ["b", -4.0], ["c", -5.0]]), 6));
 }
+
+#[test]
+fn a_setting_that_an_old_tensorrt_llm_would_ignore_is_refused() {
+    let fleet = Fleet::new();
+    let engine = fleet.engine(Trtllm);
+    for (version, is_old) in
+        [("1.2.1", true), ("1.3.0rc4", true), ("nightly", true), ("1.3.0", false), ("1.10.0rc1", false)]
+    {
+        engine.set_version(version);
+        let server = fleet.serve(&[
+            &backend("a", Trtllm, &engine, ""),
+            &backend("b", Trtllm, &engine, "fields.min_p = true"),
+            "models.m = { backends = ['a'], tokenizer = 'tiny' }",
+            "models.vouched = { backends = ['b'], tokenizer = 'tiny' }",
+        ]);
+        for name in ["presence_penalty", "frequency_penalty", "repetition_penalty", "min_p", "seed"] {
+            let value = if name == "seed" { json!(7) } else { json!(0.5) };
+            let reply = server.chat(json!({"temperature": 1, name: value}));
+            if is_old {
+                assert_eq!(reply.error(400, "would ignore it")["param"], name, "{version}");
+            } else {
+                reply.ok();
+            }
+        }
+        server.chat(json!({"temperature": 1, "presence_penalty": 0, "n": 2})).ok();
+        server.chat(json!({"temperature": 0, "seed": 7})).ok();
+        server.chat(json!({"model": "vouched", "temperature": 1, "min_p": 0.5})).ok();
+    }
+}

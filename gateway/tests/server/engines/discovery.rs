@@ -55,7 +55,7 @@ fn got(x: &Exchange) -> Answer<Option<Value>> {
         (Nim, "/v1/metrics") | (Trtllm, "/prometheus/metrics") => metrics(x),
         (Trtllm, "/metrics") => json!([]),
         (Vllm, "/version") => json!({"version": "0.35.0"}),
-        (Trtllm, "/version") => json!({"version": "1.3.0"}),
+        (Trtllm, "/version") => json!({"version": x.state.version.lock().unwrap().unwrap_or("1.3.0")}),
         (Nim, "/v1/metadata") => json!({"version": "2.0.1", "modelInfo": [{"shortName": MODEL}]}),
         (Nim, "/v1/version") => json!({"release": "2.0.1", "api": "3.1.0"}),
         (Nim, "/v1/health/ready" | "/v1/health/live") => {

@@ -131,6 +131,7 @@ pub struct Engine {
 struct State {
     fault: Mutex<Option<Fault>>,
     unhealthy: AtomicBool,
+    version: Mutex<Option<&'static str>>,
     stopped: AtomicBool,
     requests: Mutex<Vec<Seen>>,
     probes: AtomicUsize,
@@ -177,6 +178,11 @@ impl Engine {
     /// An unhealthy engine answers 503 on its discovery and health routes, and still generates.
     pub fn set_healthy(&self, healthy: bool) {
         self.state.unhealthy.store(!healthy, SeqCst);
+    }
+
+    /// Changes only what TensorRT-LLM says that its version is.
+    pub fn set_version(&self, version: &'static str) {
+        *self.state.version.lock().unwrap() = Some(version);
     }
 
     /// The generation requests so far.
