@@ -16,14 +16,36 @@ pub(super) const CHECKS: &[Check] = &[
 
 const PROMPT: &str = "A siding is";
 
-fn request(path: &str, fields: Value) -> Request {
-    let parameters =
-        Request::post(path, json!({"max_new_tokens": TOKENS, "details": true})).with(fields).json;
+fn body(path: &str, parameters: Value) -> Request {
     Request::post(path, json!({"inputs": PROMPT, "parameters": parameters}))
 }
 
+/// Whether the model under test is the one that answers a request which names none.
+async fn is_default_model(p: &Probe) -> Outcome<bool> {
+    let model = &p.client.model;
+    let models = p.send_once(&Request::get(MODELS)).await?;
+    let listed = items(&models.json["data"]);
+    let is_placeholder = model == "tgi" && p.client.listing.is_null();
+    if is_placeholder || listed.iter().all(|other| other["id"] == *model) {
+        return Ok(true);
+    }
+    Ok(p.send_once(&Request::get("/info")).await?.json["model_id"] == *model)
+}
+
+/// These routes have no `model`. On a server with several, `adapter_id` names the one under test.
+async fn request(p: &Probe, path: &str, fields: Value) -> Outcome<Request> {
+    let mut parameters = Request::post(path, json!({"max_new_tokens": TOKENS, "details": true})).with(fields);
+    if !is_default_model(p).await? {
+        let unknown = json!({"max_new_tokens": 1, "adapter_id": "conformance-no-such-model"});
+        let reply = p.send_once(&body("/generate", unknown)).await?;
+        need!(!reply.json["generated_text"].is_string(), "TGI's routes may serve another model");
+        parameters = parameters.with(json!({"adapter_id": p.client.model}));
+    }
+    Ok(body(path, parameters.json))
+}
+
 async fn plain(p: &Probe) -> Outcome<Rc<Reply>> {
-    let reply = p.send_once(&request("/generate", json!({}))).await?;
+    let reply = p.send_once(&request(p, "/generate", json!({})).await?).await?;
     // Other engines have a route of this name, for another dialect.
     if !reply.json["generated_text"].is_string() {
         return Err(NotPassed::Unsupported(reply.summary()));
@@ -33,7 +55,7 @@ async fn plain(p: &Probe) -> Outcome<Rc<Reply>> {
 
 async fn generate(p: &Probe, fields: Value) -> Outcome<Rc<Reply>> {
     plain(p).await?;
-    p.ok(&request("/generate", fields)).await
+    p.ok(&request(p, "/generate", fields).await?).await
 }
 
 fn said(reply: &Reply) -> &str {
@@ -43,7 +65,7 @@ fn said(reply: &Reply) -> &str {
 async fn root(p: &Probe) -> Outcome {
     plain(p).await?;
     for path in ["/", "/invocations"] {
-        let reply = p.ok(&request(path, json!({}))).await?;
+        let reply = p.ok(&request(p, path, json!({})).await?).await?;
         let fits = matches!(items(&reply.json), [only] if text(&only["generated_text"]).starts_with(PROMPT));
         assure!(fits, "{}", reply.summary());
     }
@@ -121,6 +143,7 @@ async fn regex(p: &Probe) -> Outcome {
 
 async fn default_model(p: &Probe) -> Outcome {
     plain(p).await?;
+    need!(is_default_model(p).await?, "`tgi` stands for another model");
     let reply = p.send(&p.chat(json!({"model": "tgi"}))).await?;
     assure!(reply.is_ok(), "{}", reply.summary());
     Ok(())
