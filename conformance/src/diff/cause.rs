@@ -11,12 +11,22 @@ use crate::workload::Item;
 const PADDING_WORDS: u64 = 64;
 /// Servers cut no prompt that is shorter than this.
 const SMALLEST_WINDOW: u64 = 100;
+const GRAMMAR_FIELDS: [&str; 7] = [
+    "response_format",
+    "structured_outputs",
+    "grammar",
+    "json_schema",
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+];
 
 /// A reason why two servers reply differently.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub(super) enum Cause {
     Template,
     Defaults,
+    Grammar,
     CutPrompt,
     Weights,
     Tokenizer,
@@ -29,6 +39,7 @@ impl Cause {
         match self {
             Self::Template => "another template",
             Self::Defaults => "other defaults",
+            Self::Grammar => "another grammar",
             Self::CutPrompt => "a cut prompt",
             Self::Weights => "other weights",
             Self::Tokenizer => "other tokenizing",
@@ -43,6 +54,7 @@ impl Cause {
             Self::Defaults => {
                 "the model scores tokens alike, but a setting that the request leaves out picks another"
             }
+            Self::Grammar => "the model scores tokens alike, but a format or a call allows other ones",
             Self::CutPrompt => "one server's token count stops growing with the prompt",
             Self::Weights => "even a raw prompt is scored otherwise: another model, revision or quantisation",
             Self::Tokenizer => {
@@ -131,7 +143,8 @@ impl Pair {
         if one_holds_the_other && same_tokens && scores_differ != Some(true) {
             return Ok(Cause::Reporting);
         }
-        if scores_differ == Some(false) {
+        let free = unconstrained(item);
+        if scores_differ == Some(false) && free.is_none() {
             return Ok(Cause::Defaults);
         }
         // Logprobs may be missing, or taken after the penalties, so try without any.
@@ -145,6 +158,12 @@ impl Pair {
         {
             return Ok(Cause::Defaults);
         }
+        if let Some(free) = free {
+            // Logprobs may also be taken after the grammar's mask.
+            if scores_differ == Some(false) || self.score_alike(&free).await? {
+                return Ok(Cause::Grammar);
+            }
+        }
         if item.path != CHAT {
             return Ok(Cause::Weights);
         }
@@ -153,14 +172,29 @@ impl Pair {
         if let Some(model) = item.body.get("model") {
             raw.body["model"] = model.clone();
         }
-        let [old, new] = self.on_both(&neutral(&raw)).await?;
-        let alike = !self.scores_differ(&old, &new).unwrap_or(old.said() != new.said());
-        Ok(if old.is_ok() && new.is_ok() && alike { Cause::Template } else { Cause::Weights })
+        Ok(if self.score_alike(&raw).await? { Cause::Template } else { Cause::Weights })
+    }
+
+    /// Whether both serve `item` with the same logprobs or, if they give none, the same output.
+    async fn score_alike(&self, item: &Item) -> anyhow::Result<bool> {
+        let [old, new] = self.on_both(&neutral(item)).await?;
+        let differ = self.scores_differ(&old, &new).unwrap_or(old.said() != new.said());
+        Ok(old.is_ok() && new.is_ok() && !differ)
     }
 
     async fn on_both(&self, item: &Item) -> anyhow::Result<[Reply; 2]> {
         Ok([self.ask(0, item).await?.reply, self.ask(1, item).await?.reply])
     }
+}
+
+/// `item` without the fields of which a server may make a grammar. `None` if it has none.
+fn unconstrained(item: &Item) -> Option<Item> {
+    let mut free = item.clone();
+    free.body.as_object_mut()?.retain(|name, value| {
+        let asks_nothing = value.is_null() || value["type"] == "text";
+        asks_nothing || !(GRAMMAR_FIELDS.contains(&name.as_str()) || name.starts_with("guided_"))
+    });
+    (free.body != item.body).then_some(free)
 }
 
 /// `item` with each penalty that it leaves out turned off. `repeat_penalty` is llama.cpp's name.

@@ -4,6 +4,7 @@ mod builtin;
 mod cause;
 mod compare;
 mod defaults;
+mod remedy;
 mod report;
 
 use std::path::PathBuf;
@@ -15,6 +16,7 @@ use crate::output::{Files, Terminal, progress};
 use crate::probe::{Options, Probe};
 use crate::wire::Root;
 use crate::workload;
+use defaults::Defaults;
 use report::{Report, Verdict};
 
 #[derive(clap::Args)]
@@ -39,6 +41,9 @@ pub(crate) struct Args {
     /// The length of the built-in long prompt, which shows a server that cuts prompts
     #[arg(long, value_name = "WORDS", default_value_t = 4200, value_parser = within::<1, 2_000_000>)]
     long_prompt: usize,
+    /// Do not search for sampling defaults, which takes a few hundred short requests
+    #[arg(long)]
+    skip_defaults: bool,
     /// The largest lead in logprob that rounding may overturn
     #[arg(long, default_value_t = Options::TOLERANCE, value_parser = positive)]
     tolerance: f64,
@@ -80,9 +85,13 @@ pub(crate) async fn run(
         bar.inc(1);
         comparisons.push(comparison);
     }
-    bar.set_message("comparing defaults");
-    let defaults = pair.defaults(&items).await;
     drop(bar);
+    let left_out = defaults::left_out(&items);
+    let defaults = if args.skip_defaults {
+        Defaults { untold: left_out, ..Defaults::default() }
+    } else {
+        pair.defaults(&left_out, terminal).await
+    };
     let report = Report::new(&pair, comparisons, defaults);
     report.show(terminal);
     args.files.write(&report, "diff.html", &report)?;

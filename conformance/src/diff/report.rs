@@ -7,6 +7,7 @@ use serde::Serialize;
 use super::Pair;
 use super::cause::Cause;
 use super::defaults::Defaults;
+use super::remedy;
 use crate::output::{Terminal, word};
 use crate::wire::Reply;
 
@@ -91,6 +92,8 @@ struct Side {
     model: String,
     /// The median time of the requests that both servers served.
     median_ms: f64,
+    /// With those that looked for causes and defaults.
+    requests_sent: usize,
 }
 
 /// A cause that was found, and the evidence for it.
@@ -105,6 +108,8 @@ pub(super) struct Report {
     pub(super) verdict: Verdict,
     /// The most frequent first.
     causes: Vec<Reason>,
+    /// The lines of Roundhouse's config that would remove the causes.
+    config: Vec<String>,
     notes: Vec<String>,
     old: Side,
     new: Side,
@@ -120,12 +125,16 @@ impl Report {
             .for_each(|cause| *counts.entry(cause).or_default() += 1);
         let mut counts = Vec::from_iter(counts);
         counts.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
+        let found = Vec::from_iter(counts.iter().map(|(cause, _)| *cause));
+        let config = remedy::config(&pair.sides[1].client.model, &found, &defaults.differences);
         let of_requests = counts.into_iter().map(|(name, count)| Reason {
             name,
             evidence: format!("{} ({count} of {} requests)", name.evidence(), requests.len()),
         });
-        let of_defaults =
-            defaults.differences.into_iter().map(|evidence| Reason { name: Cause::Defaults, evidence });
+        let of_defaults = defaults
+            .differences
+            .into_iter()
+            .map(|difference| Reason { name: Cause::Defaults, evidence: difference.evidence });
         let causes = Vec::from_iter(of_requests.chain(of_defaults));
 
         let served = Vec::from_iter(requests.iter().filter(|request| request.served()));
@@ -141,12 +150,17 @@ impl Report {
             times.sort_by(f64::total_cmp);
             let client = &pair.sides[side].client;
             let median_ms = times.get(times.len() / 2).copied().unwrap_or(0.0);
-            Side { url: client.server.root.to_string(), model: client.model.clone(), median_ms }
+            Side {
+                url: client.server.root.to_string(),
+                model: client.model.clone(),
+                median_ms,
+                requests_sent: client.requests_sent(),
+            }
         };
         let untold = Some(defaults.untold.join(", ")).filter(|names| !names.is_empty());
         let notes =
             Vec::from_iter(untold.map(|names| format!("These defaults could not be compared: {names}")));
-        Self { verdict, causes, notes, old: side(0), new: side(1), requests }
+        Self { verdict, causes, config, notes, old: side(0), new: side(1), requests }
     }
 
     pub(super) fn show(&self, terminal: &mut Terminal) {
@@ -156,9 +170,16 @@ impl Report {
         terminal.say("");
         terminal.say(format!("{same} same, {rounding} rounding, {unstable} unstable, {different} different"));
         terminal.say(format!("Median latency: {:.0} ms → {:.0} ms", self.old.median_ms, self.new.median_ms));
+        terminal.say(format!("Requests sent: {} → {}", self.old.requests_sent, self.new.requests_sent));
         self.notes.iter().for_each(|note| terminal.say(note));
         for cause in &self.causes {
             terminal.say(format!("Likely cause: {}: {}", cause.name.name(), cause.evidence));
+        }
+        if !self.config.is_empty() {
+            terminal.say(
+                "If the new server is Roundhouse, these lines of its config bring it nearer to the old:",
+            );
+            self.config.iter().for_each(|line| terminal.say(format!("    {line}")));
         }
         terminal.say(format!("Verdict: {}", word(self.verdict)));
     }

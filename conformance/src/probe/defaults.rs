@@ -14,15 +14,15 @@ pub(crate) struct Setting {
     pub(crate) neutral: f64,
     /// A value that must change a sampled reply.
     drastic: f64,
-    /// The values that servers and models are known to use as defaults.
+    /// The values that servers and models are known to use as defaults, the mildest first.
     pub(crate) usual: &'static [f64],
 }
 
 const PENALTIES: &[f64] = &[0.1, 0.2, 0.3, 0.5, 1.0, 1.5, 2.0];
 pub(crate) const SETTINGS: [Setting; 7] = [
-    Setting::new("temperature", 1.0, 0.0, &[0.0, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9]),
-    Setting::new("top_p", 1.0, 0.01, &[0.5, 0.7, 0.8, 0.9, 0.95]),
-    Setting::new("top_k", 0.0, 1.0, &[1.0, 10.0, 20.0, 40.0, 50.0, 64.0]),
+    Setting::new("temperature", 1.0, 0.0, &[0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.15, 0.1, 0.0]),
+    Setting::new("top_p", 1.0, 0.01, &[0.95, 0.9, 0.8, 0.7, 0.5]),
+    Setting::new("top_k", 0.0, 1.0, &[64.0, 50.0, 40.0, 20.0, 10.0, 1.0]),
     Setting::new("min_p", 0.0, 0.99, &[0.01, 0.05, 0.1, 0.2]),
     Setting::new("frequency_penalty", 0.0, -2.0, PENALTIES),
     Setting::new("presence_penalty", 0.0, -2.0, PENALTIES),
@@ -53,7 +53,7 @@ impl Probe {
 
     async fn leaving_out(&self, setting: &Setting) -> Outcome<Vec<Request>> {
         // A mild setting alters only some samples, so there are several.
-        let samples = self.seeded().await.map(|request| {
+        let samples = self.untruncated().await.map(|request| {
             let request = request.with(json!({"temperature": 1.3, "max_tokens": 24})).without(setting.name);
             Vec::from_iter((1..=3).map(|seed| request.with(json!({"seed": seed}))))
         });
@@ -63,6 +63,22 @@ impl Probe {
         let repetitive = self.repetitive().without(setting.name);
         let sampled = samples.is_ok().then(|| repetitive.with(json!({"temperature": 1, "seed": 1})));
         Ok([repetitive].into_iter().chain(sampled).chain(samples.unwrap_or_default().pop()).collect())
+    }
+
+    /// A seeded request that turns off each way of cutting off unlikely tokens, as far as the server lets it. The
+    /// strictest of their defaults would hide the others.
+    async fn untruncated(&self) -> Outcome<Request> {
+        let mut request = self.seeded().await?;
+        // Servers disagree on whether 0 or -1 turns `top_k` off.
+        for (name, off) in [("top_p", 1), ("top_k", 0), ("top_k", -1), ("min_p", 0)] {
+            let with = request.with(json!({name: off}));
+            if request.json[name].is_null()
+                && self.send_once(&with.with(json!({"max_tokens": 1}))).await?.is_ok()
+            {
+                request = with;
+            }
+        }
+        Ok(request)
     }
 
     /// A request that samples, on a server whose seeds work.

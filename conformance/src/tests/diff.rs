@@ -39,8 +39,14 @@ fn shorten(hop: &mut Hop) -> &mut Hop {
 fn a_server_is_the_same_as_itself() {
     let ran = against(Proxy::correct());
     assert_eq!(
-        (ran.code, &ran.json["verdict"], &ran.json["notes"]),
+        (ran.code, &ran.json["verdict"], &ran.json["config"]),
         (0, &json!("same"), &json!([])),
+        "{}",
+        ran.out
+    );
+    // The toy has too few words for a `top_k` of 40 to show.
+    assert!(
+        text(&ran.json["notes"][0]).starts_with("These defaults could not be compared: top_k"),
         "{}",
         ran.out
     );
@@ -49,13 +55,14 @@ fn a_server_is_the_same_as_itself() {
 
 #[test]
 fn each_change_is_named_as_the_cause() {
-    let changes: [(Fault, &str); 7] = [
+    let changes: [(Fault, &str); 8] = [
         (
             |h| h.messages(|all| all.insert(0, json!({"role": "system", "content": "Be kind."}))),
             "another template",
         ),
         (|h| h.messages(|all| all[0]["role"] = json!("developer")), "another template"),
         (|h| h.assume("frequency_penalty", 1.0), "other defaults"),
+        (|h| h.mentions("json_object").ignore("response_format"), "another grammar"),
         (shorten, "a cut prompt"),
         (
             |h| h.raw().request(|body| body["prompt"] = format!("^{}", text(&body["prompt"])).into()),
@@ -71,6 +78,11 @@ fn each_change_is_named_as_the_cause() {
         let ran = against(Proxy::new(fault));
         assert_eq!((ran.code, causes(&ran)), (1, vec![cause]), "{}", ran.out);
         assert!(ran.file("page.html").contains(cause));
+        assert!(
+            ran.out.contains("    [models.\"toy\"]\n") && items(&ran.json["config"]).len() > 1,
+            "{}",
+            ran.out
+        );
     }
     let ran = against(other_weights(|h| h));
     assert_eq!((ran.code, causes(&ran)), (1, vec!["other weights"]), "{}", ran.out);
@@ -110,6 +122,32 @@ fn a_default_that_greedy_text_hides_is_found_with_its_value() {
             0
         );
     }
+}
+
+#[test]
+fn a_default_that_a_stricter_one_hides_is_found_and_written_as_config() {
+    let old = Proxy::new(|h| {
+        h.request(|body| {
+            let hidden = json!({"temperature": 0.8, "top_p": 0.95, "top_k": 10, "min_p": 0.2});
+            for (name, value) in hidden.as_object().unwrap() {
+                if body[name].is_null() {
+                    body[name] = value.clone();
+                }
+            }
+        })
+    });
+    let ran = run("diff OLD NEW --requests 1", &[old, Proxy::correct()]);
+    let lines = ["temperature = 0.8", "top_p = 0.95", "top_k = 10", "min_p = 0.2"];
+    assert_eq!(items(&ran.json["config"])[1..], lines.map(|line| format!("defaults.{line}")), "{}", ran.out);
+    assert!(ran.out.contains("default    top_p: 0.95 → 1\n"), "{}", ran.out);
+}
+
+#[test]
+fn the_search_for_defaults_can_be_left_out_and_the_requests_are_counted() {
+    let servers = [Proxy::correct(), Proxy::new(|h| h.assume("temperature", 0.7))];
+    let ran = run("diff OLD NEW --requests 3 --skip-defaults", &servers);
+    assert_eq!((ran.code, &ran.json["old"]["requests_sent"]), (0, &json!(5)), "{}", ran.out);
+    assert!(ran.out.contains("could not be compared: temperature, top_p"), "{}", ran.out);
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! One server, with every wait and size bounded.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
@@ -44,6 +45,7 @@ pub(crate) struct Client {
     pub(crate) model: String,
     /// The model's entry in `/v1/models`, or null.
     pub(crate) listing: Value,
+    sent: Arc<AtomicUsize>,
 }
 
 /// A reply that has begun. Dropping it hangs up.
@@ -59,7 +61,8 @@ impl Client {
     /// Settles on a model, and makes sure that the server takes the key and serves that model.
     pub(crate) async fn connect(transport: Arc<dyn Transport>, server: Server) -> anyhow::Result<Self> {
         let root = server.root.to_string();
-        let mut client = Self { transport, server, model: String::new(), listing: Value::Null };
+        let mut client =
+            Self { transport, server, model: String::new(), listing: Value::Null, sent: Arc::default() };
         let models = client.admitted(&Request::get(MODELS)).await?;
         let listed = items(&models.json["data"]);
         let first = listed.first().and_then(|model| model["id"].as_str()).map(str::to_owned);
@@ -103,6 +106,10 @@ impl Client {
         }
     }
 
+    pub(crate) fn requests_sent(&self) -> usize {
+        self.sent.load(Relaxed)
+    }
+
     pub(crate) async fn open(&self, request: &Request) -> Result<OpenReply, String> {
         let key = match request.key {
             Key::Own => self.server.key.clone(),
@@ -111,6 +118,7 @@ impl Client {
             Key::Absent => None,
         };
         let call = Call { path: request.path.clone(), key, body: request.body() };
+        self.sent.fetch_add(1, Relaxed);
         let sent = Instant::now();
         let timeout = self.server.timeout;
         let response =

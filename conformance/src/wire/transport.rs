@@ -74,7 +74,6 @@ impl Http {
         let mut builder = reqwest::Client::builder()
             .http1_only()
             .user_agent(concat!("conformance/", env!("CARGO_PKG_VERSION")))
-            .http1_only()
             .redirect(reqwest::redirect::Policy::none())
             .connect_timeout(CONNECT_TIMEOUT)
             .pool_idle_timeout(IDLE_CONNECTION)
