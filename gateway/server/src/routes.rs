@@ -18,6 +18,7 @@ use crate::app::ConfigSnapshot;
 use crate::catalog::CallerCatalog;
 use crate::credentials::Credentials;
 use crate::stages::{self, Incoming};
+use crate::telemetry::capture::Traffic;
 use crate::telemetry::metrics;
 use crate::{App, browser, ui};
 
@@ -37,7 +38,7 @@ pub(crate) enum HttpRoute {
     Fixed(Response),
     Get(Caller, GetHandler),
     Model(Caller, String),
-    Post(Caller, PostRoute, Option<Arc<Trace>>),
+    Post(Caller, PostRoute, Option<Arc<Trace>>, Traffic),
     Admin(AdminRoute),
 }
 
@@ -141,9 +142,16 @@ impl App {
             }
             // Rare, and large: it is not to be part of every request's state.
             HttpRoute::Admin(route) => Box::pin(route.respond(self, call)).await,
-            HttpRoute::Post(caller, route, trace) => {
-                let incoming =
-                    Incoming { route, id: call.id, caller, trace, pinned_backend: None, body: call.body };
+            HttpRoute::Post(caller, route, trace, traffic) => {
+                let incoming = Incoming {
+                    route,
+                    id: call.id,
+                    caller,
+                    trace,
+                    traffic,
+                    pinned_backend: None,
+                    body: call.body,
+                };
                 Ok(stages::serve(gateway?, settings, incoming).await)
             }
         }
@@ -162,7 +170,10 @@ fn tenants_route(
         "" if method == Method::GET => (Method::GET, HttpRoute::Ready(ApiFamily::Tgi)),
         _ if let Some(post) = PostRoute::at(path) => {
             let trace = header("traceparent").and_then(|parent| Trace::parse(parent, header("tracestate")));
-            (Method::POST, HttpRoute::Post(caller, post, trace.map(Arc::new)))
+            (
+                Method::POST,
+                HttpRoute::Post(caller, post, trace.map(Arc::new), Traffic::of(header("user-agent"))),
+            )
         }
         _ if let Some(get) = get_handler(path) => (Method::GET, HttpRoute::Get(caller, get)),
         "/v1/usage" => (Method::GET, HttpRoute::Admin(AdminRoute::own_usage(&caller, request.uri.query()))),

@@ -29,6 +29,7 @@ use crate::credentials::Credentials;
 use crate::gateway::Gateway;
 use crate::inflight::InflightRequest;
 use crate::telemetry::Telemetry;
+use crate::telemetry::capture::Traffic;
 use crate::{App, PolicyState};
 
 /// The stages that need only a request's head. The body is read after them.
@@ -67,6 +68,7 @@ pub(crate) struct Incoming<'a> {
     pub(crate) id: &'a str,
     pub(crate) caller: Caller,
     pub(crate) trace: Option<Arc<Trace>>,
+    pub(crate) traffic: Traffic,
     /// The backend that the operator is trying. The operator is no tenant, so no policy applies.
     pub(crate) pinned_backend: Option<String>,
     pub(crate) body: Vec<u8>,
@@ -95,9 +97,9 @@ async fn decode_to_encode(
     decoding: &mut DecodeContext<'_>,
     context: &mut RequestContext,
 ) -> Result<Response, Error> {
-    let Incoming { route, id, caller, trace, pinned_backend, body } = incoming;
+    let Incoming { route, id, caller, trace, traffic, pinned_backend, body } = incoming;
     let telemetry = &gateway.shared.telemetry;
-    let sample = telemetry.captures.sample(route, &caller.tenant, &body);
+    let sample = telemetry.captures.sample(route, traffic, &caller.tenant, &body);
     let began = Instant::now();
     context.pinned_backend = pinned_backend;
 

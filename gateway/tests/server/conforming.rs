@@ -50,6 +50,27 @@ fn no_check_fails_over_any_drivers_stand_in() {
 }
 
 #[test]
+fn only_the_model_that_is_named_is_tested() {
+    let fleet = Fleet::new();
+    let old = fleet.engine(Kind::Vllm);
+    let server = fleet.serve(&[
+        NATIVE,
+        &backend("old", Kind::Vllm, &old, ""),
+        "models.tgi = { backends = ['old'], tokenizer = 'tiny' }",
+        "models.trial.backends = ['local']",
+    ]);
+    server.chat(json!({"model": "tgi"})).ok();
+    let before = old.requests().len();
+    let (_, said) = conformance(&server, &["test", "URL", "--model", "trial", "--skip", "cancel,context"]);
+    assert_eq!(old.requests().len(), before, "{:?}", old.requests().last());
+    let result = |check| said.lines().find(|line| line.contains(check)).unwrap();
+    assert!(
+        result("tgi.root").contains(" passed ") && result("tgi.default_model").contains(" skipped "),
+        "{said}"
+    );
+}
+
+#[test]
 fn a_tenants_captured_requests_are_a_workload_and_stay_within_their_limit() {
     let mut server = Fleet::new().serve(&[
         NATIVE,
@@ -85,4 +106,20 @@ fn a_tenants_captured_requests_are_a_workload_and_stay_within_their_limit() {
         );
         assert_eq!(code, 0, "{said}");
     }
+}
+
+#[test]
+fn the_tools_own_requests_are_not_captured() {
+    let mut server = Fleet::new().serve(&[
+        NATIVE,
+        "models.m.backends = ['local']",
+        "tenants.a = { keys = ['secret-a'], capture = { file = 'a.jsonl', share = 1 } }",
+    ]);
+    let (code, said) = conformance(&server, &["bench", "URL", "--key", "secret-a", "--requests", "2"]);
+    assert_eq!(code, 0, "{said}");
+    server.key = Some("secret-a");
+    server.chat(json!({"user": "last"})).ok();
+    let captured = || fs::read_to_string(server.folder.path().join("a.jsonl")).unwrap();
+    eventually("the last request is written", || captured().contains("last"));
+    assert_eq!(captured().lines().count(), 1);
 }

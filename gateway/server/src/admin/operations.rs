@@ -12,6 +12,7 @@ use super::accounts::parse;
 use crate::App;
 use crate::inflight::InflightRequest;
 use crate::stages::{self, Incoming};
+use crate::telemetry::capture::Traffic;
 use crate::telemetry::metrics;
 
 /// An admin route that inspects or steers the running server, with the name, id or query string from its URL.
@@ -77,6 +78,7 @@ impl Operation {
                     id: call.id,
                     caller,
                     trace: None,
+                    traffic: Traffic::Test,
                     pinned_backend,
                     body: call.body,
                 };

@@ -16,6 +16,23 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 /// The bytes of the bodies that are not written yet. Beyond it, samples are left out.
 const MAX_PENDING_BYTES: usize = 32 << 20;
 
+/// Whether a request is an application's. A capture is replayed, so it must not take in its own replay.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Traffic {
+    Application,
+    Test,
+}
+
+impl Traffic {
+    pub fn of(user_agent: Option<&str>) -> Self {
+        if user_agent.is_some_and(|agent| agent.starts_with("conformance/")) {
+            Self::Test
+        } else {
+            Self::Application
+        }
+    }
+}
+
 /// Where one tenant's requests are captured, what share of them, and how large the file may grow.
 pub struct CaptureSettings {
     pub file: PathBuf,
@@ -76,9 +93,9 @@ impl Captures {
         Ok(())
     }
 
-    pub fn sample(&self, route: PostRoute, tenant: &str, body: &[u8]) -> Option<Sample> {
-        // A workload is made of these two.
-        if ![CHAT.path(), COMPLETIONS.path()].contains(&route.path()) {
+    pub fn sample(&self, route: PostRoute, traffic: Traffic, tenant: &str, body: &[u8]) -> Option<Sample> {
+        // A workload is made of applications' requests to these two routes.
+        if traffic == Traffic::Test || ![CHAT.path(), COMPLETIONS.path()].contains(&route.path()) {
             return None;
         }
         let tenants = self.tenants.read().unwrap_or_else(PoisonError::into_inner);

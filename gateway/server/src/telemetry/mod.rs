@@ -1,6 +1,6 @@
 //! What the server tells its operator about requests: metrics, traces and captured samples.
 
-mod capture;
+pub(crate) mod capture;
 pub(crate) mod metrics;
 mod traces;
 
