@@ -14,6 +14,7 @@ mod grammar;
 mod request;
 mod sampling;
 pub mod schema;
+pub mod surrogates;
 mod trace;
 
 pub use backend::{Backend, Capabilities, EngineDefaults, KvLoad, Level, Load, RenderedPrompt, Status};

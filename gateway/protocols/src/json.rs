@@ -1,9 +1,7 @@
-//! Parses JSON as clients write it. JavaScript and Python cut strings between the halves of a surrogate pair, and
-//! then write the half that is left as an escape, which is no character.
+//! Parses JSON as clients write it: with a byte order mark, or with strings that were cut inside a character.
 
+use roundhouse_api::surrogates::{REPLACEMENT, lone_surrogates};
 use serde::de::DeserializeOwned;
-
-const ESCAPE_BYTES: usize = r"\ud83d".len();
 
 /// Skips a byte order mark, and reads each lone surrogate as U+FFFD.
 pub fn parse_json<T: DeserializeOwned>(json: &[u8]) -> serde_json::Result<T> {
@@ -22,28 +20,11 @@ pub(crate) fn without_lone_surrogates(json: String) -> String {
 /// Returns `None` if there are none.
 fn replace_lone_surrogates(json: &[u8]) -> Option<Vec<u8>> {
     let mut repaired = None;
-    let mut at = 0;
-    while at < json.len() {
-        at += match code_unit(json, at) {
-            Some(0xD800..=0xDBFF) if matches!(code_unit(json, at + ESCAPE_BYTES), Some(0xDC00..=0xDFFF)) => {
-                2 * ESCAPE_BYTES
-            }
-            Some(0xD800..=0xDFFF) => {
-                let repaired: &mut Vec<u8> = repaired.get_or_insert_with(|| json.to_vec());
-                repaired[at..at + ESCAPE_BYTES].copy_from_slice(br"\ufffd");
-                ESCAPE_BYTES
-            }
-            _ if json[at] == b'\\' => 2,
-            _ => 1,
-        };
+    for surrogate in lone_surrogates(json) {
+        let repaired: &mut Vec<u8> = repaired.get_or_insert_with(|| json.to_vec());
+        repaired[surrogate.place].copy_from_slice(REPLACEMENT.as_bytes());
     }
     repaired
-}
-
-/// The value of the `\u` escape that starts at `at`, if one does.
-fn code_unit(json: &[u8], at: usize) -> Option<u16> {
-    let digits = json.get(at..at + ESCAPE_BYTES)?.strip_prefix(br"\u")?;
-    u16::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()
 }
 
 #[cfg(test)]

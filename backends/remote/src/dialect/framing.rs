@@ -2,6 +2,7 @@
 //! span several lines, and not every server ends one with a blank line, so it ends where its JSON does.
 
 use roundhouse_api::Error;
+use roundhouse_api::surrogates::{REPLACEMENT, lone_surrogates};
 
 use crate::dialect::client::MAX_MESSAGE_BYTES;
 use crate::dialect::refusal::{bad_backend, unexpected};
@@ -55,6 +56,40 @@ impl Framer {
                 _ => {}
             }
         }
+    }
+}
+
+/// Joins a character that an engine has split between two events, as the halves of a surrogate pair.
+#[derive(Default)]
+pub(super) struct SurrogateJoiner {
+    /// The escape of the first half, which ended a string of an earlier event.
+    held: Option<String>,
+}
+
+impl SurrogateJoiner {
+    /// Returns `event` with whole characters only. A half that is neither held nor joined becomes U+FFFD.
+    pub(super) fn mend(&mut self, event: String) -> String {
+        if !event.contains(r"\u") {
+            return event;
+        }
+        let mut mended = String::new();
+        let mut from = 0;
+        for half in lone_surrogates(event.as_bytes()) {
+            let escape = &event[half.place.clone()];
+            mended += &event[from..half.place.start];
+            from = half.place.end;
+            if half.is_high && event[from..].starts_with('"') {
+                self.held = Some(escape.into());
+            } else if !half.is_high
+                && mended.ends_with('"')
+                && let Some(first) = self.held.take()
+            {
+                mended += &(first + escape);
+            } else {
+                mended += REPLACEMENT;
+            }
+        }
+        mended + &event[from..]
     }
 }
 

@@ -9,7 +9,7 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::dialect::RouteSpec;
 use crate::dialect::client::Client;
-use crate::dialect::framing::Framer;
+use crate::dialect::framing::{Framer, SurrogateJoiner};
 use crate::dialect::refusal::{bad_backend, is_refusal, refusal};
 
 /// How long the counts may take that some engines send after the finish reason.
@@ -80,6 +80,7 @@ struct Reader<L> {
     job: Generation,
     lines: L,
     framer: Framer,
+    joiner: SurrogateJoiner,
     state: StreamState,
     text_bytes: usize,
 }
@@ -89,6 +90,7 @@ impl<L: Stream<Item = Result<String, Error>> + Unpin> Reader<L> {
     async fn next(&mut self) -> Result<Option<Chunk>, Error> {
         while let Some(line) = self.lines.next().await.transpose()? {
             let Some(event) = self.framer.push(&line)? else { continue };
+            let event = self.joiner.mend(event);
             let event = event.trim();
             return match event {
                 "[DONE]" => Ok(None),
@@ -136,6 +138,7 @@ pub(crate) async fn outputs(
         job,
         lines,
         framer: Framer::default(),
+        joiner: SurrogateJoiner::default(),
         state: StreamState::default(),
         text_bytes: 0,
     };

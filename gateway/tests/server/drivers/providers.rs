@@ -151,6 +151,17 @@ fn an_event_may_span_several_lines() {
 }
 
 #[test]
+fn a_surrogate_pair_that_is_split_between_events_is_one_character() {
+    let provider = Provider::unknown("");
+    let event = |text, finish| {
+        format!(r#"data: {{"choices": [{{"delta": {{"content": "{text}"}}, "finish_reason": {finish}}}]}}"#)
+    };
+    let events = [event(r"a\ud83d", "null"), event(r"\ude82b\ud83dc\ude82", r#""stop""#)];
+    provider.answers(200, events.join("\n\n") + "\n\n");
+    provider.server.chat(json!({})).assert_says("a🚂b\u{fffd}c\u{fffd}", "stop");
+}
+
+#[test]
 fn a_calls_signature_makes_the_round_trip_through_every_api() {
     let provider = Provider::unknown("");
     let server = &provider.server;
