@@ -147,3 +147,17 @@ fn a_keyword_that_no_grammar_has_is_checked_in_the_finished_reply() {
         json!({"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2, "uniqueItems": true});
     assert_eq!(ask(twice).error(502, "does not fit")["code"], "invalid_output");
 }
+
+#[test]
+fn schemas_as_other_languages_write_them_are_served() {
+    let server = Server::of(&Model::random());
+    for part in [
+        json!({"type": "string", "pattern": r"^[\d-.]{2}\Z"}),
+        json!({"type": "array", "items": [{"const": 1}], "additionalItems": false}),
+        json!({"type": "integer", "minimum": i64::MIN, "maximum": u64::MAX, "enum": [7]}),
+        json!({"type": "number", "exclusiveMinimum": 0, "maximum": f64::MAX, "enum": [0.5]}),
+    ] {
+        let reply = server.chat(merged(schema(part.clone()), json!({"max_tokens": 200})));
+        assert!(reply.status == 200 && reply.choice(0).1 == "stop", "{part}: {}", reply.text);
+    }
+}

@@ -67,7 +67,7 @@ impl OutputValidator {
                     PatternOptions::fancy_regex().backtrack_limit(100_000).size_limit(MAX_COMPILED_REGEX);
                 let options =
                     jsonschema::options().should_validate_formats(false).with_pattern_options(patterns);
-                let validator = options.build(schema);
+                let validator = options.build(&roundhouse_api::schema::portable(schema));
                 Rule::Schema(
                     validator.map_err(|error| bad("a schema that is not valid", error.to_string()))?.into(),
                 )

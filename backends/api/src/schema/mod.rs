@@ -32,6 +32,29 @@ const NAMED: [&str; 4] = ["properties", "patternProperties", "$defs", "definitio
 const PLACED: [&str; 7] =
     ["items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf"];
 
+/// Keywords through which other subschemas may evaluate a property or an item.
+const APPLICATORS: [&str; 8] =
+    ["allOf", "anyOf", "oneOf", "if", "dependentSchemas", "contains", "$ref", "$dynamicRef"];
+/// Engines keep a number's bounds in 64 bits. Larger ones mostly stand for a type's whole range.
+const LARGEST_BOUND: f64 = 1e18;
+
+/// Returns a schema of the same meaning that a strict validator takes.
+pub fn portable(schema: &Value) -> Value {
+    let names_draft = schema.get("$schema").is_some();
+    let mut portable = schema.clone();
+    edit_each(&mut portable, &mut |keywords| {
+        if let Some(Value::String(source)) = keywords.get_mut("pattern") {
+            *source = pattern::portable(source);
+        }
+        // A tuple, as drafts before 2020 write it.
+        if !names_draft && keywords.get("items").is_some_and(Value::is_array) {
+            rename(keywords, "items", "prefixItems");
+            rename(keywords, "additionalItems", "items");
+        }
+    });
+    portable
+}
+
 /// Returns the part of `schema` that a grammar can enforce.
 pub fn enforceable(schema: &Value) -> Value {
     let mut relaxed = schema.clone();
@@ -69,7 +92,25 @@ pub fn drop_pattern_properties(keywords: &mut Map<String, Value>) {
     keywords.shift_remove("additionalProperties");
 }
 
+/// Does nothing if `to` is there already.
+fn rename(keywords: &mut Map<String, Value>, from: &str, to: &str) {
+    if !keywords.contains_key(to)
+        && let Some(value) = keywords.shift_remove(from)
+    {
+        keywords.insert(to.into(), value);
+    }
+}
+
 fn relax(keywords: &mut Map<String, Value>) {
+    if !APPLICATORS.iter().any(|keyword| keywords.contains_key(*keyword)) {
+        rename(keywords, "unevaluatedProperties", "additionalProperties");
+        rename(keywords, "unevaluatedItems", "items");
+    }
+    for keyword in ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"] {
+        if keywords.get(keyword).and_then(Value::as_f64).is_some_and(|bound| bound.abs() > LARGEST_BOUND) {
+            keywords.shift_remove(keyword);
+        }
+    }
     keywords.retain(|keyword, value| {
         // Zod writes this for a branch that no value takes.
         let is_never = keyword == "not" && *value == json!({});
@@ -89,9 +130,5 @@ fn relax(keywords: &mut Map<String, Value>) {
 }
 
 fn allow_overlap(keywords: &mut Map<String, Value>) {
-    if !keywords.contains_key("anyOf")
-        && let Some(branches) = keywords.shift_remove("oneOf")
-    {
-        keywords.insert("anyOf".into(), branches);
-    }
+    rename(keywords, "oneOf", "anyOf");
 }

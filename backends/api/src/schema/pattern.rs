@@ -1,4 +1,5 @@
-//! Widens a schema's `pattern` to a regular expression in the strict sense, which is all that grammars have.
+//! Respells a schema's `pattern` for our parsers, and widens it to a regular expression in the strict sense, which is
+//! all that grammars have.
 
 use std::ops::Range;
 
@@ -6,11 +7,44 @@ use regex_syntax::ast::parse::Parser;
 use regex_syntax::ast::{AssertionKind, Ast};
 
 const LOOK_AROUNDS: [&str; 4] = ["(?=", "(?!", "(?<=", "(?<!"];
+/// A `-` beside one of these is a character, and not a range.
+const SETS: [&str; 6] = [r"\d", r"\D", r"\s", r"\S", r"\w", r"\W"];
+
+/// Respells what JavaScript or Python takes, and our parsers refuse or read otherwise.
+pub(super) fn portable(source: &str) -> String {
+    let mut written = String::new();
+    let mut in_class = false;
+    let mut previous = "";
+    let mut rest = source;
+    while !rest.is_empty() {
+        let length = if !in_class && rest.starts_with("[^]") {
+            "[^]".len()
+        } else {
+            let chars = if rest.starts_with('\\') { 2 } else { 1 };
+            rest.chars().take(chars).map(char::len_utf8).sum()
+        };
+        let (piece, after) = rest.split_at(length);
+        let is_beside_set = SETS.iter().any(|set| previous == *set || after.starts_with(set));
+        written += match piece {
+            "[^]" => r"[\s\S]",
+            r"\Z" => "$",
+            "-" if in_class && is_beside_set => r"\-",
+            "[" if in_class && !after.starts_with(':') => r"\[",
+            other => other,
+        };
+        if piece == "[" || piece == "]" {
+            in_class = piece == "[";
+        }
+        previous = piece;
+        rest = after;
+    }
+    written
+}
 
 /// Returns `source` without its look-arounds, word boundaries and inner anchors, which only narrow what it matches.
 /// `None` if that is not enough, as for a backreference.
 pub(super) fn regular(source: &str) -> Option<String> {
-    let source = without_look_arounds(source);
+    let source = without_look_arounds(&portable(source));
     let ast = Parser::new().parse(&source).ok()?;
     let mut assertions = Vec::new();
     find_assertions(&ast, true, true, &mut assertions);

@@ -33,3 +33,20 @@ fn what_is_left_refuses_no_value_that_the_schema_takes() {
     let plain = json!({"oneOf": [{"type": "null"}, {"pattern": "^a$"}]});
     assert_eq!(enforceable(&plain), plain);
 }
+
+#[test]
+fn a_pattern_of_javascripts_or_pythons_is_respelled() {
+    for (source, respelled) in [
+        (r"^[\w-.]+\Z", r"^[\w\-.]+$"),
+        (r"[.-\d][a-z[]\\Z", r"[.\-\d][a-z\[]\\Z"),
+        (r"[^]\d-\d[[:alpha:]]é\", r"[\s\S]\d-\d[[:alpha:]]é\"),
+    ] {
+        assert_eq!(portable(&json!({"pattern": source}))["pattern"], respelled);
+    }
+}
+
+#[test]
+fn unevaluated_properties_are_additional_ones_where_no_subschema_can_evaluate_any() {
+    assert_eq!(enforceable(&json!({"unevaluatedProperties": false})), json!({"additionalProperties": false}));
+    assert_eq!(enforceable(&json!({"allOf": [], "unevaluatedProperties": false})), json!({"allOf": []}));
+}
