@@ -41,7 +41,7 @@ pub(crate) struct Args {
     /// The length of the built-in long prompt, which shows a server that cuts prompts
     #[arg(long, value_name = "WORDS", default_value_t = 4200, value_parser = within::<1, 2_000_000>)]
     long_prompt: usize,
-    /// Do not search for sampling defaults, which takes a few hundred short requests
+    /// Do not search for sampling defaults, which takes about a hundred short requests to each server
     #[arg(long)]
     skip_defaults: bool,
     /// The largest lead in logprob that rounding may overturn

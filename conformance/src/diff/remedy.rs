@@ -6,6 +6,7 @@ use super::cause::Cause;
 use super::defaults::Difference;
 
 const ENGINES_OWN: &str = "level = \"chat\"";
+const FALLBACK: &str = "# fallbacks = [\"BACKEND\"]";
 
 /// The lines for `model`, the new server's. They are valid TOML: a line that needs the user's own value is a comment.
 pub(super) fn config(model: &str, causes: &[Cause], defaults: &[Difference]) -> Vec<String> {
@@ -23,7 +24,9 @@ pub(super) fn config(model: &str, causes: &[Cause], defaults: &[Difference]) -> 
         }
         let (advice, line) = remedy(*cause);
         lines.push(format!("# For {}: {advice}", cause.name()));
-        if !lines.iter().any(|earlier| earlier == line) {
+        if let Some(line) = line
+            && !lines.iter().any(|earlier| earlier == line)
+        {
             lines.push(line.into());
         }
     }
@@ -34,27 +37,22 @@ pub(super) fn config(model: &str, causes: &[Cause], defaults: &[Difference]) -> 
     lines
 }
 
-/// What to do about a cause, and the line that does it.
-fn remedy(cause: Cause) -> (&'static str, &'static str) {
-    match cause {
+/// What to do about a cause, and the line that does it, if one can.
+fn remedy(cause: Cause) -> (&'static str, Option<&'static str>) {
+    let (advice, line) = match cause {
+        Cause::Grammar => {
+            return ("there is no setting. Roundhouse enforces each format, and checks the reply.", None);
+        }
         Cause::Template => (
             "let the engine apply its own, or name the old server's as `chat_template = \"FILE\"`.",
             ENGINES_OWN,
         ),
-        Cause::Grammar | Cause::Reporting => {
-            ("leave it to the engine, which helps if the old server is that same engine.", ENGINES_OWN)
-        }
+        Cause::Reporting => ("let the engine parse its replies. Finish reasons stay OpenAI's.", ENGINES_OWN),
         Cause::Defaults => ("take those of the model's generation_config.json.", "# defaults = \"model\""),
-        Cause::CutPrompt => (
-            "Roundhouse refuses a prompt and never cuts it. Give the engine a larger context, or a fallback that has one.",
-            "# fallbacks = [\"BACKEND\"]",
-        ),
-        Cause::Weights => {
-            ("use a backend with the old server's weights and quantisation.", "# backends = [\"BACKEND\"]")
-        }
+        Cause::CutPrompt => ("Roundhouse never cuts one. Add a backend with a larger context.", FALLBACK),
+        Cause::Weights => ("use the old server's weights and quantisation.", "# backends = [\"BACKEND\"]"),
         Cause::Tokenizer => ("name the tokenizer that the old server has.", "# tokenizer = \"MODEL\""),
-        Cause::Refusal => {
-            ("send what is refused to a backend that serves it.", "# fallbacks = [\"BACKEND\"]")
-        }
-    }
+        Cause::Refusal => ("add a backend that serves what is refused.", FALLBACK),
+    };
+    (advice, Some(line))
 }
