@@ -129,7 +129,8 @@ fn describe_tools(chat: &mut Conversation, format: CallFormat) {
     let example = format_call("TOOL_NAME", r#"{"ARGUMENT_NAME": VALUE}"#, format);
     let description = format!(
         "You can use these tools, each given with a JSON Schema of its arguments:\n{list}\n\nTo use one, write:\n{example}\n\
-         Its result will be sent to you. If no tool is needed, answer directly."
+         Its result will be sent to you. Once you have the results that you need, or if no tool is needed, answer the \
+         user in plain words."
     );
     match chat.messages.first_mut().filter(|first| matches!(first.role, Role::System | Role::Developer)) {
         Some(system) => join(&mut system.content, &description),
