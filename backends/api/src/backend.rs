@@ -89,6 +89,8 @@ pub struct Capabilities {
     /// At chat level it takes no `reasoning_effort`; no variables for its template.
     pub lacks_reasoning_effort: bool,
     pub lacks_template_kwargs: bool,
+    /// The settings that this release of it takes and does not apply.
+    pub ignored_settings: Vec<&'static str>,
 }
 
 /// How many sequences an engine runs and queues, and how its cache and speculation fare.
@@ -118,6 +120,8 @@ pub struct EngineDefaults {
     pub defaults: SamplingOverrides,
     /// Those of the model's `generation_config.json` come before them.
     pub follows_generation_config: bool,
+    /// If it takes a grammar and does not apply it: how to start it so that it does.
+    pub ignores_grammars: Option<&'static str>,
 }
 
 /// As much as an engine tells of the prompt that its own template makes.

@@ -1,6 +1,6 @@
 //! Renders a conversation into a prompt, and works out from that prompt where the reply starts in its format.
 
-use roundhouse_api::{Conversation, Error, PromptEnd, Role};
+use roundhouse_api::{Cause, Conversation, Error, PromptEnd, Role};
 
 use crate::Model;
 use crate::format::{OutputSyntax, ReplyFormat, ReplyStart};
@@ -15,8 +15,10 @@ impl Model {
         files: &ModelFiles,
         conversation: &Conversation,
     ) -> Result<(String, OutputSyntax), Error> {
-        let missing =
-            || Error::unsupported("messages", "this model has no chat template; send it a plain prompt");
+        let missing = || {
+            Error::unsupported("messages", "this model has no chat template; send it a plain prompt")
+                .caused_by(Cause::Template)
+        };
         let (template, model_format) =
             files.template.as_ref().zip(self.format.as_ref()).ok_or_else(missing)?;
         let findings = &template.findings;

@@ -55,7 +55,7 @@ pub struct Model {
     pub(crate) files: Option<ModelFiles>,
     /// `None` where there is no template.
     pub(super) format: Option<ModelFormat>,
-    pub(crate) defaults: SamplingOverrides,
+    pub defaults: SamplingOverrides,
     pub(crate) settings: Settings,
     /// Whether any reply has had reasoning. Without a template, nothing else tells that the model reasons.
     pub(crate) has_reasoned: AtomicBool,

@@ -9,12 +9,29 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, PoisonError, RwLock, mpsc};
 
 use anyhow::{Context, Result, ensure};
-use roundhouse_protocols::{CHAT, COMPLETIONS, PostRoute};
+use roundhouse_protocols::{CHAT, COMPLETIONS, PostRoute, parse_json};
 use serde_json::{Value, json};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 /// The bytes of the bodies that are not written yet. Beyond it, samples are left out.
 const MAX_PENDING_BYTES: usize = 32 << 20;
+
+/// Whether a request is an application's. A capture is replayed, so it must not take in its own replay.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Traffic {
+    Application,
+    Test,
+}
+
+impl Traffic {
+    pub fn of(user_agent: Option<&str>) -> Self {
+        if user_agent.is_some_and(|agent| agent.starts_with("conformance/")) {
+            Self::Test
+        } else {
+            Self::Application
+        }
+    }
+}
 
 /// Where one tenant's requests are captured, what share of them, and how large the file may grow.
 pub struct CaptureSettings {
@@ -76,9 +93,9 @@ impl Captures {
         Ok(())
     }
 
-    pub fn sample(&self, route: PostRoute, tenant: &str, body: &[u8]) -> Option<Sample> {
-        // A workload is made of these two.
-        if ![CHAT.path(), COMPLETIONS.path()].contains(&route.path()) {
+    pub fn sample(&self, route: PostRoute, traffic: Traffic, tenant: &str, body: &[u8]) -> Option<Sample> {
+        // A workload is made of applications' requests to these two routes.
+        if traffic == Traffic::Test || ![CHAT.path(), COMPLETIONS.path()].contains(&route.path()) {
             return None;
         }
         let tenants = self.tenants.read().unwrap_or_else(PoisonError::into_inner);
@@ -100,7 +117,7 @@ impl Capture {
     /// The file is opened each time, so that it can be moved away.
     fn append(&self, mut line: Value, body: &[u8]) -> Result<()> {
         let model = line["body"]["model"].take();
-        line["body"] = serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body))?;
+        line["body"] = parse_json(body)?;
         line["body"]["model"] = model;
         let line = format!("{line}\n");
         let mut file = open(&self.file)?;

@@ -2,6 +2,7 @@
 
 mod formats;
 mod launcher;
+mod lenience;
 mod messages;
 mod ollama;
 mod prompts;

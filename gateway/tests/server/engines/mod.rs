@@ -96,6 +96,8 @@ pub enum Fault {
     /// An engine that would queue instead says that it is unavailable.
     Overloaded,
     BadRequest,
+    /// Takes a grammar, and generates without it.
+    IgnoresGrammars,
     /// A body that starts with `data:` is sent as an event stream.
     Status(u16, String),
     /// A 200 of random bytes.
@@ -129,6 +131,7 @@ pub struct Engine {
 struct State {
     fault: Mutex<Option<Fault>>,
     unhealthy: AtomicBool,
+    version: Mutex<Option<&'static str>>,
     stopped: AtomicBool,
     requests: Mutex<Vec<Seen>>,
     probes: AtomicUsize,
@@ -175,6 +178,11 @@ impl Engine {
     /// An unhealthy engine answers 503 on its discovery and health routes, and still generates.
     pub fn set_healthy(&self, healthy: bool) {
         self.state.unhealthy.store(!healthy, SeqCst);
+    }
+
+    /// Changes only what TensorRT-LLM says that its version is.
+    pub fn set_version(&self, version: &'static str) {
+        *self.state.version.lock().unwrap() = Some(version);
     }
 
     /// The generation requests so far.

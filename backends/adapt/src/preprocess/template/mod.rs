@@ -9,7 +9,7 @@ mod tests;
 mod tojson;
 
 use regex::Regex;
-use roundhouse_api::{Conversation, Error, Message, PromptEnd, Role};
+use roundhouse_api::{Cause, Conversation, Error, Message, PromptEnd, Role};
 use serde_json::{Map, Value, json};
 
 pub(crate) use self::fit::ToolPrompt;
@@ -75,6 +75,7 @@ impl Template {
         template_variables.iter().for_each(|(name, value)| variables[name] = value.clone());
         let mut text = self.jinja.render(escaper.protect(variables, &self.deleted)).map_err(|cause| {
             Error::invalid("messages", format!("cannot be rendered by the model's chat template: {cause}"))
+                .caused_by(Cause::Template)
         })?;
         if *prompt_end == PromptEnd::WithinLastMessage {
             let hidden = "the model's chat template does not show the last message";
