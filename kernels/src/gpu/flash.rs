@@ -26,7 +26,7 @@ impl Shape {
     pub(super) fn narrow(head_dim: usize, eight_bit: bool) -> Self {
         let (keys, stages) = match line_bytes(head_dim, eight_bit) {
             ..=128 => (32, 3),
-            ..=256 => (32, 2),
+            129..=256 => (32, 2),
             _ => (16, 2),
         };
         Self { name: "attend_narrow", warps: 1, sets: 1, keys, stages, warpgroups: false, min_blocks: 1 }
