@@ -22,7 +22,7 @@ pub struct Job {
     pub logprobs: Option<u8>,
     /// Report them for the prompt too.
     pub score_prompt: bool,
-    /// Jobs share cached prefixes only if their salts are equal.
+    /// Jobs share cached prefixes only if their salts are equal. Different salts also take turns in the steps.
     pub cache_salt: String,
     /// A place in [`Engine::adapters`](crate::Engine::adapters).
     pub adapter: Option<u16>,

@@ -1,19 +1,28 @@
 //! Decides which tokens each step computes. Integers only: no tensors, clock or I/O.
 //!
-//! There is no prefill phase and no decode phase. Each step hands one token budget, oldest first, to
-//! the sequences whose computed length is behind their known length.
+//! There is no prefill phase and no decode phase. Each step hands one token budget to the sequences whose
+//! computed length is behind their known length: first to those that are one token behind, and then to
+//! prompts, for which tenants take turns.
 
 mod blocks;
+mod shares;
 mod slot;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use roundhouse_kernels::{BLOCK_TOKENS, Batch};
 
 use self::blocks::{BlockHash, BlockPool};
+use self::shares::Shares;
+pub(crate) use self::shares::Tenant;
 use self::slot::Slot;
+
+/// While another tenant's reply is being generated, prompts get at most one in so many of a step's tokens, or
+/// as many as the replies do. The step then takes about twice as long as one without them.
+const PROMPT_FRACTION_BESIDE_REPLIES: usize = 8;
 
 /// The limits within which the scheduler fills a step.
 #[derive(Clone, Copy, Debug)]
@@ -50,6 +59,20 @@ pub(crate) struct SchedulerOutput {
     pub(crate) scheduled: Vec<ScheduledSequence>,
 }
 
+/// What is left of a step.
+struct Budget {
+    tokens: usize,
+    /// Rows of logits for tokens that are known.
+    logits: usize,
+    drafts: usize,
+}
+
+impl Budget {
+    fn is_spent(&self) -> bool {
+        self.tokens == 0 || self.logits == 0
+    }
+}
+
 /// Shares each step's tokens, and the KV blocks, among sequences. `T` is the caller's state for a sequence.
 pub(crate) struct Scheduler<T> {
     pub(crate) config: SchedulerConfig,
@@ -57,6 +80,7 @@ pub(crate) struct Scheduler<T> {
     /// All sequences, running or waiting, in the order of their arrival.
     pub(crate) slots: Vec<Slot<T>>,
     arrivals: u64,
+    shares: Shares,
     pub(crate) preemptions: u64,
     pub(crate) drafted: u64,
     pub(crate) confirmed: u64,
@@ -69,15 +93,23 @@ impl<T> Scheduler<T> {
             blocks: BlockPool::new(config.blocks),
             slots: Vec::new(),
             arrivals: 0,
+            shares: Shares::default(),
             preemptions: 0,
             drafted: 0,
             confirmed: 0,
         }
     }
 
-    pub(crate) fn add(&mut self, tokens: Vec<u32>, logits_from: usize, root: BlockHash, state: T) {
+    pub(crate) fn add(
+        &mut self,
+        tokens: Vec<u32>,
+        logits_from: usize,
+        tenant: Tenant,
+        root: BlockHash,
+        state: T,
+    ) {
         self.arrivals += 1;
-        self.slots.push(Slot::new(self.arrivals, tokens, logits_from, root, state));
+        self.slots.push(Slot::new(self.arrivals, tokens, logits_from, tenant, root, state));
     }
 
     /// Takes out the sequences that are `done`, and frees their blocks.
@@ -110,19 +142,39 @@ impl<T> Scheduler<T> {
     pub(crate) fn schedule(&mut self, output: &mut SchedulerOutput) {
         output.batch.clear();
         output.scheduled.clear();
-        let mut active = self.slots.iter().filter(|slot| slot.is_running() && !slot.paused).count();
+        // Blocks come first, since a sequence that is in the batch can no longer give its own up.
         let mut admitting = true;
-        // A draft token never takes the row of a token that is known.
-        let spare = self.config.logits().saturating_sub(self.backlog());
-        let mut guesses = 0;
         for index in 0..self.slots.len() {
-            let tokens_left = self.config.step_tokens - output.batch.tokens.len();
-            let logits_left = self.config.sequences + guesses - output.batch.logits_indices.len();
-            if tokens_left == 0 || logits_left == 0 {
-                break;
+            if self.slots[index].is_running() && !self.slots[index].paused && !self.grow(index) {
+                admitting = false;
             }
-            if self.slots[index].paused {
-                continue;
+        }
+        // A draft token never takes the row of a token that is known.
+        let drafts = self.config.logits().saturating_sub(self.backlog());
+        let mut budget = Budget { tokens: self.config.step_tokens, logits: self.config.sequences, drafts };
+        for index in 0..self.slots.len() {
+            if self.slots[index].is_decoding() && !self.slots[index].paused && !budget.is_spent() {
+                self.add_to_batch(index, &mut budget, output);
+            }
+        }
+        self.schedule_prompts(admitting, budget, output);
+    }
+
+    /// Gives what is left of the step to the sequences that are more than a token behind, or still wait.
+    fn schedule_prompts(&mut self, mut admitting: bool, mut budget: Budget, output: &mut SchedulerOutput) {
+        let is_reading = |index: &usize| !self.slots[*index].is_decoding() && !self.slots[*index].paused;
+        let mut reading = Vec::from_iter((0..self.slots.len()).filter(is_reading));
+        self.shares.update(reading.iter().map(|index| self.slots[*index].tenant));
+        // The sort is stable, so a tenant's own sequences stay in their order.
+        reading.sort_by_key(|index| self.shares.tokens(&self.slots[*index].tenant));
+
+        let replies = output.scheduled.len();
+        let beside_replies = (self.config.step_tokens / PROMPT_FRACTION_BESIDE_REPLIES).max(replies);
+        let mut active = self.slots.iter().filter(|slot| slot.is_running() && !slot.paused).count();
+        for index in reading {
+            let tenant = self.slots[index].tenant;
+            if budget.is_spent() {
+                break;
             }
             if !self.slots[index].is_running() {
                 if !admitting || active >= self.config.sequences || self.awaits_shared_prefix(index, output) {
@@ -130,34 +182,35 @@ impl<T> Scheduler<T> {
                 }
                 // Nobody overtakes a sequence that waits for blocks, or a long one could wait for ever.
                 admitting = self.admit(index);
+                if !admitting {
+                    continue;
+                }
                 active += 1;
-            } else if !self.grow(index) {
-                admitting = false;
             }
-
-            if self.slots[index].is_running() {
-                guesses += self.add_to_batch(index, tokens_left, logits_left, spare - guesses, output);
+            if output.scheduled[..replies].iter().any(|reply| self.slots[reply.slot].tenant != tenant) {
+                let taken = output.batch.spans[replies..].iter().map(|span| span.rows.len()).sum();
+                budget.tokens = budget.tokens.min(beside_replies.saturating_sub(taken));
+            }
+            if !budget.is_spent() {
+                let before = budget.tokens;
+                self.add_to_batch(index, &mut budget, output);
+                self.shares.charge(tenant, before - budget.tokens);
             }
         }
     }
 
-    /// Adds as much of a running sequence to the step as the budgets allow. Returns its number of draft tokens.
-    fn add_to_batch(
-        &mut self,
-        index: usize,
-        tokens_left: usize,
-        logits_left: usize,
-        drafts_left: usize,
-        output: &mut SchedulerOutput,
-    ) -> usize {
+    /// Adds as much of a running sequence to the step as the budget allows.
+    fn add_to_batch(&mut self, index: usize, budget: &mut Budget, output: &mut SchedulerOutput) {
         let slot = &self.slots[index];
         let known = slot.tokens.len();
         let start = slot.num_computed_tokens;
-        let end = known.min(start + tokens_left).min(slot.logits_from + logits_left);
+        let end = known.min(start + budget.tokens).min(slot.logits_from + budget.logits);
         let logits_positions = slot.logits_from.min(end)..end;
-        // A sequence that was just preempted has more to compute than the backlog said.
-        let draft_rows = drafts_left.min(start + tokens_left - end);
-        let drafted = if end == known { self.fit_draft(index, draft_rows) } else { 0 };
+        budget.tokens -= end - start;
+        budget.logits -= logits_positions.len();
+        let drafted = if end == known { self.fit_draft(index, budget.drafts.min(budget.tokens)) } else { 0 };
+        budget.tokens -= drafted;
+        budget.drafts -= drafted;
 
         let slot = &mut self.slots[index];
         slot.tokens.extend_from_slice(&slot.draft[..drafted]);
@@ -170,7 +223,6 @@ impl<T> Scheduler<T> {
             output.batch.carried.push((output.batch.tokens.len() - 1, sample));
         }
         output.scheduled.push(ScheduledSequence { slot: index, logits_positions, drafted });
-        drafted
     }
 
     /// How much of a sequence's draft fits in `rows`, and in blocks that nobody holds.
@@ -258,14 +310,23 @@ impl<T> Scheduler<T> {
                 self.slots[index].block_table.push(id);
                 continue;
             }
-            let youngest = || self.slots.iter().rposition(Slot::is_running).unwrap_or(index);
-            let victim = self.paused_holder().unwrap_or_else(youngest);
+            let victim = self.paused_holder().or_else(|| self.youngest_of_largest_holder()).unwrap_or(index);
             self.preempt(victim);
             if victim == index {
                 return false;
             }
         }
         true
+    }
+
+    /// The youngest running sequence of the tenant that holds the most blocks.
+    fn youngest_of_largest_holder(&self) -> Option<usize> {
+        let mut held = BTreeMap::<Tenant, usize>::new();
+        for slot in &self.slots {
+            *held.entry(slot.tenant).or_default() += slot.block_table.len();
+        }
+        let running = (0..self.slots.len()).filter(|index| self.slots[*index].is_running());
+        running.max_by_key(|index| held[&self.slots[*index].tenant])
     }
 
     fn paused_holder(&self) -> Option<usize> {

@@ -3,12 +3,14 @@
 use roundhouse_kernels::BLOCK_TOKENS;
 
 use super::blocks::BlockHash;
+use super::shares::Tenant;
 
 /// A sequence, and the caller's `state` for it. It must fit in the pool on its own.
 pub(crate) struct Slot<T> {
     pub(crate) state: T,
     /// Counts up in the order of arrival.
     pub(crate) id: u64,
+    pub(super) tenant: Tenant,
     /// A paused sequence is not computed, and is the first to lose its blocks.
     pub(crate) paused: bool,
     /// A guess at what follows its tokens. The next step computes as much of it as there is room for.
@@ -29,10 +31,18 @@ pub(crate) struct Slot<T> {
 }
 
 impl<T> Slot<T> {
-    pub(super) fn new(id: u64, tokens: Vec<u32>, logits_from: usize, root: BlockHash, state: T) -> Self {
+    pub(super) fn new(
+        id: u64,
+        tokens: Vec<u32>,
+        logits_from: usize,
+        tenant: Tenant,
+        root: BlockHash,
+        state: T,
+    ) -> Self {
         let mut slot = Self {
             state,
             id,
+            tenant,
             paused: false,
             draft: Vec::new(),
             tokens,
@@ -97,6 +107,11 @@ impl<T> Slot<T> {
 
     pub(super) fn is_running(&self) -> bool {
         !self.block_table.is_empty()
+    }
+
+    /// Whether one more computed token yields its next.
+    pub(super) fn is_decoding(&self) -> bool {
+        self.is_running() && self.backlog() == 1
     }
 
     pub(super) fn blocks_needed(&self) -> usize {

@@ -44,7 +44,7 @@ impl Simulation {
     fn add(&mut self, tenant: u8, prompt: Vec<u32>, new: usize, scored: bool) {
         let next_logits = if scored { 0 } else { prompt.len() - 1 };
         let state = Simulated { tenant, length: prompt.len() + new, next_logits, done: false };
-        self.scheduler.add(prompt, next_logits, [tenant; 32], state);
+        self.scheduler.add(prompt, next_logits, [tenant; 32], [tenant; 32], state);
     }
 
     /// Gives some sequences a draft of zeros, which is right up to the model's first one.
@@ -146,7 +146,7 @@ fn random_traffic_always_reads_its_own_kv_and_drains() {
                     let prompt: Vec<u32> =
                         (0..rng.usize(1..length)).map(|_| u32::from(rng.u8(..) < 6)).collect();
                     let new = length - prompt.len();
-                    simulation.add(rng.u8(0..2), prompt, new, rng.u8(..) < 40);
+                    simulation.add(rng.u8(0..3), prompt, new, rng.u8(..) < 40);
                 }
                 _ => {}
             }
@@ -209,4 +209,66 @@ fn a_long_prompt_does_not_stop_others_decoding() {
             [1, 31]
         );
     }
+}
+
+impl Simulation {
+    /// Runs a step, and returns the tokens that it computed for each of three tenants.
+    fn step_by_tenant(&mut self) -> [usize; 3] {
+        let tenants = Vec::from_iter(self.scheduler.slots.iter().map(|slot| usize::from(slot.state.tenant)));
+        self.step();
+        let mut tokens = [0; 3];
+        for (scheduled, span) in self.output.scheduled.iter().zip(&self.output.batch.spans) {
+            tokens[tenants[scheduled.slot]] += span.rows.len();
+        }
+        tokens
+    }
+}
+
+#[test]
+fn a_short_prompt_overtakes_another_tenants_long_ones_and_its_reply_keeps_its_pace() {
+    let mut simulation = Simulation::new(1000, 256, 64);
+    (0..12).for_each(|prompt| simulation.add(0, vec![prompt; 400], 1, false));
+    simulation.step();
+    simulation.add(1, vec![1; 3], 5, false);
+    let steps = [(); 7].map(|()| simulation.step_by_tenant());
+    let beside_reply = [32, 1, 0];
+    assert_eq!(steps[..2], [[256, 0, 0], [253, 3, 0]]);
+    assert_eq!(steps[2..], [beside_reply, beside_reply, beside_reply, beside_reply, [256, 0, 0]]);
+}
+
+#[test]
+fn tenants_get_equal_shares_of_prompt_tokens_whatever_their_number_of_sequences() {
+    let mut simulation = Simulation::new(1000, 64, 64);
+    (0..20).for_each(|prompt| simulation.add(0, vec![prompt; 300], 1, false));
+    // What it gets while it is alone is not held against it.
+    for _ in 0..10 {
+        simulation.step();
+    }
+    simulation.add(1, vec![1; 3000], 1, false);
+    let steps = [(); 40].map(|()| simulation.step_by_tenant());
+    let [first, second] = [0, 1].map(|tenant| steps.iter().map(|tokens| tokens[tenant]).sum::<usize>());
+    assert!(first.abs_diff(second) <= 2 * 64, "{first} and {second}");
+}
+
+#[test]
+fn the_tenant_that_holds_the_most_blocks_gives_them_up_first() {
+    let mut simulation = Simulation::new(4, 256, 8);
+    (0..3).for_each(|prompt| simulation.add(0, vec![prompt; BLOCK_TOKENS - 2], 9, false));
+    simulation.add(1, vec![1; BLOCK_TOKENS - 2], 9, false);
+    simulation.step();
+    assert!((0..8).all(|_| simulation.step_by_tenant()[1] == 1));
+    assert!(simulation.scheduler.preemptions > 0);
+}
+
+#[test]
+fn a_stream_of_small_requests_cannot_starve_a_prompt_that_waits_for_blocks() {
+    let mut simulation = Simulation::new(8, 256, 8);
+    simulation.add(1, vec![1], 4, false);
+    simulation.step();
+    simulation.add(0, vec![2; 8 * BLOCK_TOKENS - 1], 1, false);
+    let is_served = (0..20).any(|round| {
+        simulation.add(1 + round % 2, vec![3], 4, false);
+        simulation.step_by_tenant()[0] > 0
+    });
+    assert!(is_served);
 }

@@ -90,8 +90,9 @@ impl<M: Model> Worker<M> {
             // An adapter changes the keys and values, so its blocks are its own.
             let owner = format!("{:?} {}", job.adapter, job.cache_salt);
             let root = blake3::keyed_hash(&self.secret, owner.as_bytes()).into();
+            let tenant = blake3::hash(job.cache_salt.as_bytes()).into();
             let logits_from = if job.score_prompt { 0 } else { job.prompt.len() - 1 };
-            self.scheduler.add(job.prompt.clone(), logits_from, root, sequence);
+            self.scheduler.add(job.prompt.clone(), logits_from, tenant, root, sequence);
         }
     }
 
