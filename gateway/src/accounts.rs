@@ -9,6 +9,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::{Args, Subcommand};
 use roundhouse_api::Rates;
 use roundhouse_policies::{Cell, NewKey, Store, StoreUrl};
+use roundhouse_server::AuditLine;
 use roundhouse_server::report::{ReportFormat, UsageQuery, object};
 
 use crate::config::Config;
@@ -97,8 +98,9 @@ impl Common {
         }
     }
 
-    /// Fails if a config is read, and lacks `tenant`.
-    async fn open(&self, tenant: Option<&str>) -> Result<Arc<Store>> {
+    /// Returns the store, and the config's audit log. Fails if a config is read, and lacks `tenant`.
+    async fn open(&self, tenant: Option<&str>) -> Result<(Arc<Store>, Option<PathBuf>)> {
+        let mut audit_file = None;
         let url = match &self.store {
             // Not by clap, whose error would repeat a password.
             Some(url) => url.trim().parse().map_err(|problem: &str| anyhow!(problem))?,
@@ -111,6 +113,7 @@ impl Common {
                         self.config.display()
                     );
                 }
+                audit_file = config.audit_file();
                 store_url(&config)
             }
         };
@@ -119,7 +122,7 @@ impl Common {
             StoreUrl::Sqlite(path) => ensure!(self.store.is_none() || path.exists(), "{url} does not exist"),
             StoreUrl::Postgres(_) => {}
         }
-        Store::open(&url).await
+        Ok((Store::open(&url).await?, audit_file))
     }
 }
 
@@ -127,9 +130,10 @@ impl Keys {
     pub async fn run(self) -> Result<()> {
         let tenant =
             if let Action::Create { tenant, .. } = &self.action { Some(tenant.as_str()) } else { None };
-        let store = self.common.open(tenant).await?;
+        let (store, audit_file) = self.common.open(tenant).await?;
         let format = self.common.format();
         let is_list = matches!(self.action, Action::List { .. });
+        let action = if tenant.is_some() { "create_key" } else { "revoke_key" };
         let table = match self.action {
             Action::Create {
                 tenant,
@@ -145,10 +149,12 @@ impl Keys {
             Action::List { tenant } => store.keys(tenant.as_deref()).await,
             Action::Revoke { id } => store.revoke_key(id.trim()).await,
         }?;
-        if !is_list {
+        let only_row = if is_list { None } else { table.rows.first() };
+        if let Some([Cell::Text(id), ..]) = only_row.map(Vec::as_slice) {
+            AuditLine { action, subject: id, result: "done", ..AuditLine::default() }
+                .write(audit_file.as_deref());
             store.close().await;
         }
-        let only_row = if is_list { None } else { table.rows.first() };
         print(&match (format, only_row.map(Vec::as_slice)) {
             (ReportFormat::Json, Some(row)) => object(&table, row) + "\n",
             // The key alone is on standard output, for a script to take.
@@ -163,7 +169,7 @@ impl Keys {
 
 impl Usage {
     pub async fn run(self) -> Result<()> {
-        let store = self.common.open(None).await?;
+        let (store, _) = self.common.open(None).await?;
         let table =
             if self.requests { self.query.requests(&store).await } else { self.query.totals(&store).await };
         print(&self.common.format().render(&table?))

@@ -2,12 +2,11 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
-use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use roundhouse_adapt::Model;
 use roundhouse_api::{Capabilities, Conversation, Prompt};
-use roundhouse_router::{Endpoint, Pool};
+use roundhouse_router::{Endpoint, Router};
 
 use crate::config::{Config, ModelEntry};
 use crate::deployment::model_folders;
@@ -23,6 +22,7 @@ struct ModelOnBackend<'a> {
 
 pub async fn check(path: &Path, is_offline: bool) -> Result<()> {
     let config = Config::read(path)?;
+    config.check_keys(config.listen)?;
     let mut served = Vec::new();
     if is_offline {
         println!("{} is valid", path.display());
@@ -91,7 +91,7 @@ async fn describe(
         return Ok(());
     }
     let opened = driver.clone().open(name, &config.folder, None)?;
-    let pool = Pool::new(name, opened.settings, opened.factory, Arc::default(), None);
+    let pool = Router::empty(None).add_pool(name, opened.settings, opened.factory, None);
     pool.start().await;
     let endpoints = pool.endpoints()?;
     let up = Vec::from_iter(endpoints.iter().filter(|endpoint| endpoint.answers()));
@@ -110,8 +110,8 @@ async fn describe(
 
     if !capabilities.cache_salt && cache_groups(config, served) > 1 {
         println!(
-            "warning: `{name}` takes no cache salt, so tenants share its prefix cache, and one can tell from \
-             cached tokens or timing how another's prompt began"
+            "warning: `{name}` takes no cache salt, so a tenant may tell from the timing of a reply how \
+             another's prompt began"
         );
     }
     for served in served {

@@ -41,10 +41,7 @@ fn run(cli: Cli) -> Result<()> {
     logs::start(cli.logging())?;
     // Pingora brings a second provider, and rustls would not choose between them.
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
-    // Blocking threads tokenize; more of them than cores would only hold more prompts in memory.
-    let cores = std::thread::available_parallelism()?.get();
-    let runtime =
-        tokio::runtime::Builder::new_multi_thread().max_blocking_threads(cores + 2).enable_all().build()?;
+    let runtime = tokio::runtime::Runtime::new()?;
     let outcome = runtime.block_on(async {
         match cli.command {
             Command::Serve(arguments) => serve::serve(arguments.config()?, arguments.options).await,

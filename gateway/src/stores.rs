@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Write;
 
 use anyhow::{Result, bail};
-use roundhouse_policies::{Budget, StoreUrl, Tenant};
+use roundhouse_policies::StoreUrl;
 use roundhouse_server::StoreSettings;
 
 use crate::config::Config;
@@ -27,12 +27,12 @@ impl StoreChoice {
         Ok(choice)
     }
 
-    /// Refuses budgets that a restart would forget, unless the config asked for a store in memory.
+    /// Refuses tenants whose usage a restart would forget, unless the config asked for a store in memory.
     pub fn check(&self, config: &Config) -> Result<()> {
         if let Some(why) = &self.unwritable
-            && config.tenants().iter().any(has_budget)
+            && !config.tenants.is_empty()
         {
-            bail!("{why}; budgets need a `store`, such as \"sqlite:///var/lib/roundhouse/roundhouse.db\"");
+            bail!("{why}; tenants need a `store`, such as \"sqlite:///var/lib/roundhouse/roundhouse.db\"");
         }
         Ok(())
     }
@@ -53,7 +53,7 @@ pub fn store_url(config: &Config) -> StoreUrl {
     config.store.clone().unwrap_or(default).within(&config.folder)
 }
 
-/// A config that names no store is served from a read-only or full folder too.
+/// A config that has no tenants and names no store is served from a read-only or full folder too.
 fn unwritable_default(config: &Config) -> Option<String> {
     let (StoreUrl::Sqlite(path), None) = (store_url(config), &config.store) else { return None };
     let write = || {
@@ -62,9 +62,4 @@ fn unwritable_default(config: &Config) -> Option<String> {
         File::options().append(true).create(true).open(&path)
     };
     write().err().map(|error| format!("cannot write {}: {error}", path.display()))
-}
-
-fn has_budget(tenant: &Tenant) -> bool {
-    let Budget { tokens_per_day, tokens_per_month, cost_per_day, cost_per_month, .. } = tenant.budget;
-    tokens_per_day.or(tokens_per_month).is_some() || cost_per_day.or(cost_per_month).is_some()
 }

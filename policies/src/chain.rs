@@ -7,7 +7,7 @@ use std::sync::Arc;
 use async_stream::stream;
 use futures::StreamExt;
 use roundhouse_api::{
-    Error, ErrorKind, Event, Events, FinishReason, MeteredEvent, MeteredEvents, Reply, Request,
+    Error, ErrorKind, Event, Events, FinishReason, MeteredEvent, MeteredEvents, PromptCount, Reply, Request,
     RequestContext, RequestSize, Usage,
 };
 
@@ -40,6 +40,8 @@ pub struct Permits {
     usage: Usage,
     /// The choices whose `Finished` has not been sent to the caller.
     open_choices: Vec<usize>,
+    /// The prompts that an engine has been sent, and for which no `Prefilled` event has come yet.
+    unreported: PromptCount,
 }
 
 /// A step on the way from the backend to the caller.
@@ -61,7 +63,12 @@ enum Step {
 impl Permits {
     /// For a request that no policy applies to.
     pub fn none() -> Self {
-        Self { permits: Vec::new(), usage: Usage::default(), open_choices: Vec::new() }
+        Self {
+            permits: Vec::new(),
+            usage: Usage::default(),
+            open_choices: Vec::new(),
+            unreported: PromptCount::default(),
+        }
     }
 
     pub async fn reserve(&mut self, size: RequestSize, context: &mut RequestContext) -> Result<(), Error> {
@@ -71,8 +78,31 @@ impl Permits {
         Ok(())
     }
 
+    /// An engine is being sent these prompts. If the request is cancelled before it reports them, they count as
+    /// used.
+    pub fn dispatched(&mut self, prompts: PromptCount) {
+        self.unreported = prompts;
+    }
+
+    /// The engine has not taken the request.
+    pub fn undispatched(&mut self) {
+        self.unreported = PromptCount::default();
+    }
+
+    fn charge_unreported_prompts(&mut self) {
+        let PromptCount { prompts, tokens } = std::mem::take(&mut self.unreported);
+        if prompts > 0 {
+            self.count(Event::Prefilled { prompt_tokens: tokens, cached_tokens: 0 });
+        }
+    }
+
     /// Tells each policy how the request has ended, and releases its permit.
     pub async fn end(mut self, error: Option<&Error>) {
+        // An engine's failure is not the caller's to pay for.
+        if error.is_some_and(|error| error.kind == ErrorKind::Cancelled) {
+            self.charge_unreported_prompts();
+        }
+        self.undispatched();
         while let Some(mut permit) = self.permits.pop() {
             permit.end(error).await;
         }
@@ -100,8 +130,13 @@ impl Permits {
 
     fn count(&mut self, event: Event) -> MeteredEvent {
         self.usage.count(&event);
-        if let Event::Finished { choice, .. } = event {
-            self.open_choices.retain(|open| *open != choice);
+        match event {
+            Event::Finished { choice, .. } => self.open_choices.retain(|open| *open != choice),
+            Event::Prefilled { prompt_tokens, .. } => {
+                self.unreported.prompts = self.unreported.prompts.saturating_sub(1);
+                self.unreported.tokens = self.unreported.tokens.saturating_sub(prompt_tokens);
+            }
+            _ => {}
         }
         for permit in &mut self.permits {
             permit.observe(&event, self.usage);
@@ -111,8 +146,9 @@ impl Permits {
 }
 
 impl Drop for Permits {
-    /// Releases the permits in the same order as [`Permits::end`].
+    /// The caller has left. The permits are released in the same order as by [`Permits::end`].
     fn drop(&mut self) {
+        self.charge_unreported_prompts();
         self.permits.reverse();
     }
 }

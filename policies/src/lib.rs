@@ -11,6 +11,7 @@ mod ledger;
 mod limits;
 mod money;
 mod oidc_settings;
+mod orders;
 mod policy;
 mod rate;
 mod rules;
@@ -28,13 +29,16 @@ pub use calendar::Day;
 pub use chain::{Permits, PolicyChain};
 pub use identity::Identity;
 pub use ledger::Ledger;
-pub use limits::{Limits, LimitsUrl};
+pub use limits::{Limits, LimitsUrl, SlotGrant, SlotReport};
 pub use money::{Money, Price};
 pub use oidc_settings::OidcSettings;
+pub use orders::Orders;
 pub use policy::{EventFilter, Flow, Permit, Policy};
 pub use rate::RateLimiter;
 pub use rules::{Rules, SharedRules};
-pub use store::{Cell, ColumnType, Dimension, NewKey, OnOutage, Store, StoreUrl, Table, UsageFilter};
+pub use store::{
+    Cell, ColumnType, Dimension, NewKey, OnOutage, OrderKind, Store, StoreUrl, Table, UsageFilter,
+};
 pub use tenant::{Budget, Key, OnBudgetEnd, Tenant};
 pub use tenant_metrics::TenantMetrics;
 

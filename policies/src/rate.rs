@@ -1,4 +1,4 @@
-//! Requests and tokens a minute, and requests at once: for a tenant, a key, and a tenant's use of a model.
+//! Requests and tokens a minute, and sequences at once: for a tenant, a key, and a tenant's use of a model.
 //!
 //! A rested caller may use a whole minute's worth at once. Output is charged as it comes, into debt if
 //! need be, so a rate refuses later requests and never cuts a reply.
@@ -40,6 +40,8 @@ struct RatePermit {
     concurrency: Vec<Limit>,
     requests: Vec<Limit>,
     tokens: Vec<Limit>,
+    /// What it holds of each concurrency limit: one for each choice that it may run at once.
+    sequences: i64,
     /// The tokens that have been taken from the buckets so far.
     charged: i64,
     usage: Usage,
@@ -81,6 +83,7 @@ impl Policy for RateLimiter {
             concurrency,
             requests,
             tokens,
+            sequences: 1,
             charged: 0,
             usage: Usage::default(),
             is_held: true,
@@ -93,6 +96,10 @@ impl Policy for RateLimiter {
             permit.is_held = false;
             drop(permit.lease.release(Claim::default()));
             return Err(refusal);
+        }
+        if !permit.concurrency.is_empty() {
+            permit.widen(request.sequences(), &answer).await?;
+            context.max_sequences = Some(permit.sequences as usize);
         }
         Ok(Some(Box::new(permit)))
     }
@@ -113,11 +120,27 @@ impl RatePermit {
         let counter = |limit: &Limit| Counter {
             name: limit.name.clone(),
             limit: limit.size,
-            fixed: 1,
+            fixed: self.sequences,
             life: CONCURRENCY_LIFE_SECONDS,
             ..Counter::default()
         };
         self.concurrency.iter().map(counter).collect()
+    }
+
+    /// Takes as many of the `wanted` sequences as `answer` shows to be free. The other choices wait their turn.
+    async fn widen(&mut self, wanted: usize, answer: &Answer) -> Result<(), Error> {
+        let free =
+            self.concurrency.iter().zip(&answer.counters).map(|(limit, level)| limit.size - level.held);
+        self.sequences = free.fold(wanted as i64, i64::min).max(1);
+        if self.sequences == 1 {
+            return Ok(());
+        }
+        let claim = Claim { counters: self.concurrency_counters(), ..Claim::default() };
+        if self.lease.claim(&claim).await?.verdict == Verdict::Refused {
+            // Another request came in between. A refused claim leaves the lease what it had.
+            self.sequences = 1;
+        }
+        Ok(())
     }
 
     /// Notes the tightest rates for the headers. A refusal names the limit that takes longest to pass.
@@ -151,8 +174,10 @@ impl RatePermit {
         let longest = waits.into_iter().max_by_key(|(wait, ..)| *wait);
         let Some((wait, Limit { size, whose, .. }, unit, setting)) = longest else { return Ok(()) };
         let seconds = wait.as_secs_f64().ceil();
+        let note =
+            if setting == "max_concurrent" { ", where each choice that runs counts as one" } else { "" };
         let message =
-            format!("over the limit of {size} {unit}{whose} (`{setting}`); try again in {seconds} s");
+            format!("over the limit of {size} {unit}{whose} (`{setting}`){note}; try again in {seconds} s");
         Err(Error::new(ErrorKind::RateLimited, message).retry_after(wait))
     }
 

@@ -13,7 +13,7 @@ use crate::{OidcSettings, Price, Tenant};
 pub struct Rules {
     /// If there are none, everybody is served, without limits.
     pub tenants: Vec<Tenant>,
-    pub admin_key: Option<String>,
+    pub admin_keys: Vec<String>,
     /// The tenant of callers without a key.
     pub anonymous: Option<String>,
     pub oidc: Option<OidcSettings>,
@@ -25,7 +25,7 @@ pub struct Rules {
 pub(crate) struct RulesSnapshot {
     pub(crate) tenants: HashMap<Arc<str>, Arc<Tenant>>,
     pub(crate) keys: HashMap<blake3::Hash, Caller>,
-    pub(crate) admin: Option<blake3::Hash>,
+    pub(crate) admin: Vec<blake3::Hash>,
     pub(crate) anonymous: Option<Caller>,
     pub(crate) is_open: bool,
     pub(crate) oidc: Option<OidcSettings>,
@@ -33,7 +33,7 @@ pub(crate) struct RulesSnapshot {
 }
 
 impl From<Rules> for RulesSnapshot {
-    fn from(Rules { mut tenants, admin_key, mut anonymous, oidc, prices }: Rules) -> Self {
+    fn from(Rules { mut tenants, admin_keys, mut anonymous, oidc, prices }: Rules) -> Self {
         let is_open = tenants.is_empty();
         let mut keys = HashMap::new();
         if is_open {
@@ -52,7 +52,7 @@ impl From<Rules> for RulesSnapshot {
         let anonymous = anonymous.and_then(|name| tenants.get(name.as_str()));
         Self {
             anonymous: anonymous.map(|tenant| tenant.caller("".into(), Default::default())),
-            admin: admin_key.as_deref().map(digest),
+            admin: admin_keys.iter().map(|key| digest(key)).collect(),
             tenants,
             keys,
             is_open,

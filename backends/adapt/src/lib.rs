@@ -10,14 +10,16 @@
 //!   runs that as an [`Attempt`].
 
 mod deadlines;
+mod estimate;
 mod format;
 mod postprocess;
 mod preprocess;
 mod response;
 
 pub use deadlines::Deadlines;
+pub use estimate::TokenEstimator;
 pub use format::named::CallFormat;
 pub use preprocess::files::{SETTINGS_FILES, VOCABULARY_FILES};
 pub use preprocess::inspect::ModelFeatures;
 pub use preprocess::model::{Defaults, Model, Settings};
-pub use response::{Attempt, PreparedRequest, ResponseState};
+pub use response::{Attempt, AttemptProgress, PreparedRequest, ResponseState};

@@ -12,6 +12,10 @@ pub struct RequestContext {
     pub pinned_backend: Option<String>,
     /// The model's fallbacks that this caller may not use.
     pub barred_backends: Vec<String>,
+    /// The most choices that may run at once, if a limit on concurrency says.
+    pub max_sequences: Option<usize>,
+    /// The output tokens that the caller's budgets still cover, if it has any.
+    pub affordable_output_tokens: Option<usize>,
     /// What is left of the caller's limits. The response's headers show it, even after a refusal.
     pub limit_status: RateLimitStatus,
 }
@@ -22,6 +26,13 @@ pub struct RequestSize {
     pub prompt_tokens: usize,
     /// The most that all its choices together can generate.
     pub max_output_tokens: usize,
+}
+
+/// Some of a request's prompts, and their tokens.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PromptCount {
+    pub prompts: usize,
+    pub tokens: usize,
 }
 
 /// What is left of a caller's rates and budgets.

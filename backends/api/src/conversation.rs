@@ -67,21 +67,31 @@ impl Conversation {
         self.messages.iter().any(|message| !message.images.is_empty())
     }
 
-    /// The bytes of each text that a template may print.
-    pub fn text_sizes(&self) -> impl Iterator<Item = usize> {
-        let texts = self.messages.iter().flat_map(|message| {
-            let texts = [&message.name, &message.reasoning, &message.tool_call_id].into_iter().flatten();
-            let calls = message.tool_calls.iter().flat_map(|call| [&call.id, &call.name, &call.arguments]);
-            texts.chain(calls).chain([&message.content])
-        });
-        let json = self.tools.iter().chain(self.template_variables.values());
-        texts.chain([&self.prefill]).map(String::len).chain(json.map(|value| value.to_string().len()))
+    /// Whether the arguments of this one of the tools are held to its schema.
+    pub fn is_enforced(&self, tool: &Value) -> bool {
+        match &self.tool_choice {
+            ToolChoice::Auto => tool["function"]["strict"] == true,
+            ToolChoice::None => false,
+            ToolChoice::Required => true,
+            ToolChoice::Named(name) => tool["function"]["name"] == **name,
+        }
+    }
+
+    /// Each text that a template may print, apart from those in [`Self::values`].
+    pub fn texts(&self) -> impl Iterator<Item = &str> {
+        self.messages.iter().flat_map(Message::texts).chain([&*self.prefill])
+    }
+
+    /// The tools and the template's variables.
+    pub fn values(&self) -> impl Iterator<Item = &Value> {
+        self.tools.iter().chain(self.template_variables.values())
     }
 
     pub(crate) fn weight(&self) -> usize {
         let images = self.messages.iter().flat_map(|message| &message.images).map(|image| image.url.len());
         // Even an empty string costs a template some work.
-        self.text_sizes().chain(images).map(|size| 64 + size).sum()
+        let values = self.values().map(|value| value.to_string().len());
+        self.texts().map(str::len).chain(values).chain(images).map(|size| 64 + size).sum()
     }
 }
 
@@ -122,6 +132,13 @@ pub struct Image {
 impl Message {
     pub fn new(role: Role, content: impl Into<String>) -> Self {
         Self { role, content: content.into(), ..Self::default() }
+    }
+
+    /// Each text that a template may print.
+    pub fn texts(&self) -> impl Iterator<Item = &str> {
+        let texts = [&self.name, &self.reasoning, &self.tool_call_id].into_iter().flatten();
+        let calls = self.tool_calls.iter().flat_map(|call| [&call.id, &call.name, &call.arguments]);
+        texts.chain([&self.content]).chain(calls).map(String::as_str)
     }
 }
 

@@ -54,6 +54,8 @@ pub struct Generation {
     pub logprobs: Option<u8>,
     pub prompt_logprobs: bool,
     pub cache_salt: Arc<str>,
+    /// False if an engine without cache salts may have another caller's prompt cached, and is not to use that.
+    pub may_use_cache: bool,
     pub trace: Option<Arc<crate::Trace>>,
     pub forwarded: Arc<Map<String, Value>>,
 }
@@ -80,6 +82,7 @@ impl Generation {
             logprobs: None,
             prompt_logprobs: false,
             cache_salt: "".into(),
+            may_use_cache: true,
             trace: None,
             forwarded: Arc::default(),
         }

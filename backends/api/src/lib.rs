@@ -6,6 +6,7 @@
 mod backend;
 mod context;
 mod conversation;
+mod cost;
 mod encoding;
 mod error;
 mod event;
@@ -14,11 +15,13 @@ mod grammar;
 mod request;
 mod sampling;
 pub mod schema;
+mod shared_limit;
 pub mod surrogates;
 mod trace;
+pub mod work;
 
 pub use backend::{Backend, Capabilities, EngineDefaults, KvLoad, Level, Load, RenderedPrompt, Status};
-pub use context::{Headroom, RateLimitStatus, RequestContext, RequestSize};
+pub use context::{Headroom, PromptCount, RateLimitStatus, RequestContext, RequestSize};
 pub use conversation::{Conversation, Image, Message, PromptEnd, Role, Signature, ToolCall, ToolChoice};
 pub use encoding::{Encoding, Passage, Task, Vectors};
 pub use error::{Cause, Error, ErrorKind};
@@ -30,4 +33,5 @@ pub use generation::{Alternative, Counts, Generation, Input, Output, Outputs, Sc
 pub use grammar::{Constraint, Grammar, Vocabulary};
 pub use request::{Caller, Prompt, Rates, Request, RequestKind};
 pub use sampling::{Sampling, SamplingOverrides};
+pub use shared_limit::{SharedLimit, SharedPermit};
 pub use trace::Trace;

@@ -21,7 +21,7 @@ pub struct Caller {
     pub rates: Rates,
 }
 
-/// Limits on requests and tokens a minute, and on requests at once. `None` is no limit.
+/// Limits on requests and tokens a minute, and on sequences at once. `None` is no limit.
 #[derive(Clone, Copy, Debug, Default, Deserialize, JsonSchema, PartialEq)]
 #[serde(deny_unknown_fields)]
 pub struct Rates {
@@ -29,7 +29,7 @@ pub struct Rates {
     pub requests_per_minute: Option<NonZeroU32>,
     /// Prompt and output tokens in a minute
     pub tokens_per_minute: Option<NonZeroU32>,
-    /// Requests open at once
+    /// Sequences at once: one for a request, or one for each of its choices that runs
     pub max_concurrent: Option<NonZeroU32>,
 }
 
@@ -124,4 +124,11 @@ pub struct Request {
     pub echo: bool,
     /// Fields unknown to the gateway, which the operator has it pass to the engine.
     pub forwarded: Map<String, Value>,
+}
+
+impl Request {
+    /// The slots that it can use at once: one for each choice, or one for a batch of texts.
+    pub fn sequences(&self) -> usize {
+        if self.kind == RequestKind::Generate { self.prompts.len() * self.n } else { 1 }
+    }
 }

@@ -2,30 +2,14 @@
 
 use roundhouse_api::{Error, ErrorKind};
 use serde_json::Value;
-use tokio::sync::Mutex;
 
 use crate::fields::Fields;
 use crate::json::parse_json;
 
 /// In one body; most of them may be the ids of a prompt.
 pub(crate) const MAX_VALUES: usize = 2_000_000;
-/// Larger bodies are decoded off the threads that serve streams, and one at a time: parsed, they can
-/// take many times their size.
-const LARGE: usize = 256 << 10;
-static LARGE_TURN: Mutex<()> = Mutex::const_new(());
 
-pub(crate) async fn read<T>(
-    body: Vec<u8>,
-    decode: impl FnOnce(Fields) -> Result<T, Error>,
-) -> Result<T, Error> {
-    if body.len() <= LARGE {
-        return decode(parse(&body)?);
-    }
-    let _turn = LARGE_TURN.lock().await;
-    tokio::task::block_in_place(move || decode(parse(&body)?))
-}
-
-fn parse(body: &[u8]) -> Result<Fields, Error> {
+pub(crate) fn parse(body: &[u8]) -> Result<Fields, Error> {
     let malformed = |problem: String| Error::new(ErrorKind::Invalid, format!("the request's body {problem}"));
     if body.len() > MAX_VALUES && count_values(body) > MAX_VALUES {
         return Err(Error::new(

@@ -82,18 +82,13 @@ impl PostRoute {
     }
 
     /// Returns the request that a body stands for, and the encoder of its reply.
-    pub async fn decode(
-        self,
-        body: Vec<u8>,
-        context: &mut DecodeContext<'_>,
-    ) -> Result<(Request, Encoder), Error> {
+    pub fn decode(self, body: Vec<u8>, context: &mut DecodeContext<'_>) -> Result<(Request, Encoder), Error> {
         let Self(_, decode) = self;
-        let decoded = body::read(body, |mut fields| {
+        let decoded = body::parse(&body).and_then(|mut fields| {
             let decoded = decode(&mut fields, context)?;
             fields.finish(&mut context.unknown);
             Ok(decoded)
         });
-        let decoded = decoded.await;
         if decoded.is_err() {
             // A decoder that stopped early cannot tell which fields are unknown.
             context.unknown.clear();

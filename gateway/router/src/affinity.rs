@@ -7,48 +7,85 @@ use std::collections::HashMap;
 use std::hash::{BuildHasher, DefaultHasher, Hash, Hasher, RandomState};
 use std::sync::LazyLock;
 
-use roundhouse_api::{Prompt, Request};
+use roundhouse_api::{Conversation, Input, Prompt, Request};
 
 /// An engine's index has up to twice this many prefixes: about a megabyte, and thousands of conversations.
 const GENERATION: usize = 28_000;
-/// Prefixes end this many bytes apart, or a sixteenth of their length, and at the ends of the last messages.
-const BLOCK: usize = 128;
+/// For choosing an endpoint, and for counting cached tokens.
+const COARSE: Spacing = Spacing { least: 128, divisor: 16 };
+const FINE: Spacing = Spacing { least: 32, divisor: 32 };
+/// A prefix also ends at the end of each of this many last messages.
 const MESSAGE_ENDS: usize = 64;
 /// A prefix that more requests than this have begun with is no single conversation's.
 const PRIVATE_USES: u8 = 2;
 
 static SECRET: LazyLock<RandomState> = LazyLock::new(RandomState::new);
 
+/// Prefixes end `least` bytes apart, or their length over `divisor` if that is more.
+#[derive(Clone, Copy)]
+struct Spacing {
+    least: usize,
+    divisor: usize,
+}
+
 /// The hashes of a request's prefixes, with their lengths, from the shortest.
 pub(crate) struct Prefixes {
     marks: Vec<(u64, usize)>,
     hasher: DefaultHasher,
+    spacing: Spacing,
     length: usize,
     next: usize,
 }
 
 impl Prefixes {
     pub(crate) fn of(request: &Request) -> Self {
-        let mut prefixes = Self { marks: Vec::new(), hasher: SECRET.build_hasher(), length: 0, next: BLOCK };
-        (&request.caller.cache_salt, &request.model).hash(&mut prefixes.hasher);
+        let mut prefixes = Self::new((&request.caller.cache_salt, &request.model), COARSE);
         match request.prompts.first() {
             Some(Prompt::Text(text)) => prefixes.feed(text.as_bytes()),
-            Some(Prompt::Tokens(ids)) => ids.iter().for_each(|id| prefixes.feed(&id.to_le_bytes())),
-            Some(Prompt::Chat(chat)) => {
-                chat.tools.iter().for_each(|tool| prefixes.feed(tool.to_string().as_bytes()));
-                for (index, message) in chat.messages.iter().enumerate() {
-                    prefixes.feed(&[message.role as u8]);
-                    prefixes.feed(message.content.as_bytes());
-                    message.images.iter().for_each(|image| prefixes.feed(image.url.as_bytes()));
-                    message.tool_calls.iter().for_each(|call| prefixes.feed(call.arguments.as_bytes()));
-                    if index + MESSAGE_ENDS >= chat.messages.len() {
-                        prefixes.mark();
-                    }
-                }
-            }
+            Some(Prompt::Tokens(ids)) => prefixes.feed_ids(ids),
+            Some(Prompt::Chat(chat)) => prefixes.feed_conversation(chat),
             None => {}
         }
         prefixes
+    }
+
+    /// Of a prompt as an engine gets it. Only prefixes with the same `scope` match.
+    pub(crate) fn of_input(input: &Input, scope: impl Hash) -> Self {
+        let mut prefixes = Self::new(scope, FINE);
+        match input {
+            Input::Text(text) => prefixes.feed(text.as_bytes()),
+            Input::Tokens(ids) => prefixes.feed_ids(ids),
+            Input::Chat(chat) => prefixes.feed_conversation(chat),
+        }
+        prefixes.mark();
+        prefixes
+    }
+
+    /// Of the whole prompt, in bytes.
+    pub(crate) fn length(&self) -> usize {
+        self.length
+    }
+
+    fn new(scope: impl Hash, spacing: Spacing) -> Self {
+        let mut hasher = SECRET.build_hasher();
+        scope.hash(&mut hasher);
+        Self { marks: Vec::new(), hasher, spacing, length: 0, next: spacing.least }
+    }
+
+    fn feed_ids(&mut self, ids: &[u32]) {
+        ids.iter().for_each(|id| self.feed(&id.to_le_bytes()));
+    }
+
+    fn feed_conversation(&mut self, chat: &Conversation) {
+        chat.values().for_each(|value| self.feed(value.to_string().as_bytes()));
+        for (index, message) in chat.messages.iter().enumerate() {
+            self.feed(&[message.role as u8]);
+            message.texts().for_each(|text| self.feed(text.as_bytes()));
+            message.images.iter().for_each(|image| self.feed(image.url.as_bytes()));
+            if index + MESSAGE_ENDS >= chat.messages.len() {
+                self.mark();
+            }
+        }
     }
 
     fn feed(&mut self, mut bytes: &[u8]) {
@@ -58,7 +95,7 @@ impl Prefixes {
             (bytes, self.length) = (rest, self.length + block.len());
             if self.length == self.next {
                 self.mark();
-                self.next += BLOCK.max(self.length / 16);
+                self.next += self.spacing.least.max(self.length / self.spacing.divisor);
             }
         }
     }
@@ -126,7 +163,7 @@ mod tests {
             let mut index = PrefixIndex::default();
             index.add(&prefixes("a", &format!("{common}{}", "-".repeat(500))));
             let found = index.find(&prefixes("a", &format!("{common}{}", "+".repeat(500)))).length;
-            assert!(found <= common.len() && found + BLOCK.max(found / 16) > common.len());
+            assert!(found <= common.len() && found + COARSE.least.max(found / 16) > common.len());
             assert_eq!(index.find(&prefixes("b", &common)).length, 0);
         }
     }
@@ -142,7 +179,7 @@ mod tests {
             index.add(&kept);
             assert!(index.young.len() + index.old.len() < 2 * GENERATION);
         }
-        assert_eq!([&kept, &lost].map(|prefixes| index.find(prefixes).length), [BLOCK, 0]);
+        assert_eq!([&kept, &lost].map(|prefixes| index.find(prefixes).length), [COARSE.least, 0]);
         assert!(prefixes("", &"a".repeat(16 << 20)).marks.len() < 200);
     }
 }

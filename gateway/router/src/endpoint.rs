@@ -1,13 +1,17 @@
 //! One engine: what it offers, whether it is well, how busy it is, and which prompts it has seen.
 
+use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
-use roundhouse_api::{Backend, Capabilities, Error, ErrorKind, Load};
+use roundhouse_api::{Backend, Capabilities, Error, ErrorKind, Load, Status};
 use tokio::sync::Notify;
+use tokio::time::Instant;
 
+use crate::admission::AdmissionQueue;
 use crate::affinity::PrefixIndex;
+use crate::capacity::CapacityFinder;
 use crate::health::{Health, HealthSignal};
 use crate::lock;
 
@@ -20,13 +24,28 @@ pub struct Endpoint {
     pub backend: Arc<dyn Backend>,
     /// Which queue its requests wait in. It is shared with its pool.
     queue_index: Arc<AtomicUsize>,
-    max_concurrent: Option<usize>,
+    queue: Arc<AdmissionQueue>,
+    limits: SlotSettings,
+    finder: Mutex<CapacityFinder>,
+    /// Of a stated capacity, what the other replicas leave to this one.
+    pub(crate) share: Arc<AtomicUsize>,
+    sent: AtomicU64,
     /// Sequences on it, and in the queue for it. They change only under the queue's lock.
     pub(crate) in_flight: Arc<AtomicUsize>,
     pub(crate) queued: AtomicUsize,
     pub(crate) prefixes: Mutex<PrefixIndex>,
     state: Mutex<State>,
     changed: Arc<Notify>,
+}
+
+/// What the config says of an endpoint's slots.
+#[derive(Clone, Copy)]
+pub(crate) struct SlotSettings {
+    pub(crate) max_concurrent: Option<usize>,
+    /// Where the search for its capacity starts.
+    pub(crate) first_limit: usize,
+    /// Other replicas of the gateway may use it too.
+    pub(crate) is_remote: bool,
 }
 
 /// What probes and requests have shown of an endpoint.
@@ -47,7 +66,8 @@ impl Endpoint {
         address: Option<SocketAddr>,
         backend: Arc<dyn Backend>,
         queue_index: Arc<AtomicUsize>,
-        max_concurrent: Option<usize>,
+        limits: SlotSettings,
+        queue: Arc<AdmissionQueue>,
         changed: Arc<Notify>,
     ) -> Self {
         static IDS: AtomicU64 = AtomicU64::new(0);
@@ -57,7 +77,11 @@ impl Endpoint {
             address,
             backend,
             queue_index,
-            max_concurrent,
+            queue,
+            limits,
+            finder: Mutex::new(CapacityFinder::new(limits.first_limit, Instant::now())),
+            share: Arc::default(),
+            sent: AtomicU64::new(0),
             in_flight: Arc::default(),
             queued: AtomicUsize::new(0),
             prefixes: Mutex::default(),
@@ -95,6 +119,9 @@ impl Endpoint {
         // One that has never answered is only late, and serves as soon as it does.
         let is_known = state.capabilities.is_some();
         drop(state);
+        if let Ok(Status { load: Some(load), .. }) = answer {
+            self.with_finder(|finder| finder.reported(load, in_flight.min(self.in_flight())));
+        }
         if is_known {
             self.note(if answer.is_ok() { HealthSignal::Answered } else { HealthSignal::MissedProbe });
         }
@@ -173,11 +200,74 @@ impl Endpoint {
         self.queue_index.load(SeqCst)
     }
 
+    /// The sequences that it runs at once, if the config or the engine says, or that has been found.
     pub fn capacity(&self) -> Option<usize> {
-        self.max_concurrent.or_else(|| lock(&self.state).capabilities.as_ref()?.slots)
+        let found = || self.with_finder(|finder| finder.has_found_it().then(|| finder.limit()));
+        self.stated_capacity().or_else(|| found().filter(|_| self.queue.has_several_tenants()))
+    }
+
+    pub(crate) fn stated_capacity(&self) -> Option<usize> {
+        self.limits.max_concurrent.or_else(|| lock(&self.state).capabilities.as_ref()?.slots)
+    }
+
+    /// Whether its limit comes from the [`CapacityFinder`]. With one tenant, the engine's own queue is as good.
+    pub(crate) fn is_limited_by_finder(&self) -> bool {
+        self.queue.has_several_tenants() && self.stated_capacity().is_none()
+    }
+
+    pub(crate) fn with_finder<T>(&self, apply: impl FnOnce(&mut CapacityFinder) -> T) -> T {
+        apply(&mut lock(&self.finder))
     }
 
     pub(crate) fn free_slots(&self) -> usize {
-        self.capacity().unwrap_or(usize::MAX).saturating_sub(self.in_flight())
+        let limit = match self.stated_capacity() {
+            Some(slots) if self.limits.is_remote && self.queue.shares_slots() => slots.min(self.share()),
+            Some(slots) => slots,
+            None if self.queue.has_several_tenants() => self.with_finder(|finder| finder.limit()),
+            None => usize::MAX,
+        };
+        limit.saturating_sub(self.in_flight())
+    }
+
+    /// Returns the finder's ticket for each slot, if it is in use. The caller holds the queue's lock.
+    pub(crate) fn take_slots(&self, count: usize, is_brief: bool) -> VecDeque<u64> {
+        let before = self.in_flight.fetch_add(count, Relaxed);
+        self.sent.fetch_add(count as u64, Relaxed);
+        if !self.is_limited_by_finder() {
+            return VecDeque::new();
+        }
+        let now = Instant::now();
+        self.with_finder(|finder| {
+            let tickets = (1..=count).map(|more| finder.sent(now, before + more, is_brief)).collect();
+            finder.update(now, before + count);
+            tickets
+        })
+    }
+
+    /// The caller holds the queue's lock.
+    pub(crate) fn give_back_slots(&self, count: usize) {
+        let before = self.in_flight.fetch_sub(count, Relaxed);
+        if self.is_limited_by_finder() {
+            self.with_finder(|finder| finder.update(Instant::now(), before));
+        }
+    }
+
+    /// Grants the slots that have come free although no sequence has ended.
+    pub(crate) fn offer_free_slots(&self) {
+        self.queue.release(self, 0);
+    }
+
+    pub(crate) fn sent(&self) -> u64 {
+        self.sent.load(Relaxed)
+    }
+
+    pub(crate) fn share(&self) -> usize {
+        self.share.load(Relaxed)
+    }
+
+    pub(crate) fn set_share(&self, slots: usize) {
+        if self.share.swap(slots, Relaxed) < slots {
+            self.offer_free_slots();
+        }
     }
 }

@@ -7,7 +7,9 @@
 mod admission;
 mod affinity;
 mod balance;
+mod cache_guard;
 mod canary;
+mod capacity;
 mod dispatcher;
 mod endpoint;
 mod fair_queue;
@@ -16,6 +18,7 @@ mod metrics;
 mod pool;
 mod route;
 mod shadow;
+mod shared_slots;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::Ordering::SeqCst;
@@ -34,6 +37,7 @@ pub use self::metrics::RouterMetrics;
 pub use self::pool::{BackendFactory, Pool, PoolSettings};
 pub use self::route::{RetryLimits, Route, RouteSettings, Target};
 pub use self::shadow::Mirror;
+pub use self::shared_slots::SharedSlots;
 
 /// The backends and the models of one config.
 pub struct Router {
@@ -66,7 +70,7 @@ impl Router {
         factory: BackendFactory,
         replaced: Option<&Pool>,
     ) -> Arc<Pool> {
-        let pool = Pool::new(name, settings, factory, self.changed.clone(), replaced);
+        let pool = Pool::new(name, settings, factory, self.queue.clone(), self.changed.clone(), replaced);
         self.pools.insert(name.to_owned(), pool.clone());
         pool
     }

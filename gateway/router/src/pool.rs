@@ -3,17 +3,26 @@
 use std::collections::BTreeSet;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use futures::future::join_all;
+use roundhouse_adapt::TokenEstimator;
 use roundhouse_api::{Backend, Error, ErrorKind};
-use tokio::sync::{Notify, oneshot};
+use tokio::sync::Notify;
 use tokio::time::sleep;
 
+use crate::admission::AdmissionQueue;
+use crate::cache_guard::CacheGuard;
+use crate::endpoint::SlotSettings;
 use crate::{Endpoint, lock};
 
 const MAX_ENDPOINTS: usize = 1024;
+/// Where the search for an unknown capacity starts: for an engine, and for a hosted API.
+const FIRST_LIMIT: usize = 8;
+const FIRST_LIMIT_OF_A_SERVICE: usize = 256;
+/// How often that search looks at a full engine although nothing has happened.
+const FINDER_TICK: Duration = Duration::from_millis(250);
 
 /// Makes the backend for one address of a pool, or for its only engine.
 pub type BackendFactory = Box<dyn Fn(Option<SocketAddr>) -> Arc<dyn Backend> + Send + Sync>;
@@ -26,6 +35,10 @@ pub struct PoolSettings {
     pub probe_every: Duration,
     /// It runs in this process, brings its own tokenizer, and is part of `/health`.
     pub is_local: bool,
+    /// It is a hosted API, which has many engines behind it.
+    pub is_service: bool,
+    /// What all replicas of the gateway that reach the same engine call its place. `None` if it is in this process.
+    pub location: Option<String>,
 }
 
 /// The endpoints of one backend, which are found and probed in the background.
@@ -38,18 +51,28 @@ pub struct Pool {
     factory: BackendFactory,
     /// An error only until the name first resolves.
     endpoints: Mutex<Result<Arc<[Arc<Endpoint>]>, Error>>,
+    pub(crate) estimator: Arc<TokenEstimator>,
+    queue: Arc<AdmissionQueue>,
     changed: Arc<Notify>,
-    /// The address, the id and the slots of each of its predecessor's endpoints.
-    inherited: Vec<(Option<SocketAddr>, u64, Arc<AtomicUsize>)>,
+    inherited: Vec<InheritedSlots>,
+}
+
+/// What an endpoint takes over from the one at its address that a reload replaces.
+struct InheritedSlots {
+    address: Option<SocketAddr>,
+    id: u64,
+    in_flight: Arc<AtomicUsize>,
+    share: Arc<AtomicUsize>,
 }
 
 impl Pool {
     /// `predecessor` is the one of this name that a reload replaces. What is drained stays so, and its open
     /// requests keep their slots.
-    pub fn new(
+    pub(crate) fn new(
         name: &str,
         settings: PoolSettings,
         factory: BackendFactory,
+        queue: Arc<AdmissionQueue>,
         changed: Arc<Notify>,
         predecessor: Option<&Self>,
     ) -> Arc<Self> {
@@ -58,7 +81,15 @@ impl Pool {
         let endpoints =
             Mutex::new(Err(Error::new(ErrorKind::Unreachable, "the engine's host name has no address")));
         let earlier = predecessor.and_then(|old| old.endpoints().ok()).unwrap_or_default();
-        let inherited = earlier.iter().map(|old| (old.address, old.id, old.in_flight.clone())).collect();
+        let inherited = earlier
+            .iter()
+            .map(|old| InheritedSlots {
+                address: old.address,
+                id: old.id,
+                in_flight: old.in_flight.clone(),
+                share: old.share.clone(),
+            })
+            .collect();
         Arc::new(Self {
             name: name.into(),
             queue_index,
@@ -66,6 +97,8 @@ impl Pool {
             settings,
             factory,
             endpoints,
+            estimator: Arc::default(),
+            queue,
             changed,
             inherited,
         })
@@ -137,14 +170,20 @@ impl Pool {
         let mut endpoint = Endpoint::new(
             self.name.clone(),
             address,
-            (self.factory)(address),
+            Arc::new(CacheGuard::new((self.factory)(address), self.queue.clone())),
             self.queue_index.clone(),
-            self.settings.max_concurrent,
+            SlotSettings {
+                max_concurrent: self.settings.max_concurrent,
+                first_limit: if self.settings.is_service { FIRST_LIMIT_OF_A_SERVICE } else { FIRST_LIMIT },
+                is_remote: self.settings.location.is_some(),
+            },
+            self.queue.clone(),
             self.changed.clone(),
         );
-        if let Some((_, id, in_flight)) = self.inherited.iter().find(|old| old.0 == address) {
-            endpoint.id = *id;
-            endpoint.in_flight = in_flight.clone();
+        if let Some(old) = self.inherited.iter().find(|old| old.address == address) {
+            endpoint.id = old.id;
+            endpoint.in_flight = old.in_flight.clone();
+            endpoint.share = old.share.clone();
         }
         Arc::new(endpoint)
     }
@@ -157,6 +196,7 @@ impl Pool {
         };
         let mut next = wait(endpoint);
         let endpoint = Arc::downgrade(endpoint);
+        tokio::spawn(keep_finding_capacity(endpoint.clone()));
         tokio::spawn(async move {
             loop {
                 sleep(next).await;
@@ -178,13 +218,20 @@ impl Pool {
     }
 }
 
+async fn keep_finding_capacity(endpoint: Weak<Endpoint>) {
+    loop {
+        sleep(FINDER_TICK).await;
+        let Some(endpoint) = endpoint.upgrade() else { break };
+        if endpoint.in_flight() > 0 && endpoint.is_limited_by_finder() {
+            endpoint.offer_free_slots();
+        }
+    }
+}
+
 /// Of one family, since a machine with an address of each is still one engine.
 async fn look_up(name: (String, u16)) -> Vec<SocketAddr> {
-    // The few blocking threads are for tokenizing, and a lookup can hang.
-    let (answer, answered) = oneshot::channel();
-    let _ = std::thread::Builder::new()
-        .spawn(move || answer.send(name.to_socket_addrs().map(BTreeSet::from_iter)));
-    let found = answered.await.ok().and_then(Result::ok).unwrap_or_default();
+    let found = tokio::task::spawn_blocking(move || name.to_socket_addrs().map(BTreeSet::from_iter)).await;
+    let found = found.ok().and_then(Result::ok).unwrap_or_default();
     let has_v4 = found.iter().any(SocketAddr::is_ipv4);
     found.into_iter().filter(|address| address.is_ipv4() == has_v4).take(MAX_ENDPOINTS).collect()
 }
@@ -212,7 +259,16 @@ pub(crate) mod tests {
     }
 
     pub fn endpoint(slots: usize) -> Arc<Endpoint> {
-        Arc::new(Endpoint::new("a".into(), None, Arc::new(Dead), Arc::default(), Some(slots), Arc::default()))
+        let limits = SlotSettings { max_concurrent: Some(slots), first_limit: 1, is_remote: false };
+        Arc::new(Endpoint::new(
+            "a".into(),
+            None,
+            Arc::new(Dead),
+            Arc::default(),
+            limits,
+            Arc::default(),
+            Arc::default(),
+        ))
     }
 
     #[tokio::test]
@@ -223,8 +279,11 @@ pub(crate) mod tests {
                 max_concurrent: None,
                 probe_every: Duration::from_secs(1),
                 is_local,
+                is_service: false,
+                location: None,
             };
-            let pool = Pool::new("a", settings, Box::new(|_| Arc::new(Dead)), Arc::default(), None);
+            let pool =
+                Pool::new("a", settings, Box::new(|_| Arc::new(Dead)), Arc::default(), Arc::default(), None);
             pool.start().await;
             assert_eq!(pool.local_health().await.is_err(), is_local);
         }

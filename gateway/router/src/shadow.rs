@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::SeqCst;
 
 use futures::TryStreamExt;
-use roundhouse_api::{Error, ErrorKind, Event, Events, FinishReason, Usage};
+use roundhouse_api::{Error, ErrorKind, Event, Events, FinishReason, RequestContext, Usage};
 use tokio::sync::{Semaphore, oneshot};
 
 use crate::{Accepted, AttemptError, Dispatcher};
@@ -136,6 +136,6 @@ async fn summarise(mut dispatcher: Dispatcher) -> Result<Summary, Error> {
 /// The stages of a client's attempt, without the policies.
 async fn attempt(dispatcher: &mut Dispatcher) -> Result<Accepted, AttemptError> {
     let prepared = dispatcher.prepare().await?;
-    let admitted = dispatcher.admit(prepared).await?;
+    let admitted = dispatcher.admit(prepared, &RequestContext::default()).await?;
     dispatcher.dispatch(admitted).await
 }

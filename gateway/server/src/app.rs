@@ -10,7 +10,10 @@ use roundhouse_router::Router;
 use tokio::sync::watch;
 
 use crate::audit_log::open_audit_log;
+use crate::bodies::Bodies;
 use crate::gateway::{Gateway, Shared};
+use crate::guesses::Guesses;
+use crate::replicas::keep_sharing_slots;
 use crate::tls::Certificate;
 use crate::{GatewaySettings, HttpSettings, PolicyState, TlsFiles, TraceSettings};
 
@@ -20,6 +23,7 @@ pub struct App {
     pub(crate) policy_state: PolicyState,
     pub(crate) shared: Arc<Shared>,
     pub(crate) certificate: Arc<Certificate>,
+    pub(crate) guesses: Guesses,
     /// There are no keys, so only callers on this machine are served.
     pub(crate) local_only: bool,
     /// Each open request holds a receiver, and ends when this is true.
@@ -32,6 +36,7 @@ pub(crate) struct ConfigSnapshot {
     /// `None` until the models have loaded.
     gateway: Option<Gateway>,
     pub(crate) http: HttpSettings,
+    pub(crate) bodies: Arc<Bodies>,
 }
 
 impl ConfigSnapshot {
@@ -40,7 +45,7 @@ impl ConfigSnapshot {
         if let Some(file) = &http.audit_log {
             open_audit_log(file)?;
         }
-        Ok(Self { gateway: None, http })
+        Ok(Self { gateway: None, bodies: Arc::new(Bodies::new(http.bodies)), http })
     }
 
     pub(crate) fn gateway(&self) -> Result<&Gateway, Error> {
@@ -56,10 +61,11 @@ impl App {
         traces: Option<TraceSettings>,
         policy_state: PolicyState,
         local_only: bool,
-    ) -> Result<Self> {
+    ) -> Result<Arc<Self>> {
         let certificate = Arc::<Certificate>::default();
         certificate.set(http.tls.as_ref().map(TlsFiles::read).transpose()?);
-        Ok(Self {
+        let app = Arc::new(Self {
+            guesses: Guesses::new(),
             snapshot: RwLock::new(Arc::new(ConfigSnapshot::new(http)?)),
             shared: Arc::new(Shared::new(traces, &policy_state)?),
             open_requests: watch::Sender::new(false),
@@ -67,20 +73,46 @@ impl App {
             policy_state,
             certificate,
             local_only,
-        })
+        });
+        let weak = Arc::downgrade(&app);
+        if app.policy_state.limits.is_shared() {
+            tokio::spawn(keep_sharing_slots(weak.clone()));
+        }
+        app.policy_state.orders.on_change(move || weak.upgrade().iter().for_each(|app| app.apply_drains()));
+        Ok(app)
+    }
+
+    /// Drains the backends that the operator's orders name, and no others.
+    pub(crate) fn apply_drains(&self) {
+        if let Ok(gateway) = self.snapshot().gateway() {
+            gateway.apply_drains(&self.policy_state.orders);
+        }
     }
 
     /// Puts a config in force, at the start and at each reload: all of it, or none.
     pub fn apply(&self, router: Arc<Router>, http: HttpSettings, settings: GatewaySettings) -> Result<()> {
         let certificate = http.tls.as_ref().map(TlsFiles::read).transpose()?;
         let mut snapshot = ConfigSnapshot::new(http)?;
+        let bodies = self.snapshot().bodies.clone();
+        if bodies.limits == snapshot.bodies.limits {
+            snapshot.bodies = bodies;
+        }
         snapshot.gateway = Some(Gateway::open(router, settings, &self.policy_state, self.shared.clone())?);
         self.shared.telemetry.tgi.limit(snapshot.http.protocols.tgi.max_concurrent_requests);
         self.certificate.set(certificate);
         let mut snapshot = Arc::new(snapshot);
         // The old one may unload a model as it is dropped, which is not to happen under the lock.
         std::mem::swap(&mut snapshot, &mut self.snapshot.write().unwrap_or_else(PoisonError::into_inner));
+        // An order may have come while the new gateway was being made.
+        self.apply_drains();
         Ok(())
+    }
+
+    /// Says whether the other process of an upgrade is serving too, so that the two keep to the budgets together.
+    pub async fn set_overlap(&self, is_on: bool) {
+        self.policy_state.limits.set_overlap(is_on);
+        // The other process learns from the ledger what is left. If that is down, it is told as soon as can be.
+        let _ = self.policy_state.ledger.flush().await;
     }
 
     pub fn count_reload(&self, is_done: bool) {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::Result;
-use roundhouse_policies::{Access, PolicyChain, Tenant};
+use roundhouse_policies::{Access, OrderKind, Orders, PolicyChain, Tenant};
 use roundhouse_router::{QueueConfig, Router};
 
 use crate::inflight::InflightRegistry;
@@ -47,13 +47,27 @@ impl Gateway {
         let GatewaySettings { rules, borrowed_fallbacks, captures, max_queued_bytes } = settings;
         shared.telemetry.captures.configure(captures)?;
         let queues = rules.tenants.iter().map(|tenant| (tenant.name.clone(), queue_config(tenant)));
+        if policy_state.limits.is_shared() {
+            router.share_slots();
+        }
         router.activate(queues.collect(), max_queued_bytes);
         policy_state.rules.replace(rules);
 
         let models = router.routes.keys().cloned().collect();
         let access = Access::new(policy_state.rules.clone(), models, borrowed_fallbacks);
         let policies = stages::policies(policy_state, &shared.telemetry);
-        Ok(Self { access, policies, router, shared })
+        let gateway = Self { access, policies, router, shared };
+        gateway.apply_drains(&policy_state.orders);
+        Ok(gateway)
+    }
+
+    pub(crate) fn apply_drains(&self, orders: &Orders) {
+        for (name, pool) in &self.router.pools {
+            let is_on = orders.is_on(OrderKind::Drain, name);
+            if pool.is_drained() != is_on {
+                pool.drain(is_on);
+            }
+        }
     }
 }
 

@@ -1,6 +1,6 @@
-//! An operator's hold on this replica's traffic: suspended tenants, and running requests that can be cancelled.
+//! Keeps track of running requests, so that an operator can see and cancel them.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
@@ -14,10 +14,9 @@ use serde_json::{Value, json};
 
 use crate::lock;
 
-/// The requests that run on this replica, and the tenants that may start no more.
+/// The requests that run on this replica.
 #[derive(Default)]
 pub struct InflightRegistry {
-    suspended: Mutex<HashSet<String>>,
     /// In the order of their arrival.
     running: Mutex<BTreeMap<u64, Arc<InflightRequest>>>,
     arrivals: AtomicU64,
@@ -44,26 +43,6 @@ pub struct Listing {
 }
 
 impl InflightRegistry {
-    pub fn suspend(&self, tenant: String, is_on: bool) {
-        let mut suspended = lock(&self.suspended);
-        if is_on {
-            suspended.insert(tenant);
-        } else {
-            suspended.remove(&tenant);
-        }
-    }
-
-    pub fn is_suspended(&self, tenant: &str) -> bool {
-        lock(&self.suspended).contains(tenant)
-    }
-
-    pub fn refuse_if_suspended(&self, caller: &Caller) -> Result<(), Error> {
-        if self.is_suspended(&caller.tenant) {
-            return Err(Error::new(ErrorKind::Forbidden, "the operator has suspended this tenant"));
-        }
-        Ok(())
-    }
-
     /// The oldest comes first.
     pub fn running(&self, is_wanted: impl Fn(&InflightRequest) -> bool) -> Vec<Arc<InflightRequest>> {
         lock(&self.running).values().filter(|request| is_wanted(request)).cloned().collect()

@@ -4,13 +4,16 @@
 mod admin;
 mod app;
 mod audit_log;
+mod bodies;
 mod browser;
 mod catalog;
 mod credentials;
 mod gateway;
+mod guesses;
 mod inflight;
 mod listeners;
 mod policy_state;
+mod replicas;
 pub mod report;
 mod routes;
 mod session;
@@ -23,7 +26,8 @@ mod ui;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use self::app::App;
-pub use self::audit_log::AUDIT_TARGET;
+pub use self::audit_log::{AUDIT_TARGET, AuditLine};
+pub use self::bodies::BodyLimits;
 pub use self::browser::Cors;
 pub use self::listeners::Listeners;
 pub use self::policy_state::{PolicyState, StoreSettings};

@@ -6,7 +6,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use prometheus_client::registry::Registry;
 use roundhouse_policies::{
-    Budgets, Identity, Ledger, Limits, LimitsUrl, OnOutage, RateLimiter, Rules, SharedRules, Store, StoreUrl,
+    Budgets, Identity, Ledger, Limits, LimitsUrl, OnOutage, Orders, RateLimiter, Rules, SharedRules, Store,
+    StoreUrl,
 };
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
@@ -26,11 +27,12 @@ pub struct StoreSettings {
 pub struct PolicyState {
     pub(crate) rules: SharedRules,
     pub(crate) identity: Identity,
+    pub(crate) orders: Arc<Orders>,
     pub(crate) store: Arc<Store>,
     pub(crate) ledger: Arc<Ledger>,
     pub(crate) rate_limiter: Arc<RateLimiter>,
     pub(crate) budgets: Arc<Budgets>,
-    limits: Arc<Limits>,
+    pub(crate) limits: Arc<Limits>,
 }
 
 impl PolicyState {
@@ -45,6 +47,7 @@ impl PolicyState {
             ledger: Ledger::open(rules.clone(), store.clone(), on_outage, settings.usage_retention_days),
             rate_limiter: Arc::new(RateLimiter { rules: rules.clone(), limits: limits.clone() }),
             budgets: Arc::new(Budgets::new(rules.clone(), limits.clone(), store.clone(), on_outage)),
+            orders: Orders::open(store.clone()).await.context("cannot read the suspensions and drains")?,
             rules,
             identity,
             store,

@@ -43,8 +43,13 @@ pub(crate) enum HttpRoute {
 }
 
 impl HttpRoute {
-    pub(crate) fn has_body(&self) -> bool {
-        matches!(self, Self::Post(..)) || matches!(self, Self::Admin(admin) if admin.has_body())
+    /// The tenant whose room the body takes, if the route has a body. The operator's name is empty.
+    pub(crate) fn body_owner(&self) -> Option<Arc<str>> {
+        match self {
+            Self::Post(caller, ..) => Some(caller.tenant.clone()),
+            Self::Admin(admin) if admin.has_body() => Some(Arc::default()),
+            _ => None,
+        }
     }
 }
 
@@ -151,6 +156,8 @@ impl App {
                     traffic,
                     pinned_backend: None,
                     body: call.body,
+                    bodies: &call.snapshot.bodies,
+                    body_permit: call.body_permit,
                 };
                 Ok(stages::serve(gateway?, settings, incoming).await)
             }
@@ -185,7 +192,7 @@ fn tenants_route(
 }
 
 /// An empty key is none. One that is not text is still a key, and a wrong one.
-fn key(headers: &HeaderMap) -> Option<Cow<'_, str>> {
+pub(crate) fn key(headers: &HeaderMap) -> Option<Cow<'_, str>> {
     let bearer = headers.get(AUTHORIZATION).and_then(|value| {
         let (scheme, key) = value.as_bytes().split_at_checked("bearer ".len())?;
         scheme.eq_ignore_ascii_case(b"bearer ").then_some(key)

@@ -1,30 +1,30 @@
 //! One request and its response on a pingora connection.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures::StreamExt;
-use http::header::{CACHE_CONTROL, CONTENT_LENGTH, CONTENT_TYPE, EXPECT, TRANSFER_ENCODING};
+use http::header::{CACHE_CONTROL, CONTENT_LENGTH, CONTENT_TYPE, TRANSFER_ENCODING};
 use http::{Method, Version};
 use pingora_core::ErrorType;
 use pingora_core::apps::{HttpPersistentSettings, HttpServerApp, HttpServerOptions, ReusedHttpStream};
 use pingora_core::protocols::http::ServerSession;
 use pingora_core::server::ShutdownWatch;
 use pingora_http::ResponseHeader;
-use roundhouse_api::{Error, ErrorKind};
+use roundhouse_api::{Error, ErrorKind, SharedPermit};
 use roundhouse_protocols::{ApiFamily, Body, Response};
 use tokio::sync::{SetOnce, watch};
 use tokio::time::{sleep, timeout};
 
 use crate::admin::Call;
 use crate::app::ConfigSnapshot;
-use crate::{App, Scope, browser};
+use crate::{App, Scope, browser, routes};
 
 /// For an idle connection, and the head of its next request. Longer than load balancers' usual 60 s.
 pub(crate) const KEEP_ALIVE: Duration = Duration::from_secs(75);
-const BODY_TIMEOUT: Duration = Duration::from_secs(120);
+const CHECK_READING_EVERY: Duration = Duration::from_millis(500);
 /// How long the body of a refused request is read and dropped. Most clients send all of it before
 /// they look for an answer, and would otherwise see a reset instead of the error.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
@@ -108,26 +108,23 @@ impl Connection {
         session: &mut ServerSession,
         id: &str,
     ) -> Option<Result<Response, Error>> {
+        let peer = session.client_addr().and_then(|peer| peer.as_inet()).copied();
         let route = match self.app.route(snapshot, session.req_header(), self.scope).await {
             Ok(route) => route,
-            Err(error) => return Some(Err(error)),
+            Err(error) => {
+                if error.kind == ErrorKind::Unauthorized
+                    && routes::key(&session.req_header().headers).is_some()
+                    && let Some(peer) = peer
+                {
+                    sleep(self.app.guesses.count(peer.ip(), Instant::now())).await;
+                }
+                return Some(Err(error));
+            }
         };
-        let peer = session.client_addr().and_then(|peer| peer.as_inet()).copied();
-        let mut call = Call { snapshot, id, peer, body: Vec::new() };
-        if !route.has_body() {
-            return Some(self.app.respond(route, call).await);
-        }
-        let late = |_| {
-            Err(Error::new(
-                ErrorKind::Invalid,
-                format!("the request's body took over {} s", BODY_TIMEOUT.as_secs()),
-            ))
-        };
-        call.body = match timeout(BODY_TIMEOUT, read_body(session, snapshot.http.max_body_bytes))
-            .await
-            .unwrap_or_else(late)
-        {
-            Ok(body) => body,
+        let mut call = Call { snapshot, id, peer, body: Vec::new(), body_permit: SharedPermit::default() };
+        let Some(owner) = route.body_owner() else { return Some(self.app.respond(route, call).await) };
+        (call.body, call.body_permit) = match snapshot.bodies.read(session, &owner).await {
+            Ok(read) => read,
             Err(error) => return Some(Err(error)),
         };
         tokio::select! {
@@ -138,28 +135,30 @@ impl Connection {
     }
 }
 
-async fn read_body(session: &mut ServerSession, limit: usize) -> Result<Vec<u8>, Error> {
-    let too_large =
-        || Error::new(ErrorKind::TooLarge, format!("the request's body is over the limit of {limit} bytes"));
-    let broken = |_| Error::new(ErrorKind::Invalid, "the request's body broke off, or its framing is wrong");
-    let announced =
-        session.get_header(CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse::<usize>().ok());
-    if announced.is_some_and(|length| length > limit) {
-        return Err(too_large());
+/// Notices a client that has stopped reading, which the socket's buffer of megabytes would hide for a long time.
+struct ReadingWatch {
+    checked: Instant,
+    /// The bytes that the client had taken when it was last seen to keep up, and when that was.
+    progress: (u64, Instant),
+}
+
+impl ReadingWatch {
+    fn new() -> Self {
+        Self { checked: Instant::now(), progress: (0, Instant::now()) }
     }
-    if session.get_header_bytes(EXPECT).eq_ignore_ascii_case(b"100-continue") {
-        // Pingora would take this for an early answer, and close the connection afterwards.
-        session.set_close_on_response_before_downstream_finish(false);
-        session.write_continue_response().await.map_err(broken)?;
-    }
-    let mut body = Vec::new();
-    while let Some(part) = session.read_request_body().await.map_err(broken)? {
-        if body.len() + part.len() > limit {
-            return Err(too_large());
+
+    /// How long the client has taken nothing of what waits for it.
+    fn stalled_for(&mut self, session: &ServerSession) -> Duration {
+        let now = Instant::now();
+        if now - self.checked >= CHECK_READING_EVERY {
+            self.checked = now;
+            match session.digest().and_then(|digest| digest.socket_digest.as_ref()?.tcp_info()) {
+                Some(tcp) if tcp.tcpi_notsent_bytes > 0 && tcp.tcpi_bytes_acked == self.progress.0 => {}
+                tcp => self.progress = (tcp.map_or(0, |tcp| tcp.tcpi_bytes_acked), now),
+            }
         }
-        body.extend_from_slice(&part);
+        self.checked - self.progress.1.min(self.checked)
     }
-    Ok(body)
 }
 
 /// `None` if the client has left or has stopped reading.
@@ -189,6 +188,7 @@ async fn write(session: &mut ServerSession, Response { status, headers, body }: 
     head.insert_header(CACHE_CONTROL, "no-cache").ok()?;
     head.insert_header("x-accel-buffering", "no").ok()?;
     session.write_response_header(Box::new(head)).await.ok()?;
+    let mut reading = ReadingWatch::new();
     loop {
         let text = tokio::select! {
             ready = events.next() => ready.map(|events| events.concat()),
@@ -197,6 +197,9 @@ async fn write(session: &mut ServerSession, Response { status, headers, body }: 
         };
         let Some(text) = text else { break };
         session.write_response_body(Bytes::from(text), false).await.ok()?;
+        if reading.stalled_for(session) >= session.get_write_timeout().unwrap_or(Duration::MAX) {
+            return None;
+        }
     }
     session.finish_body().await.ok()
 }

@@ -7,14 +7,14 @@ use std::time::Duration;
 use roundhouse_policies::{BorrowedFallbacks, Rules};
 use roundhouse_protocols::ProtocolSettings;
 
-use crate::{CaptureSettings, Cors, TlsFiles};
+use crate::{BodyLimits, CaptureSettings, Cors, TlsFiles};
 
 /// The settings that hold from the first connection on, while the models may still be loading.
 pub struct HttpSettings {
     pub protocols: ProtocolSettings,
     pub cors: Cors,
     pub tls: Option<TlsFiles>,
-    pub max_body_bytes: usize,
+    pub bodies: BodyLimits,
     /// How long a client may go without reading its response.
     pub write_timeout: Duration,
     /// How long a stop waits for open requests.

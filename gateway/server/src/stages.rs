@@ -1,9 +1,9 @@
 //! The way of a request, in order. Each stage is one call below, under a comment with its name.
 //!
 //! ```text
-//!                                                              ┌──────────────── retry ───────────────┐
-//! head ─ identity ─ suspension ─ decode ─ access ─ policies ─ prepare ─ reserve ─ admit ─ dispatch ─ backend
-//! bytes <─────────────────────── encode <───────── filter and meter <── continuation <── events <─────┘
+//!                                                                       ┌──────────────── retry ───────────────┐
+//! head ─ identity ─ suspension ─ decode ─ access ─ memory ─ policies ─ prepare ─ reserve ─ admit ─ dispatch ─ backend
+//! bytes <─────────────────────── encode <────────────────── filter and meter <── continuation <── events <─────┘
 //! ```
 //!
 //! Cheap refusals come first: a bad key before the body is read, a spent rate before tokenizing. What a
@@ -15,15 +15,17 @@ use std::time::Instant;
 use async_stream::try_stream;
 use futures::TryStreamExt;
 use roundhouse_api::{
-    Caller, Delays, Error, Event, Events, MeteredEvents, Reply, Request, RequestContext, RequestKind, Trace,
+    Caller, Delays, Error, ErrorKind, Event, Events, MeteredEvents, Reply, Request, RequestContext,
+    RequestKind, SharedPermit, Trace,
 };
-use roundhouse_policies::{Permits, PolicyChain};
+use roundhouse_policies::{OrderKind, Permits, PolicyChain};
 use roundhouse_protocols::{
     DecodeContext, Encoder, PostRoute, ProtocolSettings, ReplyMetadata, Response, header_text,
     resolve_model_name,
 };
 use roundhouse_router::{Accepted, AttemptError, Dispatcher, Mirror, Route};
 
+use crate::bodies::Bodies;
 use crate::catalog::{CallerCatalog, served_model};
 use crate::credentials::Credentials;
 use crate::gateway::Gateway;
@@ -40,7 +42,9 @@ pub(crate) async fn identify(app: &App, credentials: Credentials<'_>) -> Result<
         credentials.check_anonymous_use()?;
     }
     // Suspension: refuse a tenant that the operator has suspended.
-    app.shared.inflight.refuse_if_suspended(&caller)?;
+    if app.policy_state.orders.is_on(OrderKind::Suspend, &caller.tenant) {
+        return Err(Error::new(ErrorKind::Forbidden, "the operator has suspended this tenant"));
+    }
     Ok(caller)
 }
 
@@ -72,6 +76,8 @@ pub(crate) struct Incoming<'a> {
     /// The backend that the operator is trying. The operator is no tenant, so no policy applies.
     pub(crate) pinned_backend: Option<String>,
     pub(crate) body: Vec<u8>,
+    pub(crate) bodies: &'a Bodies,
+    pub(crate) body_permit: SharedPermit,
 }
 
 /// Runs the remaining stages, and adds what they learned to the headers of the reply or the refusal.
@@ -97,15 +103,15 @@ async fn decode_to_encode(
     decoding: &mut DecodeContext<'_>,
     context: &mut RequestContext,
 ) -> Result<Response, Error> {
-    let Incoming { route, id, caller, trace, traffic, pinned_backend, body } = incoming;
+    let Incoming { route, id, caller, trace, traffic, pinned_backend, body, bodies, body_permit } = incoming;
     let telemetry = &gateway.shared.telemetry;
     let sample = telemetry.captures.sample(route, traffic, &caller.tenant, &body);
     let began = Instant::now();
     context.pinned_backend = pinned_backend;
 
     // Decode: turn the body into the one request type, and choose the encoder of its reply.
-    let (request, encoder) =
-        route.decode(body, decoding).await.inspect_err(|_| telemetry.tgi.count_invalid())?;
+    let decoded = bodies.decode(&caller.tenant, body.len(), || route.decode(body, decoding)).await;
+    let (request, encoder) = decoded.inspect_err(|_| telemetry.tgi.count_invalid())?;
     let mut request = Request { id: id.to_owned(), caller, trace, ..request };
 
     // Access: settle which model the request means, and that its caller may use it.
@@ -117,7 +123,10 @@ async fn decode_to_encode(
         return Ok(answer(&metadata));
     }
 
-    let reply = policies_to_meter(gateway, model_route, request, context).await?;
+    // Memory: take the room that the request will need, before its grammars are compiled.
+    let memory = bodies.hold(&request)?;
+
+    let reply = policies_to_meter(gateway, model_route, request, body_permit, memory, context).await?;
     if let Some(sample) = sample {
         telemetry.captures.keep(sample, id, route.path(), &metadata.model);
     }
@@ -157,6 +166,8 @@ async fn policies_to_meter(
     gateway: &Gateway,
     route: Arc<Route>,
     mut request: Request,
+    body_permit: SharedPermit,
+    memory: SharedPermit,
     context: &mut RequestContext,
 ) -> Result<MeteredReply, Error> {
     // Policies: each may refuse the request, or hold a permit for as long as it runs.
@@ -168,7 +179,8 @@ async fn policies_to_meter(
     // From here on, the operator can see the request and cancel it.
     let listing = gateway.shared.inflight.track(&request);
     let inflight = listing.request().clone();
-    let started = Box::pin(start_reply(gateway, route, request, &mut permits, context, &inflight));
+    let started =
+        Box::pin(start_reply(gateway, route, request, body_permit, &mut permits, context, &inflight));
     let Reply { backend, events, delays } = match inflight.unless_cancelled(started).await {
         Ok(reply) => reply,
         Err(error) => {
@@ -181,7 +193,10 @@ async fn policies_to_meter(
 
     // Filter and meter: the policies pass, change, hold back or end the events. What passes is the usage.
     let events = permits.meter(Reply { backend: backend.clone(), events, delays });
-    let events = events.inspect_ok(move |metered| inflight.set_output_tokens(metered.usage.output_tokens));
+    let events = events.inspect_ok(move |metered| {
+        let _held_as_long_as_the_events = &memory;
+        inflight.set_output_tokens(metered.usage.output_tokens);
+    });
     Ok(MeteredReply { backend, delays, events: Box::pin(events) })
 }
 
@@ -190,6 +205,7 @@ async fn start_reply(
     gateway: &Gateway,
     route: Arc<Route>,
     request: Request,
+    body_permit: SharedPermit,
     permits: &mut Permits,
     context: &mut RequestContext,
     inflight: &Arc<InflightRequest>,
@@ -198,7 +214,7 @@ async fn start_reply(
         return route.tokenize(request).await;
     }
     let mut dispatcher = Dispatcher::new(gateway.router.clone(), route, request, context);
-    let accepted = retry(&mut dispatcher, permits, context, inflight).await?;
+    let accepted = retry(&mut dispatcher, Some(body_permit), permits, context, inflight).await?;
     let backend = accepted.backend();
     let delays = dispatcher.delays();
     let mirror = Mirror::start(&dispatcher);
@@ -212,12 +228,13 @@ async fn start_reply(
 /// Retry: make attempts until one is accepted, or the dispatcher gives up.
 async fn retry(
     dispatcher: &mut Dispatcher,
+    mut body_permit: Option<SharedPermit>,
     permits: &mut Permits,
     context: &mut RequestContext,
     inflight: &InflightRequest,
 ) -> Result<Accepted, Error> {
     loop {
-        match attempt(dispatcher, permits, context, inflight).await {
+        match attempt(dispatcher, body_permit.take(), permits, context, inflight).await {
             Ok(accepted) => return Ok(accepted),
             Err(AttemptError::Retry) => {}
             Err(AttemptError::Fail(error)) => return Err(dispatcher.final_error(error)),
@@ -227,19 +244,22 @@ async fn retry(
 
 async fn attempt(
     dispatcher: &mut Dispatcher,
+    body_permit: Option<SharedPermit>,
     permits: &mut Permits,
     context: &mut RequestContext,
     inflight: &InflightRequest,
 ) -> Result<Accepted, AttemptError> {
     // Prepare: find the endpoints that can do all that is asked, and render and tokenize for them.
     let prepared = dispatcher.prepare().await?;
+    drop(body_permit);
     // Reserve: now that the tokens are counted, take them from the tenant's rates and budgets.
     permits.reserve(prepared.size(), context).await?;
     // Admit: wait in the fair queue until a slot is free, and let the balancer pick the endpoint.
-    let admitted = dispatcher.admit(prepared).await?;
+    let admitted = dispatcher.admit(prepared, context).await?;
     inflight.set_backend(admitted.backend());
     // Dispatch: send the request to that engine.
-    dispatcher.dispatch(admitted).await
+    permits.dispatched(dispatcher.first_prompts(&admitted));
+    dispatcher.dispatch(admitted).await.inspect_err(|_| permits.undispatched())
 }
 
 fn events(mut dispatcher: Dispatcher, mut accepted: Accepted, inflight: Arc<InflightRequest>) -> Events {
@@ -254,7 +274,7 @@ fn events(mut dispatcher: Dispatcher, mut accepted: Accepted, inflight: Arc<Infl
                     dispatcher.begin_continuation(accepted, error)?;
                     let mut permits = Permits::none();
                     let mut context = RequestContext::default();
-                    accepted = Box::pin(retry(&mut dispatcher, &mut permits, &mut context, &inflight)).await?;
+                    accepted = Box::pin(retry(&mut dispatcher, None, &mut permits, &mut context, &inflight)).await?;
                 }
             }
         }

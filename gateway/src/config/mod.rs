@@ -1,5 +1,6 @@
 //! `roundhouse.toml`. Every fault in it is reported with its line.
 
+mod changes;
 mod clients;
 mod discovery;
 mod models;
@@ -22,12 +23,13 @@ use serde::Deserialize;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue, Deserializer, ValueDeserializer};
 
+pub use self::changes::Digests;
 use self::clients::{ImageHostEntry, TgiEntry};
 pub use self::discovery::{UnknownEngine, UrlFlags};
 pub use self::models::ModelEntry;
 pub use self::operation::{TlsEntry, TracesEntry};
 pub use self::schema::schema;
-use self::tenants::{OidcEntry, TenantEntry};
+use self::tenants::{AdminKeys, OidcEntry, TenantEntry};
 use crate::drivers::Driver;
 use crate::syntax::{self, Address, ConfigError, Text, parsed};
 
@@ -48,9 +50,9 @@ pub struct Config {
     pub traces: Option<TracesEntry>,
     /// A file of what is done through the admin API
     pub audit_log: Option<Text>,
-    /// Opens the admin API and the dashboard
-    #[schemars(with = "Option<String>")]
-    pub admin_key: Option<Spanned<Text>>,
+    /// Opens the admin API and the dashboard; a list while one key replaces another
+    #[schemars(with = "Option<AdminKeys>")]
+    admin_key: Option<Spanned<AdminKeys>>,
     /// In requests
     #[serde(deserialize_with = "parsed")]
     #[schemars(with = "Option<String>", extend("examples" = ["ignore", "refuse"]))]
@@ -59,6 +61,8 @@ pub struct Config {
     pub max_body_bytes: NonZeroUsize,
     /// Of all requests that wait
     pub max_queued_bytes: NonZeroUsize,
+    /// The memory that one tenant's large open requests may hold
+    pub max_tenant_bytes: NonZeroUsize,
     /// Cuts off a client that does not read
     pub write_timeout_seconds: NonZeroU32,
     /// How long SIGTERM waits for open requests
@@ -112,6 +116,8 @@ pub struct Config {
     /// The file without its tenants and prices, by which a reload tells what has changed.
     #[serde(skip)]
     pub written: toml::Table,
+    #[serde(skip)]
+    pub digests: Digests,
 }
 
 impl Default for Config {
@@ -126,6 +132,7 @@ impl Default for Config {
             admin_key: None,
             unknown_fields: None,
             max_body_bytes: const { NonZeroUsize::new(16 << 20).unwrap() },
+            max_tenant_bytes: const { NonZeroUsize::new(256 << 20).unwrap() },
             max_queued_bytes: const { NonZeroUsize::new(256 << 20).unwrap() },
             write_timeout_seconds: const { NonZeroU32::new(30).unwrap() },
             drain_seconds: 30,
@@ -145,6 +152,7 @@ impl Default for Config {
             engine: None,
             file: None,
             written: toml::Table::new(),
+            digests: Digests::default(),
         }
     }
 }
@@ -190,18 +198,18 @@ impl Config {
             config.backends.insert(name.get_ref().to_string(), Driver::from_config(&driver, settings)?);
         }
         config.validate()?;
-        Ok(Self { written: written(document.clone())?, ..config })
+        let file = toml::Table::deserialize(Deserializer::from(document.clone()))?;
+        Ok(Self { digests: Digests::of(&file), written: without_tenants_and_prices(file), ..config })
     }
 }
 
-fn written(mut document: Spanned<DeTable>) -> Result<toml::Table, ConfigError> {
-    document.get_mut().remove("tenants");
-    let mut written = toml::Table::deserialize(Deserializer::from(document))?;
+fn without_tenants_and_prices(mut written: toml::Table) -> toml::Table {
+    written.remove("tenants");
     let models = written.get_mut("models").and_then(toml::Value::as_table_mut);
     for (_, model) in models.into_iter().flatten() {
         model.as_table_mut().map(|model| model.remove("price"));
     }
-    Ok(written)
+    written
 }
 
 fn read_later<'de, D: serde::Deserializer<'de>>(input: D) -> Result<BTreeMap<String, Driver>, D::Error> {

@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use anyhow::Result;
 use roundhouse_protocols::ProtocolSettings;
-use roundhouse_server::{CaptureSettings, Cors, GatewaySettings, HttpSettings, TlsFiles, TraceSettings};
+use roundhouse_server::{
+    BodyLimits, CaptureSettings, Cors, GatewaySettings, HttpSettings, TlsFiles, TraceSettings,
+};
 
 use super::{Config, UnknownFields};
 use crate::syntax::Text;
@@ -24,11 +26,18 @@ impl Config {
             },
             cors: Cors(self.cors_origins.iter().map(|origin| origin.get_ref().0.clone()).collect()),
             tls: self.tls_files(),
-            max_body_bytes: self.max_body_bytes.get(),
+            bodies: BodyLimits {
+                max_body_bytes: self.max_body_bytes.get(),
+                max_tenant_bytes: (!self.tenants.is_empty()).then(|| self.max_tenant_bytes.get()),
+            },
             write_timeout: Duration::from_secs(self.write_timeout_seconds.get().into()),
             drain_timeout: Duration::from_secs(self.drain_seconds.into()),
-            audit_log: self.audit_log.as_ref().map(|file| self.path(file)),
+            audit_log: self.audit_file(),
         }
+    }
+
+    pub fn audit_file(&self) -> Option<PathBuf> {
+        self.audit_log.as_ref().map(|file| self.path(file))
     }
 
     pub fn gateway_settings(&self) -> GatewaySettings {

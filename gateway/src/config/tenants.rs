@@ -13,7 +13,7 @@ use toml::Spanned;
 
 use super::models::Fraction;
 use super::validate::look_up;
-use super::{Config, ConfigError, Text, parsed};
+use super::{Address, Config, ConfigError, Text, parsed};
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -122,6 +122,44 @@ impl<'de> Deserialize<'de> for KeyEntry {
     }
 }
 
+/// One key, or a list of them.
+pub(super) struct AdminKeys(Vec<String>);
+
+impl JsonSchema for AdminKeys {
+    fn schema_name() -> Cow<'static, str> {
+        "AdminKeys".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "string"}, "minItems": 1}]})
+    }
+}
+
+impl<'de> Deserialize<'de> for AdminKeys {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        let keys = match toml::Value::deserialize(input)? {
+            toml::Value::Array(keys) if keys.is_empty() => {
+                return Err(D::Error::custom("the list has no key"));
+            }
+            toml::Value::Array(keys) => keys,
+            key => vec![key],
+        };
+        let read = |key: toml::Value| match key.try_into::<Text>() {
+            Ok(key) => Ok(key.0),
+            Err(error) => Err(D::Error::custom(ConfigError::from(error).1)),
+        };
+        keys.into_iter().map(read).collect::<Result<_, _>>().map(Self)
+    }
+}
+
+const MIN_KEY_CHARACTERS: usize = 16;
+/// Random hexadecimal digits have more, except once in a hundred thousand keys of the least length.
+const MIN_DIFFERENT_CHARACTERS: usize = 5;
+
+fn can_be_guessed(key: &str) -> bool {
+    key.len() < MIN_KEY_CHARACTERS || HashSet::<u8>::from_iter(key.bytes()).len() < MIN_DIFFERENT_CHARACTERS
+}
+
 /// An OpenID Connect provider whose tokens are taken as keys
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -185,7 +223,7 @@ impl Config {
             self.models.iter().filter_map(|(name, model)| Some((name.clone(), model.get_ref().price?)));
         Rules {
             tenants: self.tenants(),
-            admin_key: self.admin_key.as_ref().map(text),
+            admin_keys: self.admin_key.iter().flat_map(|keys| keys.get_ref().0.clone()).collect(),
             anonymous: self.anonymous_tenant.as_ref().map(|name| name.get_ref().clone()),
             oidc,
             prices: prices.collect(),
@@ -209,11 +247,35 @@ impl Config {
             .collect()
     }
 
+    /// Refuses a key that could be guessed, if other machines can reach the address that is listened on.
+    pub fn check_keys(&self, Address(listen): Address) -> anyhow::Result<()> {
+        if listen.ip().is_loopback() {
+            return Ok(());
+        }
+        let is_weak = |keys: &Spanned<AdminKeys>| keys.get_ref().0.iter().any(|key| can_be_guessed(key));
+        let has_weak =
+            |tenant: &TenantEntry| tenant.keys.iter().any(|key| can_be_guessed(&key.get_ref().0.secret));
+        // The anonymous tenant's keys are only the placeholders that clients send.
+        let anonymous = self.anonymous_tenant.as_ref().map(Spanned::get_ref);
+        let mut needing_a_key = self.tenants.iter().filter(|(name, _)| anonymous != Some(*name));
+        let which = match needing_a_key.find(|(_, tenant)| has_weak(tenant.get_ref())) {
+            _ if self.admin_key.as_ref().is_some_and(is_weak) => "`admin_key`".to_owned(),
+            Some((name, _)) => format!("a key of the tenant `{name}`"),
+            None => return Ok(()),
+        };
+        anyhow::bail!(
+            "{which} could be guessed, and other machines can reach {listen}; use at least {MIN_KEY_CHARACTERS} \
+             varied characters, such as `openssl rand -hex 16` prints"
+        )
+    }
+
     pub(super) fn validate_tenants(&self) -> Result<(), ConfigError> {
         let mut seen = HashSet::new();
         let keys = self.tenants.values().flat_map(|tenant| &tenant.get_ref().keys);
         let keys = keys.map(|key| (key.span(), &key.get_ref().0.secret));
-        for (place, key) in self.admin_key.iter().map(|key| (key.span(), &key.get_ref().0)).chain(keys) {
+        let admin_keys =
+            self.admin_key.iter().flat_map(|keys| keys.get_ref().0.iter().map(|key| (keys.span(), key)));
+        for (place, key) in admin_keys.chain(keys) {
             if !key.bytes().all(|byte| byte.is_ascii_graphic()) {
                 return Err(ConfigError(Some(place), "a key must be printable ASCII, without spaces".into()));
             }

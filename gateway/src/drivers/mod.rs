@@ -197,6 +197,8 @@ impl OpenedBackend {
             max_concurrent: max_concurrent.map(NonZeroUsize::get),
             probe_every: Duration::from_secs(2),
             is_local: false,
+            is_service: false,
+            location: None,
         };
         Self { settings, factory: Box::new(move |_| backend.clone()), device: None }
     }

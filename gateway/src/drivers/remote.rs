@@ -140,6 +140,8 @@ impl RemoteSettings {
             max_concurrent: self.max_concurrent.map(NonZeroUsize::get),
             probe_every: seconds(self.probe_seconds, if is_service { 30 } else { 2 }),
             is_local: false,
+            is_service,
+            location: Some(self.url.location()),
         };
         let waits = [self.first_token_timeout_seconds, self.next_token_timeout_seconds]
             .map(|wait| wait.or(self.timeout_seconds));

@@ -4,6 +4,7 @@ mod greeting;
 mod reload;
 mod running;
 mod upgrade;
+mod writers;
 
 use std::io::Write;
 use std::time::Duration;
@@ -44,6 +45,7 @@ pub async fn serve(config: Config, ServeOptions { no_auth, no_watch }: ServeOpti
         config.listen.0,
         if config.file.is_some() { "" } else { "--api-key or " }
     );
+    config.check_keys(config.listen)?;
     // Each stream takes two descriptors, and the usual limit is 1,024.
     let _ = rlimit::increase_nofile_limit(u64::MAX);
     let mut reloads = Reloads::new(&config, !no_watch)?;
@@ -59,6 +61,9 @@ pub async fn serve(config: Config, ServeOptions { no_auth, no_watch }: ServeOpti
     let app = &server.app;
     if let Some(deployment) = loaded {
         server.apply(deployment, &config)?;
+    }
+    if let Some(handoff) = &handoff {
+        handoff.overlap(app.clone()).await;
     }
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;

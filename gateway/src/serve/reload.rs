@@ -5,12 +5,14 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use roundhouse_server::AuditLine;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::block_in_place;
 use tokio::time::sleep;
 
 use super::running::RunningServer;
-use crate::config::Config;
+use super::writers::Writers;
+use crate::config::{Config, Digests};
 use crate::deployment::Deployment;
 use crate::drivers::DevicesInUse;
 
@@ -31,16 +33,27 @@ const TAKE_A_RESTART: [&str; 8] = [
 pub(super) struct Reloads {
     /// Without a file to read again, SIGHUP ends the process as it does any other.
     hangups: Option<Signal>,
-    watches: bool,
+    /// `None` if the files are not watched.
+    writers: Option<Writers>,
     files: Vec<PathBuf>,
     /// What they held when they were last read, whatever came of that.
     read: blake3::Hash,
+    /// The settings in force.
+    digests: Digests,
 }
 
 impl Reloads {
     pub(super) fn new(config: &Config, watches: bool) -> Result<Self> {
         let hangups = config.file.as_ref().map(|_| signal(SignalKind::hangup())).transpose()?;
-        Ok(Self { hangups, watches, files: files(config), read: contents(&files(config)) })
+        let files = files(config);
+        let mut writers = None;
+        if watches && hangups.is_some() {
+            let started = Writers::new().context(
+                "cannot watch the config; raise `fs.inotify.max_user_instances`, or pass --no-watch",
+            )?;
+            writers.insert(started).are_busy(&files);
+        }
+        Ok(Self { hangups, writers, read: contents(&files), files, digests: config.digests.clone() })
     }
 
     /// `first` is the config that the process began with. This never returns.
@@ -49,7 +62,7 @@ impl Reloads {
         loop {
             tokio::select! {
                 _ = hangups.recv() => {}
-                () = change(&self.files, self.read), if self.watches => {}
+                () = change(&self.files, self.read, self.writers.as_mut()) => {}
             }
             self.read = contents(&self.files);
             let outcome = reload(path, first, server).await;
@@ -57,6 +70,17 @@ impl Reloads {
             match outcome {
                 Ok(config) => {
                     tracing::info!("reloaded the config");
+                    let changes = config.digests.changes_since(&self.digests);
+                    if !changes.is_empty() {
+                        let line = AuditLine {
+                            action: "reload",
+                            subject: &changes,
+                            result: "done",
+                            ..AuditLine::default()
+                        };
+                        line.write(config.audit_file().as_deref());
+                    }
+                    self.digests = config.digests.clone();
                     self.files = files(&config);
                 }
                 Err(error) => {
@@ -77,13 +101,16 @@ fn contents(files: &[PathBuf]) -> blake3::Hash {
     blake3::hash(&block_in_place(|| Vec::from_iter(files.iter().map(read))).concat())
 }
 
-/// A file that is half written may well be valid, so it has to stay the same for a while.
-async fn change(files: &[PathBuf], read: blake3::Hash) {
+/// A file that is half written may well be valid. So its writer must have closed it, and it has to stay the
+/// same for a while, since a script may open it once for each part.
+async fn change(files: &[PathBuf], read: blake3::Hash, writers: Option<&mut Writers>) {
+    let Some(writers) = writers else { return pending().await };
     let mut last = read;
     loop {
         sleep(LOOK_EVERY).await;
         let now = contents(files);
-        if std::mem::replace(&mut last, now) == now && now != read {
+        let is_settled = std::mem::replace(&mut last, now) == now;
+        if !writers.are_busy(files) && is_settled && now != read {
             return;
         }
     }
@@ -96,6 +123,7 @@ async fn reload(path: &Path, first: &Config, server: &RunningServer) -> Result<C
         "adding the first tenant, or removing the last, takes a restart"
     );
     ensure!(config.tls.is_some() == first.tls.is_some(), "adding or removing `tls` takes a restart");
+    config.check_keys(first.listen)?;
     server.store.check(&config)?;
     let old = server.deployment().context("the models are loading")?;
     let deployment = Deployment::load(&config, Some(&old), DevicesInUse::Known(old.devices())).await?;

@@ -22,7 +22,7 @@ impl RunningServer {
         let store = StoreChoice::new(config)?;
         let policy_state = PolicyState::open(config.rules(), store.settings(config)).await?;
         let app = App::new(config.http_settings(), config.trace_settings()?, policy_state, local_only)?;
-        Ok(Self { app: Arc::new(app), store, deployment: Mutex::default() })
+        Ok(Self { app, store, deployment: Mutex::default() })
     }
 
     /// Puts a config in force: all of it, or none. This blocks while a replaced model unloads.

@@ -1,13 +1,15 @@
 //! SIGUSR2: starts the binary that is now at our path, and hands it the listening sockets once it has loaded.
 
 use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::parent_id;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use pingora_core::server::Fds;
-use roundhouse_server::Listeners;
+use roundhouse_server::{App, Listeners};
 use tokio::signal::unix::Signal;
 use tokio::task::block_in_place;
 use tokio::time::sleep;
@@ -25,30 +27,46 @@ const SERVING: &str = "serving";
 const DEVICES: &str = "devices.json";
 
 /// The folder through which this process takes over from the one that started it.
-pub(super) struct UpgradeHandoff(PathBuf);
+pub(super) struct UpgradeHandoff {
+    folder: PathBuf,
+    predecessor: u32,
+}
 
 impl UpgradeHandoff {
     pub(super) fn of_this_process() -> Option<Self> {
-        std::env::var_os(FOLDER).map(|folder| Self(folder.into()))
+        std::env::var_os(FOLDER).map(|folder| Self { folder: folder.into(), predecessor: parent_id() })
     }
 
     pub(super) fn devices_in_use(&self) -> DevicesInUse {
-        let listed = std::fs::read(self.0.join(DEVICES)).unwrap_or_default();
+        let listed = std::fs::read(self.folder.join(DEVICES)).unwrap_or_default();
         serde_json::from_slice(&listed).map_or(DevicesInUse::Unknown, DevicesInUse::Known)
     }
 
     pub(super) fn inherit(&self) -> Result<Fds> {
         let mut sockets = Fds::new();
-        let path = self.0.join(SOCKET).display().to_string();
+        let path = self.folder.join(SOCKET).display().to_string();
         // Pingora would panic.
-        anyhow::ensure!(self.0.is_dir() && path.len() < 108, "cannot make the socket {path}");
+        anyhow::ensure!(self.folder.is_dir() && path.len() < 108, "cannot make the socket {path}");
         block_in_place(|| sockets.get_from_sock(&*path))
             .context("the old process did not hand over its sockets")?;
         Ok(sockets)
     }
 
+    /// Keeps this process to its half of each budget for as long as the old one finishes its replies.
+    pub(super) async fn overlap(&self, app: Arc<App>) {
+        let predecessor = self.predecessor;
+        app.set_overlap(true).await;
+        tokio::spawn(async move {
+            // A process gets another parent when its own has ended.
+            while parent_id() == predecessor {
+                sleep(Duration::from_millis(50)).await;
+            }
+            app.set_overlap(false).await;
+        });
+    }
+
     pub(super) fn confirm(&self) -> Result<()> {
-        std::fs::write(self.0.join(SERVING), "").context("the old process has given up the upgrade")
+        std::fs::write(self.folder.join(SERVING), "").context("the old process has given up the upgrade")
     }
 }
 
@@ -60,6 +78,7 @@ pub(super) async fn hand_over_on(mut signals: Signal, listeners: &Listeners, ser
             Ok(pid) => return tracing::info!(pid, "the new process has taken over"),
             Err(error) => tracing::error!("nothing was upgraded: {error:#}"),
         }
+        server.app.set_overlap(false).await;
     }
 }
 
@@ -78,6 +97,7 @@ async fn hand_over(sockets: &Fds, server: &RunningServer) -> Result<u32> {
     let mut successor = Successor { child, has_taken_over: false };
     let socket = folder.path().join(SOCKET);
     successor.makes(&socket).await?;
+    server.app.set_overlap(true).await;
     block_in_place(|| sockets.send_to_sock(&*socket.display().to_string()))?;
     successor.makes(&folder.path().join(SERVING)).await?;
     successor.has_taken_over = true;

@@ -38,6 +38,8 @@ pub(super) struct BudgetPermit {
     covered: usize,
     /// The output tokens that the filter has passed. Another filter may still hold some back from `usage`.
     passed: usize,
+    /// The output tokens that what was left of the budgets could pay for, at the last claim.
+    affordable: Option<usize>,
     is_settled: bool,
 }
 
@@ -63,6 +65,7 @@ impl BudgetPermit {
             booked: Spending::default(),
             covered: 0,
             passed: 0,
+            affordable: None,
             is_settled: false,
         }
     }
@@ -119,7 +122,11 @@ impl BudgetPermit {
                 counter.each = budget.of(each);
             }
             let refusal = match self.claim(&lease, &mut claim).await {
-                Ok(Answer { verdict: Verdict::Granted(tokens), .. }) => {
+                Ok(Answer { verdict: Verdict::Granted(tokens), counters: levels, .. }) => {
+                    let each_budget = claim.counters.iter().zip(levels).filter_map(|(counter, level)| {
+                        (counter.limit - level.spent - counter.fixed).checked_div(counter.each)
+                    });
+                    self.affordable = each_budget.min().map(|tokens| tokens.max(0) as usize);
                     self.covered = output + tokens as usize;
                     return Ok(());
                 }
@@ -187,6 +194,7 @@ impl Permit for BudgetPermit {
             OnBudgetEnd::Refuse => self.cover(longest, longest).await?,
             OnBudgetEnd::Warn => self.warn_if_spent(context).await,
         }
+        context.affordable_output_tokens = self.affordable;
         Ok(())
     }
 

@@ -11,7 +11,7 @@ use self::oidc::Oidc;
 use self::stored::StoredKeys;
 use crate::digest::digest;
 use crate::store::StoredKey;
-use crate::{OnOutage, SharedRules, Store};
+use crate::{OnOutage, SharedRules, Store, Table};
 
 /// Finds the caller that a key stands for: one of the config, a stored one, or an OIDC token.
 pub struct Identity {
@@ -53,12 +53,17 @@ impl Identity {
     }
 
     pub fn admin(&self, key: Option<&str>) -> Result<(), Error> {
-        let is_admin = self.rules.current().admin.is_some_and(|admin| key.map(digest) == Some(admin));
+        let is_admin = key.is_some_and(|key| self.rules.current().admin.contains(&digest(key)));
         if is_admin { Ok(()) } else { Err(unauthorized(key, "the admin key")) }
     }
 
     pub fn has_admin_key(&self) -> bool {
-        self.rules.current().admin.is_some()
+        !self.rules.current().admin.is_empty()
+    }
+
+    /// Revokes a stored key, and returns its row. This replica refuses the key at once, even if the store fails.
+    pub async fn revoke(&self, id: &str) -> Result<Table, Error> {
+        self.stored.revoke(id).await
     }
 
     /// Learns of changes to the stored keys now, and not within the next second.

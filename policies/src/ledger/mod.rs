@@ -166,11 +166,10 @@ impl Drop for LedgerPermit {
         let mut pending = locked(&self.pending);
         let mut open_record = locked(&self.open_record);
         pending.open.remove(&self.number);
+        open_record.record.outcome = self.outcome;
         open_record.post(&mut pending.totals);
         if pending.ended.len() < MAX_WAITING {
-            pending
-                .ended
-                .push_back(Record { outcome: self.outcome, ..std::mem::take(&mut open_record.record) });
+            pending.ended.push_back(std::mem::take(&mut open_record.record));
             pending.waiting.inc();
         } else if pending.dropped.inc().is_multiple_of(MAX_WAITING as u64) {
             tracing::warn!(

@@ -4,10 +4,11 @@ pub(crate) mod claim;
 mod lease;
 pub(crate) mod memory;
 pub(crate) mod redis;
+mod slots;
 
 use std::path::Path;
 use std::str::FromStr;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
@@ -21,8 +22,9 @@ use tokio::time::sleep;
 
 use self::claim::{Answer, Claim, Counter};
 pub(crate) use self::lease::Lease;
-use self::memory::Memory;
+use self::memory::{Division, Memory};
 use self::redis::Redis;
+pub use self::slots::{SlotGrant, SlotReport};
 use crate::store::ServerUrl;
 use crate::{OnOutage, Store, locked};
 
@@ -67,6 +69,8 @@ pub struct Limits {
     unsent: Mutex<HashMap<Arc<str>, Counter>>,
     leases: Mutex<HashMap<u64, Arc<Lease>>>,
     last_lease: AtomicU64,
+    /// How many processes used the shared store when it last answered.
+    replicas: AtomicUsize,
     open_leases: Gauge,
     up: Gauge,
 }
@@ -87,10 +91,12 @@ impl Limits {
             unsent: Mutex::default(),
             leases: Mutex::default(),
             last_lease: AtomicU64::new(0),
+            replicas: AtomicUsize::new(1),
             open_leases: Gauge::default(),
             up: Gauge::default(),
         });
         limits.up.set(1);
+        limits.count_replicas().await;
         tokio::spawn(maintain(Arc::downgrade(&limits)));
         Ok(limits)
     }
@@ -98,6 +104,14 @@ impl Limits {
     pub fn register(&self, registry: &mut Registry) {
         registry.register("limits_up", "Whether the limits store answers", self.up.clone());
         registry.register("leases", "Open claims on rates and budgets", self.open_leases.clone());
+    }
+
+    /// Says whether another process spends from the same budgets, as in an upgrade. Without a shared store, each
+    /// then keeps to half of what was left.
+    pub fn set_overlap(&self, is_on: bool) {
+        if self.shared.is_none() {
+            locked(&self.local).divide(Division { processes: if is_on { 2 } else { 1 }, has_rates: false });
+        }
     }
 
     /// Returns when every lease has been given back.
@@ -117,6 +131,8 @@ impl Limits {
             if !claim.forced {
                 self.on_outage.tolerate("limits")?;
             }
+            locked(&self.local)
+                .divide(Division { processes: self.replicas.load(Relaxed) as i64, has_rates: true });
         }
         Ok(locked(&self.local).claim(lease, claim))
     }
@@ -137,6 +153,7 @@ impl Limits {
         self.up.set(is_up.into());
         if is_up {
             locked(&self.local).forget_counters();
+            self.count_replicas().await;
             let unsent = std::mem::take(&mut *locked(&self.unsent));
             let send = |counter| async move {
                 drop(

@@ -8,18 +8,22 @@ use redis::aio::MultiplexedConnection;
 use redis::{AsyncConnectionConfig, Client, Script, TlsCertificates};
 
 use super::claim::{Answer, Claim, CounterLevel, PARTS, SHARE, Verdict};
+use super::slots::{Demand, SlotReport};
 use crate::locked;
 use crate::store::{ServerUrl, within};
 
 /// A server that is slower than this is down.
 const TIMEOUT: Duration = Duration::from_secs(2);
-/// Of the layout that `claim.lua` describes.
+/// How long a dead replica is counted, and keeps its slots.
+const REPORT_LIFE: Duration = Duration::from_secs(5);
+/// Of the layout that `claim.lua` and `slots.lua` describe.
 const VERSION: &str = "1";
 const VERSION_KEY: &str = "roundhouse:schema";
 
 pub(crate) struct Redis {
     client: Client,
     script: Script,
+    slots_script: Script,
     /// `None` from a failure until [`Self::connect`] succeeds, so that only the first requests wait.
     connection: Mutex<Option<MultiplexedConnection>>,
     lease_life: Duration,
@@ -35,7 +39,8 @@ impl Redis {
             None => Client::open(address.url.as_str()),
         }?;
         let script = Script::new(include_str!("claim.lua"));
-        let redis = Self { client, script, connection: Mutex::default(), lease_life };
+        let slots_script = Script::new(include_str!("slots.lua"));
+        let redis = Self { client, script, slots_script, connection: Mutex::default(), lease_life };
         redis.connect().await?;
         Ok(redis)
     }
@@ -82,6 +87,31 @@ impl Redis {
         let numbers =
             within(TIMEOUT, async { Ok(call.invoke_async::<Vec<i64>>(&mut connection).await?) }).await;
         numbers.and_then(|numbers| answer(claim, &numbers)).inspect_err(|error| self.fail(error))
+    }
+
+    /// Returns the slots that are granted, and the demand of each replica, this one's first.
+    pub(super) async fn report_slots(
+        &self,
+        process: &str,
+        name: &str,
+        report: SlotReport,
+    ) -> Result<(usize, Vec<Demand>)> {
+        let mut connection = locked(&self.connection).clone().context("it is down")?;
+        let SlotReport { slots, wanted, held, asked, had_turn } = report;
+        let mut call = self.slots_script.key(format!("roundhouse:{name}"));
+        call.arg(process)
+            .arg(&[slots, wanted, held, asked, had_turn.into()])
+            .arg(REPORT_LIFE.as_millis() as u64);
+        let reported = async {
+            let numbers = call.invoke_async::<Vec<usize>>(&mut connection).await?;
+            let Some((granted, pairs @ [_, _, ..])) = numbers.split_first() else {
+                bail!("its answer makes no sense")
+            };
+            let demands =
+                pairs.chunks_exact(2).map(|pair| Demand { wanted: pair[0], last_turn: pair[1] as i64 });
+            Ok((*granted, demands.collect()))
+        };
+        within(TIMEOUT, reported).await.inspect_err(|error| self.fail(error))
     }
 
     fn fail(&self, error: &anyhow::Error) {

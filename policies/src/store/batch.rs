@@ -29,6 +29,8 @@ const TOTAL: &str = "INSERT INTO roundhouse_totals AS old VALUES ($1, $2, $3, $4
     ON CONFLICT (grain, day, tenant, key, model) DO UPDATE SET requests = old.requests + $6,
     prompt_tokens = old.prompt_tokens + $7, cached_tokens = old.cached_tokens + $8,
     output_tokens = old.output_tokens + $9, cost = old.cost + $10";
+const REFUSALS: &str = "INSERT INTO roundhouse_refusals AS old VALUES ($1, $2, $3, $4, $5)
+    ON CONFLICT (day, tenant, key, model) DO UPDATE SET refused = old.refused + $5";
 const SPENDING: &str = "INSERT INTO roundhouse_spending AS old VALUES ($1, $2, $3, $4, $5)
     ON CONFLICT (tenant, day, process) DO UPDATE SET tokens = old.tokens + $4, cost = old.cost + $5";
 
@@ -50,9 +52,9 @@ pub(crate) struct Record {
     pub(crate) outcome: &'static str,
 }
 
-/// Requests, prompt, cached and output tokens, and cost.
+/// Requests, prompt, cached and output tokens, cost, and the requests that were refused.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub(crate) struct Totals([i64; 5]);
+pub(crate) struct Totals([i64; 6]);
 /// A day, a tenant, a key and a model.
 pub(crate) type TotalsKey = (Day, Arc<str>, Arc<str>, Arc<str>);
 
@@ -82,11 +84,19 @@ fn count(tokens: usize) -> i64 {
 impl Record {
     pub(crate) fn totals(&self) -> Totals {
         let Usage { prompt_tokens, cached_tokens, output_tokens, .. } = self.usage;
-        Totals([1, count(prompt_tokens), count(cached_tokens), count(output_tokens), self.cost])
+        let is_refused = self.backend.is_none() && ["limited", "refused", "failed"].contains(&self.outcome);
+        Totals([
+            1,
+            count(prompt_tokens),
+            count(cached_tokens),
+            count(output_tokens),
+            self.cost,
+            is_refused.into(),
+        ])
     }
 
     fn row(&self) -> Row {
-        let Totals([_, used @ ..]) = self.totals();
+        let Totals([_, used @ .., _]) = self.totals();
         let mut row: Row =
             vec![self.time.into(), (*self.id).into(), (*self.tenant).into(), (*self.key).into()];
         row.extend([self.end_user.as_deref().into(), (*self.model).into(), self.backend.as_deref().into()]);
@@ -141,13 +151,20 @@ impl Store {
                 let key = if grain.keyed { &**key } else { "" };
                 *totals.entry((grain.number(), day, &**tenant, key, &**model)).or_default() += *more;
             }
-            let Totals([_, prompt, _, output, cost]) = *more;
+            let Totals([_, prompt, _, output, cost, _]) = *more;
             *spending.entry((&**tenant, *day)).or_default() += Spending { tokens: prompt + output, cost };
         }
-        let totals = totals.into_iter().map(|((grain, day, tenant, key, model), Totals(sums))| {
+        let totals = totals.into_iter().map(|((grain, day, tenant, key, model), Totals([sums @ .., _]))| {
             let place = [grain.into(), day.0.into(), tenant.into(), key.into(), model.into()];
             place.into_iter().chain(sums.map(Into::into)).collect()
         });
+        let refusals =
+            batch.totals.iter().filter_map(|((day, tenant, key, model), Totals([.., refused]))| {
+                let row = || {
+                    vec![day.0.into(), (**tenant).into(), (**key).into(), (**model).into(), (*refused).into()]
+                };
+                (*refused > 0).then(row)
+            });
         let process = &*self.process;
         let spending = spending.into_iter().map(|((tenant, day), Spending { tokens, cost })| {
             vec![tenant.into(), day.0.into(), process.into(), tokens.into(), cost.into()]
@@ -157,6 +174,7 @@ impl Store {
             Statement::each(RECORD, batch.records.iter().map(Record::row)),
             Statement::each(SPENDING, spending),
             Statement::each(TOTAL, totals),
+            Statement::each(REFUSALS, refusals),
         ];
         if self.is_memory {
             let oldest = format!(

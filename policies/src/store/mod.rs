@@ -3,6 +3,7 @@
 mod address;
 mod batch;
 mod keys;
+mod orders;
 mod postgres;
 mod reports;
 mod schema;
@@ -26,6 +27,7 @@ pub(crate) use self::address::{ServerUrl, is_loopback};
 pub(crate) use self::batch::{Batch, Record, Spending, Totals, TotalsKey};
 pub use self::keys::NewKey;
 pub(crate) use self::keys::StoredKey;
+pub use self::orders::{Order, OrderKind};
 use self::postgres::Postgres;
 pub use self::reports::{Dimension, UsageFilter};
 pub use self::sql::{Cell, ColumnType, Table};

@@ -82,6 +82,14 @@ impl Postgres {
     }
 }
 
+fn type_of(cell: &Cell) -> Type {
+    match cell {
+        Cell::Integer(_) => Type::INT8,
+        Cell::Text(_) => Type::TEXT,
+        Cell::Null => Type::UNKNOWN,
+    }
+}
+
 fn parameters<'a>(row: &'a Row, types: &[Type]) -> Vec<&'a (dyn ToSql + Sync)> {
     let parameter = |(cell, kind): (&'a Cell, &Type)| -> &'a (dyn ToSql + Sync) {
         match cell {
@@ -107,8 +115,10 @@ impl Sql for Postgres {
     async fn query(&self, lane: Lane, sql: &str, values: Vec<Cell>) -> Result<Vec<Row>> {
         let mut lane = self.lanes[lane as usize].lock().await;
         let link = self.link(lane.take()).await?;
-        let statement = link.0.prepare(sql).await?;
-        let rows = link.0.query(&statement, &parameters(&values, statement.params())).await?;
+        // One exchange, with no named statement: a pooler may give each exchange to another server.
+        let types = Vec::from_iter(values.iter().map(type_of));
+        let typed = Vec::from_iter(parameters(&values, &types).into_iter().zip(types.clone()));
+        let rows = link.0.query_typed(sql, &typed).await?;
         *lane = Some(link);
         rows.iter().map(cells).collect()
     }

@@ -8,12 +8,13 @@ use crate::Day;
 
 const MAX_ROWS: usize = 500_000;
 const MAX_DAYS: i64 = 3660;
-const SUMS: [(&str, ColumnType); 5] = [
+const SUMS: [(&str, ColumnType); 6] = [
     ("requests", ColumnType::Count),
     ("prompt_tokens", ColumnType::Count),
     ("cached_tokens", ColumnType::Count),
     ("output_tokens", ColumnType::Count),
     ("cost", ColumnType::Money),
+    ("refused", ColumnType::Count),
 ];
 const RECORD: [(&str, ColumnType); 14] = [
     ("time", ColumnType::Time),
@@ -117,13 +118,19 @@ impl Store {
         let groups = Vec::from_iter(columns.iter().map(|(name, _)| *name));
 
         let periods = [false, true].into_iter().zip(selection.periods(by.contains(&Dimension::Day)));
-        let sources = Vec::from_iter(periods.filter(|(_, days)| !days.is_empty()).map(|(monthly, days)| {
+        let mut sources = Vec::from_iter(periods.filter(|(_, days)| !days.is_empty()).map(|(monthly, days)| {
             let grain = Grain { monthly, keyed }.number();
             format!(
-                "SELECT * FROM roundhouse_totals WHERE grain = {grain} AND day IN ({}) {filter}",
+                "SELECT day, tenant, key, model, requests, prompt_tokens, cached_tokens, output_tokens, cost, 0 AS refused
+                FROM roundhouse_totals WHERE grain = {grain} AND day IN ({}) {filter}",
                 days.join(", ")
             )
         }));
+        sources.push(format!(
+            "SELECT day, tenant, key, model, 0, 0, 0, 0, 0, refused
+            FROM roundhouse_refusals WHERE day BETWEEN {} AND {} {filter}",
+            selection.from.0, selection.to.0
+        ));
         let sums =
             SUMS.map(|(name, _)| format!("CAST(coalesce(sum({name}), 0) AS BIGINT) AS {name}")).join(", ");
         let (selected, grouping) = match groups.join(", ") {

@@ -6,7 +6,7 @@ use roundhouse_api::Usage;
 
 use super::*;
 use crate::tests::{Stores, lately, on_every_store};
-use crate::{Day, Identity, Rules, SharedRules, Tenant};
+use crate::{Day, Identity, Orders, Rules, SharedRules, Tenant};
 
 on_every_store!(
     a_key_works_from_its_making_until_it_expires_or_is_revoked,
@@ -14,6 +14,8 @@ on_every_store!(
     any_report_equals_the_sum_of_its_records,
     totals_outlive_records,
     a_migration_keeps_the_data_and_is_all_or_nothing,
+    refused_requests_are_counted_apart,
+    a_revocation_and_an_order_hold_here_at_once_and_are_stored_when_that_can_be_done,
 );
 
 fn batch(number: i64, records: Vec<Record>) -> Batch {
@@ -119,7 +121,7 @@ async fn any_report_equals_the_sum_of_its_records(stores: Stores) {
         }
         let rows = store.usage(&selection, by).await.unwrap().rows;
         let found =
-            rows.iter().map(|row| (row[..row.len() - 5].to_vec(), row[row.len() - 2].integer().unwrap()));
+            rows.iter().map(|row| (row[..row.len() - 6].to_vec(), row[row.len() - 3].integer().unwrap()));
         assert_eq!(Vec::from_iter(found), Vec::from_iter(expected));
     }
 }
@@ -145,6 +147,86 @@ async fn a_migration_keeps_the_data_and_is_all_or_nothing(stores: Stores) {
     // To this release, it is now a newer store.
     let refusal = schema::migrate(&*store.sql, schema::MIGRATIONS).await.unwrap_err();
     assert!(refusal.to_string().contains("upgrade Roundhouse"), "{refusal}");
+}
+
+async fn refused_requests_are_counted_apart(stores: Stores) {
+    let store = stores.open().await;
+    let ended = |outcome, backend: Option<&str>| Record {
+        outcome,
+        backend: backend.map(Into::into),
+        ..record(Day::today(), 0)
+    };
+    let records = vec![
+        ended("done", Some("b")),
+        ended("limited", None),
+        ended("failed", None),
+        ended("failed", Some("b")),
+    ];
+    store.write(&batch(1, records)).await.unwrap();
+    let sums = store.usage(&lately(), &[]).await.unwrap().rows.remove(0);
+    assert_eq!([&sums[0], &sums[5]], [&Cell::Integer(4), &Cell::Integer(2)]);
+}
+
+async fn a_revocation_and_an_order_hold_here_at_once_and_are_stored_when_that_can_be_done(stores: Stores) {
+    let store = stores.open().await;
+    let tenants = vec![Tenant { name: "a".into(), ..Tenant::default() }];
+    let rules = SharedRules::new(Rules { tenants, ..Rules::default() });
+    let identity = Identity::open(rules, store.clone(), OnOutage::Serve).await.unwrap();
+    let orders = Orders::open(store.clone()).await.unwrap();
+    let made = store.create_key(NewKey { tenant: "a".into(), ..NewKey::default() }).await.unwrap();
+    let [id, key] = [0, 9].map(|column| made.rows[0][column].text());
+    identity.caller(Some(key)).await.unwrap();
+
+    let rename = async |from: &str, to: &str| {
+        let renames =
+            ["keys", "orders"].map(|table| format!("ALTER TABLE {from}_{table} RENAME TO {to}_{table}"));
+        store.transact(renames.map(|sql| Statement::once(&sql, vec![])).into()).await.unwrap();
+    };
+    rename("roundhouse", "away").await;
+    assert!(identity.revoke(id).await.err().unwrap().message.contains("not stored yet"));
+    assert_eq!(identity.caller(Some(key)).await.unwrap_err().message, "the key has been revoked");
+    orders.set(OrderKind::Drain, "b", true);
+    orders.sync().await.unwrap_err();
+    assert!(orders.is_on(OrderKind::Drain, "b") && !orders.is_on(OrderKind::Suspend, "b"));
+
+    rename("away", "roundhouse").await;
+    while store.keys(None).await.unwrap().rows[0][5] == Cell::Null || store.orders().await.unwrap().is_empty()
+    {
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    }
+}
+
+/// The file was written by the first release: two keys, one of them revoked, four replies and two refusals.
+#[tokio::test]
+async fn a_store_of_the_first_schema_opens_whole() {
+    let stores = Stores::sqlite();
+    let StoreUrl::Sqlite(path) = &stores.store else { unreachable!() };
+    std::fs::write(path, include_bytes!("migrations/written-at-1.sqlite")).unwrap();
+    let store = stores.open().await;
+
+    let month =
+        UsageFilter { from: "2027-01-01".parse().unwrap(), to: "2027-01-31".parse().unwrap(), tenant: None };
+    let rows = store.usage(&month, &[Dimension::Tenant]).await.unwrap().rows;
+    let sums = Vec::from_iter(
+        rows.iter().map(|row| (row[0].text(), Vec::from_iter(row.iter().filter_map(Cell::integer)))),
+    );
+    assert_eq!(
+        sums,
+        [("ads", vec![1, 31, 0, 4, 39_000_000, 0]), ("search", vec![5, 93, 32, 12, 117_000_000, 2])]
+    );
+    assert_eq!(store.requests(&month, 9).await.unwrap().rows.len(), 6);
+
+    let tenants = ["ads", "search"].map(|name| Tenant { name: name.into(), ..Tenant::default() }).into();
+    let rules = SharedRules::new(Rules { tenants, ..Rules::default() });
+    let identity = Identity::open(rules, store.clone(), OnOutage::Refuse).await.unwrap();
+    let [live, revoked] = [
+        "rh-eb41d3498b5c7923e459a17da513f48831dbc8ce9695dfb1",
+        "rh-a11a7c86aa70e7f7cd666e4b129289583c8bce86e64edff1",
+    ];
+    assert_eq!(&*identity.caller(Some(live)).await.unwrap().tenant, "search");
+    assert_eq!(identity.caller(Some(revoked)).await.unwrap_err().message, "the key has been revoked");
+    store.set_order(&Order { kind: OrderKind::Suspend, name: "ads".into() }, true).await.unwrap();
+    assert_eq!(store.orders().await.unwrap().len(), 1);
 }
 
 async fn open_at_once(stores: Stores) {

@@ -18,7 +18,7 @@ async fn each_request_has_one_record_however_it_ends(stores: Stores) {
     replica.ledger.flush().await.unwrap();
     left.take(20).count().await;
 
-    assert_eq!(replica.totals().await, [5, 40, 0, 247, 534_000_000]);
+    assert_eq!(replica.totals().await, [5, 40, 0, 247, 534_000_000, 1]);
     let records = replica.store.requests(&lately(), 100).await.unwrap().rows;
     let mut seen =
         Vec::from_iter(records.iter().map(|row| (row[1].text(), row[9].integer().unwrap(), row[13].text())));

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use roundhouse_api::work;
 use roundhouse_api::{Constraint, Error, Grammar, Prompt, PromptEnd, Request, ToolChoice};
 use serde_json::{Value, json};
 
@@ -62,8 +63,8 @@ impl OutputConstraints {
                 let name = tool["function"]["name"].as_str().unwrap_or_default().to_owned();
                 let parameters = &tool["function"]["parameters"];
                 let is_strict = is_strict(tool);
-                let is_bound = named.map_or(chat.must_call() || is_strict, |named| *named == name);
-                let compiled = is_bound.then(|| arguments(parameters)).transpose();
+                work::check_cancelled()?;
+                let compiled = chat.is_enforced(tool).then(|| arguments(parameters)).transpose();
                 let compiled =
                     compiled.map_err(|error| Error { message: format!("{error} (in `{name}`)"), ..error })?;
                 Ok(Tool { name, is_strict, compiled })

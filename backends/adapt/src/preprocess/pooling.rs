@@ -4,12 +4,14 @@ use std::sync::Arc;
 
 use roundhouse_api::{
     Backend, Capabilities, Encoding, Error, ErrorKind, Event, Level, Passage, Prompt, Request, RequestKind,
+    work,
 };
 
 use crate::Model;
+use crate::estimate::{Measure, Ratios};
 use crate::preprocess::detokenize::detokenize;
 use crate::preprocess::files::ModelFiles;
-use crate::preprocess::prompts::{LARGEST_CONTEXT, check_size, estimate};
+use crate::preprocess::prompts::{LARGEST_CONTEXT, check_size};
 
 const NEEDS_TOKENIZER: &str = "a number of tokens needs the model to have a `tokenizer`";
 
@@ -67,7 +69,13 @@ impl PoolingInputs {
                  `check_embedding_ctx_length=False`), or have the operator set the model's `allow_token_ids`",
             )),
         };
-        Self(request.prompts.iter().map(passage).collect())
+        Self(
+            request
+                .prompts
+                .iter()
+                .map(|prompt| work::check_cancelled().and_then(|()| passage(prompt)))
+                .collect(),
+        )
     }
 
     /// Returns the job for an engine with these capabilities, and its number of prompt tokens.
@@ -96,10 +104,14 @@ impl PoolingInputs {
         if passages.iter().any(|passage| passage.ids.is_empty()) && capabilities.levels == [Level::Tokens] {
             return Err(Error::invalid(param(request), "must yield at least one token in each text"));
         }
-        let asked = query.as_ref().map_or(0, |query| query.len().div_ceil(3));
+        let estimate = |prompt: &Prompt| {
+            let mut measure = Measure::of_prompt(prompt);
+            query.iter().for_each(|query| measure.add_text(query));
+            Ratios::default().estimate(&measure)
+        };
         let prompt_tokens = match model.files {
             Some(_) => passages.iter().map(|passage| passage.ids.len()).sum(),
-            None => request.prompts.iter().map(|prompt| asked + estimate(prompt)).sum(),
+            None => request.prompts.iter().map(estimate).sum(),
         };
         let encoding = Encoding {
             capabilities: capabilities.clone(),

@@ -1,23 +1,21 @@
 //! Converts a request's prompts into each form that an engine may want: ids, text or a conversation.
 //! Rendering and tokenizing are slow, so this is done once for all attempts.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
+use roundhouse_api::work::{self, Effort};
 use roundhouse_api::{Capabilities, Conversation, Error, ErrorKind, Level, Prompt, Request, RequestKind};
-use tokio::sync::Semaphore;
 
 use crate::Model;
+use crate::estimate::Measure;
 use crate::format::OutputSyntax;
 use crate::preprocess::detokenize::{Detokenized, detokenize};
 use crate::preprocess::escaper;
 use crate::preprocess::files::ModelFiles;
 
-/// Requests heavier than this take turns to be read. That work cannot be cancelled, and must not
-/// occupy every blocking thread while light requests wait.
-const HEAVY: usize = 64 << 10;
-static HEAVY_PERMITS: LazyLock<Semaphore> = LazyLock::new(|| {
-    Semaphore::new(std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2)))
-});
+/// Past either of these, preparing a request is heavy work.
+const HEAVY_PROMPT_BYTES: usize = 64 << 10;
+const HEAVY_GRAMMAR_BYTES: usize = 1 << 20;
 /// Bounds the tokenizing where nobody says what the context is.
 pub(crate) const LARGEST_CONTEXT: usize = 16 << 20;
 
@@ -28,6 +26,8 @@ pub(crate) struct PromptForms {
     pub(crate) tokens: Option<Result<PromptTokens, Error>>,
     pub(crate) text: Option<Result<PromptText, Error>>,
     pub(crate) chat: Option<Result<Arc<Conversation>, Error>>,
+    /// What the prompt consists of, if its tokens may have to be estimated.
+    pub(crate) measure: Option<Box<Measure>>,
     pub(crate) echo: Option<Detokenized>,
     /// The syntax of the reply, if our template has rendered the conversation.
     pub(crate) syntax: Option<OutputSyntax>,
@@ -56,16 +56,14 @@ pub(crate) async fn off_thread<T: Send + 'static>(
     read: impl FnOnce() -> Result<T, Error> + Send + 'static,
 ) -> Result<T, Error> {
     let query = if let RequestKind::Rerank(query) = &request.kind { query.len() } else { 0 };
-    let is_heavy = request.prompts.iter().map(|prompt| query + prompt.weight()).sum::<usize>() > HEAVY;
-    if is_quick && !is_heavy {
-        return read();
-    }
-    let permit = if is_heavy { HEAVY_PERMITS.acquire().await.ok() } else { None };
-    let read = tokio::task::spawn_blocking(move || {
-        let _permit = permit;
+    let prompt_bytes: usize = request.prompts.iter().map(|prompt| query + prompt.weight()).sum();
+    if prompt_bytes > HEAVY_PROMPT_BYTES || request.grammar_bytes()? > HEAVY_GRAMMAR_BYTES {
+        work::run(&request.caller.tenant, Effort::Heavy, read).await
+    } else if is_quick {
         read()
-    });
-    read.await.map_err(|_| Error::new(ErrorKind::Internal, "preparing the prompt failed"))?
+    } else {
+        work::run(&request.caller.tenant, Effort::Light, read).await
+    }
 }
 
 impl Model {
@@ -103,7 +101,7 @@ impl Model {
         };
         let mut all = Vec::with_capacity(request.prompts.len());
         for prompt in &request.prompts {
-            if all.last().is_none_or(|last| !is_hopeless(last)) {
+            if all.last().is_none_or(|last| !is_hopeless(last)) && work::check_cancelled().is_ok() {
                 all.push(forms(prompt));
             }
         }
@@ -128,6 +126,9 @@ impl Model {
 
     fn forms(&self, prompt: &Prompt, levels: &[Level], echo: bool, context: usize) -> PromptForms {
         let mut forms = PromptForms::default();
+        if self.files.is_none() || levels.contains(&Level::Chat) {
+            forms.measure = Some(Box::new(Measure::of_prompt(prompt)));
+        }
         if let (Prompt::Chat(chat), true) = (prompt, levels.contains(&Level::Chat)) {
             let escaper = match self.tokenizer() {
                 Some(tokenizer) if !self.settings.allow_control_tokens => Some(&tokenizer.escaper),
@@ -240,6 +241,7 @@ impl Model {
             }
             Prompt::Chat(conversation) => {
                 let (text, syntax) = self.render(files, conversation)?;
+                work::check_cancelled()?;
                 check_size(files, prompt.param(), &text, context)?;
                 forms.syntax = Some(syntax);
                 (tokenizer.encode_rendered(&text)?, text)
@@ -254,19 +256,6 @@ pub(crate) fn check_size(files: &ModelFiles, param: &str, text: &str, context: u
     let Some(tokens) = files.tokenizer.far_beyond(text, context)? else { return Ok(()) };
     let error = too_long(param, tokens, context);
     Err(Error { message: error.message.replace(" has ", " has more than "), ..error })
-}
-
-/// A prompt's tokens where nothing here can count them. It errs high for prose and code.
-pub(crate) fn estimate(prompt: &Prompt) -> usize {
-    const IMAGE: usize = 1000;
-    match prompt {
-        Prompt::Tokens(ids) => ids.len(),
-        Prompt::Text(text) => text.len().div_ceil(3),
-        Prompt::Chat(chat) => {
-            let framing = chat.messages.iter().map(|message| 8 + IMAGE * message.images.len());
-            chat.text_sizes().sum::<usize>().div_ceil(3) + framing.sum::<usize>()
-        }
-    }
 }
 
 fn no_tokens(param: &str) -> Error {

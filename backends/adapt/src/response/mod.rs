@@ -49,6 +49,28 @@ pub struct Attempt {
     backend: Arc<dyn Backend>,
     waiting: VecDeque<Job>,
     running: FutureSet<(Box<ActiveJob>, Step)>,
+    /// For each choice, whether the engine has produced anything for it.
+    has_begun: Vec<bool>,
+    progress: AttemptProgress,
+}
+
+/// How many of an attempt's choices are at each stage.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct AttemptProgress {
+    /// Not yet sent to the engine. [`ResponseState::open`] sends them.
+    pub waiting: usize,
+    /// Sent, and not finished.
+    pub open: usize,
+    /// Those of the open ones for which the engine has produced something.
+    pub streaming: usize,
+    /// All for which it has, the finished ones too.
+    pub begun: usize,
+}
+
+impl Attempt {
+    pub fn progress(&self) -> AttemptProgress {
+        AttemptProgress { waiting: self.waiting.len(), ..self.progress }
+    }
 }
 
 /// What a running job has just done: been accepted by the backend, or produced its next output.
@@ -111,20 +133,29 @@ impl ResponseState {
         self.reported.output_tokens
     }
 
-    /// Starts an attempt that runs `concurrency` jobs at a time. Returns once the backend has accepted the
-    /// first.
+    /// Starts an attempt with `concurrency` of its jobs, and returns once the backend has accepted the first.
+    /// `affordable` is the most output tokens that all choices together should have.
     pub async fn start(
         &mut self,
         prepared: &PreparedRequest,
         backend: Arc<dyn Backend>,
         concurrency: usize,
+        affordable: Option<usize>,
     ) -> Result<Attempt, Error> {
+        let mut progress = AttemptProgress::default();
         if let Some(encoding) = &prepared.encoding {
+            progress = AttemptProgress { open: 1, begun: 1, ..progress };
             let events = pooling::encode(&*backend, encoding, prepared.prompt_tokens).await?;
             self.ready.extend(events);
         }
-        let mut attempt =
-            Attempt { backend, waiting: prepared.jobs.clone().into(), running: FutureSet::new() };
+        let mut waiting = VecDeque::from(prepared.jobs.clone());
+        if let Some(tokens) = affordable {
+            // Each choice may use all of it, since the others may stop early. The budget ends them if they do not.
+            waiting.iter_mut().for_each(|job| job.limit_if_estimated(tokens.max(1)));
+        }
+        progress.open += concurrency.min(waiting.len());
+        let has_begun = vec![false; self.choices.len()];
+        let mut attempt = Attempt { backend, waiting, running: FutureSet::new(), has_begun, progress };
         for _ in 0..concurrency {
             self.open_next(&mut attempt);
         }
@@ -138,7 +169,21 @@ impl ResponseState {
         Ok(attempt)
     }
 
+    /// Sends up to `count` of the waiting choices to the engine. Their prompts count as used from now on.
+    pub fn open(&mut self, attempt: &mut Attempt, count: usize) {
+        for _ in 0..count {
+            let Some(job) = attempt.waiting.front() else { return };
+            let choice = &mut self.choices[job.choice];
+            if !choice.is_open() {
+                choice.count_prompt(job, 0, &mut self.ready);
+            }
+            attempt.progress.open += 1;
+            self.open_next(attempt);
+        }
+    }
+
     /// The last event is `Done`. After an error, another backend may [`ResponseState::start`] on the rest.
+    /// While choices wait and none is open, this does not return. Nothing is lost if the future is dropped.
     pub async fn next(&mut self, attempt: &mut Attempt) -> Result<Event, Error> {
         loop {
             // Counts change only when a choice finishes. They go first, since its client may then leave.
@@ -152,7 +197,13 @@ impl ResponseState {
             if let Some(error) = self.pending_error.take() {
                 return Err(error);
             }
-            let Some((active, step)) = attempt.running.next().await else { return Ok(Event::Done) };
+            let Some((active, step)) = attempt.running.next().await else {
+                return if attempt.waiting.is_empty() {
+                    Ok(Event::Done)
+                } else {
+                    std::future::pending().await
+                };
+            };
             match self.apply_step(attempt, active, step) {
                 // Its tokens were spent all the same.
                 Err(error) if error.kind == ErrorKind::InvalidOutput => {
@@ -192,7 +243,7 @@ impl ResponseState {
         }));
     }
 
-    /// Applies one step of a job to its choice, and then polls that job again or starts the next.
+    /// Applies one step of a job to its choice, and then polls that job again or starts the choice's next.
     fn apply_step(
         &mut self,
         attempt: &mut Attempt,
@@ -200,6 +251,14 @@ impl ResponseState {
         step: Step,
     ) -> Result<(), Error> {
         let index = active.job.choice;
+        if let Step::Read(Some(Ok(output)), _) = &step
+            && !matches!(output, Output::Prefilled { .. } | Output::Progress | Output::Counted(_))
+            && !attempt.has_begun[index]
+        {
+            attempt.has_begun[index] = true;
+            attempt.progress.begun += 1;
+            attempt.progress.streaming += 1;
+        }
         if let Step::Read(Some(Ok(Output::Interrupted(error))), _) = &step {
             if self.choices[index].generated() <= active.before {
                 return Err(error.clone().unwrap_or_else(Error::closed_early));
@@ -231,14 +290,19 @@ impl ResponseState {
             drop(outputs);
             if choice.is_between_segments() {
                 match self.next_job(&active.job) {
-                    Ok(job) => attempt.waiting.push_front(job),
+                    Ok(job) => {
+                        attempt.waiting.push_front(job);
+                        self.open_next(attempt);
+                        return Ok(());
+                    }
                     Err(error) if error.kind == ErrorKind::ContextLength => {
                         self.choices[index].end(FinishReason::Length, &mut self.ready)
                     }
                     Err(error) => return Err(error),
                 }
             }
-            self.open_next(attempt);
+            attempt.progress.open -= 1;
+            attempt.progress.streaming -= usize::from(attempt.has_begun[index]);
         } else {
             attempt
                 .running

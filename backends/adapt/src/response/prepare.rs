@@ -7,9 +7,10 @@ use roundhouse_api::{
     Backend, Capabilities, Constraint, Encoding, Error, ErrorKind, Generation, Input, Level, Sampling,
 };
 
-use crate::ResponseState;
+use crate::estimate::{JobEstimate, Measure};
 use crate::postprocess::job::Job;
-use crate::preprocess::prompts::{estimate, too_long};
+use crate::preprocess::prompts::too_long;
+use crate::{ResponseState, TokenEstimator};
 
 /// Stands for the longest reply where neither the request nor the engine gives a limit.
 const LIKELY_LONGEST: usize = 32_768;
@@ -22,8 +23,19 @@ pub struct PreparedRequest {
     pub(crate) encoding: Option<Encoding>,
     /// The tokens of all prompts, each counted once. An estimate if the model has no tokenizer.
     pub prompt_tokens: usize,
+    tokens_by_prompt: Vec<usize>,
     /// The most tokens that all choices together can produce.
     pub output_tokens: usize,
+}
+
+impl PreparedRequest {
+    /// The tokens of the first `prompts` prompts, or of all texts to embed or rerank.
+    pub fn tokens_of_first(&self, prompts: usize) -> usize {
+        if self.encoding.is_some() {
+            return self.prompt_tokens;
+        }
+        self.tokens_by_prompt.iter().take(prompts).sum()
+    }
 }
 
 impl ResponseState {
@@ -32,6 +44,7 @@ impl ResponseState {
         &self,
         backend: &dyn Backend,
         capabilities: &Arc<Capabilities>,
+        estimator: &Arc<TokenEstimator>,
     ) -> Result<PreparedRequest, Error> {
         self.model.check_task(&self.request.kind, capabilities)?;
         if let Some(pooling_inputs) = &self.pooling_inputs {
@@ -48,13 +61,14 @@ impl ResponseState {
         let mut checked_level = None;
         prepared.jobs.reserve_exact(self.choices.len());
         for (prompt, choices) in self.choices.chunks(self.request.n).enumerate() {
-            let whole = self.job(prompt, capabilities)?;
+            let whole = self.job(prompt, capabilities, Some(estimator))?;
             let level = whole.generation.input.level();
             if checked_level != Some(level) {
                 self.check_grammars(backend, &whole.generation)?;
                 checked_level = Some(level);
             }
             prepared.prompt_tokens += whole.prompt_tokens;
+            prepared.tokens_by_prompt.push(whole.prompt_tokens);
             for choice in choices.iter().filter(|choice| !choice.is_finished()) {
                 let job = self.job_for_choice(choice, whole.clone(), capabilities)?;
                 let longest = if job.room == usize::MAX { LIKELY_LONGEST } else { job.room };
@@ -68,9 +82,10 @@ impl ResponseState {
     /// The job for the rest of one choice, on the engine that had the last.
     pub(crate) fn next_job(&self, last: &Job) -> Result<Job, Error> {
         let capabilities = &last.generation.capabilities;
+        let estimator = last.estimate.as_ref().map(|estimate| &estimate.estimator);
         self.job_for_choice(
             &self.choices[last.choice],
-            self.job(last.choice / self.request.n, capabilities)?,
+            self.job(last.choice / self.request.n, capabilities, estimator)?,
             capabilities,
         )
     }
@@ -140,7 +155,12 @@ impl ResponseState {
     }
 
     /// The job for a choice that has not begun.
-    fn job(&self, index: usize, capabilities: &Arc<Capabilities>) -> Result<Job, Error> {
+    fn job(
+        &self,
+        index: usize,
+        capabilities: &Arc<Capabilities>,
+        estimator: Option<&Arc<TokenEstimator>>,
+    ) -> Result<Job, Error> {
         let request = &self.request;
         let model = &self.model;
         let forms = &self.prompts[index];
@@ -163,7 +183,19 @@ impl ResponseState {
             Level::Chat => (Input::Chat(forms.chat.clone().ok_or_else(unread)??), None),
         };
 
-        let prompt_tokens = counted.unwrap_or_else(|| estimate(prompt));
+        let mut prompt_tokens = counted.unwrap_or(0);
+        let mut estimate = None;
+        if let (None, Some(estimator), Some(measure)) = (counted, estimator, &forms.measure) {
+            let ratios = estimator.ratios(&request.caller.tenant);
+            prompt_tokens = ratios.prompt.estimate(measure).max(1);
+            estimate = Some(Box::new(JobEstimate {
+                estimator: estimator.clone(),
+                tenant: request.caller.tenant.clone(),
+                output_ratios: ratios.output,
+                prompt: **measure,
+                output: Measure::default(),
+            }));
+        }
         let wanted = request.max_tokens.unwrap_or(usize::MAX);
         let (max_tokens, room) = match (counted, capabilities.context) {
             (Some(tokens), _) => {
@@ -209,9 +241,18 @@ impl ResponseState {
             logprobs: request.logprobs,
             prompt_logprobs: request.echo && request.logprobs.is_some(),
             cache_salt: request.caller.cache_salt.clone(),
+            may_use_cache: true,
             forwarded: self.forwarded.clone(),
         };
-        Ok(Job { choice: 0, generation, prompt_tokens, exact: counted.is_some(), room, opening: None })
+        Ok(Job {
+            choice: 0,
+            generation,
+            prompt_tokens,
+            exact: counted.is_some(),
+            estimate,
+            room,
+            opening: None,
+        })
     }
 
     /// What a prompt of so many tokens leaves of the context.

@@ -11,9 +11,10 @@ mod tokens;
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 
-use roundhouse_api::{Constraint, Error, ErrorKind, Grammar, Vocabulary};
+use roundhouse_api::work::{self, Effort};
+use roundhouse_api::{Constraint, Error, ErrorKind, Grammar, SharedLimit, Vocabulary};
 use roundhouse_engine::Guide;
-use tokio::sync::{OnceCell, Semaphore, oneshot};
+use tokio::sync::{OnceCell, oneshot};
 
 use self::guide::{Compiler, GrammarCursor};
 use self::tokens::Tokens;
@@ -21,6 +22,7 @@ use self::tokens::Tokens;
 /// The total size of the sources of the cached grammars. Each counts as at least `LEAST_BYTES`.
 const CACHE_BYTES: usize = 4 << 20;
 const LEAST_BYTES: usize = 32 << 10;
+/// Compilations at once. The callers of one cache salt have one of them.
 const COMPILATIONS: usize = 2;
 /// The compiler recurses over a schema's levels and properties.
 const STACK_BYTES: usize = 64 << 20;
@@ -34,7 +36,7 @@ pub(crate) struct Grammars {
     rows: usize,
     /// One for each tokenizer that this engine is used with.
     tokenizer_caches: Mutex<Vec<Arc<TokenizerCache>>>,
-    permits: Arc<Semaphore>,
+    compilations: SharedLimit,
 }
 
 /// The compiler for one tokenizer, and the grammars that it has compiled.
@@ -61,7 +63,7 @@ fn failure() -> Error {
 
 impl Grammars {
     pub(crate) fn new(rows: usize) -> Self {
-        Self { rows, tokenizer_caches: Mutex::default(), permits: Arc::new(Semaphore::new(COMPILATIONS)) }
+        Self { rows, tokenizer_caches: Mutex::default(), compilations: SharedLimit::new(1, COMPILATIONS) }
     }
 
     /// Callers with different salts cannot tell by the time taken what the other has compiled.
@@ -74,10 +76,9 @@ impl Grammars {
         let vocabulary = vocabulary.ok_or_else(|| refusal(constraint, "the model has no tokenizer"))?;
         let tokenizer_cache = self.tokenizer_cache(&vocabulary);
         let grammar = constraint.grammar.clone();
-        let finding = tokio::task::spawn_blocking(move || {
-            (tokenizer_cache.entry(&grammar, &salt), tokenizer_cache, grammar)
-        });
-        let (compiled, tokenizer_cache, grammar) = finding.await.map_err(|_| failure())?;
+        let key_salt = salt.clone();
+        let find = move || Ok((tokenizer_cache.entry(&grammar, &key_salt), tokenizer_cache, grammar));
+        let (compiled, tokenizer_cache, grammar) = work::run(&salt, Effort::Light, find).await?;
 
         let rows = self.rows;
         let compile = move || {
@@ -85,11 +86,12 @@ impl Grammars {
                 tokenizer_cache.compiler.get_or_init(|| Compiler::new(Tokens::new(&vocabulary, rows)));
             compiler.as_ref()?.compile(&grammar)
         };
-        compiled.get_or_try_init(|| self.on_compiler_thread(compile)).await?;
-        let copying = tokio::task::spawn_blocking(move || {
-            compiled.get().map(|start| start.as_ref().map(GrammarCursor::deep_clone).map_err(String::clone))
-        });
-        match copying.await.ok().flatten().ok_or_else(failure)? {
+        compiled.get_or_try_init(|| self.on_compiler_thread(&salt, compile)).await?;
+        let copy = move || {
+            let start = compiled.get().ok_or_else(failure)?;
+            Ok(start.as_ref().map(GrammarCursor::deep_clone).map_err(String::clone))
+        };
+        match work::run(&salt, Effort::Light, copy).await? {
             Ok(start) => Ok(Box::new(start)),
             Err(cause) => Err(refusal(constraint, &cause)),
         }
@@ -117,9 +119,10 @@ impl Grammars {
     /// The thread keeps its turn until it ends, even if the caller has left.
     async fn on_compiler_thread<T: Send + 'static>(
         &self,
+        salt: &Arc<str>,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> Result<T, Error> {
-        let permit = self.permits.clone().acquire_owned().await.map_err(|_| failure())?;
+        let permit = self.compilations.acquire(salt, 1).await;
         let (sender, receiver) = oneshot::channel();
         let thread = std::thread::Builder::new().name("grammar".into()).stack_size(STACK_BYTES);
         let run = move || {

@@ -283,12 +283,14 @@ fn slow_compilations_hold_up_neither_the_runtime_nor_a_grammar_that_is_cached() 
     bench.guide(Grammar::Object, "").unwrap();
     let gate = Arc::new(std::sync::Barrier::new(COMPILATIONS + 1));
     let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
-    for (bench, gate) in std::iter::repeat_n((bench.clone(), gate.clone()), COMPILATIONS) {
-        runtime
-            .spawn(async move { bench.grammars.on_compiler_thread(move || gate.wait().is_leader()).await });
+    for salt in 0..COMPILATIONS {
+        let (bench, gate, salt) = (bench.clone(), gate.clone(), salt.to_string().into());
+        runtime.spawn(async move {
+            bench.grammars.on_compiler_thread(&salt, move || gate.wait().is_leader()).await
+        });
     }
     runtime.block_on(tokio::task::yield_now());
-    assert_eq!(bench.grammars.permits.available_permits(), 0);
+    assert!(bench.grammars.compilations.try_acquire(&"".into(), 1).is_none());
     bench.guide(Grammar::Object, "").unwrap();
     gate.wait();
 }

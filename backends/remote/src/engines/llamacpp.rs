@@ -87,7 +87,7 @@ fn sample_as_asked(job: &Generation, body: &mut Value) {
     let samplers = Vec::from_iter(samplers.chain(job.typical_p.map(|_| "typ_p")));
     add(
         body,
-        json!({"logit_bias": logit_bias, "samplers": samplers, "cache_prompt": true, "post_sampling_probs": false}),
+        json!({"logit_bias": logit_bias, "samplers": samplers, "cache_prompt": job.may_use_cache, "post_sampling_probs": false}),
     );
     body["ignore_eos"] = json!(job.ignore_eos);
     fit_penalties_and_seed(job, body);

@@ -65,6 +65,15 @@ impl Url {
         }
     }
 
+    /// The host and the port, in a form that means the same engine on every machine.
+    pub fn location(&self) -> String {
+        let mut host = self.host.clone();
+        if self.is_loopback() {
+            host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
+        }
+        format!("{}:{}", host.trim(), self.port)
+    }
+
     pub fn is_secure(&self) -> bool {
         self.secure
     }

@@ -3,18 +3,20 @@
 //! No request waits while an engine that can serve it has a free slot. So a newcomer that finds one may
 //! take it, and a slot that is given up need only be offered to the requests that can use it.
 
+mod permit;
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::num::NonZeroU32;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use roundhouse_api::{Error, ErrorKind};
 use tokio::sync::{Notify, oneshot};
 
+pub(crate) use self::permit::SlotPermit;
 use crate::balance::{Balancer, WeightedEndpoint};
 use crate::fair_queue::{FairQueue, Fit, VirtualTokenCounter};
 use crate::{Endpoint, lock};
@@ -39,6 +41,9 @@ impl QueueConfig {
 #[derive(Default)]
 pub(crate) struct AdmissionQueue {
     state: Mutex<State>,
+    has_several_tenants: AtomicBool,
+    /// Other replicas of the gateway use the same engines.
+    shares_slots: AtomicBool,
 }
 
 /// The waiting requests and the tenants' queue settings, under the admission queue's one lock.
@@ -68,6 +73,17 @@ pub(crate) struct SlotRequest {
     pub(crate) bytes: usize,
     /// It has been let in before, so its tenant's `max_queued` does not apply again.
     pub(crate) was_admitted: bool,
+    /// These are further choices of a reply that has begun, so they are never refused.
+    pub(crate) is_running: bool,
+    /// It has next to no output, as an embedding has.
+    pub(crate) is_brief: bool,
+}
+
+impl SlotRequest {
+    /// What it adds to an endpoint's queued sequences. A running request is not to crowd others out of the queue.
+    fn queued_sequences(&self) -> usize {
+        if self.is_running { 1 } else { self.sequences }
+    }
 }
 
 /// A request in the queue.
@@ -79,15 +95,6 @@ struct Waiter {
     /// The endpoint whose `queued` count includes it.
     counted_on: Arc<Endpoint>,
     answer: oneshot::Sender<Result<SlotPermit, Error>>,
-}
-
-/// Room for some of a request's sequences on one engine: all of them, or as many as were free.
-pub(crate) struct SlotPermit {
-    queue: Arc<AdmissionQueue>,
-    pub(crate) endpoint: Arc<Endpoint>,
-    pub(crate) count: usize,
-    /// `None` for a mirrored request, which counts against no tenant's share.
-    counter: Option<VirtualTokenCounter>,
 }
 
 /// The answer to a request for a slot: the slot itself, or a place in the queue.
@@ -116,8 +123,22 @@ impl AdmissionQueue {
         let queues = queues.max(state.queues.len());
         state.queues.resize_with(queues, FairQueue::default);
         state.crowded.resize_with(queues, Arc::default);
+        self.has_several_tenants.store(tenants.len() > 1, Relaxed);
         state.tenants = tenants;
         state.max_bytes = max_bytes;
+    }
+
+    /// With fewer, nobody has to be protected from another.
+    pub(crate) fn has_several_tenants(&self) -> bool {
+        self.has_several_tenants.load(Relaxed)
+    }
+
+    pub(crate) fn share_slots(&self) {
+        self.shares_slots.store(true, Relaxed);
+    }
+
+    pub(crate) fn shares_slots(&self) -> bool {
+        self.shares_slots.load(Relaxed)
     }
 
     pub(crate) fn config(&self, tenant: &str) -> QueueConfig {
@@ -144,7 +165,9 @@ impl AdmissionQueue {
         }
         state.crowded[queue_index].notify_waiters();
         let waiting: usize = state.queues.iter().map(|queue| queue.waiting(&request.tenant)).sum();
-        if !request.was_admitted && waiting >= max_queued {
+        // An engine whose capacity is still being found may well have room for them all.
+        let is_known_to_be_full = request.candidates.iter().all(|one| one.endpoint.capacity().is_some());
+        if !request.was_admitted && is_known_to_be_full && waiting >= max_queued {
             let message = format!(
                 "the backends are full, and {max_queued} of your requests are waiting (`max_queued`)"
             );
@@ -159,7 +182,7 @@ impl AdmissionQueue {
         let tenant = request.tenant.clone();
         let arrival = request.arrival;
         let (answer, answered) = oneshot::channel();
-        counted_on.queued.fetch_add(request.sequences, Relaxed);
+        counted_on.queued.fetch_add(request.queued_sequences(), Relaxed);
         state.bytes += request.bytes;
         let waiter = Waiter { request, counter, preferred, counted_on: counted_on.clone(), answer };
         state.queues[queue_index].push(&tenant, arrival, waiter);
@@ -183,17 +206,19 @@ impl AdmissionQueue {
         let chosen = &request.candidates[chosen];
         lock(&request.balancer).record(&request.candidates, chosen);
         let count = request.sequences.min(chosen.endpoint.free_slots()).max(1);
-        chosen.endpoint.in_flight.fetch_add(count, Relaxed);
-        let permit = SlotPermit { queue: self.clone(), endpoint: chosen.endpoint.clone(), count, counter };
+        let tickets: VecDeque<u64> = chosen.endpoint.take_slots(count, request.is_brief);
+        let endpoint = chosen.endpoint.clone();
+        let permit =
+            SlotPermit { queue: self.clone(), endpoint, count, counter, tickets, streaming: 0, begun: 0 };
         permit.charge(request.prompt_tokens);
         permit
     }
 
-    /// Frees slots on an endpoint, and grants them to the requests whose turn it is.
-    fn release(self: &Arc<Self>, endpoint: &Endpoint, count: usize) {
+    /// Frees `count` slots on an endpoint, and grants all that are free to the requests whose turn it is.
+    pub(crate) fn release(self: &Arc<Self>, endpoint: &Endpoint, count: usize) {
         let mut unwanted = Vec::new();
         let mut state = lock(&self.state);
-        endpoint.in_flight.fetch_sub(count, Relaxed);
+        endpoint.give_back_slots(count);
         let position =
             |waiter: &Waiter| waiter.request.candidates.iter().position(|one| one.endpoint.id == endpoint.id);
         let fit = |waiter: &Waiter| match position(waiter) {
@@ -202,7 +227,8 @@ impl AdmissionQueue {
             Some(_) => Fit::Good,
         };
         while endpoint.free_slots() > 0
-            && let Some(waiter) = state.queues[endpoint.queue_index()].take(fit)
+            && let Some(waiter) =
+                state.queues.get_mut(endpoint.queue_index()).and_then(|queue| queue.take(fit))
         {
             state.forget(&waiter);
             let permit = self.grant(&waiter.request, position(&waiter).unwrap_or(0), Some(waiter.counter));
@@ -222,7 +248,7 @@ impl State {
     }
 
     fn forget(&mut self, waiter: &Waiter) {
-        waiter.counted_on.queued.fetch_sub(waiter.request.sequences, Relaxed);
+        waiter.counted_on.queued.fetch_sub(waiter.request.queued_sequences(), Relaxed);
         self.bytes -= waiter.request.bytes;
     }
 
@@ -246,8 +272,10 @@ impl State {
             .ok()
             .and_then(|capabilities| capabilities.max_sequences)
             .unwrap_or(usize::MAX);
-        let sequences =
-            |waiter: &Waiter| if waiter.counted_on.id == endpoint.id { waiter.request.sequences } else { 0 };
+        let sequences = |waiter: &Waiter| {
+            let may_go = waiter.counted_on.id == endpoint.id && !waiter.request.is_running;
+            if may_go { waiter.request.sequences } else { 0 }
+        };
         while endpoint.in_flight() + endpoint.queued() > most
             && let Some(waiter) = self.remove_heaviest(sequences)
         {
@@ -280,29 +308,5 @@ impl QueueTicket {
 impl Drop for QueueTicket {
     fn drop(&mut self) {
         lock(&self.queue.state).remove(self.queue_index, &self.tenant, self.arrival);
-    }
-}
-
-impl SlotPermit {
-    /// Counts tokens against the tenant's fair share.
-    pub(crate) fn charge(&self, tokens: usize) {
-        if let Some(counter) = &self.counter {
-            counter.charge(tokens);
-        }
-    }
-
-    /// Gives up all but `count` of the slots.
-    pub(crate) fn keep(&mut self, count: usize) {
-        if count < self.count {
-            let surplus = self.count - count;
-            self.count = count;
-            self.queue.release(&self.endpoint, surplus);
-        }
-    }
-}
-
-impl Drop for SlotPermit {
-    fn drop(&mut self) {
-        self.keep(0);
     }
 }

@@ -33,6 +33,8 @@ fn under_random_traffic_no_slot_is_overbooked_idle_or_leaked() {
                         prompt_tokens: 10,
                         bytes: rng.usize(1..300),
                         was_admitted: false,
+                        is_running: false,
+                        is_brief: false,
                     };
                     match queue.acquire(request).unwrap() {
                         Admission::Now(slot) => held.push(slot),

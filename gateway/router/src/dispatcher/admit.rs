@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use roundhouse_api::{Error, ErrorKind, Prompt};
+use roundhouse_api::{Error, ErrorKind, Prompt, RequestContext, RequestKind};
 use tokio::sync::futures::OwnedNotified;
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -17,13 +17,20 @@ use crate::lock;
 const REQUEST_BYTES: usize = 16 << 10;
 /// Each job has its own copy of its prompt, so the choices of a huge one take turns.
 const RUNNING_BYTES: usize = 64 << 20;
+/// A reply of up to this many tokens is over about as soon as it has begun.
+const BRIEF_TOKENS: usize = 4;
 /// The least pause before an engine that has just refused is asked again. Jitter may double it.
 const BACKOFF: Duration = Duration::from_millis(100);
 
 impl Dispatcher {
     /// Waits for a slot on one of the candidates. If the endpoints change meanwhile, the request has to be
     /// prepared again, and keeps its place and its deadline.
-    pub async fn admit(&mut self, prepared: Prepared) -> Result<Admitted, AttemptError> {
+    pub async fn admit(
+        &mut self,
+        prepared: Prepared,
+        context: &RequestContext,
+    ) -> Result<Admitted, AttemptError> {
+        self.affordable_output_tokens = context.affordable_output_tokens;
         let Prepared { candidates, round, outdated } = prepared;
         if round == Round::Again {
             sleep(BACKOFF.mul_f64(1.0 + fastrand::f64())).await;
@@ -68,6 +75,7 @@ impl Dispatcher {
         let prompt_bytes = Vec::from_iter(self.request.prompts.iter().map(Prompt::weight));
         let largest_prompt = prompt_bytes.iter().max().unwrap_or(&0);
         let job_bytes = REQUEST_BYTES + largest_prompt + 64 * self.request.logit_bias.len();
+        self.max_sequences = self.max_sequences.min((RUNNING_BYTES / job_bytes).max(1));
         let (_, response) = &self.candidates.responses[candidates[0].response_index];
         let prompt_tokens = candidates[0].prepared.prompt_tokens;
         let is_continuation = self.interrupted.is_some();
@@ -76,11 +84,48 @@ impl Dispatcher {
             arrival: self.arrival,
             candidates: candidates.iter().map(weighted).collect(),
             balancer: self.route.balancer.clone(),
-            sequences: response.unfinished().min((RUNNING_BYTES / job_bytes).max(1)),
+            sequences: response.unfinished().min(self.max_sequences),
             prompt_tokens: if is_continuation { 0 } else { prompt_tokens },
             bytes: REQUEST_BYTES + prompt_bytes.iter().sum::<usize>() + 4 * prompt_tokens,
             was_admitted: self.has_waited || is_continuation,
+            is_running: false,
+            is_brief: self.is_brief(),
         }
+    }
+
+    /// Asks for slots for further choices, on the endpoint that has the first ones.
+    pub(super) fn request_for_more(&self, candidate: &Candidate, sequences: usize) -> SlotRequest {
+        let endpoint = candidate.endpoint.clone();
+        SlotRequest {
+            tenant: self.request.caller.tenant.clone(),
+            arrival: self.arrival,
+            candidates: vec![WeightedEndpoint {
+                endpoint,
+                weight: 1.0,
+                prefix_match: PrefixMatch::default(),
+            }],
+            balancer: self.route.balancer.clone(),
+            sequences,
+            prompt_tokens: 0,
+            bytes: 0,
+            was_admitted: true,
+            is_running: true,
+            is_brief: self.is_brief(),
+        }
+    }
+
+    fn is_brief(&self) -> bool {
+        self.request.kind != RequestKind::Generate
+            || self.request.max_tokens.is_some_and(|most| most <= BRIEF_TOKENS)
+    }
+
+    /// A mirror never waits.
+    pub(super) fn acquire(&self, request: SlotRequest) -> Result<Admission, Error> {
+        if self.traffic != Traffic::Mirrored {
+            return self.router.queue.acquire(request);
+        }
+        let spare = self.router.queue.acquire_spare(&request).map(Admission::Now);
+        spare.ok_or_else(|| Error::new(ErrorKind::Overloaded, "no slot is spare"))
     }
 
     async fn wait(
@@ -88,17 +133,12 @@ impl Dispatcher {
         request: SlotRequest,
         outdated: OwnedNotified,
     ) -> Result<SlotPermit, AttemptError> {
-        let queue = &self.router.queue;
-        if self.traffic == Traffic::Mirrored {
-            let spare = queue.acquire_spare(&request);
-            return spare.ok_or_else(|| Error::new(ErrorKind::Overloaded, "no slot is spare").into());
-        }
-        let mut ticket = match queue.acquire(request)? {
+        let mut ticket = match self.acquire(request)? {
             Admission::Now(slot) => return Ok(slot),
             Admission::Later(ticket) => ticket,
         };
         self.has_waited = true;
-        let timeout = queue.config(&self.request.caller.tenant).queue_timeout;
+        let timeout = self.router.queue.config(&self.request.caller.tenant).queue_timeout;
         let deadline = *self.queue_deadline.get_or_insert(Instant::now() + timeout);
         let is_late = tokio::select! {
             slot = ticket.slot() => return Ok(slot?),

@@ -136,7 +136,11 @@ impl Candidates {
             let response_index = self.response_index(&target.model).await?;
             let prepared = match last.take().filter(|(earlier, _)| *earlier == capabilities) {
                 Some((_, prepared)) => prepared,
-                None => match self.responses[response_index].1.prepare(&*endpoint.backend, &capabilities) {
+                None => match self.responses[response_index].1.prepare(
+                    &*endpoint.backend,
+                    &capabilities,
+                    &target.pool.estimator,
+                ) {
                     Ok(prepared) => Arc::new(prepared),
                     Err(error) if error.kind.is_backend_specific() || target.is_canary => {
                         self.note(error);

@@ -18,12 +18,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use roundhouse_adapt::Attempt;
-use roundhouse_api::{Delays, Error, Request, RequestContext, RequestKind, RequestSize};
+use roundhouse_api::{Delays, Error, PromptCount, Request, RequestContext, RequestKind, RequestSize};
 use tokio::sync::futures::OwnedNotified;
 use tokio::time::Instant;
 
 use self::candidates::{Candidate, Candidates, Round};
 pub use self::retry::AttemptError;
+use self::stream::MoreSlots;
 use crate::admission::SlotPermit;
 use crate::affinity::Prefixes;
 use crate::route::{RetryLimits, Target};
@@ -43,6 +44,9 @@ pub struct Dispatcher {
     /// When its wait times out. It is set when the request first has to wait.
     queue_deadline: Option<Instant>,
     pub(crate) has_waited: bool,
+    /// The most choices that run at once.
+    max_sequences: usize,
+    affordable_output_tokens: Option<usize>,
     retries_left: RetryLimits,
     /// While another engine is sought to go on with a reply: the one that failed, and its error.
     interrupted: Option<Box<(Candidate, Error)>>,
@@ -79,6 +83,7 @@ pub struct Accepted {
     candidate: Candidate,
     /// It comes before the slot, so that these jobs are cancelled before the next ones start.
     attempt: Attempt,
+    more: Option<Box<MoreSlots>>,
     slot: SlotPermit,
 }
 
@@ -86,7 +91,8 @@ impl Dispatcher {
     pub fn new(router: Arc<Router>, route: Arc<Route>, request: Request, context: &RequestContext) -> Self {
         let tiers = route.tiers(&request, context);
         let traffic = if context.pinned_backend.is_some() { Traffic::Pinned } else { Traffic::Client };
-        Self::over(tiers, traffic, router, route, Arc::new(request))
+        let max_sequences = context.max_sequences.unwrap_or(usize::MAX);
+        Self { max_sequences, ..Self::over(tiers, traffic, router, route, Arc::new(request)) }
     }
 
     /// Returns a dispatcher that sends the same request to `shadow`.
@@ -118,6 +124,8 @@ impl Dispatcher {
             arrival: ARRIVALS.fetch_add(1, Relaxed),
             queue_deadline: None,
             has_waited: false,
+            max_sequences: usize::MAX,
+            affordable_output_tokens: None,
             retries_left: route.retries,
             interrupted: None,
             delays: Delays::default(),
@@ -146,14 +154,25 @@ impl Dispatcher {
         Ok(Prepared { candidates, round, outdated })
     }
 
+    /// The prompts that the engine gets at once with these slots.
+    pub fn first_prompts(&self, admitted: &Admitted) -> PromptCount {
+        let prompts = self.request.prompts.len().max(1);
+        let at_once = match self.request.kind {
+            RequestKind::Generate => admitted.slot.count.div_ceil(self.request.n.max(1)).min(prompts),
+            _ => prompts,
+        };
+        PromptCount { prompts: at_once, tokens: admitted.candidate.prepared.tokens_of_first(at_once) }
+    }
+
     /// Sends the request to its endpoint, and returns once the engine has accepted it.
     pub async fn dispatch(&mut self, admitted: Admitted) -> Result<Accepted, AttemptError> {
         let Admitted { candidate, slot } = admitted;
         let (_, response) = &mut self.candidates.responses[candidate.response_index];
-        match response.start(&candidate.prepared, candidate.endpoint.backend.clone(), slot.count).await {
+        let backend = candidate.endpoint.backend.clone();
+        match response.start(&candidate.prepared, backend, slot.count, self.affordable_output_tokens).await {
             Ok(attempt) => {
                 self.record_continuation(&candidate);
-                Ok(Accepted { candidate, attempt, slot })
+                Ok(Accepted { candidate, attempt, more: None, slot })
             }
             Err(error) => Err(self.after_failed_start(&candidate, error)),
         }

@@ -40,9 +40,10 @@ impl Dispatcher {
     /// An engine has failed in the middle of a reply. If this returns `Ok`, the next attempt asks another
     /// engine of the same model for the rest of it.
     pub fn begin_continuation(&mut self, failed: Accepted, error: Error) -> Result<(), Error> {
-        let Accepted { candidate, attempt, slot } = failed;
+        let Accepted { candidate, attempt, more, slot } = failed;
         self.record_outcome(&candidate, Some(&error));
         drop(attempt);
+        drop(more);
         drop(slot);
         let could_help = error.kind.is_backend_specific() && !error.kind.is_callers_fault();
         if !could_help || self.retries_left.continuations == 0 || !self.take_retry(&candidate, &error) {

@@ -56,11 +56,7 @@ impl AccountsRoute {
                 let made = store.create_key(new_key(policy_state, body)?).await?;
                 Response { status: StatusCode::CREATED, ..one(&made) }
             }
-            Self::RevokeKey(id) => {
-                let revoked = store.revoke_key(id).await?;
-                policy_state.identity.refresh().await;
-                one(&revoked)
-            }
+            Self::RevokeKey(id) => one(&policy_state.identity.revoke(id).await?),
             Self::ListKeys(query) => {
                 let KeyQuery { tenant, format: wanted } = parse(query)?;
                 list(format(&wanted)?, &store.keys(tenant.as_deref()).await?)

@@ -1,16 +1,14 @@
 //! The log of what is done through the admin API.
 
-use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use roundhouse_api::Error;
 use roundhouse_protocols::error_code;
 use roundhouse_protocols::{Body, Response};
-use serde_json::{Value, json};
-use tokio::task::block_in_place;
+use serde_json::Value;
 
 use super::Call;
-use crate::audit_log::{AUDIT_TARGET, open_audit_log};
+use crate::audit_log::AuditLine;
 
 /// One action of an operator. Its line is written when it is dropped, so a caller cannot avoid that by hanging up.
 pub(super) struct AuditEntry {
@@ -45,14 +43,6 @@ impl AuditEntry {
 impl Drop for AuditEntry {
     fn drop(&mut self) {
         let Self { file, id, peer, action, subject, result } = &*self;
-        tracing::info!(target: AUDIT_TARGET, id, peer, action, subject, result, "audit");
-        let time = jiff::Timestamp::now().to_string();
-        let line = json!({"time": time, "id": id, "peer": peer, "action": action, "subject": subject, "result": result});
-        let append =
-            |file: &Path| anyhow::Ok(open_audit_log(file)?.write_all(format!("{line}\n").as_bytes())?);
-        // A full disk is no reason to keep an operator from an incident.
-        if let Some(Err(error)) = file.as_ref().map(|file| block_in_place(|| append(file))) {
-            tracing::error!(id, "{error:#}");
-        }
+        AuditLine { id: Some(id), peer: peer.as_deref(), action, subject, result }.write(file.as_deref());
     }
 }

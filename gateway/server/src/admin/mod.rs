@@ -8,7 +8,7 @@ use std::net::SocketAddr;
 
 use http::Method;
 use percent_encoding::percent_decode_str;
-use roundhouse_api::{Caller, Error};
+use roundhouse_api::{Caller, Error, SharedPermit};
 use roundhouse_protocols::Response;
 
 use self::accounts::AccountsRoute;
@@ -23,6 +23,7 @@ pub(crate) struct Call<'a> {
     pub(crate) id: &'a str,
     pub(crate) peer: Option<SocketAddr>,
     pub(crate) body: Vec<u8>,
+    pub(crate) body_permit: SharedPermit,
 }
 
 /// A route under `/admin`.

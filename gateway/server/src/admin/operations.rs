@@ -1,7 +1,7 @@
 //! What an operator looks at and does while the server runs.
 
 use roundhouse_api::{Caller, Error, ErrorKind};
-use roundhouse_policies::{Budget, Money, Tenant};
+use roundhouse_policies::{Budget, Money, OrderKind, Tenant};
 use roundhouse_protocols::{Body, CHAT, Response};
 use roundhouse_router::{Endpoint, Pool};
 use serde::Deserialize;
@@ -54,11 +54,13 @@ impl Operation {
     pub(super) async fn respond(self, app: &App, call: Call<'_>) -> Result<Response, Error> {
         let gateway = call.snapshot.gateway()?;
         let inflight = &app.shared.inflight;
+        let orders = &app.policy_state.orders;
         let absent =
             |kind, name: &str| Error::new(ErrorKind::NotFound, format!("there is no {kind} `{name:.200}`"));
         let pool = |name: &str| gateway.router.pools.get(name).ok_or_else(|| absent("backend", name));
         let list = |data: Value| json!({"object": "list", "data": data});
-        let tenant = |tenant: &Tenant| describe_tenant(tenant, inflight.is_suspended(&tenant.name));
+        let tenant =
+            |tenant: &Tenant| describe_tenant(tenant, orders.is_on(OrderKind::Suspend, &tenant.name));
         let cancel = |requests: Vec<std::sync::Arc<InflightRequest>>| {
             for request in &requests {
                 request.cancel();
@@ -81,6 +83,8 @@ impl Operation {
                     traffic: Traffic::Test,
                     pinned_backend,
                     body: call.body,
+                    bodies: &call.snapshot.bodies,
+                    body_permit: call.body_permit,
                 };
                 return Ok(stages::serve(gateway, &call.snapshot.http.protocols, incoming).await);
             }
@@ -89,14 +93,15 @@ impl Operation {
             }
             Self::Backends => list(gateway.router.pools.values().map(|pool| describe_pool(pool)).collect()),
             Self::Drain(name, is_on) => {
-                pool(&name)?.drain(is_on);
-                describe_pool(pool(&name)?)
+                let pool = pool(&name)?;
+                give_order(app, OrderKind::Drain, &name, is_on).await?;
+                describe_pool(pool)
             }
             Self::Tenants => list(app.policy_state.rules.tenants().iter().map(|it| tenant(it)).collect()),
             Self::Suspend(name, is_on) => {
                 let found = app.policy_state.rules.tenants().into_iter().find(|tenant| *tenant.name == name);
                 let found = found.ok_or_else(|| absent("tenant", &name))?;
-                inflight.suspend(name, is_on);
+                give_order(app, OrderKind::Suspend, &name, is_on).await?;
                 tenant(&found)
             }
             Self::Running(query) => {
@@ -128,6 +133,18 @@ impl Operation {
             }
         }))
     }
+}
+
+async fn give_order(app: &App, kind: OrderKind, name: &str, is_on: bool) -> Result<(), Error> {
+    let orders = &app.policy_state.orders;
+    orders.set(kind, name, is_on);
+    app.apply_drains();
+    orders.sync().await.map_err(|error| {
+        tracing::warn!("an order cannot be stored: {error:#}");
+        let message = "this replica follows the order from now on, but it is not stored yet, since the store is \
+            not available; it is tried again each second until this replica stops";
+        Error::new(ErrorKind::StoreDown, message)
+    })
 }
 
 fn describe_pool(pool: &Pool) -> Value {

@@ -12,7 +12,7 @@ use crate::connections::read_until;
 const STREAMS: usize = 500;
 
 /// The process that an upgrade started.
-struct Successor(String);
+pub struct Successor(pub String);
 
 impl Successor {
     fn signal(&self, name: &str) {

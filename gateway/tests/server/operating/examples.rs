@@ -21,7 +21,7 @@ fn faults(folder: &TempDir, config: &str) -> String {
     std::fs::write(folder.path().join("roundhouse.toml"), config).unwrap();
     let mut command = roundhouse(folder);
     for (place, piece) in config.split("${").skip(1).enumerate() {
-        command.env(piece.split('}').next().unwrap(), format!("secret-{place}"));
+        command.env(piece.split('}').next().unwrap(), format!("a-long-enough-secret-{place}"));
     }
     let output = command.args(["check", "--config", "roundhouse.toml", "--offline"]).output().unwrap();
     String::from_utf8(output.stderr).unwrap()

@@ -1,6 +1,6 @@
 //! Running it as a service: TLS, changes under load, limits, and what it tells of itself.
 
-mod changes;
+pub mod changes;
 mod examples;
 mod incidents;
 mod limits;

@@ -28,12 +28,14 @@ pub fn body(output: u32, ending: Ending) -> Value {
 pub struct Engine {
     pub url: String,
     sent: Arc<AtomicU64>,
+    prompts: Arc<AtomicU64>,
 }
 
 impl Engine {
     pub fn start() -> Self {
         let sent = Arc::new(AtomicU64::new(0));
-        let counter = sent.clone();
+        let prompts = Arc::new(AtomicU64::new(0));
+        let (counter, prompt_counter) = (sent.clone(), prompts.clone());
         let url = Fake::listen(move |head, body, socket| {
             let answer =
                 |status| format!("HTTP/1.1 {status} Scripted\r\nconnection: close\r\n\r\n").into_bytes();
@@ -53,6 +55,7 @@ impl Engine {
             if ending == Ending::Refuses as usize {
                 return socket.write_all(&answer(400));
             }
+            prompt_counter.fetch_add(ids.len() as u64, SeqCst);
             let count = wanted.min(job["n_predict"].as_u64().unwrap() as usize);
             let mut reply = answer(200);
             reply.extend((1..=count).flat_map(|total| token("x", 1, total)));
@@ -63,7 +66,11 @@ impl Engine {
             socket.write_all(&reply)?;
             if ending == Ending::Stalls as usize { socket.read(&mut [0]).map(drop) } else { Ok(()) }
         });
-        Self { url, sent }
+        Self { url, sent, prompts }
+    }
+
+    pub fn prompt_tokens_read(&self) -> u64 {
+        self.prompts.load(SeqCst)
     }
 
     pub fn tokens_sent(&self) -> u64 {

@@ -18,8 +18,9 @@ impl Operator for Server {
 fn audited(site: &Site) -> Vec<String> {
     let text = std::fs::read_to_string(site.folder.path().join("audit.jsonl")).unwrap();
     let lines = text.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
-    let lines =
-        lines.inspect(|line| assert!(line["peer"] == "127.0.0.1" && line["time"].is_string(), "{line}"));
+    let lines = lines.inspect(|line| {
+        assert!((line["peer"] == "127.0.0.1") == line["id"].is_string() && line["time"].is_string(), "{line}")
+    });
     lines
         .map(|line| ["action", "subject", "result"].map(|key| line[key].as_str().unwrap()).join(" "))
         .collect()
@@ -54,6 +55,7 @@ fn a_drained_backend_finishes_its_requests_and_gets_no_more_but_the_operators() 
     assert_eq!(server.admin("/admin/models").json()["data"][0]["fallbacks"], json!(["spare"]));
     let expected = [
         "drain old done",
+        "reload added backends.old.probe_seconds done",
         "try_backend old done",
         "try_backend spare refused",
         "undrain old done",
@@ -84,6 +86,34 @@ fn a_suspended_tenant_is_refused_and_no_other() {
         audited(&site),
         ["suspend a done", "unsuspend a done", &format!("create_key {id} done"), "revoke_key  not_found"]
     );
+}
+
+#[test]
+fn an_order_holds_on_every_replica_and_after_a_restart_until_it_is_undone() {
+    orders_hold_everywhere(&Site::new(TOP));
+}
+
+pub(super) fn orders_hold_everywhere(site: &Site) {
+    let [first, second] = [site.serve(), site.serve()];
+    let statuses = |server: &Server| ["key-a", "key-b"].map(|key| server.ask(key, 1, json!({})).status);
+    first.order("POST", "tenants/a/suspend").ok();
+    first.order("POST", "backends/old/drain").ok();
+    eventually("the other replica follows", || statuses(&second) == [403, 503]);
+    first.stop("-KILL");
+    let restarted = site.serve();
+    assert_eq!(statuses(&restarted), [403, 503]);
+    second.order("DELETE", "tenants/a/suspend").ok();
+    second.order("DELETE", "backends/old/drain").ok();
+    eventually("it is undone everywhere", || statuses(&restarted) == [200, 200]);
+}
+
+#[test]
+fn keys_that_are_made_and_revoked_on_the_command_line_are_audited() {
+    let site = Site::new(TOP);
+    site.run("keys create --tenant a");
+    let id = site.rows("keys list")[0]["id"].as_str().unwrap().to_owned();
+    site.run(&format!("keys revoke {id}"));
+    assert_eq!(audited(&site), [format!("create_key {id} done"), format!("revoke_key {id} done")]);
 }
 
 #[test]

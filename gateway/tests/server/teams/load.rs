@@ -49,13 +49,17 @@ pub(super) fn mishaps_leave_exact_accounts(stores: &str, requests: usize) {
                 std::thread::sleep(std::time::Duration::from_micros(rng.u64(0..20_000)));
             }
             assert!(stream.read(if ending == Ending::Stalls { tokens } else { u32::MAX }) >= tokens);
-            prompts.fetch_add(u64::from(tokens > 0) * PROMPT_TOKENS, SeqCst);
+            prompts.fetch_add(u64::from(ending != Ending::Refuses) * PROMPT_TOKENS, SeqCst);
         }
     });
     eventually("nothing is held", || server.gauge("leases") + server.gauge("requests_in_flight") == 0.0);
     server.admin("/admin/usage").ok();
-    let (prompt, output) = (prompts.into_inner(), site.engine.tokens_sent());
-    eventually("all is written", || site.totals()[1..] == [prompt, output]);
+    let output = site.engine.tokens_sent();
+    eventually("all is written", || site.totals()[0] as f64 == server.gauge("requests_total"));
+    let [_, prompt, written_output] = site.totals();
+    assert_eq!(written_output, output);
+    // A caller that leaves while its prompt is on the way to the engine pays for it too.
+    assert!((site.engine.prompt_tokens_read()..=prompts.into_inner()).contains(&prompt), "{prompt}");
     let records = site.rows("usage --requests --limit 20000 --from 2026-01-01");
     let sum = |column: &str| records.iter().map(|record| record[column].as_u64().unwrap()).sum::<u64>();
     assert_eq!([records.len() as u64, sum("prompt_tokens"), sum("output_tokens")], site.totals());

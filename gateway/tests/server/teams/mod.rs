@@ -1,7 +1,10 @@
 //! Sharing one endpoint: identity, rates, budgets, the ledger, reloads, and replicas.
 
 mod budgets;
+mod defaults;
 mod engine;
+mod estimates;
+mod fairness;
 mod incidents;
 mod keys;
 mod load;

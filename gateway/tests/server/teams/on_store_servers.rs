@@ -67,6 +67,13 @@ fn three_replicas_share_each_rate() {
 
 #[test]
 #[ignore = "needs PostgreSQL and Redis"]
+fn an_order_reaches_every_replica() {
+    let tenants = "tenants = { a.keys = ['key-a'], b.keys = ['key-b'] }";
+    incidents::orders_hold_everywhere(&Site::new(&(empty_stores() + tenants)));
+}
+
+#[test]
+#[ignore = "needs PostgreSQL and Redis"]
 fn a_revocation_reaches_every_replica() {
     keys::revocation_reaches_every_replica(&Site::new(&(empty_stores() + "tenants.a = {}")));
 }
@@ -134,6 +141,8 @@ fn while_redis_is_down_slow_or_full_a_replica_refuses_or_counts_alone_and_catche
         );
         lenient.ask("key-a", 290, json!({})).ok();
         lenient.ask("key-a", 1, json!({"prompt": vec![9; 300]})).error(429, "has 300 tokens left");
+        // The other half of what was left is the other replica's.
+        lenient.ask("key-a", 1, json!({})).error(429, "reserved the rest");
         eventually("it shows", || lenient.gauge("limits_up") == 0.0);
 
         redis_cli("CONFIG SET maxmemory 0");

@@ -70,7 +70,7 @@ fn a_corrupt_store_stops_the_start() {
 }
 
 #[test]
-fn a_config_without_a_store_or_a_budget_is_served_from_a_read_only_folder() {
+fn a_config_without_a_store_is_served_from_a_read_only_folder_only_if_it_has_no_tenants() {
     let site = Site::new(TENANT);
     let folder = site.folder.path();
     let serve = || {
@@ -84,8 +84,9 @@ fn a_config_without_a_store_or_a_budget_is_served_from_a_read_only_folder() {
         command
     };
     fs::set_permissions(folder, Permissions::from_mode(0o555)).unwrap();
-    assert_fails(serve().args(["--listen", "127.0.0.1:0"]), "budgets need a `store`");
     site.configure("tenants.a.keys = ['key-a']");
+    assert_fails(serve().args(["--listen", "127.0.0.1:0"]), "tenants need a `store`");
+    site.configure("");
     let server = Server::spawn(serve(), tempfile::tempdir().unwrap());
     fs::set_permissions(folder, Permissions::from_mode(0o755)).unwrap();
     server.ask("key-a", 1, json!({})).ok();

@@ -42,15 +42,15 @@ fn usage_is_grouped_as_asked_and_a_tenant_sees_only_its_own() {
     for (key, model, output) in [("key-a", "m", 5), ("key-a", "other", 7), ("key-b", "m", 100)] {
         server.ask(key, output, json!({"model": model})).ok();
     }
-    let table = "tenant  requests  prompt_tokens  cached_tokens  output_tokens  cost\n\
-                 a              2             20              0             12  0.02\n\
-                 b              1             10              0            100  0.21";
+    let table = "tenant  requests  prompt_tokens  cached_tokens  output_tokens  cost  refused\n\
+                 a              2             20              0             12  0.02        0\n\
+                 b              1             10              0            100  0.21        0";
     assert_eq!(server.admin("/admin/usage?format=table").text.trim_end(), table);
     assert_eq!(site.run("usage"), table);
     assert_eq!(site.run("usage --store sqlite://roundhouse.db --format TABLE"), table);
     assert_eq!(
         site.run("usage --by Model,key --tenant a --csv"),
-        "model,key,key_name,requests,prompt_tokens,cached_tokens,output_tokens,cost\nm,web,,1,10,0,5,0.02\nother,web,,1,10,0,7,0.00"
+        "model,key,key_name,requests,prompt_tokens,cached_tokens,output_tokens,cost,refused\nm,web,,1,10,0,5,0.02,0\nother,web,,1,10,0,7,0.00,0"
     );
     let day = site.rows("usage --by day").remove(0)["day"].as_str().unwrap().to_owned();
     for period in [format!("--from {day} --to {day}"), format!("--month {}", &day[..7])] {

@@ -169,12 +169,7 @@ impl Choice {
             Output::Prefilled { cached_tokens, scores } if !self.is_open() => {
                 let echo = echo.map(|echo| self.echo(active, echo, scores)).transpose()?;
                 self.stage = Stage::Open;
-                if self.counts_prompt {
-                    let prompt_tokens = active.job.prompt_tokens;
-                    let cached_tokens = cached_tokens.min(prompt_tokens);
-                    self.usage = Usage { prompt_tokens, cached_tokens, ..Usage::default() };
-                    events.push_back(Event::Prefilled { prompt_tokens, cached_tokens });
-                }
+                self.count_prompt(&active.job, cached_tokens, events);
                 events.extend(echo);
             }
             Output::Prefilled { .. } | Output::Progress => {}
@@ -188,7 +183,8 @@ impl Choice {
             }
             // An engine may send a call's name and its arguments apart, for one token.
             Output::Call(mut piece) => {
-                let tokens = self.count(active, 0, 1);
+                let likely = self.estimate(active, &format!("{} {}", piece.name, piece.arguments));
+                let tokens = self.count(active, 0, likely);
                 let mut deltas = Vec::new();
                 let rest = self.stops.flush();
                 self.send(rest, tokens, true, events)?;
@@ -212,13 +208,35 @@ impl Choice {
                 self.transcript = None;
                 self.stops.note_reasoning();
                 self.output_state.note_reasoning();
-                let tokens = self.count(active, 1, 1);
+                let likely = self.estimate(active, &text);
+                let tokens = self.count(active, 1, likely);
                 events.push_back(self.counted(String::new(), tokens, false));
                 self.usage.reasoning_tokens += tokens;
                 events.push_back(Event::Reasoning { choice: self.index, text, tokens });
             }
         }
         Ok(())
+    }
+
+    /// The tokens that a chunk of output probably has.
+    fn estimate(&self, active: &mut ActiveJob, chunk: &str) -> usize {
+        let Some(estimate) = &mut active.job.estimate else { return 1 };
+        estimate.output.add_chunk(chunk);
+        let so_far = self.generated() - active.before;
+        estimate.output_ratios.estimate(&estimate.output).saturating_sub(so_far).max(1)
+    }
+
+    /// Counts the prompt, unless this or another choice has.
+    pub(crate) fn count_prompt(&mut self, job: &Job, cached_tokens: usize, events: &mut Events) {
+        if !self.counts_prompt {
+            return;
+        }
+        let prompt_tokens = job.prompt_tokens;
+        let cached_tokens = cached_tokens.min(prompt_tokens);
+        if self.usage.prompt_tokens == 0 {
+            events.push_back(Event::Prefilled { prompt_tokens, cached_tokens });
+        }
+        self.usage = Usage { prompt_tokens, cached_tokens, ..Usage::default() };
     }
 
     /// Counts `likely` tokens, as far as the limit allows, and returns how many that was.
@@ -290,6 +308,14 @@ impl Choice {
     /// Takes in the engine's counts, and returns the tokens that no output has shown.
     fn apply_counts(&mut self, active: &ActiveJob, by_engine: bool) -> usize {
         let counts = active.counts;
+        if let Some(estimate) = &active.job.estimate {
+            let output = counts.output.filter(|_| by_engine);
+            estimate.estimator.learn(
+                &estimate.tenant,
+                (&estimate.prompt, counts.prompt),
+                (&estimate.output, output),
+            );
+        }
         let usage = &mut self.usage;
         let mut unseen = 0;
         if by_engine && let Some(output) = counts.output {

@@ -75,7 +75,8 @@ impl Choice {
             return self.token(active, Token::of_id(id, scores.pop().map(|(_, scores)| scores)), events);
         }
         let at_least = scores.len().max(1);
-        let tokens = self.count(active, at_least, if at_least > 1 { at_least } else { ids.len().max(1) });
+        let likely = if active.job.exact { ids.len().max(1) } else { self.estimate(active, text) };
+        let tokens = self.count(active, at_least, if at_least > 1 { at_least } else { likely });
         self.record(active, &ids, text);
         if active.job.generation.logprobs.is_none() {
             scores.clear();

@@ -4,9 +4,10 @@
 use std::collections::HashSet;
 
 use jiff::ZonedDateTime;
+use minijinja::ErrorKind::{InvalidOperation, OutOfFuel};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, Serde, ValueKind};
-use minijinja::{AutoEscape, Environment, ErrorKind::InvalidOperation};
+use minijinja::{AutoEscape, Environment};
 use regex::Regex;
 use serde_json::{Map, Value};
 
@@ -90,7 +91,10 @@ impl Jinja {
         }
         let template = self.environment.get_template("chat");
         let rendered = template.and_then(|template| template.render(Serde(&variables)));
-        rendered.map_err(|error| error.detail().map_or_else(|| error.kind().to_string(), str::to_owned))
+        rendered.map_err(|error| match error.kind() {
+            OutOfFuel => format!("it takes over the limit of {FUEL} steps; send fewer messages or tools"),
+            kind => error.detail().map_or_else(|| kind.to_string(), str::to_owned),
+        })
     }
 }
 
