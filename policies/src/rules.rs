@@ -94,6 +94,11 @@ impl SharedRules {
         !snapshot.is_open && snapshot.tenants.contains_key(name)
     }
 
+    /// `None` if there is no such tenant.
+    pub fn budget(&self, tenant: &str) -> Option<crate::Budget> {
+        Some(self.current().tenants.get(tenant)?.budget)
+    }
+
     /// In the order of their names.
     pub fn tenants(&self) -> Vec<Arc<Tenant>> {
         let mut tenants = Vec::from_iter(self.current().tenants.values().cloned());

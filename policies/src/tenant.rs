@@ -39,7 +39,7 @@ pub struct Key {
 }
 
 /// What a tenant may spend in a day and in a month. `None` is no limit.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub struct Budget {
     pub tokens_per_day: Option<u64>,
     pub tokens_per_month: Option<u64>,

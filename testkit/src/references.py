@@ -52,6 +52,8 @@ VISION = dict(model_type="siglip_vision_model", hidden_size=8, intermediate_size
 VISION |= dict(num_attention_heads=1, image_size=28, patch_size=14, vision_use_head=False)
 LLAMA3 = dict(LLAMA, attention_bias=False, head_dim=64, max_position_embeddings=131072, mlp_bias=False)
 LLAMA3 |= dict(pretraining_tp=1, rope_scaling=LLAMA3_ROPE, rope_theta=500000.0, tie_word_embeddings=True)
+MINISTRAL = dict(LLAMA, head_dim=16, max_position_embeddings=32768, rope_theta=1e8, sliding_window=24)
+MINISTRAL |= dict(layer_types=["full_attention", "sliding_attention"])
 
 MODELS = {
     # Llama-3.2-1B
@@ -59,6 +61,8 @@ MODELS = {
     "llama_biased": config("llama", "Llama", LLAMA, attention_bias=True, mlp_bias=True, max_position_embeddings=2048),
     # Mistral-7B-v0.1
     "mistral": config("mistral", "Mistral", LLAMA, max_position_embeddings=32768, rope_theta=1e4, sliding_window=24),
+    # Ministral-8B
+    "mistral_interleaved": config("mistral", "Mistral", MINISTRAL),
     # Qwen2.5-0.5B
     "qwen2": config("qwen2", "Qwen2", QWEN2),
     "qwen2_sliding": config("qwen2", "Qwen2", QWEN2, use_sliding_window=True),
@@ -116,8 +120,7 @@ def refill(file):
 
 
 def load(folder):
-    kind = getattr(transformers, json.loads((folder / "config.json").read_text())["architectures"][0])
-    return kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
 
 @torch.no_grad()
@@ -134,8 +137,8 @@ def main(out, llama_cpp=None):
         folder = Path(out, name)
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "config.json").write_text(json.dumps(published))
-        kind = getattr(transformers, published["architectures"][0])
-        kind(transformers.AutoConfig.from_pretrained(folder)).save_pretrained(folder)
+        settings = transformers.AutoConfig.from_pretrained(folder)
+        transformers.AutoModelForCausalLM.from_config(settings, dtype=torch.float32).save_pretrained(folder)
         shapes = refill(folder / "model.safetensors")
         model = load(folder)
         expected = logprobs(model)

@@ -36,6 +36,8 @@ pub struct Passage {
     pub ids: Vec<u32>,
     /// The ids from here on have the second token type.
     pub second_part: usize,
+    /// How many of the first ids are the model's default prompt, with the special tokens before it.
+    pub prompt_len: usize,
 }
 
 /// An engine's answer to an [`Encoding`].

@@ -49,8 +49,11 @@ impl Backend for NativeEncoder {
     }
 
     async fn encode(&self, job: Encoding) -> Result<Vectors, Error> {
-        let text =
-            |passage: &Passage| EncoderInput { ids: passage.ids.clone(), second_part: passage.second_part };
+        let text = |passage: &Passage| EncoderInput {
+            ids: passage.ids.clone(),
+            second_part: passage.second_part,
+            prompt_len: passage.prompt_len,
+        };
         let rows =
             self.0.encode(job.passages.iter().map(text).collect()).await.map_err(
                 |refusal| match refusal {

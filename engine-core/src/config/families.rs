@@ -43,15 +43,19 @@ const LLAMA: Family = Family {
     sliding: Sliding::None,
 };
 
-pub(crate) static FAMILIES: [Family; 6] = [
+const MISTRAL: Family = Family {
+    name: "mistral",
+    gguf: None,
+    defaults: r#"{"max_position_embeddings": 131072, "sliding_window": 4096}"#,
+    sliding: Sliding::All,
+    ..LLAMA
+};
+
+pub(crate) static FAMILIES: [Family; 7] = [
     LLAMA,
-    Family {
-        name: "mistral",
-        gguf: None,
-        defaults: r#"{"max_position_embeddings": 131072, "sliding_window": 4096}"#,
-        sliding: Sliding::All,
-        ..LLAMA
-    },
+    MISTRAL,
+    // Transformers saves a `mistral` that has `layer_types` under this name.
+    Family { name: "ministral", ..MISTRAL },
     Family {
         name: "qwen2",
         gguf: Some("qwen2"),

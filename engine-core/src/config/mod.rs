@@ -206,7 +206,7 @@ impl Fields {
         let period = self.sliding_window_pattern.map_or(6, NonZeroUsize::get);
         let slides = match family.sliding {
             Sliding::None => false,
-            Sliding::All => true,
+            Sliding::All => listed.unwrap_or(true),
             Sliding::AllIfAsked => asked,
             Sliding::LaterIfAsked => asked && listed.unwrap_or(Some(layer) >= self.max_window_layers),
             Sliding::Pattern => listed.unwrap_or(!(layer + 1).is_multiple_of(period)),

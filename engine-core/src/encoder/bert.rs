@@ -82,10 +82,10 @@ impl Bert {
         Ok(match &self.head {
             Head::Pool(pooling) => {
                 let states = cpu.download(x)?;
-                spans
-                    .iter()
-                    .map(|rows| pooling.apply(&states[rows.start * hidden..rows.end * hidden], hidden))
-                    .collect()
+                let pool = |(rows, text): (&Range<usize>, &&EncoderInput)| {
+                    pooling.apply(&states[rows.start * hidden..rows.end * hidden], hidden, text.prompt_len)
+                };
+                spans.iter().zip(texts).map(pool).collect()
             }
             Head::Score { dense, bias, weights, offset } => {
                 cpu.matmul(x, dense, delta);

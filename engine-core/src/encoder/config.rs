@@ -86,18 +86,6 @@ impl Config {
         let meant = settings["max_seq_length"].as_u64().or(tokenizer["model_max_length"].as_u64());
         let context = meant.unwrap_or(usable).min(usable) as usize;
         ensure!(context > 0, "`max_position_embeddings` or `max_seq_length` leaves no room for a token");
-        if settings["do_lower_case"] == true && tokenizer["do_lower_case"] != true {
-            tracing::warn!(
-                "sentence-transformers would put texts in lower case for this model; do so yourself"
-            );
-        }
-        if let Some(name) =
-            optional(folder, "config_sentence_transformers.json")?["default_prompt_name"].as_str()
-        {
-            tracing::warn!(
-                "sentence-transformers would put the prompt `{name}` before each text; do so yourself"
-            );
-        }
 
         let classifies = json["architectures"][0]
             .as_str()

@@ -23,6 +23,8 @@ pub struct EncoderInput {
     pub ids: Vec<u32>,
     /// The ids from here on have the second token type.
     pub second_part: usize,
+    /// How many of the first ids are the model's own prompt, which its pooling may leave out.
+    pub prompt_len: usize,
 }
 
 /// A loaded embedding or reranking model with its own thread.

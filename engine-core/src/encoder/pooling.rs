@@ -34,13 +34,17 @@ const MODES: [(Mode, &str, &str); 6] = [
 #[derive(Clone, Debug)]
 pub(super) struct Pooling {
     modes: Vec<Mode>,
+    /// Whether the tokens of the model's own prompt are pooled too.
+    includes_prompt: bool,
     normalised: bool,
+    /// Only so many of the first values are kept.
+    dimensions: Option<usize>,
 }
 
 /// What sentence-transformers gives a model that says nothing.
 impl Default for Pooling {
     fn default() -> Self {
-        Self { modes: vec![Mode::Mean], normalised: false }
+        Self { modes: vec![Mode::Mean], includes_prompt: true, normalised: false, dimensions: None }
     }
 }
 
@@ -57,8 +61,14 @@ impl Pooling {
                         !path.contains(['/', '.']),
                         "modules.json has the path `{path}`, which is no plain name"
                     );
-                    let modes = modes(&read_json(&folder.join(path).join("config.json"))?)?;
-                    pooling = Some(Self { modes, normalised: false });
+                    let config: Value = read_json(&folder.join(path).join("config.json"))?;
+                    let settings = optional(folder, "config_sentence_transformers.json")?;
+                    pooling = Some(Self {
+                        modes: modes(&config)?,
+                        includes_prompt: config["include_prompt"] != false,
+                        normalised: false,
+                        dimensions: settings["truncate_dim"].as_u64().map(|count| count as usize),
+                    });
                 }
                 (Some("Normalize"), Some(pooling)) => pooling.normalised = true,
                 _ => bail!(
@@ -70,23 +80,28 @@ impl Pooling {
     }
 
     /// `states` has a row of `width` for each token, and there is at least one.
-    pub(super) fn apply(&self, states: &[f32], width: usize) -> Vec<f32> {
-        let rows = states.chunks_exact(width);
+    pub(super) fn apply(&self, states: &[f32], width: usize, prompt_len: usize) -> Vec<f32> {
+        let last = states.len() / width;
+        let skipped = if self.includes_prompt { 0 } else { prompt_len.min(last - 1) };
+        let rows = states[skipped * width..].chunks_exact(width);
+        // Positions count from 1, at the start of the prompt.
+        let first = (skipped + 1) as f32;
+        let last = last as f32;
         let mut out = Vec::with_capacity(self.modes.len() * width);
         let count = rows.len() as f32;
         for mode in &self.modes {
             let mut pooled = vec![if matches!(mode, Mode::Max) { f32::NEG_INFINITY } else { 0.0 }; width];
-            for (place, row) in (1u32..).map(|place| place as f32).zip(rows.clone()) {
+            for (place, row) in (skipped + 1..).map(|place| place as f32).zip(rows.clone()) {
                 let weight = match mode {
                     Mode::Max => {
                         pooled.iter_mut().zip(row).for_each(|(most, x)| *most = most.max(*x));
                         continue;
                     }
-                    Mode::First => f32::from(place == 1.0),
-                    Mode::Last => f32::from(place == count),
+                    Mode::First => f32::from(place == first),
+                    Mode::Last => f32::from(place == last),
                     Mode::Mean => count.recip(),
                     Mode::SumByRoot => count.sqrt().recip(),
-                    Mode::Weighted => 2.0 * place / (count * (count + 1.0)),
+                    Mode::Weighted => 2.0 * place / (count * (first + last)),
                 };
                 pooled.iter_mut().zip(row).for_each(|(sum, x)| *sum += weight * x);
             }
@@ -96,6 +111,7 @@ impl Pooling {
             let length = out.iter().map(|x| x * x).sum::<f32>().sqrt().max(1e-12);
             out.iter_mut().for_each(|x| *x /= length);
         }
+        out.truncate(self.dimensions.unwrap_or(usize::MAX));
         out
     }
 }

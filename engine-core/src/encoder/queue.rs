@@ -135,7 +135,9 @@ mod tests {
     }
 
     fn texts(ids: impl IntoIterator<Item = u32>, len: usize) -> Vec<EncoderInput> {
-        ids.into_iter().map(|id| EncoderInput { ids: vec![id; len], second_part: len }).collect()
+        ids.into_iter()
+            .map(|id| EncoderInput { ids: vec![id; len], second_part: len, prompt_len: 0 })
+            .collect()
     }
 
     #[test]

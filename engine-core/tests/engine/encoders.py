@@ -15,6 +15,7 @@ from sentence_transformers.sentence_transformer.modules import Pooling
 # RoBERTa's padding token is among them.
 IDS = [5, 9, 1, 200] + list(range(30, 45))
 SECOND_PART = 7
+PROMPT_LENGTH = 3
 MODES = ["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 SIZES = {"vocab_size": 270, "max_position_embeddings": 40, "num_labels": 1}
 BERT = SIZES | {"hidden_size": 12, "intermediate_size": 20, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -40,11 +41,15 @@ def case(model: tf.PreTrainedModel) -> dict[str, object]:
         inputs["token_type_ids"] = (torch.arange(len(IDS)) >= SECOND_PART).long()[None]
     output = model.eval()(**inputs)
     if "logits" in output:
-        expected = output.logits.sigmoid()
+        results = {"expected": output.logits.sigmoid()}
     else:
-        pooled = Pooling(12, pooling_mode=MODES)(inputs | {"token_embeddings": output.last_hidden_state})
-        expected = torch.nn.functional.normalize(pooled["sentence_embedding"])
-    return {"config": config, "shapes": shapes, "expected": [round(value, 6) for value in expected[0].tolist()]}
+        features = inputs | {"token_embeddings": output.last_hidden_state, "prompt_length": PROMPT_LENGTH}
+        results = {}
+        for name, include_prompt in ("expected", True), ("without_prompt", False):
+            pooled = Pooling(12, pooling_mode=MODES, include_prompt=include_prompt)(dict(features))
+            results[name] = torch.nn.functional.normalize(pooled["sentence_embedding"])
+    rounded = {name: [round(value, 6) for value in rows[0].tolist()] for name, rows in results.items()}
+    return {"config": config, "shapes": shapes} | rounded
 
 
 with torch.no_grad():

@@ -45,7 +45,7 @@ fn modules(kinds: &[&str], pooling: Value) -> [(&'static str, Value); 2] {
 }
 
 fn text() -> EncoderInput {
-    EncoderInput { ids: [5, 9, 1, 200].into_iter().chain(30..45).collect(), second_part: 7 }
+    EncoderInput { ids: [5, 9, 1, 200].into_iter().chain(30..45).collect(), second_part: 7, prompt_len: 3 }
 }
 
 fn assert_close(got: &[f32], expected: &[f32]) {
@@ -64,11 +64,23 @@ async fn each_family_matches_transformers_with_the_same_bits_in_any_batch() {
         assert_eq!(encoder.limits().scores, expected.len() == 1);
         let alone = encoder.encode(vec![text()]).await.unwrap();
         assert_close(&alone[0], &expected);
-        let other = |len: usize| EncoderInput { ids: vec![7; len], second_part: 1 };
+        let other = |len: usize| EncoderInput { ids: vec![7; len], second_part: 1, prompt_len: 0 };
         let many = (1..=encoder.limits().context).flat_map(|len| [other(len), text()]);
         let vectors = encoder.encode(many.collect()).await.unwrap();
         assert!(vectors.chunks(2).all(|pair| pair[0] != alone[0] && pair[1] == alone[0]));
     }
+}
+
+#[tokio::test]
+async fn the_prompt_is_left_out_of_the_pooling_and_the_vector_is_cut_where_the_files_say_so() {
+    let first: Value = serde_json::from_str(include_str!("encoders.jsonl").lines().next().unwrap()).unwrap();
+    let expected = Vec::<f32>::deserialize(&first["without_prompt"]).unwrap();
+    let modes = ["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"];
+    let pooling = json!({"pooling_mode": modes, "include_prompt": false});
+    let mut files = modules(&["Transformer", "Pooling", "Normalize"], pooling).to_vec();
+    files.push(("config_sentence_transformers.json", json!({"truncate_dim": 70})));
+    let encoder = load(&cases().remove(0).0, &files, Options::default()).unwrap();
+    assert_close(&encoder.encode(vec![text()]).await.unwrap()[0], &expected[..70]);
 }
 
 #[tokio::test]
@@ -96,7 +108,10 @@ async fn older_files_give_the_same_pooling_and_their_own_limit() {
         (vec![270], SubmitError::UnknownToken(270)),
         (vec![1; 20], SubmitError::TooLong),
     ] {
-        assert_eq!(encoder.encode(vec![text(), EncoderInput { ids, second_part: 0 }]).await, Err(refusal));
+        assert_eq!(
+            encoder.encode(vec![text(), EncoderInput { ids, second_part: 0, prompt_len: 0 }]).await,
+            Err(refusal)
+        );
     }
 }
 

@@ -9,10 +9,11 @@ use serde_json::json;
 
 use crate::{Reply, job, read, run, start};
 
-const MODELS: [&str; 10] = [
+const MODELS: [&str; 11] = [
     "llama3",
     "llama_biased",
     "mistral",
+    "mistral_interleaved",
     "qwen2",
     "qwen2_sliding",
     "qwen3",
@@ -78,6 +79,7 @@ async fn the_references_tell_each_setting_from_its_absence() {
     for (name, field, value) in [
         ("llama3", "/rope_scaling", json!(null)),
         ("mistral", "/sliding_window", json!(25)),
+        ("mistral_interleaved", "/layer_types", json!(null)),
         ("qwen2_sliding", "/max_window_layers", json!(0)),
         ("qwen3_moe", "/norm_topk_prob", json!(false)),
         ("gemma3_text", "/rope_local_base_freq", json!(1e6)),

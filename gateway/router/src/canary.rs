@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use roundhouse_api::{Prompt, Request, Role};
 
+use crate::canary_results::CanaryResults;
 use crate::lock;
 
 /// The error rate is the failures among the last `WINDOW` requests, divided by at least `FEWEST`.
@@ -20,11 +21,18 @@ pub struct Canary {
     max_error_rate: f64,
     failed: Mutex<VecDeque<bool>>,
     withdrawn: AtomicBool,
+    pub(crate) results: CanaryResults,
 }
 
 impl Canary {
     pub fn new(weight: f64, max_error_rate: f64) -> Self {
-        Self { weight, max_error_rate, failed: Mutex::default(), withdrawn: false.into() }
+        Self {
+            weight,
+            max_error_rate,
+            failed: Mutex::default(),
+            withdrawn: false.into(),
+            results: CanaryResults::new(),
+        }
     }
 
     /// A conversation is named by its tenant and its opening, so every turn and every replica agree, and

@@ -10,6 +10,7 @@ mod balance;
 mod cache_guard;
 mod canary;
 mod capacity;
+mod canary_results;
 mod dispatcher;
 mod endpoint;
 mod fair_queue;
@@ -19,6 +20,9 @@ mod pool;
 mod route;
 mod shadow;
 mod shared_slots;
+mod shadow_results;
+mod token_times;
+mod trials;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::Ordering::SeqCst;
@@ -36,8 +40,9 @@ pub use self::endpoint::Endpoint;
 pub use self::metrics::RouterMetrics;
 pub use self::pool::{BackendFactory, Pool, PoolSettings};
 pub use self::route::{RetryLimits, Route, RouteSettings, Target};
-pub use self::shadow::Mirror;
 pub use self::shared_slots::SharedSlots;
+pub use self::token_times::TokenTimes;
+pub use self::trials::Trials;
 
 /// The backends and the models of one config.
 pub struct Router {

@@ -13,7 +13,7 @@ pub struct RouterMetrics {
     attempts: Labelled<3>,
     retries: Labelled<2>,
     continuations: Labelled<1>,
-    shadows: Labelled<2>,
+    shadows: Labelled<3>,
 }
 
 impl RouterMetrics {
@@ -56,7 +56,8 @@ impl RouterMetrics {
         self.continuations.get_or_create(&[("model", model.into())]).inc();
     }
 
-    pub(crate) fn shadow(&self, model: &str, outcome: &str) {
-        self.shadows.get_or_create(&[("model", model.into()), ("outcome", outcome.into())]).inc();
+    pub(crate) fn shadow(&self, model: &str, backend: &str, outcome: &str) {
+        let labels = [("model", model.into()), ("backend", backend.into()), ("outcome", outcome.into())];
+        self.shadows.get_or_create(&labels).inc();
     }
 }

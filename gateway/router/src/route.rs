@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 use crate::Pool;
 use crate::balance::{Balance, Balancer};
 use crate::canary::Canary;
+use crate::shadow_results::ShadowResults;
 
 /// Where the requests for one model may go, and how often they may be sent again.
 pub struct RouteSettings {
@@ -44,7 +45,7 @@ pub struct Route {
     backends: Vec<Target>,
     fallbacks: Vec<Target>,
     pub(crate) canary: Option<(Target, Arc<Canary>)>,
-    pub(crate) shadow: Option<(Target, f64)>,
+    pub(crate) shadow: Option<(Target, Arc<ShadowResults>)>,
     pub(crate) balancer: Arc<Mutex<Balancer>>,
     pub(crate) follows_prefixes: bool,
     pub(crate) retries: RetryLimits,
@@ -77,7 +78,7 @@ impl Route {
             backends,
             fallbacks,
             canary: canary.map(|(target, canary)| (Target { is_canary: true, ..target }, Arc::new(canary))),
-            shadow,
+            shadow: shadow.map(|(target, share)| (target, Arc::new(ShadowResults::new(share)))),
             balancer: Arc::new(Mutex::new(Balancer::new(balance))),
             follows_prefixes: balance == Balance::Affinity,
             retries,
@@ -109,11 +110,28 @@ impl Route {
         tiers
     }
 
-    /// Call this after a reload that left the model's entry as it was. A canary that has been withdrawn stays so.
-    pub fn keep_canary(&mut self, old: &Self) {
-        if let (Some((_, canary)), Some((_, earlier))) = (&mut self.canary, &old.canary) {
-            *canary = earlier.clone();
+    /// Call this after a reload that left the model's entry as it was. A trial goes on if the backends that it
+    /// compares are unchanged too. A canary that has been withdrawn stays so in any case.
+    pub fn keep_trials(&mut self, old: &Self) {
+        let is_same = |ours: &Target, theirs: &Target| Arc::ptr_eq(&ours.pool, &theirs.pool);
+        let keeps_backends =
+            self.backends.iter().zip(&old.backends).all(|(ours, theirs)| is_same(ours, theirs));
+        if let (Some((target, canary)), Some((old_target, old_canary))) = (&mut self.canary, &old.canary)
+            && (old_canary.is_withdrawn() || (keeps_backends && is_same(target, old_target)))
+        {
+            *canary = old_canary.clone();
         }
+        if let (Some((target, results)), Some((old_target, old_results))) = (&mut self.shadow, &old.shadow)
+            && keeps_backends
+            && is_same(target, old_target)
+        {
+            *results = old_results.clone();
+        }
+    }
+
+    /// Whether `target` is one of `backends`, and not a fallback or on trial.
+    pub(crate) fn is_backend(&self, target: &Target) -> bool {
+        self.backends.iter().any(|backend| Arc::ptr_eq(&backend.pool, &target.pool))
     }
 
     pub(crate) fn targets(&self) -> impl Iterator<Item = &Target> {
@@ -129,11 +147,18 @@ impl Route {
     /// For the admin API.
     pub fn describe(&self, name: &str) -> Value {
         let names = |targets: &[Target]| Value::from_iter(targets.iter().map(|target| &*target.pool.name));
-        let canary = |(target, canary): &(Target, Arc<Canary>)| json!({"backend": target.pool.name, "weight": canary.weight, "withdrawn": canary.is_withdrawn()});
+        let canary = |(target, canary): &(Target, Arc<Canary>)| {
+            let compared = [target].into_iter().chain(&self.backends);
+            let results = Value::from_iter(compared.map(|target| canary.results.describe(&target.pool.name)));
+            json!({
+                "backend": target.pool.name, "weight": canary.weight, "withdrawn": canary.is_withdrawn(),
+                "started": canary.results.started, "results": results,
+            })
+        };
         json!({
             "name": name, "backends": names(&self.backends), "fallbacks": names(&self.fallbacks),
             "can_chat": self.can_chat() && self.features().task.is_none_or(|task| task == Task::Generate),
-            "shadow": self.shadow.as_ref().map(|(target, share)| json!({"backend": target.pool.name, "share": share})),
+            "shadow": self.shadow.as_ref().map(|(target, results)| results.describe(&target.pool.name)),
             "canary": self.canary.as_ref().map(canary),
         })
     }

@@ -29,7 +29,7 @@ pub(crate) struct Shared {
 
 impl Shared {
     pub(crate) fn new(traces: Option<TraceSettings>, policy_state: &PolicyState) -> Result<Self> {
-        let mut telemetry = Telemetry::start(traces)?;
+        let mut telemetry = Telemetry::start(traces, &policy_state.rules)?;
         policy_state.register(&mut telemetry.registry);
         let started = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         Ok(Self { inflight: Arc::default(), telemetry, started })

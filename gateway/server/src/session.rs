@@ -93,7 +93,7 @@ impl Connection {
         }
         drop(snapshot);
         if self.scope == Scope::Everything {
-            self.app.shared.telemetry.requests.count_response(response.status.as_u16());
+            self.app.shared.telemetry.requests.count_response(session.req_header(), response.status.as_u16());
         }
         let request = session.req_header();
         tracing::debug!(id, method = %request.method, path = ?request.uri.path(), status = response.status.as_u16());

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use async_stream::try_stream;
-use futures::TryStreamExt;
+use futures::StreamExt;
 use roundhouse_api::{
     Caller, Delays, Error, ErrorKind, Event, Events, MeteredEvents, Reply, Request, RequestContext,
     RequestKind, SharedPermit, Trace,
@@ -23,7 +23,7 @@ use roundhouse_protocols::{
     DecodeContext, Encoder, PostRoute, ProtocolSettings, ReplyMetadata, Response, header_text,
     resolve_model_name,
 };
-use roundhouse_router::{Accepted, AttemptError, Dispatcher, Mirror, Route};
+use roundhouse_router::{Accepted, AttemptError, Dispatcher, Route, Trials};
 
 use crate::bodies::Bodies;
 use crate::catalog::{CallerCatalog, served_model};
@@ -57,6 +57,8 @@ pub(crate) fn policies(state: &PolicyState, telemetry: &Telemetry) -> PolicyChai
         telemetry.tenants.clone(),
         telemetry.requests.clone(),
         telemetry.tgi.clone(),
+        // Remember it if a limit refuses it, for the dashboard.
+        telemetry.refusals.clone(),
         // Record what it used, and what that cost.
         state.ledger.clone(),
         // Enforce the tenant's concurrency limit, and its request and token rates.
@@ -193,11 +195,10 @@ async fn policies_to_meter(
 
     // Filter and meter: the policies pass, change, hold back or end the events. What passes is the usage.
     let events = permits.meter(Reply { backend: backend.clone(), events, delays });
-    let events = events.inspect_ok(move |metered| {
+    let events = events.inspect(move |_| {
         let _held_as_long_as_the_events = &memory;
-        inflight.set_output_tokens(metered.usage.output_tokens);
     });
-    Ok(MeteredReply { backend, delays, events: Box::pin(events) })
+    Ok(MeteredReply { backend, delays, events: inflight.hand_over(Box::pin(events)) })
 }
 
 /// Returns once an engine has accepted the request, so that a refusal is never sent as a 200.
@@ -217,11 +218,8 @@ async fn start_reply(
     let accepted = retry(&mut dispatcher, Some(body_permit), permits, context, inflight).await?;
     let backend = accepted.backend();
     let delays = dispatcher.delays();
-    let mirror = Mirror::start(&dispatcher);
-    let mut events = events(dispatcher, accepted, inflight.clone());
-    if let Some(mirror) = mirror {
-        events = mirror.watch(events);
-    }
+    let trials = Trials::start(&dispatcher, &accepted);
+    let events = trials.watch(events(dispatcher, accepted, inflight.clone()));
     Ok(Reply { backend, events, delays })
 }
 

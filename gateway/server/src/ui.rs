@@ -3,13 +3,14 @@
 use roundhouse_protocols::{Body, Response};
 
 const SCRIPT: &str = "text/javascript; charset=utf-8";
-const FILES: [(&str, &str, &str); 19] = [
+const FILES: [(&str, &str, &str); 20] = [
     ("/ui", "text/html; charset=utf-8", include_str!("../ui/index.html")),
     ("/ui/actions.js", SCRIPT, include_str!("../ui/actions.js")),
     ("/ui/api.js", SCRIPT, include_str!("../ui/api.js")),
     ("/ui/backends.js", SCRIPT, include_str!("../ui/backends.js")),
     ("/ui/dom.js", SCRIPT, include_str!("../ui/dom.js")),
     ("/ui/format.js", SCRIPT, include_str!("../ui/format.js")),
+    ("/ui/history.js", SCRIPT, include_str!("../ui/history.js")),
     ("/ui/icon.svg", "image/svg+xml", include_str!("../ui/icon.svg")),
     ("/ui/keys.js", SCRIPT, include_str!("../ui/keys.js")),
     ("/ui/main.js", SCRIPT, include_str!("../ui/main.js")),

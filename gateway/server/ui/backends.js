@@ -2,21 +2,29 @@
 
 import { action } from "./actions.js";
 import { $ } from "./dom.js";
-import { count, percent, short } from "./format.js";
-import { table } from "./table.js";
+import { count, percent } from "./format.js";
+import { recentAttempts } from "./history.js";
+import { contains, table } from "./table.js";
 import { badge, gauge, name, note } from "./widgets.js";
+
+/** So many attempts, of which none was served, are no accident. */
+const MOST_UNSERVED = 3;
 
 export const backendsOf = ({ backends, fallbacks, canary, shadow }) =>
   [...new Set([...backends, ...fallbacks, canary?.backend, shadow?.backend])].filter(Boolean);
 
-function health({ drained, engines, answering, in_rotation, error }) {
-  const state = !answering
-    ? badge("Down", "bad")
-    : Math.min(answering, in_rotation) < engines
-      ? badge("Degraded", "warn")
-      : !drained && badge("Healthy", "good");
-  return [state, drained && badge("Drained", "warn"), error && note(error)];
+/** An engine may answer every probe, and serve no request. */
+function state({ name, drained, engines, answering, in_rotation }) {
+  if (!answering) return badge("Down", "bad");
+  const { done, failed, refused, output } = recentAttempts(name);
+  if (!drained && !done && !output && failed + refused >= MOST_UNSERVED) {
+    return badge(failed > refused ? "Failing" : "Refusing", "bad");
+  }
+  if (Math.min(answering, in_rotation) < engines) return badge("Degraded", "warn");
+  return !drained && badge("Healthy", "good");
 }
+
+const health = (it) => [state(it), it.drained && badge("Drained", "warn"), it.error && note(it.error)];
 
 function drain(backend) {
   const path = `backends/${encodeURIComponent(backend.name)}/drain`;
@@ -29,7 +37,8 @@ function drain(backend) {
 const listing = table($("#backend-list"), {
   noun: "backends",
   none: "The config has no backends.",
-  words: (it) => [it.name, ...it.models],
+  id: (it) => it.name,
+  matches: (it, wanted) => contains([it.name, ...it.models], wanted),
   columns: {
     Backend: (it) => [name(it.name), note(it.models.join(", ") || "No model uses it")],
     Health: health,
@@ -38,7 +47,7 @@ const listing = table($("#backend-list"), {
     Waiting: (it) => count(it.sum("backend_waiting")),
     "KV cache": (it) => {
       const capacity = it.sum("backend_kv_capacity_tokens");
-      return capacity ? gauge(it.sum("backend_kv_tokens"), capacity, short) : "–";
+      return capacity ? gauge(it.sum("backend_kv_tokens"), capacity, count) : "–";
     },
     "Cache hits": (it) =>
       percent(it.sum("backend_tokens_total", { kind: "cached" }) / it.sum("backend_tokens_total", { kind: "prompt" })),

@@ -31,12 +31,18 @@ export function show(parent, ...children) {
   }
 }
 
+function isAlike(old, node) {
+  // The reader opens and closes it, and the page does not.
+  if (old instanceof HTMLDetailsElement && node instanceof HTMLDetailsElement) node.open = old.open;
+  return old.cloneNode().isEqualNode(node.cloneNode());
+}
+
 function patch(parent, model) {
   const wanted = [...model.childNodes];
   wanted.forEach((node, index) => {
     const old = parent.childNodes[index];
     if (!old) parent.append(node);
-    else if (old.cloneNode().isEqualNode(node.cloneNode())) patch(old, node);
+    else if (isAlike(old, node)) patch(old, node);
     else old.replaceWith(node);
   });
   while (parent.childNodes.length > wanted.length) parent.lastChild.remove();

@@ -3,8 +3,9 @@
 import { action, refresh, report } from "./actions.js";
 import { call, list, now } from "./api.js";
 import { $, html, show } from "./dom.js";
-import { time } from "./format.js";
-import { table } from "./table.js";
+import { fromNow, time } from "./format.js";
+import { contains, table } from "./table.js";
+import { isOutOfBudget } from "./tenants.js";
 import { badge, name, note, rates } from "./widgets.js";
 
 const MOST_SUGGESTIONS = 20;
@@ -14,10 +15,22 @@ let tenants = [];
 /** A disabled button would lose the focus. */
 let isMaking = false;
 
-function state({ revoked, expires }) {
+const hasExpired = ({ expires }) => Boolean(expires) && new Date(expires) <= now();
+
+/** `owner` is the key's tenant, `null` if that is gone, and `undefined` if the tenants could not be listed. */
+function state(key) {
+  const { revoked, owner, isStale } = key;
   if (revoked) return [badge("Revoked", "bad"), note(time(revoked))];
-  return expires && new Date(expires) <= now() ? badge("Expired", "warn") : badge("Active", "good");
+  if (hasExpired(key)) return badge("Expired", "warn");
+  if (isStale || owner === undefined) return badge("Unknown");
+  if (!owner) return [badge("No tenant", "bad"), note("It works again if a tenant of this name returns.")];
+  if (owner.suspended) return badge("Tenant suspended", "bad");
+  if (owner.models?.length === 0) return badge("No models", "bad");
+  return isOutOfBudget(owner) ? badge("Refused by budget", "bad") : badge("Active", "good");
 }
+
+/** Live keys come first. */
+const rank = (key) => (key.revoked ? 3 : hasExpired(key) ? 2 : key.owner === null ? 1 : 0);
 
 function revoke({ id, name, tenant }) {
   const effect = `${name || "This key"}, of the tenant ${tenant}, stops working on every replica. This cannot be undone.`;
@@ -27,7 +40,8 @@ function revoke({ id, name, tenant }) {
 const listing = table($("#key-list"), {
   noun: "keys",
   none: "No key has been made yet.",
-  words: (it) => [it.name, it.id, it.tenant],
+  id: (it) => it.id,
+  matches: (it, wanted) => contains([it.name, it.id, it.tenant], wanted),
   columns: {
     Key: (it) => [name(it.name || "Unnamed"), note(html("code", {}, it.id))],
     Tenant: (it) => html("bdi", {}, it.tenant),
@@ -48,6 +62,21 @@ function suggest() {
   );
 }
 
+const expiry = (expires) =>
+  expires ? `It expires on ${time(expires)}, ${fromNow((new Date(expires) - now()) / 1000)}.` : "It never expires.";
+
+/** The gateway reads the text, so that the date shown is the one that the key gets. */
+async function previewExpiry() {
+  const typed = form.elements.expires.value;
+  show($("#expiry"), !typed && expiry(null));
+  if (!typed) return;
+  const text = await call("GET", `expiry?${new URLSearchParams({ expires: typed })}`)
+    .then(async (response) => expiry((await response.json()).expires))
+    .catch((error) => error.message);
+  const hint = /^\s*\d+\s*m\s*$/i.test(typed) && ` For months, write ${parseInt(typed)}mo.`;
+  if (typed === form.elements.expires.value) show($("#expiry"), text, hint);
+}
+
 async function make(event) {
   event.preventDefault();
   if (isMaking) return;
@@ -57,11 +86,14 @@ async function make(event) {
   );
   isMaking = true;
   try {
-    $("#secret").value = (await (await call("POST", "keys", order)).json()).key;
+    const made = await (await call("POST", "keys", order)).json();
+    $("#secret").value = made.key;
+    $("#made-expiry").textContent = expiry(made.expires);
     $("#copy").textContent = "Copy";
     $("#made").showModal();
     $("#secret").select();
     form.reset();
+    previewExpiry();
     refresh();
   } catch (error) {
     report(error);
@@ -76,13 +108,20 @@ function copy() {
 }
 
 export async function loadKeys() {
-  const keys = await list("keys").catch(listing.fail);
-  listing.fill(keys.reverse());
-  tenants = await list("tenants");
+  let outage;
+  const unlisted = (error) => void (outage = error);
+  const [keys, listed] = await Promise.all([list("keys").catch(listing.fail), list("tenants").catch(unlisted)]);
+  const byName = new Map(listed?.map((tenant) => [tenant.name, tenant]));
+  const rows = keys.map((key) => ({ ...key, owner: listed && (byName.get(key.tenant) ?? null) }));
+  listing.fill(rows.reverse().sort((a, b) => rank(a) - rank(b)));
+  if (outage) throw outage;
+  tenants = listed;
   suggest();
 }
 
 form.addEventListener("submit", make);
 form.elements.tenant.addEventListener("input", suggest);
+form.elements.expires.addEventListener("input", previewExpiry);
 $("#copy").addEventListener("click", copy);
 $("#made").addEventListener("close", () => ($("#secret").value = ""));
+previewExpiry();

@@ -3,12 +3,13 @@
 import { call, hasKey, list, setKey } from "./api.js";
 import { drawBackends } from "./backends.js";
 import { $, show } from "./dom.js";
+import { record } from "./history.js";
 import { loadKeys } from "./keys.js";
 import { Metrics } from "./metrics.js";
 import { drawPlayground } from "./playground.js";
 import { loadRequests } from "./requests.js";
 import { loadTenants } from "./tenants.js";
-import { drawTraffic, record } from "./traffic.js";
+import { drawTraffic } from "./traffic.js";
 import { drawTrials } from "./trials.js";
 import { badge } from "./widgets.js";
 

@@ -5,6 +5,9 @@ import { backendsOf } from "./backends.js";
 import { $, html, show } from "./dom.js";
 import { count, duration, short } from "./format.js";
 
+/** Chunks that come this soon after the first were generated before it came. */
+const TOGETHER_MS = 5;
+
 const form = $("#ask");
 const { prompt, max_tokens, temperature, send, stop } = form.elements;
 const sides = ["Left", "Right"].map(side);
@@ -21,16 +24,17 @@ function side(label) {
   return parts;
 }
 
-/** Resolves to the reply's text, or to `null` if it did not finish. */
+/** Resolves to the reply's reasoning, text and finish reason, or to `null` if it did not finish. */
 async function stream({ choice, reasoning, text, problem, figures }, request, signal) {
   for (const part of [reasoning, text, problem]) part.replaceChildren();
   const [model, backend] = JSON.parse(choice.value);
   const began = performance.now();
   let first, last, tokens, finish;
+  let [chunks, laterChunks] = [0, 0];
   function measure() {
     const all = {
       "First token": duration((first - began) / 1000),
-      "Tokens a second": short(((tokens - 1) * 1000) / (last - first)),
+      "Tokens a second": short((tokens * (laterChunks / chunks || NaN) * 1000) / (last - first)),
       Tokens: count(tokens),
       Finish: finish ?? "…",
     };
@@ -43,15 +47,19 @@ async function stream({ choice, reasoning, text, problem, figures }, request, si
   try {
     for await (const { choices, usage } of chat(backend, { ...request, model }, signal)) {
       const { content, reasoning_content } = choices[0]?.delta ?? {};
-      if (content || reasoning_content) last = performance.now();
-      first ??= last;
+      if (content || reasoning_content) {
+        last = performance.now();
+        first ??= last;
+        chunks += 1;
+        if (last - first > TOGETHER_MS) laterChunks += 1;
+      }
       if (content) text.append(content);
       if (reasoning_content) reasoning.append(reasoning_content);
       tokens = usage?.completion_tokens ?? tokens;
       finish = choices[0]?.finish_reason ?? finish;
       measure();
     }
-    return text.textContent;
+    return { reasoning: reasoning.textContent, text: text.textContent, finish };
   } catch (error) {
     finish = signal.aborted ? "stopped" : "error";
     if (!signal.aborted) problem.textContent = error.message;
@@ -60,12 +68,36 @@ async function stream({ choice, reasoning, text, problem, figures }, request, si
   }
 }
 
-function verdict(left, right) {
-  if (left === null || right === null) return "The replies did not both finish.";
-  if (left === right) return "The replies are the same.";
-  const [ours, theirs] = [[...left], [...right]];
-  const parting = [...ours, null].findIndex((character, index) => character !== theirs[index]);
-  return `The replies part at character ${count(parting + 1)}.`;
+/** Marks `part` of both replies from where they differ, and returns the number of that character. */
+function markParting(part, replies) {
+  const [left, right] = replies.map((reply) => [...reply[part]]);
+  const parting = [...left, null].findIndex((character, index) => character !== right[index]);
+  [left, right].forEach((characters, index) => {
+    const rest = html("mark", {}, characters.slice(parting).join(""));
+    sides[index][part].replaceChildren(characters.slice(0, parting).join(""), rest);
+  });
+  return count(parting + 1);
+}
+
+/** Marks each difference, and returns the verdict. */
+function compare(replies, isSampled) {
+  const [left, right] = replies;
+  if (!left || !right) return "The replies did not both finish.";
+  const found = [];
+  if (left.reasoning !== right.reasoning) {
+    found.push(`The reasoning parts at character ${markParting("reasoning", replies)}.`);
+  }
+  if (left.text !== right.text) found.push(`The replies part at character ${markParting("text", replies)}.`);
+  if (left.finish !== right.finish) {
+    for (const { figures } of sides) {
+      const finish = figures.lastChild.lastChild;
+      finish.replaceChildren(html("mark", {}, finish.textContent));
+    }
+    found.push(`The finish reasons differ: ${left.finish} and ${right.finish}.`);
+  }
+  if (!found.length) return "The replies are the same.";
+  if (isSampled) found.push("Above temperature 0, even one backend's replies differ.");
+  return found.join(" ");
 }
 
 function setBusy(isBusy) {
@@ -86,7 +118,8 @@ async function ask(event) {
   stop.onclick = () => asking.abort();
   setBusy(true);
   $("#verdict").textContent = "";
-  $("#verdict").textContent = verdict(...(await Promise.all(sides.map((it) => stream(it, request, asking.signal)))));
+  const replies = await Promise.all(sides.map((it) => stream(it, request, asking.signal)));
+  $("#verdict").textContent = compare(replies, request.temperature > 0);
   setBusy(false);
 }
 

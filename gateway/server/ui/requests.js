@@ -4,15 +4,23 @@ import { action, refresh } from "./actions.js";
 import { list } from "./api.js";
 import { $, html } from "./dom.js";
 import { count, duration } from "./format.js";
-import { table } from "./table.js";
+import { contains, table } from "./table.js";
 import { name, note } from "./widgets.js";
 
+/** A reply's own id is the request's, after one of these. */
+const PREFIXES = ["chatcmpl-", "cmpl-", "msg_", "resp_", "rerank-"];
 const EFFECT = "Its reply ends at once, and its client gets the error “cancelled”.";
+
+function matches({ id, tenant, key, model, backend }, wanted) {
+  const isItsReply = wanted.includes(id) || PREFIXES.some((it) => wanted.startsWith(it) && (it + id).startsWith(wanted));
+  return isItsReply || contains([id, tenant, key, model, backend], wanted);
+}
 
 const listing = table($("#request-list"), {
   noun: "requests",
   none: "No request is open.",
-  words: (it) => [it.id, it.tenant, it.key, it.model, it.backend],
+  id: (it) => it.id,
+  matches,
   columns: {
     Request: (it) => html("code", {}, it.id),
     Tenant: (it) => (it.tenant ? [name(it.tenant), note(it.key)] : note("The operator")),

@@ -2,11 +2,13 @@
 
 import { action } from "./actions.js";
 import { list, now } from "./api.js";
-import { $ } from "./dom.js";
-import { count, money, short } from "./format.js";
-import { table } from "./table.js";
+import { $, html } from "./dom.js";
+import { count, money } from "./format.js";
+import { contains, table } from "./table.js";
 import { badge, gauge, name, note, rates, shareOf } from "./widgets.js";
 
+/** If so little of a budget is used, it is the size of a request that makes it not fit. */
+const HARDLY_USED = 0.1;
 const NOTHING = { requests: 0, tokens: 0, cost: 0 };
 const UNKNOWN = { requests: NaN, tokens: NaN, cost: NaN };
 
@@ -28,9 +30,19 @@ function pressure(tenant, day, month) {
   return Math.max(0, ...budgets.map(([used, limit]) => (limit === null ? 0 : shareOf(used, limit) || 0)));
 }
 
-function state({ suspended, pressure }) {
+/** A budget refuses a request that does not fit in what is left, which may be long before it is used up. */
+export const isOutOfBudget = ({ refusal }) => refusal?.code === "insufficient_quota";
+
+function state(tenant) {
+  const { suspended, models, pressure, refusal, isStale, day, month } = tenant;
+  if (isStale) return badge("Unknown");
   if (suspended) return badge("Suspended", "bad");
-  if (pressure >= 1) return badge("Budget spent", "bad");
+  if (models?.length === 0) return badge("No models", "bad");
+  const reason = refusal && html("details", {}, html("summary", {}, "Last refusal"), note(refusal.message));
+  if (isOutOfBudget(tenant) && pressure < HARDLY_USED) return [badge("Request too large", "warn"), reason];
+  if (pressure >= 1 || isOutOfBudget(tenant)) return [badge("Budget spent", "bad"), reason];
+  if (day === UNKNOWN || month === UNKNOWN) return [badge("Unknown"), reason];
+  if (refusal) return [badge(refusal.code === "rate_limit_exceeded" ? "Rate limited" : "Refused", "warn"), reason];
   return pressure >= 0.8 ? badge("Near budget", "warn") : badge("Active", "good");
 }
 
@@ -45,15 +57,16 @@ function suspend(tenant) {
 const listing = table($("#tenant-list"), {
   noun: "tenants",
   none: "The config has no tenants.",
-  words: (it) => [it.name],
+  id: (it) => it.name,
+  matches: (it, wanted) => contains([it.name], wanted),
   columns: {
     Tenant: (it) => [
       name(it.name),
       note(`${count(it.month.requests)} ${it.month.requests === 1 ? "request" : "requests"} this month`),
     ],
     State: state,
-    "Tokens today": (it) => gauge(it.day.tokens, it.tokens_per_day, short),
-    "Tokens this month": (it) => gauge(it.month.tokens, it.tokens_per_month, short),
+    "Tokens today": (it) => gauge(it.day.tokens, it.tokens_per_day, count),
+    "Tokens this month": (it) => gauge(it.month.tokens, it.tokens_per_month, count),
     "Cost today": (it) => gauge(it.day.cost, it.cost_per_day, money),
     "Cost this month": (it) => gauge(it.month.cost, it.cost_per_month, money),
     Rates: (it) => rates(it, "No limit"),
@@ -73,8 +86,9 @@ export async function loadTenants() {
     const [day, month] = [ofDay(tenant.name), ofMonth(tenant.name)];
     return { ...tenant, day, month, pressure: pressure(tenant, day, month) };
   });
+  const urgency = (it) => Math.max(it.pressure, isOutOfBudget(it) ? 1 : 0);
   listing.fill(
-    rows.sort((a, b) => b.suspended - a.suspended || b.pressure - a.pressure || b.month.tokens - a.month.tokens),
+    rows.sort((a, b) => b.suspended - a.suspended || urgency(b) - urgency(a) || b.month.tokens - a.month.tokens),
   );
   if (outage) throw outage;
 }

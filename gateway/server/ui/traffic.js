@@ -1,35 +1,13 @@
-// Keeps two minutes of the counters, and plots their rates and quantiles.
+// Plots the counters' rates and quantiles, and says when clients get errors.
 
 import { $, html, show } from "./dom.js";
-import { duration, short } from "./format.js";
+import { count, duration, short } from "./format.js";
+import { ALL, WINDOW_SECONDS, history, statuses } from "./history.js";
 import { quantile } from "./metrics.js";
 import { SPAN_SECONDS, plot } from "./plot.js";
 
-/** Each point is over so long a time before it. */
-const WINDOW_SECONDS = 10;
-const ALL = "";
-
-/** Oldest first. Each has a `time`, and the `totals` of each backend and of `ALL`. */
-let history = [];
-
-const totalsOf = (metrics, labels) => ({
-  output: metrics.sum("backend_tokens_total", { ...labels, kind: "output" }),
-  prompt: metrics.sum("backend_tokens_total", { ...labels, kind: "prompt" }),
-  ended: metrics.sum("backend_request_duration_seconds_count", labels),
-  failed: metrics.sum("attempts_total", { ...labels, outcome: "failed" }),
-  first: metrics.buckets("backend_time_to_first_token_seconds", labels),
-  next: metrics.buckets("backend_time_between_tokens_seconds", labels),
-});
-
-export function record(metrics, backends) {
-  const time = performance.now() / 1000;
-  const totals = new Map(backends.map(({ name }) => [name, totalsOf(metrics, { backend: name })]));
-  totals.set(ALL, totalsOf(metrics, {}));
-  // A counter that has fallen means a restart.
-  const last = history.at(-1)?.totals.get(ALL);
-  if (last && ["output", "ended", "failed"].some((counter) => totals.get(ALL)[counter] < last[counter])) history = [];
-  history = [...history.filter((sample) => time - sample.time < SPAN_SECONDS + WINDOW_SECONDS), { time, totals }];
-}
+/** From this share of errors on, the overview warns of them. */
+const ALARMING_SHARE = 0.05;
 
 const rate = (counter) => (now, before, seconds) => (now[counter] - before[counter]) / seconds;
 const within = (share, histogram) => (now, before) => quantile(share, now[histogram], before[histogram]);
@@ -54,14 +32,35 @@ function drawPlots() {
     plot("Tokens a second", short, [line("output", "", rate("output")), line("prompt", "other", rate("prompt"))]),
     plot("Requests a second", short, [
       line("ended", "", rate("ended")),
-      line("failed attempts", "bad", rate("failed")),
+      // A request that the gateway refuses reaches no backend.
+      $("#plotted").value === ALL ? line("4xx and 5xx", "bad", rate("errors")) : line("refused", "bad", rate("refused")),
+      line("failed attempts", "warn", rate("failed")),
     ]),
     plot("Time to first token", duration, spread("first")),
     plot("Time between tokens", duration, spread("next")),
   );
 }
 
+/** Returns the share of errors among these responses, and a sentence about them. */
+function describe(responses) {
+  const total = (pairs) => pairs.reduce((sum, [, times]) => sum + times, 0);
+  const errors = responses.filter(([status]) => status >= 400);
+  const all = total(responses);
+  const kinds = errors.map(([status, times]) => `${count(times)} with status ${status}`).join(", ");
+  const text = `${count(total(errors))} of ${count(all)} ${all === 1 ? "request" : "requests"} got an error`;
+  return { errorShare: total(errors) / all, text: kinds ? `${text}: ${kinds}.` : `${text}.` };
+}
+
+function drawErrors() {
+  const [ever, lately] = [describe(statuses(false)), describe(statuses(true))];
+  const [sinceStart, inLastMinute] = [`Since the gateway started, ${ever.text}`, `In the last minute, ${lately.text}`];
+  const hasNeverServed = ever.errorShare === 1;
+  show($("#errors"), hasNeverServed ? sinceStart : lately.errorShare >= ALARMING_SHARE && inLastMinute);
+  show($("#responses"), ever.errorShare > 0 && !hasNeverServed && sinceStart);
+}
+
 export function drawTraffic({ backends }) {
+  drawErrors();
   const options = backends.map(({ name }) => html("option", { value: name }, name));
   show($("#plotted"), html("option", { value: ALL }, "All backends"), options);
   drawPlots();

@@ -1,7 +1,7 @@
 // The small parts that the pages share.
 
 import { html } from "./dom.js";
-import { short } from "./format.js";
+import { count } from "./format.js";
 
 /** `tone` is `good`, `warn` or `bad`. */
 export const badge = (text, tone = "") => html("span", { class: `badge ${tone}` }, text);
@@ -31,7 +31,7 @@ export function gauge(used, limit, format) {
   if (limit === null) return html("div", { class: "gauge" }, format(used));
   const share = shareOf(used, limit);
   const tone = share >= 1 ? "bad" : share >= 0.8 ? "warn" : "";
-  return html("div", { class: "gauge" }, format(used), html("span", {}, ` of ${format(limit)}`), bar([share, tone]));
+  return html("div", { class: "gauge" }, `${format(used)} `, html("span", {}, `of ${format(limit)}`), bar([share, tone]));
 }
 
 /** The rates of a tenant or a key. */
@@ -41,5 +41,5 @@ export function rates(holder, none) {
     [holder.tokens_per_minute, "tokens a minute"],
     [holder.max_concurrent, "at once"],
   ].filter(([limit]) => limit);
-  return limits.length ? limits.map(([limit, unit]) => note(`${short(limit)} ${unit}`)) : note(none);
+  return limits.length ? limits.map(([limit, unit]) => note(`${count(limit)} ${unit}`)) : note(none);
 }

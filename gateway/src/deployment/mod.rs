@@ -89,7 +89,7 @@ impl Deployment {
             routes::log_formats(name, &router.pools, &models);
             let mut route = routes::route(config.models[name].get_ref(), &router.pools, &models);
             if let Some(old) = unchanged("models", name) {
-                route.keep_canary(&old.router.routes[name]);
+                route.keep_trials(&old.router.routes[name]);
             }
             router.routes.insert(name.clone(), Arc::new(route));
         }

@@ -26,13 +26,8 @@ use self::repository::Repository;
 const TIMEOUT_WHEN_CACHED: Duration = Duration::from_secs(2);
 const INDEX: &str = "model.safetensors.index.json";
 const WEIGHT_FILES: [&str; 2] = ["model.safetensors", INDEX];
-/// What sentence-transformers keeps beside a model.
-const ENCODER_FILES: [&str; 4] = [
-    "modules.json",
-    "sentence_bert_config.json",
-    "config_sentence_transformers.json",
-    "1_Pooling/config.json",
-];
+/// What the engine reads of sentence-transformers' files, beside those that go with the tokenizer.
+const ENCODER_FILES: [&str; 2] = ["modules.json", "1_Pooling/config.json"];
 
 /// In the place of the one that the environment names.
 static CACHE: OnceLock<PathBuf> = OnceLock::new();

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import subprocess
 import threading
 from contextlib import suppress
@@ -21,6 +22,10 @@ class Engine(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.pieces = ["Hello", " there"]
+        self.reasoning, self.finish_reason = "", "stop"
+        self.tokens_per_piece = 1
+        # The status with which it refuses every request, if it does.
+        self.refusal = None
         self.release = threading.Event()
         self.is_up = self.can_chat = True
         self.requests = []
@@ -58,13 +63,20 @@ class Handler(BaseHTTPRequestHandler):
             self.begin(500, "application/json")
             self.wfile.write(b'{"error": {"message": "<b>out of memory</b>"}}')
             return
+        if engine.refusal:
+            self.begin(engine.refusal, "application/json")
+            self.wfile.write(b'{"error": {"message": "not this one"}}')
+            return
         self.begin(200, "text/event-stream")
+        if engine.reasoning:
+            self.event(choices=[{"index": 0, "delta": {"reasoning_content": engine.reasoning}}])
         for piece in engine.pieces:
             self.event(choices=[{"index": 0, "delta": {"content": piece}}])
             if request["messages"][-1]["content"] == "hold":
                 engine.release.wait()
-        self.event(choices=[{"index": 0, "delta": {}, "finish_reason": "stop"}])
-        self.event(choices=[], usage={"prompt_tokens": PROMPT_TOKENS, "completion_tokens": len(engine.pieces)})
+        self.event(choices=[{"index": 0, "delta": {}, "finish_reason": engine.finish_reason}])
+        tokens = len(engine.pieces) * engine.tokens_per_piece
+        self.event(choices=[], usage={"prompt_tokens": PROMPT_TOKENS, "completion_tokens": tokens})
         self.wfile.write(b"data: [DONE]\n\n")
 
     def event(self, **chunk):
@@ -89,6 +101,23 @@ class Gateway:
     def stop(self):
         self.process.kill()
         self.process.communicate()
+
+    def reload(self, old, new):
+        """Changes the config. The gateway takes it up soon after."""
+        text = self.config.read_text()
+        assert old in text
+        self.config.write_text(text.replace(old, new))
+        self.process.send_signal(signal.SIGHUP)
+
+    def admin(self, method, path, body=None):
+        """The body of the admin API's answer."""
+        connection = HTTPConnection(self.address, timeout=30)
+        headers = {"authorization": "Bearer admin", "connection": "close"}
+        connection.request(method, f"/admin/{path}", body and json.dumps(body), headers)
+        with connection.getresponse() as response:
+            text = response.read().decode()
+            assert response.status < 300, text
+            return text
 
     def open(self, key, prompt, **fields):
         """A chat response whose body has not been read."""

@@ -4,58 +4,9 @@ import json
 import re
 
 from playwright.sync_api import expect
+from steps import ENGINES, TEAM, ask, cell, confirm, go, press, row, sign_in, visit
 
-ENGINES = """
-backends.old = { OLD, max_concurrent = 4 }
-backends.new = { NEW }
-"""
-# A request takes 100 tokens, and costs 1.
-TEAM = f"""
-admin_key = "admin"
-{ENGINES}
-models.chat = {{ backends = ["old"], fallbacks = ["new"], price = {{ input = 10_000, output = 10_000 }} }}
-tenants.search = {{ keys = ["search"], tokens_per_day = 1000, cost_per_month = 50, requests_per_minute = 600 }}
-tenants.batch = {{ keys = ["batch"], tokens_per_month = 100, on_budget_end = "warn" }}
-"""
 HOSTILE = "<img src=x onerror=alert(1)><b>&amp;'\"\\n/?#%" + "W" * 80
-
-
-def sign_in(page, key):
-    page.get_by_label("Admin key").fill(key)
-    page.keyboard.press("Enter")
-
-
-def visit(page, gateway, name):
-    page.goto(f"{gateway.url}/ui#{name}")
-    sign_in(page, "admin")
-    expect(page.locator("#connection")).to_have_text("Live")
-
-
-def go(page, name):
-    page.get_by_role("link", name=name).click()
-
-
-def row(page, name):
-    heading = page.locator("th > :not(small)").and_(page.get_by_text(name, exact=True))
-    return page.locator(".flush tbody tr:visible").filter(has=heading)
-
-
-def cell(row, heading):
-    return row.locator(f'[data-heading="{heading}"]')
-
-
-def press(scope, name):
-    scope.get_by_role("button", name=name).click()
-
-
-def confirm(page, scope, verb):
-    press(scope, verb)
-    press(page.get_by_role("dialog"), verb)
-
-
-def ask(page, prompt):
-    page.get_by_label("Prompt").fill(prompt)
-    press(page, "Send")
 
 
 def test_the_admin_key_is_asked_for_and_kept_only_in_the_tab(page, serve):
@@ -156,7 +107,7 @@ def test_tenants_show_usage_against_budgets_and_can_be_suspended(page, serve):
     visit(page, gateway, "tenants")
     search = row(page, "search")
     expect(search.locator("td")).to_have_text(
-        ["Active", "200 of 1K", "200", "2.00", "2.00 of 50.00", "600 requests a minute", "Suspend"]
+        ["Active", "200 of 1,000", "200", "2.00", "2.00 of 50.00", "600 requests a minute", "Suspend"]
     )
     expect(cell(search, "Tokens today").locator(".bar span")).to_have_attribute("style", "width: 20%;")
     expect(cell(row(page, "batch"), "State")).to_have_text("Budget spent")
@@ -244,7 +195,8 @@ def test_outages_are_told_and_pass(page, serve):
     visit(page, gateway, "keys")
     expect(page.get_by_role("alert")).to_have_text("the store cannot be reached")
     go(page, "Tenants")
-    expect(cell(row(page, "search"), "Tokens today")).to_have_text("– of 1K")
+    expect(cell(row(page, "search"), "Tokens today")).to_have_text("– of 1,000")
+    expect(cell(row(page, "search"), "State")).to_have_text("Unknown")
     expect(page.get_by_role("alert")).to_have_text("the store cannot be reached")
 
     go(page, "Overview")

@@ -40,6 +40,13 @@ pub struct NewKey {
     pub rates: Rates,
 }
 
+impl NewKey {
+    /// When a key that was made now with this `expires` would expire, in milliseconds since 1970.
+    pub fn expiry(expires: &str) -> Result<i64, Error> {
+        expiry(expires)
+    }
+}
+
 /// What the store knows of a key, which is enough to identify its caller.
 pub(crate) struct StoredKey {
     pub(crate) id: std::sync::Arc<str>,

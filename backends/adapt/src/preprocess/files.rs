@@ -10,6 +10,7 @@ use roundhouse_api::SamplingOverrides;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
+use crate::preprocess::encoder_input::EncoderInputFormat;
 use crate::preprocess::ranked;
 use crate::preprocess::template::{SPECIAL_TOKENS, Template};
 use crate::preprocess::tokenizer::Tokenizer;
@@ -17,7 +18,7 @@ use crate::preprocess::tokenizer::Tokenizer;
 /// The files that can hold a model's vocabulary. It needs one, and the first that it has is used.
 pub const VOCABULARY_FILES: [&str; 3] = ["tokenizer.json", "tekken.json", "tiktoken.model"];
 /// The other files that are read, where a model has them.
-pub const SETTINGS_FILES: [&str; 7] = [
+pub const SETTINGS_FILES: [&str; 9] = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
@@ -25,6 +26,8 @@ pub const SETTINGS_FILES: [&str; 7] = [
     "generation_config.json",
     "chat_template.json",
     TOOL_TEMPLATE_FILE,
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
 ];
 const TOOL_TEMPLATE_FILE: &str = "additional_chat_templates/tool_use.jinja";
 
@@ -40,6 +43,7 @@ pub(crate) struct ModelFiles {
     pub(crate) window: Option<usize>,
     /// The sampling values in `generation_config.json`, if there is one.
     pub(crate) defaults: Option<SamplingOverrides>,
+    pub(crate) encoder_input: EncoderInputFormat,
 }
 
 impl ModelFiles {
@@ -93,7 +97,14 @@ impl ModelFiles {
         let window = [&config, &config["text_config"]].map(|config| &config["max_position_embeddings"]);
         let window = window.into_iter().find_map(|window| usize::deserialize(window).ok());
         let defaults = (!generation.is_null()).then(|| generation_defaults(&generation));
-        Ok(Self { tokenizer, template, end_tokens, window, defaults })
+        let encoder_input = EncoderInputFormat::new(
+            &json("config_sentence_transformers.json")?,
+            &json("sentence_bert_config.json")?,
+            &settings,
+            &tokenizer,
+        );
+        let encoder_input = encoder_input.with_context(|| format!("cannot use {}", origin.display()))?;
+        Ok(Self { tokenizer, template, end_tokens, window, defaults, encoder_input })
     }
 }
 

@@ -5,6 +5,7 @@ mod chat;
 pub(crate) mod constraints;
 pub(crate) mod detokenize;
 mod differences;
+mod encoder_input;
 mod escaper;
 pub(crate) mod files;
 pub(crate) mod inspect;

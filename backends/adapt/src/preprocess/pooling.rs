@@ -27,7 +27,7 @@ impl PoolingInputs {
         // What is cut has to fit them all.
         let most = request.truncate.map(|most| contexts.clone().fold(most, usize::min));
         let context = contexts.max().unwrap_or(0);
-        let query = query(request);
+        let query = query(model, request);
         let passage = |prompt: &Prompt| match (prompt, &model.files) {
             (_, None) if request.truncate.is_some_and(|most| most < usize::MAX) => {
                 Err(Error::unsupported("truncate_prompt_tokens", NEEDS_TOKENIZER))
@@ -41,15 +41,18 @@ impl PoolingInputs {
             (Prompt::Text(text), None) => Ok(Passage { text: text.clone(), ..Passage::default() }),
             (Prompt::Text(text), Some(files)) => {
                 query.iter().try_for_each(|query| check_size(files, "query", query, context))?;
+                let format = &files.encoder_input;
+                let text = if query.is_some() { format.cased(text) } else { format.prompted(text) };
                 let text = match request.max_document_tokens {
-                    Some(tokens) => first_tokens(files, text, tokens.min(context))?,
-                    None => text,
+                    Some(tokens) => first_tokens(files, &text, tokens.min(context))?,
+                    None => &text,
                 };
-                match most {
+                let passage = match most {
                     Some(most) => start_of(files, query.as_deref(), text, most),
                     None => check_size(files, param(request), text, context)
                         .and_then(|()| files.tokenizer.passage(query.as_deref(), text)),
-                }
+                };
+                Ok(Passage { prompt_len: format.prompt_len, ..passage? })
             }
             (Prompt::Tokens(ids), Some(files)) if model.settings.allow_token_ids => {
                 let ids = &ids[..ids.len().min(most.unwrap_or(usize::MAX))];
@@ -61,7 +64,12 @@ impl PoolingInputs {
                     ));
                 }
                 let plain = Vec::from_iter(ids.iter().copied().filter(|id| !files.tokenizer.is_special(*id)));
-                Ok(Passage { text: detokenize(files, &plain).text, ids: ids.into(), second_part: ids.len() })
+                Ok(Passage {
+                    text: detokenize(files, &plain).text,
+                    ids: ids.into(),
+                    second_part: ids.len(),
+                    prompt_len: 0,
+                })
             }
             _ => Err(Error::invalid(
                 "input",
@@ -86,7 +94,7 @@ impl PoolingInputs {
         capabilities: &Arc<Capabilities>,
     ) -> Result<(Encoding, usize), Error> {
         let passages = self.0.clone()?;
-        let query = query(request);
+        let query = query(model, request);
         let context = model.context(capabilities).unwrap_or(usize::MAX);
         if let Some((place, passage)) =
             passages.iter().enumerate().find(|(_, passage)| passage.ids.len() > context)
@@ -126,8 +134,12 @@ impl PoolingInputs {
     }
 }
 
-fn query(request: &Request) -> Option<Arc<str>> {
-    if let RequestKind::Rerank(query) = &request.kind { Some(query.clone()) } else { None }
+fn query(model: &Model, request: &Request) -> Option<Arc<str>> {
+    let RequestKind::Rerank(query) = &request.kind else { return None };
+    Some(match &model.files {
+        Some(files) => files.encoder_input.prompted(query).into(),
+        None => query.clone(),
+    })
 }
 
 fn param(request: &Request) -> &'static str {

@@ -94,7 +94,7 @@ impl Tokenizer {
         };
         let encoding = encoding.map_err(failure)?;
         let second_part = encoding.get_type_ids().iter().take_while(|kind| **kind == 0).count();
-        Ok(Passage { text: text.into(), ids: encoding.get_ids().into(), second_part })
+        Ok(Passage { text: text.into(), ids: encoding.get_ids().into(), second_part, prompt_len: 0 })
     }
 
     /// A template's output. It prints its own BOS, and what the [`SpecialTokenEscaper`] marked stays text.

@@ -178,6 +178,11 @@ impl Candidates {
         Ok(self.responses.len() - 1)
     }
 
+    /// Whether the request was meant for the canary, and no attempt there has failed.
+    pub(crate) fn has_canary(&self) -> bool {
+        self.tiers.iter().flatten().any(|target| target.is_canary)
+    }
+
     /// Takes an engine off the list, for the reason that it gave.
     pub(crate) fn exclude(&mut self, candidate: &Candidate, error: &Error, may_repeat: bool) {
         self.tried.push((candidate.endpoint.id, may_repeat));

@@ -35,7 +35,10 @@ pub struct Dispatcher {
     pub(crate) router: Arc<Router>,
     pub(crate) route: Arc<Route>,
     pub(crate) request: Arc<Request>,
+    pub(crate) began: Instant,
     traffic: Traffic,
+    /// Whether its attempts count in the metrics and in the endpoints' health.
+    pub(crate) is_recorded: bool,
     candidates: Candidates,
     /// The prompt's prefixes, which are hashed when there is first a choice of endpoints.
     prefixes: Option<Prefixes>,
@@ -95,16 +98,10 @@ impl Dispatcher {
         Self { max_sequences, ..Self::over(tiers, traffic, router, route, Arc::new(request)) }
     }
 
-    /// Returns a dispatcher that sends the same request to `shadow`.
-    pub(crate) fn mirror_to(&self, shadow: &Target) -> Self {
-        let tiers = vec![vec![shadow.clone()]];
-        let mut mirror = Self::over(
-            tiers,
-            Traffic::Mirrored,
-            self.router.clone(),
-            self.route.clone(),
-            self.request.clone(),
-        );
+    /// Returns a dispatcher that sends `copy`, which is made from this request, to `target` alone.
+    pub(crate) fn mirror_to(&self, target: &Target, copy: Arc<Request>) -> Self {
+        let tiers = vec![vec![target.clone()]];
+        let mut mirror = Self::over(tiers, Traffic::Mirrored, self.router.clone(), self.route.clone(), copy);
         mirror.retries_left.total = 0;
         mirror
     }
@@ -118,7 +115,9 @@ impl Dispatcher {
     ) -> Self {
         static ARRIVALS: AtomicU64 = AtomicU64::new(0);
         Self {
+            began: Instant::now(),
             traffic,
+            is_recorded: true,
             candidates: Candidates::new(request.clone(), tiers, traffic == Traffic::Pinned),
             prefixes: None,
             arrival: ARRIVALS.fetch_add(1, Relaxed),
@@ -133,6 +132,15 @@ impl Dispatcher {
             route,
             request,
         }
+    }
+
+    pub(crate) fn is_for_a_client(&self) -> bool {
+        self.traffic == Traffic::Client
+    }
+
+    /// Whether the request was meant for the canary, but could not even be sent there.
+    pub(crate) fn has_passed_over_the_canary(&self, accepted: &Accepted) -> bool {
+        self.candidates.has_canary() && !accepted.target().is_canary
     }
 
     pub(crate) fn may_be_mirrored(&self) -> bool {
@@ -197,6 +205,10 @@ impl Admitted {
 }
 
 impl Accepted {
+    pub(crate) fn target(&self) -> &Target {
+        &self.candidate.target
+    }
+
     pub fn backend(&self) -> Arc<str> {
         self.candidate.endpoint.backend_name.clone()
     }

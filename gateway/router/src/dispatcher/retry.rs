@@ -99,6 +99,9 @@ impl Dispatcher {
 
     /// Tells the metrics, the endpoint's health and the canary how an attempt has ended.
     pub(super) fn record_outcome(&self, candidate: &Candidate, error: Option<&Error>) {
+        if !self.is_recorded {
+            return;
+        }
         let model = &*self.request.model;
         let backend = &*candidate.endpoint.backend_name;
         let outcome = match error {
@@ -112,6 +115,11 @@ impl Dispatcher {
             }
         };
         self.router.metrics.attempt(model, backend, outcome);
+        if let Some((_, canary)) = &self.route.canary
+            && self.is_for_a_client()
+        {
+            canary.results.record_attempt(&candidate.endpoint.backend_name, outcome);
+        }
         if candidate.target.is_canary
             && ["done", "failed"].contains(&outcome)
             && let Some((_, canary)) = &self.route.canary

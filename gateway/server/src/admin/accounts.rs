@@ -6,11 +6,13 @@ use std::time::Duration;
 
 use clap::ValueEnum;
 use http::StatusCode;
+use jiff::Timestamp;
 use roundhouse_api::{Error, ErrorKind, Rates};
 use roundhouse_policies::{NewKey, Table};
 use roundhouse_protocols::{Body, Response, parse_json};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_json::json;
 use tokio::task::block_in_place;
 use tokio::time::timeout;
 
@@ -23,6 +25,7 @@ const FLUSH_WAIT: Duration = Duration::from_secs(1);
 /// A route for keys or usage. Each `String` is a query string, except the key's id in `RevokeKey`.
 pub(crate) enum AccountsRoute {
     CreateKey,
+    Expiry(String),
     ListKeys(String),
     RevokeKey(String),
     Usage(String),
@@ -48,6 +51,12 @@ struct KeyQuery {
     format: Option<String>,
 }
 
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct ExpiryQuery {
+    expires: String,
+}
+
 impl AccountsRoute {
     pub(super) async fn respond(self, policy_state: &PolicyState, body: &[u8]) -> Result<Response, Error> {
         let store = &policy_state.store;
@@ -57,6 +66,11 @@ impl AccountsRoute {
                 Response { status: StatusCode::CREATED, ..one(&made) }
             }
             Self::RevokeKey(id) => one(&policy_state.identity.revoke(id).await?),
+            Self::Expiry(query) => {
+                let ExpiryQuery { expires } = parse(query)?;
+                let time = Timestamp::from_millisecond(NewKey::expiry(&expires)?).unwrap_or(Timestamp::MAX);
+                Response::json(&json!({"expires": format!("{time:.3}")}))
+            }
             Self::ListKeys(query) => {
                 let KeyQuery { tenant, format: wanted } = parse(query)?;
                 list(format(&wanted)?, &store.keys(tenant.as_deref()).await?)

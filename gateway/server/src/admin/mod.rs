@@ -45,6 +45,7 @@ impl AdminRoute {
             ["keys"] if method == Method::POST => (Method::POST, Self::Accounts(AccountsRoute::CreateKey)),
             ["keys"] => (Method::GET, Self::Accounts(AccountsRoute::ListKeys(query))),
             ["keys", id] => (Method::DELETE, Self::Accounts(AccountsRoute::RevokeKey(id.into()))),
+            ["expiry"] => (Method::GET, Self::Accounts(AccountsRoute::Expiry(query))),
             ["usage"] => (Method::GET, Self::Accounts(AccountsRoute::Usage(query))),
             ["requests"] => (Method::GET, Self::Accounts(AccountsRoute::Requests(query))),
             ["metrics"] => (Method::GET, Self::Operation(Operation::Metrics)),

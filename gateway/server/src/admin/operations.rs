@@ -97,7 +97,14 @@ impl Operation {
                 give_order(app, OrderKind::Drain, &name, is_on).await?;
                 describe_pool(pool)
             }
-            Self::Tenants => list(app.policy_state.rules.tenants().iter().map(|it| tenant(it)).collect()),
+            Self::Tenants => {
+                let with_refusal = |it: &Tenant| {
+                    let mut described = tenant(it);
+                    described["refusal"] = app.shared.telemetry.refusals.describe(it);
+                    described
+                };
+                list(app.policy_state.rules.tenants().iter().map(|it| with_refusal(it)).collect())
+            }
             Self::Suspend(name, is_on) => {
                 let found = app.policy_state.rules.tenants().into_iter().find(|tenant| *tenant.name == name);
                 let found = found.ok_or_else(|| absent("tenant", &name))?;

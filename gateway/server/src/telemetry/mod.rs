@@ -2,6 +2,7 @@
 
 pub(crate) mod capture;
 pub(crate) mod metrics;
+mod refusals;
 mod traces;
 
 use std::sync::Arc;
@@ -10,11 +11,12 @@ use anyhow::Result;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::registry::Registry;
-use roundhouse_policies::TenantMetrics;
+use roundhouse_policies::{SharedRules, TenantMetrics};
 
 pub use self::capture::CaptureSettings;
 use self::capture::Captures;
 use self::metrics::{RequestMetrics, TgiMetrics};
+use self::refusals::Refusals;
 pub use self::traces::TraceSettings;
 use self::traces::Traces;
 
@@ -25,13 +27,14 @@ pub(crate) struct Telemetry {
     pub(crate) tenants: Arc<TenantMetrics>,
     pub(crate) requests: Arc<RequestMetrics>,
     pub(crate) tgi: Arc<TgiMetrics>,
+    pub(crate) refusals: Arc<Refusals>,
     /// The series that the dashboard does not read: those by tenant, the stores', and the reloads.
     pub(crate) registry: Registry,
     reloads: Family<[(&'static str, &'static str); 1], Counter>,
 }
 
 impl Telemetry {
-    pub(crate) fn start(traces: Option<TraceSettings>) -> Result<Self> {
+    pub(crate) fn start(traces: Option<TraceSettings>, rules: &SharedRules) -> Result<Self> {
         let mut registry = Registry::with_prefix("roundhouse");
         let reloads = Family::default();
         registry.register("reloads", "Reloads of the config, by how they ended", reloads.clone());
@@ -41,6 +44,7 @@ impl Telemetry {
             requests: Arc::new(RequestMetrics::new(&mut registry)),
             tenants: Arc::new(TenantMetrics::new(&mut registry)),
             tgi: Arc::new(TgiMetrics::new()),
+            refusals: Arc::new(Refusals::new(rules.clone())),
             registry,
             reloads,
         })

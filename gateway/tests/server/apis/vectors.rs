@@ -61,6 +61,21 @@ fn token_ids_are_refused_unless_the_model_takes_them() {
 }
 
 #[test]
+fn the_default_prompt_goes_before_each_text_and_before_a_query_but_not_its_documents() {
+    let folder = tempfile::tempdir().unwrap();
+    Model::random().write(folder.path());
+    let settings = json!({"prompts": {"query": "find: ", "other": "no"}, "default_prompt_name": "query"});
+    std::fs::write(folder.path().join("config_sentence_transformers.json"), settings.to_string()).unwrap();
+    let server = serving(&format!("tokenizer = '{}'", folder.path().display()));
+    let embedded = server.post("/v1/embeddings", json!({"model": "m", "input": "abc"})).ok().json();
+    assert_eq!(embedded["data"][0]["embedding"][0], "find: abc".len() as f64);
+    let body = json!({"model": "m", "query": "q", "documents": ["abcde"]});
+    let ranked = server.post("/v1/rerank", body).ok().json();
+    assert_eq!(ranked["results"][0]["relevance_score"], 0.5);
+    assert_eq!(ranked["usage"]["prompt_tokens"], 1 + "find: q".len());
+}
+
+#[test]
 fn documents_are_ranked_best_first() {
     let body = json!({"model": "m", "query": "q", "documents": ["a", {"text": "abcde"}, "ab"], "top_n": 2});
     let results = serving("").post("/v1/rerank", body.clone()).json()["results"].take();

@@ -66,6 +66,23 @@ fn a_request_that_its_engine_never_answers_is_found_by_its_backend_and_cancelled
 }
 
 #[test]
+fn a_cancelled_request_leaves_the_list_and_frees_all_it_holds_although_its_client_does_not_read() {
+    let fake = Fake::llama_server(Script::Endless("a".repeat(4096)));
+    let mut server = Server::over(&fake, "", "");
+    let _unread = server.open(json!({"stream": true}));
+    let mut sent = 0.0;
+    eventually("the socket's buffers are full", || {
+        let before = std::mem::replace(&mut sent, server.metric("backend_tokens_total", "output"));
+        sent > 0.0 && sent == before
+    });
+    assert_eq!(admin(&mut server, "DELETE", "/admin/running?model=m")["data"][0]["model"], "m");
+    assert_eq!(admin(&mut server, "GET", "/admin/running")["data"], json!([]));
+    eventually("it has ended as cancelled", || server.metric("errors_total", "cancelled") == 1.0);
+    eventually("the engine's job has ended", || fake.open_jobs() == 0);
+    assert_eq!(server.metric("backend_in_flight", ""), 0.0);
+}
+
+#[test]
 fn open_requests_keep_their_slots_when_their_backends_entry_changes() {
     let fake = Fake::llama_server(Script::Stall(vec![token("a", 1, 1)]));
     let server = Server::over(&fake, "", "");

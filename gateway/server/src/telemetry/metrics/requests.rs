@@ -5,15 +5,21 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use async_trait::async_trait;
+use http::Method;
+use http::request::Parts;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 use roundhouse_api::{Error, Event, Reply, Request, RequestContext, Usage};
 use roundhouse_policies::{Permit, Policy};
-use roundhouse_protocols::error_code;
+use roundhouse_protocols::{PostRoute, canonical_path, error_code};
+use roundhouse_router::TokenTimes;
 
 use crate::lock;
+
+/// A histogram takes one value at a time, and an engine may report any count.
+const MAX_TIMED_TOKENS: usize = 1 << 20;
 
 type Labels<const N: usize> = [(&'static str, String); N];
 
@@ -22,6 +28,7 @@ pub struct RequestMetrics {
     pub(super) registry: Registry,
     pub ignored_fields: Counter,
     responses: Family<[(&'static str, u16); 1], Counter>,
+    model_responses: Family<[(&'static str, u16); 1], Counter>,
     families: Arc<Families>,
 }
 
@@ -43,6 +50,8 @@ struct Series {
     next_token: Histogram,
     whole: Histogram,
     tokens: [Counter; 3],
+    /// The [`TokenTimes::correction`] of the last finished reply. It stands in for that of one that breaks off.
+    correction: Mutex<f64>,
 }
 
 impl RequestMetrics {
@@ -54,7 +63,7 @@ impl RequestMetrics {
             ("backend_time_to_first_token_seconds", "From admission to the first token"),
             (
                 "backend_time_between_tokens_seconds",
-                "From one delivery of tokens to the next, for each token in it",
+                "For each token but the first, once its request has ended",
             ),
             ("backend_request_duration_seconds", "From admission to the end"),
         ]
@@ -74,6 +83,12 @@ impl RequestMetrics {
             families.tokens.clone(),
         );
         registry.register("http_responses", "Responses to any request, by status", responses.clone());
+        let model_responses = Family::default();
+        registry.register(
+            "model_responses",
+            "Responses on the models' routes, by status",
+            model_responses.clone(),
+        );
         registry.register(
             "requests_with_ignored_fields",
             "Requests with unknown fields",
@@ -84,11 +99,14 @@ impl RequestMetrics {
             "Requests for a model that ended in an error, by its code",
             families.errors.clone(),
         );
-        Self { registry, ignored_fields, responses, families: families.into() }
+        Self { registry, ignored_fields, responses, model_responses, families: families.into() }
     }
 
-    pub fn count_response(&self, status: u16) {
+    pub fn count_response(&self, request: &Parts, status: u16) {
         self.responses.get_or_create(&[("status", status)]).inc();
+        if request.method == Method::POST && PostRoute::at(&canonical_path(request.uri.path())).is_some() {
+            self.model_responses.get_or_create(&[("status", status)]).inc();
+        }
     }
 }
 
@@ -103,7 +121,7 @@ impl Families {
             let tokens = ["prompt", "cached", "output"].map(|kind| {
                 self.tokens.get_or_create(&[model.clone(), backend.clone(), ("kind", kind.into())]).clone()
             });
-            Arc::new(Series { queue, first_token, next_token, whole, tokens })
+            Arc::new(Series { queue, first_token, next_token, whole, tokens, correction: Mutex::new(1.0) })
         };
         lock(&self.known).entry((model.into(), backend.clone())).or_insert_with(make).clone()
     }
@@ -125,7 +143,7 @@ impl Policy for RequestMetrics {
             usage: Usage::default(),
             counted: 0,
             began: Instant::now(),
-            last_token: None,
+            token_times: TokenTimes::default(),
             result: "cancelled",
         })))
     }
@@ -143,7 +161,7 @@ struct RequestMetricsPermit {
     /// The output that is in the counter already, so that a rate shows it as it comes.
     counted: usize,
     began: Instant,
-    last_token: Option<Instant>,
+    token_times: TokenTimes,
     result: &'static str,
 }
 
@@ -157,17 +175,14 @@ impl Permit for RequestMetricsPermit {
 
     fn observe(&mut self, event: &Event, usage: Usage) {
         self.usage = usage;
+        let now = Instant::now();
+        self.token_times.add(event, now);
         let new = self.usage.output_tokens.saturating_sub(self.counted);
         if new > 0
             && let Some((_, series)) = &self.series
         {
-            let now = Instant::now();
-            match self.last_token.replace(now) {
-                None => series.first_token.observe((now - self.began).as_secs_f64()),
-                Some(last) if matches!(event, Event::Text { .. }) => {
-                    series.next_token.observe((now - last).as_secs_f64() / new as f64)
-                }
-                Some(_) => {}
+            if self.counted == 0 {
+                series.first_token.observe((now - self.began).as_secs_f64());
             }
             series.tokens[2].inc_by(new as u64);
             self.counted += new;
@@ -187,8 +202,30 @@ impl Permit for RequestMetricsPermit {
     }
 }
 
+impl RequestMetricsPermit {
+    fn observe_token_times(&mut self) {
+        let Some((_, series)) = &self.series else { return };
+        let times = std::mem::take(&mut self.token_times);
+        let correction = match times.correction(self.usage) {
+            Some(own) if self.result == "done" => {
+                *lock(&series.correction) = own;
+                own
+            }
+            _ => *lock(&series.correction),
+        };
+        let mut left = MAX_TIMED_TOKENS;
+        for (seconds, count) in times.finish(correction) {
+            for _ in 0..count.min(left) {
+                series.next_token.observe(seconds);
+            }
+            left = left.saturating_sub(count);
+        }
+    }
+}
+
 impl Drop for RequestMetricsPermit {
     fn drop(&mut self) {
+        self.observe_token_times();
         let Self { id, tenant, model, result, .. } = &*self;
         let took = self.began.elapsed();
         let Usage { prompt_tokens, cached_tokens, output_tokens, .. } = self.usage;
