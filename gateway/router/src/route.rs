@@ -5,7 +5,8 @@ use std::sync::{Arc, Mutex};
 use futures::{StreamExt, stream};
 use roundhouse_adapt::{Model, ModelFeatures};
 use roundhouse_api::{
-    Delays, Error, Event, Prompt, Reply, Request, RequestContext, RequestKind, SamplingOverrides, Task,
+    Capabilities, Delays, Error, Event, Prompt, Reply, Request, RequestContext, RequestKind,
+    SamplingOverrides, Task,
 };
 use serde_json::{Value, json};
 
@@ -60,13 +61,21 @@ pub struct Target {
     pub(crate) weight: f64,
     /// It is known to run the weights that the model's name stands for. A fallback may run any.
     pub(crate) has_same_weights: bool,
+    /// Takes the place of `model` unless the engine is known to run the same one.
+    other_model: Arc<Model>,
     /// Whatever a canary refuses, the backends that it is to replace may serve.
     pub(crate) is_canary: bool,
 }
 
 impl Target {
     pub fn new(pool: Arc<Pool>, model: Arc<Model>, weight: f64, has_same_weights: bool) -> Self {
-        Self { pool, model, weight, has_same_weights, is_canary: false }
+        let other_model = Arc::new(model.without_tokenizer());
+        Self { pool, model, weight, has_same_weights, other_model, is_canary: false }
+    }
+
+    /// Those of the first of its engines that has ever answered.
+    fn capabilities(&self) -> Option<Arc<Capabilities>> {
+        self.pool.endpoints().ok()?.iter().find_map(|endpoint| endpoint.capabilities().ok())
     }
 }
 
@@ -90,7 +99,9 @@ impl Route {
     pub(crate) fn tiers(&self, request: &Request, context: &RequestContext) -> Vec<Vec<Target>> {
         if let Some(name) = &context.pinned_backend {
             let pinned = self.targets().filter(|target| *target.pool.name == **name).take(1);
-            return pinned.map(|target| vec![Target { is_canary: false, ..target.clone() }]).collect();
+            return pinned
+                .map(|target| vec![Target { is_canary: false, ..self.with_its_model(target) }])
+                .collect();
         }
         let suits = |target: &Target| request.kind != RequestKind::Embed || self.is_alike(target);
         let mut tiers = Vec::new();
@@ -98,16 +109,33 @@ impl Route {
             && suits(target)
             && canary.takes(request)
         {
-            tiers.push(vec![target.clone()]);
+            tiers.push(vec![self.with_its_model(target)]);
         }
         tiers.push(self.backends.clone());
         for target in &self.fallbacks {
             let is_barred = context.barred_backends.iter().any(|barred| **barred == *target.pool.name);
             if !is_barred && suits(target) {
-                tiers.push(vec![target.clone()]);
+                tiers.push(vec![self.with_its_model(target)]);
             }
         }
         tiers
+    }
+
+    /// An engine that may run another model is left to its own tokenizer and template. Ours would send it nonsense.
+    fn with_its_model(&self, target: &Target) -> Target {
+        let is_shadow =
+            self.shadow.as_ref().is_some_and(|(shadow, _)| Arc::ptr_eq(&shadow.pool, &target.pool));
+        if target.has_same_weights || is_shadow || self.is_namesake(target) {
+            return target.clone();
+        }
+        Target { model: target.other_model.clone(), ..target.clone() }
+    }
+
+    /// Whether its engine calls the model what one of the backends' engines does.
+    fn is_namesake(&self, target: &Target) -> bool {
+        let Some(theirs) = target.capabilities() else { return false };
+        let mut ours = self.backends.iter().filter_map(Target::capabilities);
+        !theirs.model.is_empty() && ours.any(|ours| ours.model == theirs.model)
     }
 
     /// Call this after a reload that left the model's entry as it was. A trial goes on if the backends that it
@@ -174,12 +202,7 @@ impl Route {
 
     /// A prompt with images may go at another level than one without.
     pub fn features_for(&self, prompt: &Prompt) -> ModelFeatures {
-        let mut probed = self.backends.iter().filter_map(|target| {
-            Some((
-                target,
-                target.pool.endpoints().ok()?.iter().find_map(|endpoint| endpoint.capabilities().ok())?,
-            ))
-        });
+        let mut probed = self.backends.iter().filter_map(|target| Some((target, target.capabilities()?)));
         let (target, capabilities) = probed.next().unwrap_or_else(|| (&self.backends[0], Arc::default()));
         target.model.model_features(&capabilities, prompt)
     }

@@ -40,7 +40,6 @@ impl Job {
         if !self.exact && tokens < longest {
             generation.max_tokens = Some(tokens);
             generation.min_tokens = generation.min_tokens.min(tokens);
-            self.room = self.room.min(tokens);
         }
     }
 }

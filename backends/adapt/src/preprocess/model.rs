@@ -96,6 +96,17 @@ impl Model {
         Ok(Self { files, format, defaults, settings, has_reasoned: AtomicBool::new(false) })
     }
 
+    /// These settings for an engine that runs some other model, which the tokenizer and template would not fit.
+    pub fn without_tokenizer(&self) -> Self {
+        Self {
+            files: None,
+            format: None,
+            defaults: self.defaults,
+            settings: Settings { level: None, ..self.settings.clone() },
+            has_reasoned: AtomicBool::new(false),
+        }
+    }
+
     /// Whether there is a template, here or presumably in the engine.
     pub fn can_chat(&self) -> bool {
         self.settings.level == Some(Level::Chat)

@@ -44,7 +44,7 @@ pub(crate) struct CapacityFinder {
     next_ticket: u64,
     /// The sequences that have had a token, and have not ended.
     streaming: usize,
-    /// The most that have streamed at once. The limit is never below it.
+    /// The most that have run at once. The limit is never below it.
     peak: usize,
     /// The same, since `peak_renewed`.
     recent_peak: usize,
@@ -129,7 +129,10 @@ impl CapacityFinder {
     pub(crate) fn began(&mut self, now: Instant, ticket: u64) {
         let Some(pending) = self.pending.remove(&ticket) else { return };
         self.streaming += 1;
-        self.note_running(self.streaming);
+        // Those that were sent well before it are in no queue either. The engine is still reading their prompts.
+        let is_ahead = |other: &&Pending| other.sent + SLACK < pending.sent && !self.is_late(other, now);
+        let ahead = self.pending.range(..ticket).map(|(_, other)| other).filter(is_ahead).count();
+        self.note_running(self.streaming + ahead);
         self.silent_since = now;
         let was_late = self.is_late(&pending, now);
         // If none has ended meanwhile, it did not need another's slot.

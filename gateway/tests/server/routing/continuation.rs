@@ -126,3 +126,26 @@ fn a_reply_that_cannot_be_continued_correctly_ends_in_an_error() {
     );
     server.chat(streamed("twice", json!({}))).assert_says(SAYING, "stop");
 }
+
+#[test]
+fn a_fallback_that_may_run_another_model_is_sent_messages_and_not_our_prompt() {
+    let fleet = Fleet::new();
+    // Ollama alone has another name for the model.
+    let [first, namesake, other] = [Kind::Vllm, Kind::Vllm, Kind::Ollama].map(|kind| fleet.engine(kind));
+    let server = fleet.serve(&[
+        &backend("first", Kind::Vllm, &first, ""),
+        &backend("namesake", Kind::Vllm, &namesake, ""),
+        &backend("other", Kind::Ollama, &other, ""),
+        "models.a = { backends = ['first'], fallbacks = ['namesake'], tokenizer = 'tiny' }",
+        "models.b = { backends = ['first'], fallbacks = ['other'], tokenizer = 'tiny' }",
+        "models.c = { backends = ['first'], fallbacks = ['other'], same_model = ['other'], tokenizer = 'tiny' }",
+    ]);
+    first.fail(Some(Fault::CloseAfter(0)));
+    for (model, engine, is_sent_messages) in
+        [("a", &namesake, false), ("b", &other, true), ("c", &other, false)]
+    {
+        server.chat(streamed(model, json!({}))).assert_says(SAYING, "stop");
+        let sent = engine.requests().pop().unwrap();
+        assert_eq!(sent.body.get("messages").is_some(), is_sent_messages, "{model}");
+    }
+}

@@ -130,15 +130,19 @@ fn a_request_that_names_no_model_gets_its_tenants_default() {
 
 #[test]
 fn a_fallback_is_no_way_to_a_model_that_the_tenant_may_not_use() {
-    let (small, large) = (Fake::llama_server(Script::Status(503, "{}".into())), Fake::agreeable());
+    let small = Fake::llama_server(Script::Status(503, "{}".into()));
+    let answer = json!({"choices": [{"delta": {"content": "ok"}, "finish_reason": "stop"}]});
+    let large = Fake::llama_server(Script::Status(200, format!("data: {answer}\n\ndata: [DONE]\n\n")));
     let top = format!(
         "tenants.a = {{ keys = ['key-a'], models = ['m'] }}\ntenants.b.keys = ['key-b']
         [models.large]\nbackends = ['large']\ntokenizer = 'tiny'\n{}",
         large.backend("large")
     );
     let server = Server::over(&small, &top, "fallbacks = ['large']");
-    assert_eq!((server.ask("key-a", 1, json!({})).status, large.jobs().len()), (503, 0));
-    assert_eq!(server.ask("key-b", 1, json!({})).ok().header("x-roundhouse-backend"), Some("large"));
+    let chat =
+        |key| server.with(key, "POST", "/v1/chat/completions", json!({"model": "m", "messages": says("Hi")}));
+    assert_eq!((chat("key-a").status, large.jobs().len()), (503, 0));
+    assert_eq!(chat("key-b").ok().header("x-roundhouse-backend"), Some("large"));
 }
 
 #[test]
