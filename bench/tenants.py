@@ -13,6 +13,8 @@ import argparse
 import asyncio
 import contextlib
 import json
+import logging
+import multiprocessing
 import random
 import time
 import urllib.request
@@ -164,7 +166,7 @@ async def capacity(options: argparse.Namespace) -> None:
         print(f"real engine, {limit or 'no limit'}: {await flood(options, backend, 60, HELLO | {'max_tokens': 16})}")
 
 
-async def abuse(options: argparse.Namespace) -> None:
+async def do_its_worst(server: Server, seconds: float) -> None:
     def encoded(body: Json) -> bytes:
         return json.dumps({"model": "m", **body}).encode()
 
@@ -173,7 +175,7 @@ async def abuse(options: argparse.Namespace) -> None:
         wrapped = {"name": "s", "schema": {"properties": properties}}
         return encoded(HELLO | {"response_format": {"type": "json_schema", "json_schema": wrapped}})
 
-    async def upload(server: Server) -> None:
+    async def upload() -> None:
         _, writer = await asyncio.open_connection("127.0.0.1", server.port)
         with contextlib.closing(writer):
             writer.write(b"POST /v1/completions HTTP/1.1\r\nx-api-key: a\r\ncontent-length: 16777216\r\n\r\n")
@@ -184,17 +186,31 @@ async def abuse(options: argparse.Namespace) -> None:
 
     turns = [{"role": role, "content": "a"} for role in ["user", "assistant"]]
     bodies = [schema(2000), schema(30), encoded({"messages": turns * 3000 + turns[:1]})]
-    engine = Engine(4, 2, 0.05)
+    costly = (24, lambda: leave_after(random.uniform(0, 2), ask(server, "a", random.choice(bodies))))
+    with repeating(costly, (160, lambda: leave_after(5, upload())), (100, lambda: ask(server, "a", HELLO))):
+        await asyncio.sleep(seconds)
+
+
+def abuser(server: Server, seconds: float) -> None:
+    """Runs in a process of its own, so that the measurement does not wait for it."""
+    logging.getLogger("asyncio").disabled = True
+    asyncio.run(do_its_worst(server, seconds))
+
+
+async def abuse(options: argparse.Namespace) -> None:
     async with (
-        engine.listening() as url,
+        Engine(4, 2, 0.05).listening() as url,
         gateway(options, f'driver = "vllm"\nurl = "{url}"', f'tokenizer = "{options.model}"') as server,
     ):
-        idle = await waits_of_b(server, options.seconds / 2)
-        costly = (24, lambda: leave_after(random.uniform(0, 2), ask(server, "a", random.choice(bodies))))
-        with repeating(costly, (160, lambda: leave_after(5, upload(server))), (100, lambda: ask(server, "a", HELLO))):
-            await asyncio.sleep(2)
-            busy = await waits_of_b(server, 2 * options.seconds)
-        print(f"B's slowest first token: {idle[-1]:.3f} s idle, {busy[-1]:.3f} s of {len(busy)} under abuse")
+        idle = await waits_of_b(server, options.seconds)
+        process = multiprocessing.get_context("spawn").Process(target=abuser, args=(server, 4 * options.seconds))
+        process.start()
+        await asyncio.sleep(2)
+        busy = await waits_of_b(server, 4 * options.seconds - 2)
+        await asyncio.to_thread(process.join)
+        for name, waits in [("idle", idle), ("under abuse", busy)]:
+            median, p99 = waits[len(waits) // 2], waits[len(waits) * 99 // 100]
+            print(f"B's first token {name}: median {median:.3f} s, p99 {p99:.3f} s, of {len(waits)}")
         print(f"a slot takes 0.1 s; the gateway's peak is {server.peak_mib():.0f} MiB")
 
 
@@ -246,6 +262,8 @@ def main() -> None:
     parser.add_argument("--model", default=SMOL)
     parser.add_argument("--engine", metavar="URL", help="a real engine with four slots, to flood too")
     options = parser.parse_args()
+    # It would report each connection that is dropped on purpose.
+    logging.getLogger("asyncio").disabled = True
     for name in options.scenarios:
         if name not in scenarios:
             parser.error(f"there is no scenario `{name}`; choose from {', '.join(scenarios)}")

@@ -161,7 +161,9 @@ def test_a_double_click_resumes_one_tenant_and_rows_stay_under_the_pointer(page,
 
 
 def test_tokens_and_costs_are_exact(page, serve, old):
-    gateway = serve(TEAM.replace("input = 10_000, output = 10_000", "input = 1, output = 3.5").replace("1000", "1234567"))
+    gateway = serve(
+        TEAM.replace("input = 10_000, output = 10_000", "input = 1, output = 3.5").replace("1000", "1234567")
+    )
     old.pieces, old.tokens_per_piece = ["Hi"], 4351
     assert gateway.chat("search") == 200
     visit(page, gateway, "tenants")

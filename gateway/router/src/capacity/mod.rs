@@ -2,8 +2,9 @@
 //!
 //! Whatever waits inside an engine is served first come, first served. So the gateway keeps just enough on it to
 //! hold it busy, and the rest in the fair queue. The limit is found by trials. Whenever the engine has as many
-//! sequences as the limit allows, the newest is watched. If its first token comes in the usual time, the limit
-//! rises. If it is late, the engine is queueing, and the limit falls to what the engine is at work on.
+//! sequences as the limit allows, or more than it has been tried with, the newest is watched. If its first token
+//! comes in the usual time, the limit rises. If it is late, the engine is queueing, and the limit falls to what the
+//! engine is at work on.
 //!
 //! There is no clock or I/O here: the caller says what time it is.
 
@@ -37,6 +38,8 @@ const SMOOTHING: f64 = 1.0 / 8.0;
 /// One engine's limit on sequences, and the observations that it is found from.
 pub(crate) struct CapacityFinder {
     limit: usize,
+    /// The most sequences that need no further trial. The limit runs ahead of it.
+    tried: usize,
     /// What the next successful trial adds. `None` until one has failed.
     step: Option<usize>,
     /// The sequences that have no token yet, in the order in which they were sent.
@@ -74,11 +77,13 @@ struct UsualWait {
     deviation: f64,
 }
 
-/// A test of whether the engine takes `limit` sequences without queueing.
+/// A test of whether the engine takes so many sequences without queueing.
 struct Trial {
     /// The sequence that is watched.
     ticket: u64,
-    limit: usize,
+    sequences: usize,
+    /// Whether the limit allowed no more.
+    was_full: bool,
     step: Option<usize>,
     /// Once that sequence is late, what the peak was then.
     peak_when_late: Option<usize>,
@@ -88,6 +93,7 @@ impl CapacityFinder {
     pub(crate) fn new(first_limit: usize, now: Instant) -> Self {
         Self {
             limit: first_limit,
+            tried: first_limit,
             step: None,
             pending: BTreeMap::new(),
             next_ticket: 0,
@@ -142,9 +148,13 @@ impl CapacityFinder {
         }
         // A sequence that overtakes the watched one shows that it is in no queue, and stands in for it.
         let Some(trial) = self.trial.take_if(|trial| ticket >= trial.ticket) else { return };
-        if !was_late || needed_no_slot || self.streaming >= trial.limit {
+        if !was_late || needed_no_slot || self.streaming >= trial.sequences {
             self.step = trial.step;
-            return self.raise(trial.limit);
+            self.tried = self.tried.max(trial.sequences);
+            if trial.was_full || trial.peak_when_late.is_some() {
+                self.raise(trial.sequences);
+            }
+            return;
         }
         if trial.peak_when_late.is_none() {
             self.lower(self.streaming + self.pending.len() - self.late(now));
@@ -187,13 +197,22 @@ impl CapacityFinder {
             self.recent_peak = self.streaming;
             self.peak_renewed = now;
         }
-        if is_full && self.trial.is_none() && now >= self.resting_until {
-            match self.pending.last_key_value() {
-                Some((&ticket, _)) => {
-                    self.trial =
-                        Some(Trial { ticket, limit: self.limit, step: self.step, peak_when_late: None })
-                }
-                None => self.raise(self.limit),
+        let is_trial_due = match &self.trial {
+            Some(trial) => is_full && !trial.was_full && trial.peak_when_late.is_none(),
+            None => is_full || in_flight > self.tried,
+        };
+        if is_trial_due && now >= self.resting_until {
+            if let Some((&ticket, _)) = self.pending.last_key_value() {
+                let sequences = in_flight.min(self.limit);
+                self.trial = Some(Trial {
+                    ticket,
+                    sequences,
+                    was_full: is_full,
+                    step: self.step,
+                    peak_when_late: None,
+                });
+            } else if is_full {
+                self.raise(self.limit);
             }
         }
         let undecided = self.trial.as_ref().filter(|trial| trial.peak_when_late.is_none());
@@ -221,6 +240,7 @@ impl CapacityFinder {
 
     fn lower(&mut self, at_work: usize) {
         self.limit = self.limit.min(at_work).max(self.peak).max(1);
+        self.tried = self.limit;
         self.step = Some(self.limit.div_ceil(16));
     }
 

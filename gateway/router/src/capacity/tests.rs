@@ -22,7 +22,7 @@ struct Outcome {
 }
 
 /// `fixed` replaces the limit that is found.
-fn flood(engine: &Engine, seconds: u64, fixed: Option<usize>) -> Outcome {
+fn flood(engine: &Engine, callers: usize, seconds: u64, fixed: Option<usize>) -> Outcome {
     let mut rng = fastrand::Rng::with_seed(1);
     let start = Instant::now();
     let mut finder = CapacityFinder::new(if engine.slots > 256 { 256 } else { 8 }, start);
@@ -45,7 +45,7 @@ fn flood(engine: &Engine, seconds: u64, fixed: Option<usize>) -> Outcome {
         running.retain(|(.., end)| *end != ms);
         finder.ended(ended);
         outcome.finished += ended;
-        while running.len() + queue.len() < fixed.unwrap_or(finder.limit()).min(2048) {
+        while running.len() + queue.len() < fixed.unwrap_or(finder.limit()).min(callers) {
             let in_flight = running.len() + queue.len() + 1;
             queue.push_back(finder.sent(now, in_flight, false));
             finder.update(now, in_flight);
@@ -79,17 +79,25 @@ fn an_engine_is_kept_as_busy_as_by_the_best_fixed_limit() {
         engine(500, 200..=2000, 500..=3000),
     ] {
         let seconds = if *engine.to_first_token.end() > 1000 { 80 } else { 40 };
-        let found = flood(&engine, seconds, None).finished;
-        let best = flood(&engine, seconds, Some(engine.slots)).finished;
+        let found = flood(&engine, 2048, seconds, None).finished;
+        let best = flood(&engine, 2048, seconds, Some(engine.slots)).finished;
         assert!(100 * found >= 95 * best, "{engine:?}: {found} of {best}");
     }
 }
 
 #[test]
 fn hardly_anything_waits_inside_an_engine() {
-    for (slots, to_the_end) in [(1, 200..=200), (4, 880..=880), (4, 400..=1400), (256, 1000..=1000)] {
+    for (slots, callers, to_the_end) in [
+        (1, 2048, 200..=200),
+        (4, 2048, 880..=880),
+        (4, 2048, 400..=1400),
+        (256, 2048, 1000..=1000),
+        // Too few to reach the next limit that would be tried.
+        (256, 500, 1000..=1000),
+        (10, 30, 400..=1400),
+    ] {
         let engine = Engine { slots, to_first_token: 20..=20, to_the_end };
-        let outcome = flood(&engine, 60, None);
+        let outcome = flood(&engine, callers, 60, None);
         assert!(outcome.time_with_queue < 0.2, "{engine:?}: {}", outcome.time_with_queue);
         assert!(outcome.longest_queue <= 3 + slots / 5, "{engine:?}: {}", outcome.longest_queue);
     }
