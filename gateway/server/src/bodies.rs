@@ -9,7 +9,7 @@ use std::time::Duration;
 use http::header::{CONTENT_LENGTH, EXPECT};
 use pingora_core::protocols::http::ServerSession;
 use roundhouse_api::{Error, ErrorKind, Request, SharedLimit, SharedPermit};
-use tokio::task::block_in_place;
+use tokio::task::{block_in_place, yield_now};
 use tokio::time::{Instant, timeout_at};
 
 const BODY_TIMEOUT: Duration = Duration::from_secs(120);
@@ -20,6 +20,8 @@ const USUAL_MAX_BYTES: usize = 16 << 20;
 const TENANTS_AT_THEIR_LIMIT: usize = 4;
 /// Bodies up to this size have room of their own, so that uploads cannot delay them. They are decoded in place.
 const SMALL_BYTES: usize = 256 << 10;
+/// A body up to this size is decoded in less time than it took to receive, so it waits for no turn.
+const TINY_BYTES: usize = 16 << 10;
 /// An open request up to this size is limited only by the queue and the engines' slots.
 const SMALL_REQUEST_BYTES: usize = 512 << 10;
 /// Room is counted in these.
@@ -31,7 +33,9 @@ pub(crate) struct Bodies {
     small: SharedLimit,
     large: SharedLimit,
     /// Parsed, a body can take many times its size, so few large ones are decoded at once.
-    decoding: SharedLimit,
+    decoding_large: SharedLimit,
+    /// A flood of small ones leaves half of the threads to other tenants.
+    decoding_small: SharedLimit,
     open: SharedLimit,
 }
 
@@ -48,11 +52,13 @@ impl Bodies {
         let room = |bytes: usize| {
             SharedLimit::new(units(bytes), units(bytes).saturating_mul(TENANTS_AT_THEIR_LIMIT))
         };
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
         Self {
             limits,
             small: SharedLimit::new(units(USUAL_MAX_BYTES), usize::MAX),
             large: room(limits.max_body_bytes.max(USUAL_MAX_BYTES).saturating_mul(BODIES_OF_A_TENANT)),
-            decoding: SharedLimit::new(1, 2),
+            decoding_large: SharedLimit::new(1, 2),
+            decoding_small: SharedLimit::new(cores.div_ceil(2), usize::MAX),
             open: room(limits.max_tenant_bytes.unwrap_or(usize::MAX)),
         }
     }
@@ -118,12 +124,18 @@ impl Bodies {
         permit.map_err(|_| try_again("too many request bodies are being read at once"))
     }
 
-    /// Runs `decode` on a body of this size. A large one waits for its tenant's turn, and holds up no stream.
+    /// Runs `decode` on a body of this size, in its tenant's turn. A large one holds up no stream.
     pub(crate) async fn decode<T>(&self, tenant: &Arc<str>, bytes: usize, decode: impl FnOnce() -> T) -> T {
-        if bytes <= SMALL_BYTES {
+        if bytes <= TINY_BYTES {
             return decode();
         }
-        let _turn = self.decoding.acquire(tenant, 1).await;
+        if bytes <= SMALL_BYTES {
+            let _turn = self.decoding_small.acquire(tenant, 1).await;
+            // Whatever else is ready on this thread goes first.
+            yield_now().await;
+            return decode();
+        }
+        let _turn = self.decoding_large.acquire(tenant, 1).await;
         block_in_place(decode)
     }
 
