@@ -28,6 +28,11 @@ pub fn empty_postgres() -> String {
     format!("{server}/{name}")
 }
 
+/// The same, behind PgBouncer.
+pub fn empty_postgres_through_a_pooler() -> String {
+    empty_postgres().replace(&variable("TEST_POSTGRES"), &variable("TEST_POOLER"))
+}
+
 pub fn redis_cli(command: &str) -> String {
     let url = variable("TEST_REDIS");
     run(Command::new(variable("TEST_REDIS_CLI")).args(["-u", &url]).args(command.split(' ')))

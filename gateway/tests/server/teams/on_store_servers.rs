@@ -85,6 +85,14 @@ fn mishaps_and_reloads_leave_exact_accounts() {
 }
 
 #[test]
+#[ignore = "needs PostgreSQL, PgBouncer and Redis"]
+fn keys_and_accounts_work_through_a_pooler_in_transaction_mode() {
+    let pooled = || stores(&empty_postgres_through_a_pooler(), &empty_redis(), "refuse");
+    keys::revocation_reaches_every_replica(&Site::new(&(pooled() + "tenants.a = {}")));
+    load::mishaps_leave_exact_accounts(&pooled(), 200);
+}
+
+#[test]
 #[ignore = "needs PostgreSQL and Redis"]
 fn a_dead_replicas_leases_expire_and_a_live_ones_do_not() {
     let tenants = "tenants.a = { keys = ['key-a'], max_concurrent = 1, tokens_per_day = 1000 }

@@ -126,3 +126,21 @@ pub(super) fn strftime(time: &ZonedDateTime, format: &str) -> Result<String, min
     jiff::fmt::strtime::format(format, time)
         .map_err(|error| minijinja::Error::new(InvalidOperation, error.to_string()))
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_rendering_that_takes_too_many_steps_names_the_limit() {
+        let quadratic = "{% for a in messages %}{% for b in messages %}.{% endfor %}{% endfor %}";
+        let mut jinja = Jinja::compile(quadratic, Map::new()).unwrap();
+        assert_eq!(jinja.environment.fuel(), Some(FUEL));
+        jinja.environment.set_fuel(Some(1000));
+        assert_eq!(jinja.render(json!({"messages": [1, 2]})).unwrap(), "....");
+        let refusal = jinja.render(json!({"messages": vec![1; 100]})).unwrap_err();
+        assert!(refusal.contains("over the limit of 50000000 steps"), "{refusal}");
+    }
+}
