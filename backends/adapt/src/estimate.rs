@@ -29,8 +29,10 @@ enum Kind {
 }
 
 const KINDS: usize = Kind::Template as usize + 1;
-/// The usual tokens for one of each kind, and the most that can be learned.
+/// The usual tokens for one of each kind, and the least and the most that can be learned. The least is what the best
+/// tokenizers need for real text, so that a prompt of dashes, which takes far less, does not make later ones cheap.
 const USUAL: [f64; KINDS] = [1.0, 1.0, 0.8, 0.6, 1.4, 2.5, 1.0, 5.0, 1000.0, 5.0];
+const LEAST: [f64; KINDS] = [0.75, 0.25, 0.4, 0.2, 0.5, 1.0, 0.5, 2.0, 100.0, 1.0];
 const MOST: [f64; KINDS] = [40.0, 8.0, 8.0, 8.0, 8.0, 8.0, 16.0, 50.0, 50_000.0, 2000.0];
 const LETTERS_OF_A_TOKEN: f64 = 5.0;
 /// A longer run of letters is no word, and takes twice as many tokens.
@@ -143,7 +145,7 @@ impl Ratios {
         for (kind, share) in shares.into_iter().enumerate() {
             let rate = 1.0 / (1.0 + self.evidence[kind]).min(MEMORY);
             let learned = self.tokens[kind] * (1.0 + rate * error * share / squares);
-            self.tokens[kind] = learned.clamp(USUAL[kind] / 8.0, MOST[kind]);
+            self.tokens[kind] = learned.clamp(LEAST[kind], MOST[kind]);
             self.evidence[kind] += share;
         }
     }
@@ -219,11 +221,21 @@ mod tests {
     }
 
     #[test]
+    fn a_text_that_takes_very_few_tokens_does_not_make_prose_cheap() {
+        let mut ratios = Ratios::default();
+        for cheap in ["-", "a"] {
+            ratios.learn(&measure(&cheap.repeat(10_000)), 100);
+        }
+        // The best tokenizers take 700 tokens for this.
+        assert!(ratios.estimate(&measure(&"The night train is late again. ".repeat(100))) > 490);
+    }
+
+    #[test]
     fn mixed_texts_are_estimated_within_a_tenth_after_some_reports_from_any_tokenizer() {
         let pieces = ["train ", "7", "火", "ж", "🚂", ","];
         for seed in 0..50 {
             let mut rng = fastrand::Rng::with_seed(seed);
-            let true_tokens = pieces.map(|piece| piece.len() as f64 * (0.25 + 0.75 * rng.f64()));
+            let true_tokens = pieces.map(|piece| (piece.len() as f64 * (0.25 + 0.75 * rng.f64())).max(0.4));
             let mut ratios = Ratios::default();
             for report in 0..200 {
                 // Mostly of one kind, as real texts are.

@@ -79,6 +79,8 @@ pub struct Capabilities {
     pub images: bool,
     /// Keeps apart the cached prefixes of callers with different salts.
     pub cache_salt: bool,
+    /// It reuses a cached prefix of any length, unless a job's `may_use_cache` is false.
+    pub cache_switch: bool,
     /// Reports the id of every token, even of one that ends inside a character.
     pub reports_every_id: bool,
     /// Is better told of stop strings than hung up on at one.

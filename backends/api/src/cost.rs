@@ -10,6 +10,8 @@ use crate::{Error, Grammar, Prompt, Request};
 const MAX_GRAMMAR_BYTES: usize = 64 << 20;
 /// A prompt is held as it came, as it is rendered or relayed, and in the body that goes to the engine.
 const PROMPT_COPIES: usize = 3;
+/// A grammar's text is held as it came, in its validator, and in the body that goes to the engine.
+const GRAMMAR_COPIES: usize = 3;
 const VALUE_BYTES: usize = 2 * size_of::<Value>();
 const COMPILED_VALUE_BYTES: usize = 256;
 
@@ -32,7 +34,10 @@ impl Request {
         let mut bytes = 0;
         if let Some(format) = &self.format {
             bytes = match &*format.grammar {
-                Grammar::Object | Grammar::Choice(_) => 0,
+                Grammar::Object => 0,
+                Grammar::Choice(choices) => {
+                    choices.iter().map(|choice| VALUE_BYTES + GRAMMAR_COPIES * choice.len()).sum()
+                }
                 Grammar::Schema(schema) => schema_bytes(schema, &mut HashSet::new()),
                 Grammar::Regex(source) => pattern_bytes(source, UNICODE_CLASS_BYTES),
             };
@@ -87,12 +92,12 @@ fn value_bytes(value: &Value) -> usize {
 
 /// A pattern that is among those `seen` is not compiled again.
 fn schema_bytes<'a>(schema: &'a Value, seen: &mut HashSet<&'a str>) -> usize {
-    let mut bytes = COMPILED_VALUE_BYTES;
+    let mut bytes = COMPILED_VALUE_BYTES + GRAMMAR_COPIES * schema.as_str().map_or(0, str::len);
     for item in schema.as_array().into_iter().flatten() {
         bytes = bytes.saturating_add(schema_bytes(item, seen));
     }
-    for item in schema.as_object().into_iter().flat_map(|map| map.values()) {
-        bytes = bytes.saturating_add(schema_bytes(item, seen));
+    for (name, item) in schema.as_object().into_iter().flatten() {
+        bytes = bytes.saturating_add(GRAMMAR_COPIES * name.len()).saturating_add(schema_bytes(item, seen));
     }
     let named = schema["patternProperties"].as_object().into_iter().flat_map(|map| map.keys());
     for pattern in named.map(String::as_str).chain(schema["pattern"].as_str()) {
@@ -104,9 +109,23 @@ fn schema_bytes<'a>(schema: &'a Value, seen: &mut HashSet<&'a str>) -> usize {
     bytes
 }
 
-/// Multiplies out a pattern's counted repetitions. It needs no valid syntax, since dialects differ in that.
-/// `shorthand_bytes` is the size of a class such as `\w`.
+/// Dialects differ in where a class in brackets ends.
+#[derive(Clone, Copy, PartialEq)]
+enum Classes {
+    /// As in JavaScript: at the first `]`.
+    Flat,
+    /// As in Rust: one may hold another, and a `]` that comes first is a member.
+    Nested,
+}
+
+/// The size in whichever dialect makes the pattern larger. `shorthand_bytes` is the size of a class such as `\w`.
 fn pattern_bytes(pattern: &str, shorthand_bytes: usize) -> usize {
+    let size = |classes| multiply_out(pattern, shorthand_bytes, classes);
+    size(Classes::Flat).max(size(Classes::Nested))
+}
+
+/// Multiplies out a pattern's counted repetitions. It needs no valid syntax, since dialects differ in that.
+fn multiply_out(pattern: &str, shorthand_bytes: usize, classes: Classes) -> usize {
     // The size of what came before each group that is open.
     let mut outer = Vec::new();
     let mut before: usize = 0;
@@ -133,7 +152,7 @@ fn pattern_bytes(pattern: &str, shorthand_bytes: usize) -> usize {
                 last = 0;
                 group
             }
-            '[' => class_bytes(&mut rest, shorthand_bytes),
+            '[' => class_bytes(&mut rest, shorthand_bytes, classes),
             '\\' => escape_bytes(&mut rest, shorthand_bytes),
             '.' => ANY_CHARACTER_BYTES,
             _ => CHARACTER_BYTES * character.len_utf8(),
@@ -153,13 +172,13 @@ fn repetition(text: &str) -> Option<(usize, &str)> {
 }
 
 /// Reads what follows a `[`, up to its `]`.
-fn class_bytes(rest: &mut std::str::Chars, shorthand_bytes: usize) -> usize {
+fn class_bytes(rest: &mut std::str::Chars, shorthand_bytes: usize, classes: Classes) -> usize {
     let mut bytes = CHARACTER_BYTES;
     let mut depth = 1;
     let mut is_empty = true;
     while let Some(character) = rest.next() {
         match character {
-            ']' if depth == 1 && !is_empty => break,
+            ']' if classes == Classes::Flat || (depth == 1 && !is_empty) => break,
             ']' if !is_empty => depth -= 1,
             '[' => depth += 1,
             '\\' => bytes += escape_bytes(rest, shorthand_bytes),
@@ -218,6 +237,8 @@ mod tests {
         for costly in [
             r"^\p{L}{1,100}x",
             r"\pL{100}",
+            r"^[[]?\p{L}{1,100}x",
+            r"[^]?\p{L}{100}",
             r"(?:(?:\P{Lu}){10}){10,}",
             r"[]\p{L}]{100}",
             r"[^[a]\p{L}]+{ 100 }",
@@ -240,6 +261,18 @@ mod tests {
         };
         assert_eq!(request(false).grammar_bytes(), Ok(0));
         assert!(request(true).grammar_bytes().unwrap_err().message.contains("64 MiB"));
+    }
+
+    #[test]
+    fn a_grammars_text_counts_too() {
+        let long = "a".repeat(1 << 20);
+        let named = json!({"properties": {&long: {}}});
+        for grammar in
+            [Grammar::Schema(json!({"const": long})), Grammar::Schema(named), Grammar::Choice(vec![long])]
+        {
+            let format = Some(Constraint::new(grammar, "response_format"));
+            assert!(Request { format, ..Request::default() }.memory_bytes().unwrap() > 2 << 20);
+        }
     }
 
     #[test]

@@ -32,7 +32,7 @@ pub struct Endpoint {
     sent: AtomicU64,
     /// Sequences on it, and in the queue for it. They change only under the queue's lock.
     pub(crate) in_flight: Arc<AtomicUsize>,
-    pub(crate) queued: AtomicUsize,
+    pub(crate) queued: Arc<AtomicUsize>,
     pub(crate) prefixes: Mutex<PrefixIndex>,
     state: Mutex<State>,
     changed: Arc<Notify>,
@@ -83,7 +83,7 @@ impl Endpoint {
             share: Arc::default(),
             sent: AtomicU64::new(0),
             in_flight: Arc::default(),
-            queued: AtomicUsize::new(0),
+            queued: Arc::default(),
             prefixes: Mutex::default(),
             state: Mutex::default(),
             changed,

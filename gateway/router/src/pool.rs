@@ -62,6 +62,7 @@ struct InheritedSlots {
     address: Option<SocketAddr>,
     id: u64,
     in_flight: Arc<AtomicUsize>,
+    queued: Arc<AtomicUsize>,
     share: Arc<AtomicUsize>,
 }
 
@@ -87,6 +88,7 @@ impl Pool {
                 address: old.address,
                 id: old.id,
                 in_flight: old.in_flight.clone(),
+                queued: old.queued.clone(),
                 share: old.share.clone(),
             })
             .collect();
@@ -183,6 +185,7 @@ impl Pool {
         if let Some(old) = self.inherited.iter().find(|old| old.address == address) {
             endpoint.id = old.id;
             endpoint.in_flight = old.in_flight.clone();
+            endpoint.queued = old.queued.clone();
             endpoint.share = old.share.clone();
         }
         Arc::new(endpoint)

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //!                                                                       ┌──────────────── retry ───────────────┐
-//! head ─ identity ─ suspension ─ decode ─ access ─ memory ─ policies ─ prepare ─ reserve ─ admit ─ dispatch ─ backend
+//! head ─ identity ─ suspension ─ decode ─ access ─ policies ─ memory ─ prepare ─ reserve ─ admit ─ dispatch ─ backend
 //! bytes <─────────────────────── encode <────────────────── filter and meter <── continuation <── events <─────┘
 //! ```
 //!
@@ -125,10 +125,7 @@ async fn decode_to_encode(
         return Ok(answer(&metadata));
     }
 
-    // Memory: take the room that the request will need, before its grammars are compiled.
-    let memory = bodies.hold(&request)?;
-
-    let reply = policies_to_meter(gateway, model_route, request, body_permit, memory, context).await?;
+    let reply = policies_to_meter(gateway, model_route, request, bodies, body_permit, context).await?;
     if let Some(sample) = sample {
         telemetry.captures.keep(sample, id, route.path(), &metadata.model);
     }
@@ -168,14 +165,23 @@ async fn policies_to_meter(
     gateway: &Gateway,
     route: Arc<Route>,
     mut request: Request,
+    bodies: &Bodies,
     body_permit: SharedPermit,
-    memory: SharedPermit,
     context: &mut RequestContext,
 ) -> Result<MeteredReply, Error> {
     // Policies: each may refuse the request, or hold a permit for as long as it runs.
     let mut permits = match context.pinned_backend {
         Some(_) => Permits::none(),
         None => gateway.policies.admit(&mut request, context).await?,
+    };
+
+    // Memory: take the room that the request will need, before its grammars are compiled.
+    let memory = match bodies.hold(&request) {
+        Ok(memory) => memory,
+        Err(error) => {
+            permits.end(Some(&error)).await;
+            return Err(error);
+        }
     };
 
     // From here on, the operator can see the request and cancel it.

@@ -125,6 +125,7 @@ async fn describe(client: &Client, capabilities: &mut Capabilities) -> Result<()
     capabilities.context =
         Some(context.ok_or_else(|| bad_backend("this is not a llama-server with one model loaded"))?);
     capabilities.slots = positive(&props["total_slots"]);
+    capabilities.cache_switch = true;
     capabilities.images = props["modalities"]["vision"] == true;
     // An adapter's id is its place in this list, and its name is its file's.
     let (_, adapters) = client.exchange("/lora-adapters", None).await?;

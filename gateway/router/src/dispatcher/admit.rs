@@ -147,12 +147,13 @@ impl Dispatcher {
         };
         match ticket.leave() {
             Some(slot) => Ok(slot?),
-            None if is_late => {
-                let seconds = timeout.as_secs();
-                let message = format!("the backends stayed full for {seconds} s (`queue_timeout_seconds`)");
-                Err(Error::new(ErrorKind::RateLimited, message).retry_after(Duration::from_secs(1)).into())
-            }
+            None if is_late => Err(stayed_full(timeout).into()),
             None => Err(AttemptError::Retry),
         }
     }
+}
+
+pub(super) fn stayed_full(timeout: Duration) -> Error {
+    let message = format!("the backends stayed full for {} s (`queue_timeout_seconds`)", timeout.as_secs());
+    Error::new(ErrorKind::RateLimited, message).retry_after(Duration::from_secs(1))
 }

@@ -4,10 +4,13 @@
 //! request with many choices neither keeps others waiting nor leaves slots idle.
 
 use std::pin::Pin;
+use std::time::Duration;
 
 use roundhouse_api::{Error, Event};
 use tokio::sync::futures::OwnedNotified;
+use tokio::time::sleep;
 
+use super::admit::stayed_full;
 use super::{Accepted, Dispatcher};
 use crate::admission::{Admission, QueueTicket, SlotPermit};
 use crate::health::HealthSignal;
@@ -17,6 +20,8 @@ pub(super) struct MoreSlots {
     ticket: QueueTicket,
     /// Fires after a reload, which may have given the endpoint another queue.
     outdated: Pin<Box<OwnedNotified>>,
+    /// How long the request may wait with no choice running.
+    timeout: Duration,
 }
 
 impl Dispatcher {
@@ -27,13 +32,16 @@ impl Dispatcher {
         let event = loop {
             accepted.slot.follow(accepted.attempt.progress());
             self.ask_for_more_slots(accepted)?;
+            let has_open_choice = accepted.attempt.progress().open > 0;
             let next = self.candidates.responses[index].1.next(&mut accepted.attempt);
             let Some(more) = &mut accepted.more else { break next.await? };
+            let timeout = more.timeout;
             let granted = tokio::select! {
                 biased;
                 slot = more.ticket.slot() => slot.ok(),
                 () = &mut more.outdated => None,
                 event = next => break event?,
+                () = sleep(timeout), if !has_open_choice => return Err(stayed_full(timeout)),
             };
             accepted.more = None;
             if let Some(slot) = granted {
@@ -67,7 +75,8 @@ impl Dispatcher {
             match self.acquire(request) {
                 Ok(Admission::Now(slot)) => self.open_choices(accepted, slot),
                 Ok(Admission::Later(ticket)) => {
-                    accepted.more = Some(Box::new(MoreSlots { ticket, outdated }))
+                    let timeout = self.router.queue.config(&self.request.caller.tenant).queue_timeout;
+                    accepted.more = Some(Box::new(MoreSlots { ticket, outdated, timeout }));
                 }
                 // Only a mirror is refused. It asks again when one of its choices ends.
                 Err(_) if progress.open > 0 => break,

@@ -152,6 +152,7 @@ fn a_tenants_large_open_requests_hold_bounded_memory() {
     let mut first = server.stream("key-a", large.clone());
     eventually("the engine has it", || server.gauge("backend_in_flight") == 1.0);
     server.with("key-a", "POST", "/v1/completions", large.clone()).error(429, "`max_tenant_bytes`");
+    assert_eq!(server.admin("/admin/usage").json()["data"][0]["refused"], 1);
     server.ask("key-a", 1, json!({})).ok();
     assert_eq!(server.stream("key-b", large).read(1), 1);
     assert_eq!(first.read(1), 1);
