@@ -9,7 +9,7 @@ use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, bail, ensure};
 use async_stream::try_stream;
@@ -30,6 +30,10 @@ use ureq_proto::client::state::{RecvBody, RecvResponse};
 use ureq_proto::client::{Call, RecvBodyResult, RecvResponseResult, SendRequestResult};
 
 use super::{Body, IDLE, Upstream};
+
+/// A server may close a connection just as a request is sent on it, as llama-server does after each stream. If a
+/// reused connection ends this soon and with no reply, the request is sent once more, on a new one.
+const STALE_WINDOW: Duration = Duration::from_secs(1);
 const MAX_HEAD_BYTES: usize = 64 << 10;
 /// A read asks for twice what the last one brought, within these.
 const READ_BYTES: [usize; 2] = [512, 64 << 10];
@@ -76,6 +80,10 @@ impl Connections {
                 return Ok(connection);
             }
         }
+        self.connect(uri).await
+    }
+
+    async fn connect(&self, uri: &Uri) -> Result<Box<Connection>> {
         let socket = Box::pin(self.connector.clone().oneshot(uri.clone())).await;
         let socket = socket?.into_inner();
         Ok(Box::new(Connection { socket, input: BytesMut::new(), last_read: 0 }))
@@ -88,15 +96,30 @@ impl Connections {
         request: Request<()>,
         body: &[u8],
     ) -> Result<(StatusCode, Body)> {
+        let uri = request.uri().clone();
         let (head, mut call) = head(request, body.len())?;
         let mut unsent = Buf::chain(&head[..], body);
+        // Only a connection that has been used before can have been closed without our knowing.
+        let mut may_be_stale_until = (connection.last_read > 0).then(|| Instant::now() + STALE_WINDOW);
         let status = loop {
             let (used, response) = call.try_response(&connection.input, false)?;
             connection.input.advance(used);
             match response {
                 Some(response) => break response.status(),
                 None if used > 0 => {}
-                None => ensure!(connection.receive(&mut unsent).await?, "it closed the connection"),
+                None => {
+                    let received = connection.receive(&mut unsent).await;
+                    let may_be_stale = may_be_stale_until.take().is_some_and(|until| Instant::now() < until);
+                    if may_be_stale
+                        && !matches!(received, Ok(true))
+                        && let Ok(fresh) = self.connect(&uri).await
+                    {
+                        connection = fresh;
+                        unsent = Buf::chain(&head[..], body);
+                        continue;
+                    }
+                    ensure!(received?, "it closed the connection");
+                }
             }
         };
         let is_reusable = self.keep_alive && !unsent.has_remaining();

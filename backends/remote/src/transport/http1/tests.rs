@@ -111,3 +111,25 @@ async fn a_refusal_is_heard_before_a_large_request_is_sent() {
     assert_eq!(reply.unwrap(), (413, b"abcde".into()));
     assert!(pair.connections.latest().is_none());
 }
+
+#[tokio::test]
+async fn a_request_on_a_connection_that_was_just_being_closed_is_sent_again_once() {
+    for (second_reply, status) in [(COUNTED, Some(StatusCode::OK)), ("", None)] {
+        let mut pair = Pair::new().await;
+        pair.ask(b"{}", COUNTED, 999, false).await.unwrap();
+        let reused = pair.connections.open(&pair.uri).await.unwrap();
+        pair.engine = None;
+        let engine = async {
+            let (mut socket, _) = pair.listener.accept().await.unwrap();
+            let mut request = Vec::new();
+            while !request.ends_with(b"whole") {
+                assert!(socket.read_buf(&mut request).await.unwrap() > 0);
+            }
+            assert!(request.starts_with(b"POST"));
+            socket.write_all(second_reply.as_bytes()).await.unwrap();
+        };
+        let request = Request::post(&pair.uri).body(()).unwrap();
+        let (outcome, ()) = futures::join!(pair.connections.exchange(reused, request, b"whole"), engine);
+        assert_eq!(outcome.ok().map(|(status, _)| status), status);
+    }
+}
