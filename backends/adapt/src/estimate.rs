@@ -32,7 +32,7 @@ const KINDS: usize = Kind::Template as usize + 1;
 /// The usual tokens for one of each kind, and the least and the most that can be learned. The least is what the best
 /// tokenizers need for real text, so that a prompt of dashes, which takes far less, does not make later ones cheap.
 const USUAL: [f64; KINDS] = [1.0, 1.0, 0.8, 0.6, 1.4, 2.5, 1.0, 5.0, 1000.0, 5.0];
-const LEAST: [f64; KINDS] = [0.75, 0.25, 0.4, 0.2, 0.5, 1.0, 0.5, 2.0, 100.0, 1.0];
+const LEAST: [f64; KINDS] = [0.85, 0.25, 0.4, 0.2, 0.5, 1.0, 0.5, 2.0, 100.0, 1.0];
 const MOST: [f64; KINDS] = [40.0, 8.0, 8.0, 8.0, 8.0, 8.0, 16.0, 50.0, 50_000.0, 2000.0];
 const LETTERS_OF_A_TOKEN: f64 = 5.0;
 /// A longer run of letters is no word, and takes twice as many tokens.
@@ -227,7 +227,7 @@ mod tests {
             ratios.learn(&measure(&cheap.repeat(10_000)), 100);
         }
         // The best tokenizers take 700 tokens for this.
-        assert!(ratios.estimate(&measure(&"The night train is late again. ".repeat(100))) > 490);
+        assert!(ratios.estimate(&measure(&"The night train is late again. ".repeat(100))) >= 550);
     }
 
     #[test]

@@ -180,7 +180,8 @@ mod tests {
     #[test]
     fn a_prefix_is_reported_once_the_engine_has_shown_that_it_caches_one_so_short() {
         let guard = CacheGuard::new(Arc::new(Dead), Arc::default());
-        for (tokens, by_engine, reported) in [(200, 0, 0), (1200, 0, 0), (1600, 1024, 0), (2000, 1536, 1600)]
+        // Long prefixes are matched in steps, so the last is credited with a little under its 1,600.
+        for (tokens, by_engine, reported) in [(200, 0, 0), (1200, 0, 0), (1600, 1024, 0), (2000, 1536, 1555)]
         {
             assert_eq!(cached(&guard, &job(false, "a", tokens), by_engine), reported, "{tokens}");
         }

@@ -64,7 +64,7 @@ pub(crate) struct CapacityFinder {
 #[derive(Clone, Copy)]
 struct Pending {
     sent: Instant,
-    slack: Duration,
+    is_brief: bool,
     /// The engine had been seen to run as many as it then had.
     had_room: bool,
     ended_before: u64,
@@ -123,9 +123,8 @@ impl CapacityFinder {
         if self.pending.is_empty() {
             self.silent_since = now;
         }
-        let slack = if is_brief { BRIEF_SLACK } else { SLACK };
         let pending =
-            Pending { sent: now, slack, had_room: in_flight <= self.peak, ended_before: self.ended };
+            Pending { sent: now, is_brief, had_room: in_flight <= self.peak, ended_before: self.ended };
         self.next_ticket += 1;
         self.pending.insert(self.next_ticket, pending);
         self.next_ticket
@@ -157,7 +156,7 @@ impl CapacityFinder {
             return;
         }
         if trial.peak_when_late.is_none() {
-            self.lower(self.streaming + self.pending.len() - self.late(now));
+            self.lower(self.at_work(now, self.streaming + self.pending.len()));
         }
         // An engine that went on to run more was only slow to read the prompts.
         if trial.peak_when_late.is_none_or(|peak| peak >= self.peak) {
@@ -218,7 +217,7 @@ impl CapacityFinder {
         let undecided = self.trial.as_ref().filter(|trial| trial.peak_when_late.is_none());
         let watched = undecided.and_then(|trial| self.pending.get(&trial.ticket));
         if watched.is_some_and(|watched| self.is_late(watched, now)) {
-            self.lower(in_flight.saturating_sub(self.late(now)));
+            self.lower(self.at_work(now, in_flight));
             self.trial.iter_mut().for_each(|trial| trial.peak_when_late = Some(self.peak));
         }
         let silence = self.longest_usual_wait().map_or(SILENCE, |usual| usual.max(SILENCE));
@@ -261,10 +260,15 @@ impl CapacityFinder {
     }
 
     fn is_late(&self, pending: &Pending, now: Instant) -> bool {
-        self.longest_usual_wait().is_some_and(|usual| now - pending.sent > usual + pending.slack)
+        let slack = if pending.is_brief { BRIEF_SLACK } else { SLACK };
+        self.longest_usual_wait().is_some_and(|usual| now - pending.sent > usual + slack)
     }
 
-    fn late(&self, now: Instant) -> usize {
-        self.pending.values().filter(|pending| self.is_late(pending, now)).count()
+    /// How many of `in_flight` are probably in no queue. In a short queue most are not late, so the peak bounds it,
+    /// except where sequences are too brief to be seen running together.
+    fn at_work(&self, now: Instant, in_flight: usize) -> usize {
+        let late = self.pending.values().filter(|pending| self.is_late(pending, now)).count();
+        let brief = self.pending.values().filter(|pending| pending.is_brief).count();
+        in_flight.saturating_sub(late).min(self.peak + self.peak / 8 + brief)
     }
 }

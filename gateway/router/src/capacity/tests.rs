@@ -86,6 +86,13 @@ fn an_engine_is_kept_as_busy_as_by_the_best_fixed_limit() {
 }
 
 #[test]
+fn an_engine_whose_replies_are_short_is_not_given_a_standing_queue() {
+    let engine = Engine { slots: 4, to_first_token: 50..=55, to_the_end: 45..=55 };
+    let outcome = flood(&engine, 100, 60, None);
+    assert!(outcome.time_with_queue < 0.3, "{} {}", outcome.time_with_queue, outcome.longest_queue);
+}
+
+#[test]
 fn hardly_anything_waits_inside_an_engine() {
     for (slots, callers, to_the_end) in [
         (1, 2048, 200..=200),
