@@ -144,7 +144,8 @@ fn a_schema_is_refused_by_the_cost_of_all_its_patterns_before_any_is_compiled() 
 
 #[test]
 fn a_tenants_large_open_requests_hold_bounded_memory() {
-    let server = Site::new(&format!("max_tenant_bytes = 1_500_000\n{TENANTS}")).serve();
+    let site = Site::new(&format!("max_tenant_bytes = 1_500_000\n{TENANTS}"));
+    let server = site.serve();
     let schema = json!({"type": "string", "pattern": r"^\p{L}{50}$"});
     let format =
         json!({"response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": schema}}});
