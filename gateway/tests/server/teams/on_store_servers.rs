@@ -207,7 +207,7 @@ fn tls_checks_each_servers_certificate_and_name() {
     let site = Site::new(&(stores(&store, &limits, "refuse") + BUDGET));
     let server = site.serve();
     assert_eq!(server.rest("key-a"), 1000);
-    let encrypted = "SELECT bool_and(ssl) FROM pg_stat_ssl JOIN pg_stat_activity USING (pid) WHERE application_name = 'roundhouse'";
+    let encrypted = "SELECT bool_and(ssl) FROM pg_stat_ssl JOIN pg_stat_activity USING (pid) WHERE application_name = 'roundhouse' AND datname = current_database()";
     assert_eq!(psql(&by_address, encrypted), "t");
 
     for (store, limits) in [
