@@ -6,9 +6,8 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use roundhouse_kernels::{BLOCK_TOKENS, Batch, Cpu, Device, Dtype, Gpu, SampleRequest, Sampler, Variant};
 
-use crate::config::Config;
-use crate::config::shapes;
-use crate::models::{Llama, Model};
+use crate::layers::{CacheSizes, Config, Decoder, Model};
+use crate::models::shapes::{Shape, TINY};
 use crate::options::memory::{free_beside, free_on_gpu};
 use crate::weights::Weights;
 use crate::{Options, Quantize};
@@ -54,12 +53,13 @@ impl Timed for Gpu {
 /// Writes to `out` the time of a prompt, and of a decode step at three sizes of batch, for random
 /// bfloat16 weights of the named shape. With `detail`, a GPU also times its kernels and its variants.
 pub fn bench(shape: &str, options: Options, detail: bool, out: &mut dyn Write) -> Result<()> {
-    let config = &options.applied_to(shapes::config(shape)?);
+    let sizes = Shape::named(shape)?;
+    let config = &options.applied_to(sizes.config()?);
     let (batches, context) =
-        if shape.eq_ignore_ascii_case(shapes::TINY) { ([1, 2, 9], 32) } else { ([1, 32, 256], 1024) };
+        if shape.eq_ignore_ascii_case(TINY) { ([1, 2, 9], 32) } else { ([1, 32, 256], 1024) };
     let prompt = Step { sequences: 1, new: 2 * context, context: 2 * context };
     let decodes = batches.map(|sequences| Step { sequences, new: 1, context });
-    let bench = Bench { config, options, detail, prompt, decodes };
+    let bench = Bench { config, sizes, options, detail, prompt, decodes };
     // Only the choice of device may fall back: a failure after that is a result.
     match options.place(config, Dtype::Bf16, Ok)? {
         Some(gpu) => {
@@ -78,6 +78,7 @@ pub fn bench(shape: &str, options: Options, detail: bool, out: &mut dyn Write) -
 /// One run of the benchmark: a model's shape, and the steps to time on it.
 struct Bench<'a> {
     config: &'a Config,
+    sizes: Shape,
     options: Options,
     detail: bool,
     prompt: Step,
@@ -101,32 +102,38 @@ impl Bench<'_> {
 
         let start = Instant::now();
         let prompt_blocks = prompt.context / BLOCK_TOKENS;
-        let mut model = Llama::load(device, config, Weights::random(Dtype::Bf16), layout, |device| {
-            let fitting = free(device)? as usize / (prompt.context * config.kv.bytes_per_token());
-            Ok((largest.sequences * largest.context).div_ceil(prompt.context).min(fitting).max(1)
-                * prompt_blocks)
+        let mut model = Decoder::load(device, config, Weights::random(Dtype::Bf16), layout, |device| {
+            let fitting = free(device)? as usize / (prompt.context * config.kv_bytes_per_token(false));
+            let prompts = (largest.sequences * largest.context).div_ceil(prompt.context).min(fitting).max(1);
+            Ok(CacheSizes::of_blocks(prompts * prompt_blocks))
         })?;
         writeln!(out, "made and loaded the weights in {:.1} s", start.elapsed().as_secs_f64())?;
 
         self.report(&mut model, prompt, ceilings, out)?;
         // Real keys and values in the whole pool: a device may be faster on zeros.
         time_step(&mut model, &self.batch(prompt, 0), &Sampler::GREEDY, 1)?;
-        for first in (prompt_blocks..model.blocks).step_by(prompt_blocks) {
-            model.store_again(&self.batch(prompt, first));
+        let Shape { layers, heads, kv_heads, head_dim, .. } = self.sizes;
+        let width = (heads + 2 * kv_heads) * head_dim;
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut qkv = model
+            .device()
+            .upload(&Vec::from_iter((0..prompt.new * width).map(|_| rng.f32() - 0.5)), width)?;
+        for first in (prompt_blocks..model.caches.blocks).step_by(prompt_blocks) {
+            model.store(&mut qkv, &self.batch(prompt, first), layers);
         }
         self.decodes.iter().try_for_each(|step| self.report(&mut model, *step, ceilings, out))
     }
 
     fn report<D: Timed>(
         &self,
-        model: &mut Llama<D>,
+        model: &mut Decoder<D>,
         step: Step,
         ceilings: [f64; 2],
         out: &mut dyn Write,
     ) -> Result<()> {
         let Step { sequences, new, context } = step;
         write!(out, "sequences {sequences:<3} new {new:<4} context {context}: ")?;
-        if sequences * context > model.blocks * BLOCK_TOKENS {
+        if sequences * context > model.caches.blocks * BLOCK_TOKENS {
             return Ok(writeln!(out, "not run: its KV does not fit in memory")?);
         }
         let batch = self.batch(step, 0);
@@ -141,7 +148,7 @@ impl Bench<'_> {
             floor * 1e3
         )?;
         // The profile is of the last step, so it is taken before any other runs.
-        let profile = if self.detail { model.device.profile()? } else { Vec::new() };
+        let profile = if self.detail { model.device().profile()? } else { Vec::new() };
         if new == 1 {
             for (name, top_k) in [("top_k 40 and top_p 0.9", 40), ("top_p 0.9 alone", 0)] {
                 let sampler = Sampler { temperature: 0.8, top_k, top_p: 0.9, ..Sampler::GREEDY };
@@ -158,8 +165,8 @@ impl Bench<'_> {
                 let each = time.as_secs_f64() * 1e6 / launches as f64;
                 writeln!(out, "    {kernel:<28}{launches:4} x {each:9.1} us = {all:7.2} ms")?;
             }
-            for variant in model.device.variants().into_iter().skip(1) {
-                model.device.set_variant(variant);
+            for variant in model.device().variants().into_iter().skip(1) {
+                model.device().set_variant(variant);
                 writeln!(
                     out,
                     "    as {:<16} {:9.2} ms",
@@ -167,7 +174,7 @@ impl Bench<'_> {
                     time_step(model, &batch, &Sampler::GREEDY, RUNS)? * 1e3
                 )?;
             }
-            model.device.set_variant(Variant::Default);
+            model.device().set_variant(Variant::Default);
         }
         Ok(())
     }
@@ -186,8 +193,8 @@ impl Bench<'_> {
 
     /// Weights in the layers' matrices.
     fn body(&self) -> f64 {
-        let Config { hidden, intermediate, heads, kv, .. } = *self.config;
-        (kv.layers * hidden * (2 * (heads + kv.kv_heads) * kv.head_dim + 3 * intermediate)) as f64
+        let Shape { layers, hidden, intermediate, heads, kv_heads, head_dim, .. } = self.sizes;
+        (layers * hidden * (2 * (heads + kv_heads) * head_dim + 3 * intermediate)) as f64
     }
 
     fn head(&self) -> f64 {
@@ -197,22 +204,23 @@ impl Bench<'_> {
     /// The longer of the time to read weights and KV once, and the time for the arithmetic.
     fn floor(&self, step: Step, [bandwidth, rate]: [f64; 2]) -> f64 {
         let [sequences, new, context] = [step.sequences, step.new, step.context].map(|count| count as f64);
-        let Config { heads, kv, .. } = *self.config;
+        let Shape { layers, heads, head_dim, .. } = self.sizes;
         // Float8 halves the bytes, and tensor cores multiply it twice as fast.
         let body = self.body() * if self.options.quantize == Some(Quantize::Fp8) { 0.5 } else { 1.0 };
         let size = |dtype: Dtype| dtype.bytes() as f64 / dtype.block_values() as f64;
         let [in_body, in_head] =
             self.options.blocks().map_or([2.0; 2], |blocks| [size(blocks), size(Dtype::Q8_0)]);
-        let bytes =
-            in_body * body + in_head * self.head() + sequences * context * kv.bytes_per_token() as f64;
-        let attention = 2.0 * new * (context - (new - 1.0) / 2.0) * (kv.layers * heads * kv.head_dim) as f64;
+        let bytes = in_body * body
+            + in_head * self.head()
+            + sequences * context * self.config.kv_bytes_per_token(false) as f64;
+        let attention = 2.0 * new * (context - (new - 1.0) / 2.0) * (layers * heads * head_dim) as f64;
         (bytes / bandwidth).max(2.0 * sequences * (new * body + self.head() + attention) / rate)
     }
 
     /// Bytes a second in one row times the output head, and operations a second in the prompt times the
     /// largest matrix of a layer: each by our kernel or the vendor's, whichever is faster.
     fn ceilings<D: Timed>(&self, device: &mut D) -> Result<[f64; 2]> {
-        let Config { vocabulary, hidden, intermediate, .. } = *self.config;
+        let Shape { vocabulary, hidden, intermediate, .. } = self.sizes;
         let mut weights = Weights::random(Dtype::Bf16);
         let table = device.matrix(&[&weights.take("", &[vocabulary, hidden])?])?;
         let marker = device.upload(&[0.0], 1)?;

@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow};
 use tokio::sync::Semaphore;
 
 use crate::guide::{MaskWorkers, Masks};
-use crate::models::Model;
+use crate::layers::Model;
 use crate::scheduler::{Scheduler, SchedulerConfig};
 use crate::sequence::{CHANNEL, Sequence};
 use crate::worker::Worker;
@@ -159,7 +159,7 @@ mod tests {
         let limits = Limits { vocabulary: 3, context: 320, kv_tokens: 640, running: 1, sequences: 4 };
         Engine::start(
             Faulty::default(),
-            SchedulerConfig { blocks: 40, step_tokens: 8, sequences: 1, draft: 0 },
+            SchedulerConfig { blocks: 40, step_tokens: 8, sequences: 1, ..SchedulerConfig::default() },
             limits,
         )
         .unwrap()

@@ -10,6 +10,7 @@ mod engine;
 mod gguf;
 mod guide;
 mod job;
+mod layers;
 mod load;
 mod models;
 mod options;

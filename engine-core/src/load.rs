@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail, ensure};
 use roundhouse_kernels::{BLOCK_TOKENS, Device, Dtype, Gpu};
 
-use crate::config::Config;
-use crate::models::{Layout, Llama};
-use crate::options::memory::{free_beside, free_on_gpu, kv_tokens, modest_pool};
+use crate::layers::{CacheSizes, Config, Decoder, Layout};
+use crate::models::{Family, Folder};
+use crate::options::memory::{Room, free_beside, free_on_gpu};
 use crate::scheduler::SchedulerConfig;
 use crate::weights::Weights;
 use crate::weights::lora::{Lora, MAX_ADAPTERS};
@@ -19,7 +19,7 @@ pub fn check_config(path: &Path) -> Result<()> {
     if Encoder::is_at(path) {
         return Encoder::check_config(path);
     }
-    if path.is_file() { crate::gguf::open(path).map(drop) } else { Config::read(path).map(drop) }
+    if path.is_file() { crate::gguf::open(path).map(drop) } else { Folder::read(path).map(drop) }
 }
 
 impl Options {
@@ -33,18 +33,20 @@ impl Options {
     }
 
     /// Reads a model's headers.
-    fn open(self, path: &Path) -> Result<(Config, Weights)> {
-        let (config, weights) = if path.is_file() {
+    fn open(self, path: &Path) -> Result<(&'static Family, Config, Weights)> {
+        let (family, config, weights) = if path.is_file() {
             crate::gguf::open(path)?
         } else {
-            (Config::read(path)?, Weights::open(path)?)
+            let folder = Folder::read(path)?;
+            let weights = folder.weights(path)?;
+            (folder.family, folder.config, weights)
         };
         if self.quantize.is_some()
-            && let Some(dtype) = weights.quantised()
+            && let Some(format) = weights.quantised()
         {
-            bail!("`quantize` is for float weights, and {} has {dtype:?} already", path.display());
+            bail!("`quantize` is for float weights, and {} has {format} already", path.display());
         }
-        Ok((self.applied_to(config), weights))
+        Ok((family, self.applied_to(config), weights))
     }
 }
 
@@ -56,12 +58,12 @@ impl Engine {
 
     /// Each adapter is a name, and a folder that PEFT has saved.
     pub fn load_with_adapters(path: &Path, options: Options, adapters: &[(String, PathBuf)]) -> Result<Self> {
-        let (config, mut weights) = options.open(path)?;
+        let (family, config, mut weights) = options.open(path)?;
         ensure!(adapters.len() <= MAX_ADAPTERS, "a model takes at most {MAX_ADAPTERS} adapters");
         weights.adapters =
             adapters.iter().map(|(name, folder)| Lora::open(name, folder)).collect::<Result<_>>()?;
-        // Gemma's activations are beyond the range of float16.
-        let dtype = Some(weights.dtype()).filter(|dtype| !config.family.gemma || *dtype != Dtype::F16);
+        weights.adapters.iter_mut().for_each(|adapter| adapter.rename(family.renames));
+        let dtype = Some(weights.dtype()).filter(|dtype| !config.exceeds_f16 || *dtype != Dtype::F16);
         let mut engine = options.place(&config, dtype.unwrap_or(Dtype::Bf16), |gpu| match gpu {
             Some(gpu) => Self::on_gpu(gpu, &config, weights.clone(), options),
             None => Self::on_cpu(&config, weights.clone(), options),
@@ -74,8 +76,10 @@ impl Engine {
         let device = options.cpu()?;
         let layout = options.layout(&device, 256, 64)?;
         let free = free_beside(&device, weights.bytes(options.blocks()))?;
-        let tokens = kv_tokens(config, options, modest_pool(config, free), free)?;
-        Self::on(device, config, weights, options, layout, |_| Ok(tokens))
+        let room = Room { free, is_shared: true };
+        // A pool that cannot fit is refused before the weights are read.
+        room.size_caches(config, options, layout)?;
+        Self::on(device, config, weights, options, layout, |_| Ok(room))
     }
 
     /// By default the pool takes nearly all the memory that the model leaves.
@@ -86,9 +90,7 @@ impl Engine {
         let layout = options.layout(&device, 2048, 256)?;
         let id = device.id();
         let mut engine = Self::on(device, config, weights, options, layout, |device| {
-            let free = free_on_gpu(device)?;
-            let bytes = if device.shares_host_memory() { modest_pool(config, free) } else { free / 20 * 19 };
-            kv_tokens(config, options, bytes, free)
+            Ok(Room { free: free_on_gpu(device)?, is_shared: device.shares_host_memory() })
         })?;
         engine.device = Placement::Gpu(id);
         if options.previous_device == Some(PreviousDevice::Gpu(id)) && options.kv_cache_tokens.is_none() {
@@ -106,29 +108,33 @@ impl Engine {
         weights: Weights,
         options: Options,
         layout: Layout,
-        size_pool: impl FnOnce(&D) -> Result<usize>,
+        room: impl FnOnce(&D) -> Result<Room>,
     ) -> Result<Self> {
         let Layout { step_tokens, sequences, .. } = layout;
         let mut kv_tokens = 0;
-        let mut capacity = SchedulerConfig { blocks: 0, step_tokens, sequences, draft: options.speculate };
+        let mut capacity =
+            SchedulerConfig { step_tokens, sequences, draft: options.speculate, ..Default::default() };
         let layout = Layout { sequences: capacity.logits(), ..layout };
-        let model = Llama::load(device, config, weights, layout, |device| {
-            kv_tokens = size_pool(device)?;
-            Ok(kv_tokens.div_ceil(BLOCK_TOKENS))
+        let model = Decoder::load(device, config, weights, layout, |device| {
+            let (tokens, caches) = room(device)?.size_caches(config, options, layout)?;
+            kv_tokens = tokens;
+            Ok(caches)
         })?;
-        capacity.blocks = model.blocks;
+        let CacheSizes { blocks, window_blocks, states } = model.caches;
+        capacity =
+            SchedulerConfig { blocks, window: config.sliding_window(), window_blocks, states, ..capacity };
         let limits = Limits {
             vocabulary: config.vocabulary,
-            context: config.window.min(kv_tokens),
+            context: config.context.min(kv_tokens),
             kv_tokens: capacity.blocks * BLOCK_TOKENS,
-            running: capacity.sequences,
+            running: if states > 0 { sequences.min(states) } else { sequences },
             sequences: capacity.sequences.saturating_add(options.max_queued.unwrap_or(512)),
         };
         tracing::info!(context = limits.context, kv_tokens, "model loaded");
-        if limits.context < config.window {
+        if limits.context < config.context {
             tracing::warn!(
                 "the KV pool holds less than the model's window of {} tokens; see `kv_cache_tokens`",
-                config.window
+                config.context
             );
         }
         Self::start(model, capacity, limits)

@@ -106,7 +106,7 @@ impl Bench {
             return Ok(());
         }
         let (heads, context, shape) =
-            (32, 8000, KvShape { layers: 16, kv_heads: 8, head_dim: 64, eight_bit });
+            (32, 8000, KvShape { layers: 16, kv_heads: 8, head_dim: 64, eight_bit, windowed: false });
         let (mut kv, table) =
             (self.cpu.kv_pool(shape, context / 16)?, Vec::from_iter(0..context as u32 / 16));
         for (rows, name) in [(context, String::new())].into_iter().chain(cases) {

@@ -8,13 +8,15 @@ use std::ops::Range;
 pub const BLOCK_TOKENS: usize = 16;
 
 /// What the KV pool stores for each token.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct KvShape {
     pub layers: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
     /// Each head's key, and its value, as bytes with one float32 scale, and not in 16 bits.
     pub eight_bit: bool,
+    /// Whether the pool's blocks are those of [`Batch::window_blocks`].
+    pub windowed: bool,
 }
 
 impl KvShape {
@@ -43,12 +45,16 @@ impl AttentionParams {
 }
 
 /// One step's work: consecutive tokens of several sequences, laid out flat.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Batch {
     pub tokens: Vec<u32>,
     pub spans: Vec<Span>,
     /// The block tables of all spans, end to end.
     pub blocks: Vec<u32>,
+    /// The same for the layers with a sliding window, if the model has any. Entries before the window are stale.
+    pub window_blocks: Vec<u32>,
+    /// If the model has recurrent layers: for each row, the slot in which to save the state after it.
+    pub saved_states: Vec<Option<u32>>,
     /// The rows whose logits are wanted, in ascending order.
     pub logits_indices: Vec<u32>,
     /// Rows whose token the host does not know yet, each with the draw of the previous step that yields
@@ -66,6 +72,8 @@ pub struct Span {
     pub block_table_start: usize,
     /// Which of the model's adapters it uses.
     pub adapter: Option<u16>,
+    /// The slot with its recurrent state before the first row. `None` at the start of the sequence.
+    pub state: Option<u32>,
 }
 
 impl Batch {
@@ -73,6 +81,8 @@ impl Batch {
         self.tokens.clear();
         self.spans.clear();
         self.blocks.clear();
+        self.window_blocks.clear();
+        self.saved_states.clear();
         self.logits_indices.clear();
         self.carried.clear();
     }
@@ -81,14 +91,25 @@ impl Batch {
     pub fn push(&mut self, tokens: &[u32], position: usize, block_table: &[u32], num_logits: usize) {
         let rows = self.tokens.len()..self.tokens.len() + tokens.len();
         self.logits_indices.extend((rows.end - num_logits..rows.end).map(|row| row as u32));
-        self.spans.push(Span { rows, position, block_table_start: self.blocks.len(), adapter: None });
+        let block_table_start = self.blocks.len();
+        self.spans.push(Span { rows, position, block_table_start, adapter: None, state: None });
         self.tokens.extend_from_slice(tokens);
         self.blocks.extend_from_slice(&block_table[..(position + tokens.len()).div_ceil(BLOCK_TOKENS)]);
     }
 
-    /// The position in its sequence of the token in `row`, and that sequence's block table.
-    pub(crate) fn locate(&self, row: usize) -> (usize, &[u32]) {
+    /// Gives the span that was pushed last its block table for the layers with a sliding window.
+    pub fn push_window_table(&mut self, block_table: &[u32]) {
+        self.window_blocks.extend_from_slice(&block_table[..self.blocks.len() - self.window_blocks.len()]);
+    }
+
+    /// The position in its sequence of the token in `row`, and that sequence's span.
+    pub(crate) fn locate(&self, row: usize) -> (usize, &Span) {
         let span = &self.spans[self.spans.partition_point(|span| span.rows.end <= row)];
-        (span.position + row - span.rows.start, &self.blocks[span.block_table_start..])
+        (span.position + row - span.rows.start, span)
+    }
+
+    pub(crate) fn block_table(&self, span: &Span, windowed: bool) -> &[u32] {
+        let tables = if windowed { &self.window_blocks } else { &self.blocks };
+        &tables[span.block_table_start..]
     }
 }

@@ -10,7 +10,13 @@ use half::f16;
 use crate::Dtype;
 
 /// What a code of the IQ4 formats stands for, plus 128.
-pub(crate) const LEVELS: [u8; 16] = [1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241];
+const IQ4_LEVELS: [u8; 16] = [1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241];
+/// Twice the float4 number (E2M1) that a code stands for, plus 12.
+const FP4_LEVELS: [u8; 16] = [12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0];
+
+/// A float8 scale's bits, placed in a float32, are too small by this: the difference of the exponents' biases, less
+/// the eight bits that the factor makes up for.
+pub(crate) const FLOAT_SCALE_UNIT: f32 = (1u128 << 112) as f32;
 
 /// The sizes of one block format, and how its codes and scales become values.
 #[derive(Clone, Copy)]
@@ -19,12 +25,15 @@ pub(crate) struct BlockLayout {
     pub(crate) values: usize,
     pub(crate) bytes: usize,
     pub(crate) code_bits: usize,
-    pub(crate) looks_up: bool,
+    /// The level of each code, unless that is the code itself.
+    pub(crate) levels: Option<[u8; 16]>,
     /// Zero in the formats that have an offset instead.
     pub(crate) zero: u8,
     /// Zero where a block is one group: its scale and min are then 1.
     pub(crate) scale_bits: usize,
     pub(crate) bias: u8,
+    /// Whether a scale is a float8 number (E4M3) over 256, and not a whole number.
+    pub(crate) float_scales: bool,
 }
 
 impl BlockLayout {
@@ -36,7 +45,7 @@ impl BlockLayout {
     /// Values that share a scale.
     #[inline(always)]
     pub(crate) const fn group_values(self) -> usize {
-        if matches!(self.code_bits, 2 | 3 | 6) { 16 } else { 32 }
+        if matches!(self.code_bits, 2 | 3 | 6) || self.float_scales { 16 } else { 32 }
     }
 }
 
@@ -56,9 +65,17 @@ impl Dtype {
             Self::Q5_K => (256, 176, 5, 0, 6, 0),
             Self::Q6_K => (256, 210, 6, 32, 8, 128),
             Self::IQ4_XS => (256, 136, 4, 128, 6, 32),
+            Self::MXFP4 => (32, 17, 4, 12, 0, 0),
+            Self::INT4_G128 => (128, 68, 4, 0, 0, 0),
+            Self::NVFP4 => (64, 38, 4, 12, 8, 0),
         };
-        let looks_up = matches!(self, Self::IQ4_NL | Self::IQ4_XS);
-        Some(BlockLayout { values, bytes, code_bits, looks_up, zero, scale_bits, bias })
+        let levels = match self {
+            Self::IQ4_NL | Self::IQ4_XS => Some(IQ4_LEVELS),
+            Self::MXFP4 | Self::NVFP4 => Some(FP4_LEVELS),
+            _ => None,
+        };
+        let float_scales = matches!(self, Self::NVFP4);
+        Some(BlockLayout { float_scales, values, bytes, code_bits, levels, zero, scale_bits, bias })
     }
 }
 
@@ -100,6 +117,22 @@ impl Block {
             }
             Dtype::Q4_0 | Dtype::IQ4_NL => (self.factor, self.codes[0]) = (half(0), nibbles(2)),
             Dtype::Q4_1 => (self.factor, self.offset, self.codes[0]) = (half(0), half(2), nibbles(4)),
+            Dtype::MXFP4 => {
+                // The byte is an exponent with a bias of 127, and the levels are doubled. Float16 holds the
+                // factor exactly for weights from 2^-24 to 2^18.
+                self.factor = f16::from_f32(f32::from_bits(u32::from(bytes[0].saturating_sub(1)) << 23));
+                self.codes[0] = nibbles(1);
+            }
+            Dtype::NVFP4 => {
+                self.factor = half(0);
+                self.scales.iter_mut().zip(&bytes[2..6]).for_each(|(scale, byte)| *scale = byte & 127);
+                runs.take(2).for_each(|(run, codes)| *codes = nibbles(6 + run * 16));
+            }
+            Dtype::INT4_G128 => {
+                self.factor = half(0);
+                self.offset = half(2);
+                runs.take(4).for_each(|(run, codes)| *codes = nibbles(4 + run * 16));
+            }
             Dtype::Q5_0 | Dtype::Q5_1 => {
                 let at = if dtype == Dtype::Q5_1 { 4 } else { 2 };
                 let fifth = std::array::from_fn(|i| bytes[at..at + 4][i / 8] >> (i % 8) & 1);
@@ -167,10 +200,14 @@ impl Block {
         for (group, (out, codes)) in
             out.chunks_mut(size).zip(self.codes.as_flattened().chunks(size)).enumerate()
         {
-            let scale = factor * (f32::from(self.scales[group]) - f32::from(encoding.bias));
+            let scale = factor
+                * match encoding.float_scales {
+                    true => f32::from_bits(u32::from(self.scales[group]) << 20) * FLOAT_SCALE_UNIT,
+                    false => f32::from(self.scales[group]) - f32::from(encoding.bias),
+                };
             let min = offset * f32::from(self.mins[group]);
             for (out, code) in out.iter_mut().zip(codes) {
-                let level = if encoding.looks_up { LEVELS[usize::from(code & 15)] } else { *code };
+                let level = encoding.levels.map_or(*code, |levels| levels[usize::from(code & 15)]);
                 *out = scale * (f32::from(level) - f32::from(encoding.zero)) + min;
             }
         }

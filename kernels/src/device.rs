@@ -4,7 +4,27 @@ use std::ops::Range;
 
 use anyhow::{Result, bail};
 
-use crate::{AttentionParams, Batch, KvShape, SampleRequest, SampledToken, Tensor};
+use crate::{AttentionParams, Batch, KvShape, Recurrence, SampleRequest, SampledToken, StateShape, Tensor};
+
+/// What [`Device::gated`] does to a gate, before it multiplies.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Activation {
+    Identity,
+    Relu,
+    Sigmoid,
+    Silu,
+    /// In its approximation by tanh.
+    Gelu,
+    /// The gate times the sigmoid of `alpha` times the gate, which is first cut to `limit`. What it multiplies is
+    /// cut to that limit on both sides, and raised by one.
+    ClampedSilu {
+        alpha: f32,
+        limit: f32,
+    },
+}
+
+/// Rows, from the column with this index on.
+pub struct Columns<'a, R>(pub &'a R, pub usize);
 
 /// A row of a step that goes to an expert or an adapter, and how much of the result comes back.
 #[derive(Clone, Copy, Debug)]
@@ -23,8 +43,13 @@ pub trait Device: Send + 'static {
     /// Activations: one row per token of a step.
     type Rows: Send;
     type KvPool: Send;
+    /// Slots, each of which holds one recurrent state for all layers.
+    type StatePool: Send;
     /// A list of [`RoutedToken`]s.
     type RoutedTokens: Send + Default;
+
+    /// The width of rows of activations, and each column at which an operation starts, is a multiple of this.
+    const ALIGNMENT: usize;
 
     /// Bytes that could still be allocated.
     fn free_memory(&self) -> Result<u64>;
@@ -46,6 +71,9 @@ pub trait Device: Send + 'static {
         self.rows(capacity, width)
     }
     fn kv_pool(&mut self, shape: KvShape, blocks: usize) -> Result<Self::KvPool>;
+    fn state_pool(&mut self, shape: StateShape, slots: usize) -> Result<Self::StatePool>;
+    /// Empties `rows`, and gives them a width that is at most the one that they were made with.
+    fn set_width(rows: &mut Self::Rows, width: usize);
 
     /// Opens a step. Until the next, every operation is given this same batch.
     fn begin(&mut self, _batch: &Batch) {}
@@ -67,8 +95,15 @@ pub trait Device: Send + 'static {
     fn logits(&mut self, x: &Self::Rows, weights: &Self::Matrix, out: &mut Self::Rows) {
         self.matmul(x, weights, out);
     }
-    /// For each token, the cosines and then the sines of its position times `frequencies`.
-    fn rotations(&mut self, frequencies: &Self::Rows, batch: &Batch, out: &mut Self::Rows);
+    /// For each token, the cosines and then the sines of its position times `frequencies`, each times its
+    /// entry in `magnitudes`.
+    fn rotations(
+        &mut self,
+        frequencies: &Self::Rows,
+        magnitudes: Option<&Self::Rows>,
+        batch: &Batch,
+        out: &mut Self::Rows,
+    );
     /// Rotates the two halves of each query and key head against each other, and stores the keys
     /// and values. A row of `qkv` is all query heads, then all key heads, then all value heads.
     fn rope_and_store(
@@ -79,6 +114,18 @@ pub trait Device: Send + 'static {
         kv: &mut Self::KvPool,
         layer: usize,
     );
+    /// Rotates only the queries of such rows, for a layer that attends to another's keys and values.
+    fn rope_queries(&mut self, qkv: &mut Self::Rows, rotations: &Self::Rows, kv: &Self::KvPool);
+    /// Multiplies the first `width` values of each row by `1 + beta * ln(1 + position / period)`, where the
+    /// division rounds down.
+    fn scale_by_position(
+        &mut self,
+        x: &mut Self::Rows,
+        width: usize,
+        batch: &Batch,
+        beta: f32,
+        period: usize,
+    );
     /// Causal attention of each token's queries over its sequence's stored keys and values.
     fn attention(
         &mut self,
@@ -88,9 +135,11 @@ pub trait Device: Send + 'static {
         layer: usize,
         out: &mut Self::Rows,
     ) {
-        self.attention_with(qkv, batch, kv, layer, AttentionParams::default(), out);
+        self.attention_with(qkv, batch, kv, layer, AttentionParams::default(), None, out);
     }
-    /// Like [`Device::attention`], with a window or a scale of the layer's own.
+    /// Like [`Device::attention`], with a window or a scale of the layer's own. `sinks` is one row with a score
+    /// for each head, which takes part in the softmax and has no value.
+    #[expect(clippy::too_many_arguments)]
     fn attention_with(
         &mut self,
         qkv: &Self::Rows,
@@ -98,12 +147,54 @@ pub trait Device: Send + 'static {
         kv: &Self::KvPool,
         layer: usize,
         attention_params: AttentionParams,
+        sinks: Option<&Self::Rows>,
         out: &mut Self::Rows,
     );
-    /// SiLU of the first half of each row, times the second half.
-    fn gated_silu(&mut self, x: &Self::Rows, out: &mut Self::Rows);
-    /// The same with GELU, in its approximation by tanh.
-    fn gated_gelu(&mut self, x: &Self::Rows, out: &mut Self::Rows);
+    /// A causal convolution of each of the first channels of `x`, and optionally its SiLU. `weights` has a row for
+    /// each tap, the oldest first, and then one of biases.
+    #[expect(clippy::too_many_arguments)]
+    fn convolve(
+        &mut self,
+        x: &Self::Rows,
+        weights: &Self::Rows,
+        silu: bool,
+        batch: &Batch,
+        states: &mut Self::StatePool,
+        layer: usize,
+        out: &mut Self::Rows,
+    );
+    /// Runs each sequence's tokens through a [`Recurrence`]. A row of `qkv` is all queries, keys and values in turn.
+    /// A row of `gates` is float32: each head's gate, and for the delta rule then each head's second. `parameters`
+    /// has three rows with a value for each head: rates, biases and skips.
+    #[expect(clippy::too_many_arguments)]
+    fn recur(
+        &mut self,
+        recurrence: Recurrence,
+        qkv: &Self::Rows,
+        gates: &Self::Rows,
+        parameters: &Self::Rows,
+        batch: &Batch,
+        states: &mut Self::StatePool,
+        layer: usize,
+        out: &mut Self::Rows,
+    );
+    /// The activation of `gate` times `up`, for as many columns as `out` has.
+    fn gated(
+        &mut self,
+        activation: Activation,
+        gate: Columns<Self::Rows>,
+        up: Columns<Self::Rows>,
+        out: &mut Self::Rows,
+    );
+    /// Copies each row of `x` to the start of a row of `out`, which is at least as wide.
+    fn copy(&mut self, x: &Self::Rows, out: &mut Self::Rows);
+    /// Makes `out` as many rows of zeros as `like` has.
+    fn zeros(&mut self, like: &Self::Rows, out: &mut Self::Rows);
+    fn scale(&mut self, x: &mut Self::Rows, factor: f32);
+    /// Replaces each float32 value by `cap * tanh(value / cap)`.
+    fn soft_cap(&mut self, x: &mut Self::Rows, cap: f32);
+    /// Adds `other` times `factor` to `x`, row by row.
+    fn add_scaled(&mut self, x: &mut Self::Rows, other: &Self::Rows, factor: f32);
     /// Adds the one row of `bias` to each row.
     fn add_bias(&mut self, x: &mut Self::Rows, bias: &Self::Rows);
     /// Replaces the first heads of each row by their RMS norms. `weights` has a row for each of them.

@@ -1,6 +1,6 @@
 //! The operations that a model is written in, and the devices that run them.
 //!
-//! This crate knows no model: only matrices, rows of activations and a paged KV pool.
+//! This crate knows no model: only matrices, rows of activations, a paged KV pool and recurrent states.
 
 mod batch;
 mod blocks;
@@ -8,12 +8,14 @@ pub mod check;
 mod cpu;
 mod device;
 mod gpu;
+mod recurrent;
 mod sampling;
 mod tensor;
 
 pub use batch::{AttentionParams, BLOCK_TOKENS, Batch, KvShape, Span};
 pub use cpu::{Cpu, Isa};
-pub use device::{Device, RoutedToken};
+pub use device::{Activation, Columns, Device, RoutedToken};
 pub use gpu::{Api, Gpu, GpuId, NoGpu, Variant};
+pub use recurrent::{CONVOLUTION_TAPS, Recurrence, StateShape};
 pub use sampling::{MAX_TOP_LOGPROBS, SampleRequest, SampledToken, Sampler};
 pub use tensor::{Dtype, Tensor, widen_fp8};

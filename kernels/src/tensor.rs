@@ -2,7 +2,7 @@
 
 use crate::blocks::{Block, round_block};
 
-/// The number format of a stored weight. From `Q8_0` on they are ggml's, which hold a row in blocks.
+/// The number format of a stored weight. From `Q8_0` on they hold a row in blocks, and all but the last two are ggml's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[expect(non_camel_case_types, reason = "the names that users know")]
 pub enum Dtype {
@@ -21,15 +21,21 @@ pub enum Dtype {
     Q6_K,
     IQ4_NL,
     IQ4_XS,
+    MXFP4,
+    /// Like `Q4_1`, with one factor and offset for four runs of 32, as AWQ and GPTQ have them.
+    INT4_G128,
+    /// Float4 with a float8 scale for each 16 values. Each block of 64 starts with 128 times the scale of the whole
+    /// matrix, as float16. Then come its four scales, and its codes as in `Q4_0`.
+    NVFP4,
 }
 
 impl Dtype {
-    pub const QUANTISED: [Self; 12] = {
+    pub const QUANTISED: [Self; 15] = {
         use Dtype::*;
-        [Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS]
+        [Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4, INT4_G128, NVFP4]
     };
 
-    /// Values in a block: 1 for a float, else 32 or 256.
+    /// Values in a block: 1 for a float, else from 32 to 256.
     pub fn block_values(self) -> usize {
         self.encoding().map_or(1, |encoding| encoding.values)
     }

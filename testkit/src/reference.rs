@@ -20,6 +20,15 @@ pub fn expected(name: &str) -> Vec<f64> {
     serde_json::from_value(ALL[name]["logprobs"].clone()).unwrap()
 }
 
+/// The name of each model.
+pub fn models() -> impl Iterator<Item = &'static str> {
+    ALL.as_object()
+        .unwrap()
+        .iter()
+        .filter(|(_, case)| case.get("published").is_some())
+        .map(|(name, _)| name.as_str())
+}
+
 /// With its config spelled as the family's authors published theirs.
 pub fn model(name: &str) -> Tiny {
     Tiny { config: ALL[name]["published"].clone(), ..saved(name) }
@@ -41,12 +50,14 @@ pub fn weights(name: &str, shape: &[usize]) -> Vec<f32> {
         (low, (high + low) % 65521)
     });
     let divisor = if shape.len() > 1 && shape[shape.len() - 1] > 64 { 256.0 } else { 128.0 };
+    let endings = ["norm.weight", "norm_f.weight", "layer_scalar", "scale"];
+    let is_factor = endings.iter().any(|ending| name.ends_with(ending)) || name.contains("layernorm_");
     let value = |index: u32| {
         let mut x = index.wrapping_mul(0x9E37_79B9).wrapping_add(high << 16 | low);
         for (shift, factor) in [(16, 0x85EB_CA6B), (13, 0xC2B2_AE35), (16, 1)] {
             x = (x ^ x >> shift).wrapping_mul(factor);
         }
-        ((x % 81) as f32 - 40.0) / divisor + f32::from(name.ends_with("norm.weight"))
+        ((x % 81) as f32 - 40.0) / divisor + f32::from(is_factor)
     };
     (0..shape.iter().product::<usize>() as u32).map(value).collect()
 }

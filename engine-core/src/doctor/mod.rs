@@ -13,13 +13,13 @@ use roundhouse_kernels::check::{self, Finding, Scope};
 use roundhouse_kernels::{Api, Cpu, Device, Dtype, Gpu, GpuId, Isa, NoGpu, SampledToken, Sampler, Variant};
 
 use self::races::Workload;
-use crate::config::Config;
-use crate::config::shapes;
+use crate::layers::Config;
+use crate::models::shapes::{Shape, TINY};
 use crate::weights::Weights;
 use crate::{EndReason, Engine, Job, KvCacheType, Options, Output, Outputs, Placement, Quantize};
 
 /// The commonest two, one that is no power of two, and the largest.
-const HEAD_DIMS: [usize; 4] = [128, 64, 80, 256];
+const HEAD_DIMS: [usize; 5] = [128, 64, 80, 256, 512];
 const PROMPTS: [usize; 5] = [70, 1, 17, 45, 30];
 const GENERATED: usize = 6;
 
@@ -39,7 +39,7 @@ pub enum Depth {
 /// This blocks, and must not be called from async code.
 pub fn doctor(device: Placement, depth: Depth, out: &mut dyn Write) -> Result<bool> {
     device.check()?;
-    let config = &shapes::config(shapes::TINY)?;
+    let config = &Shape::named(TINY)?.config()?;
     let mut report = Report { out, healthy: true };
     // Small enough that prompts are cut into chunks, and share their steps.
     let options = Options {

@@ -8,9 +8,8 @@ use roundhouse_kernels::{
 };
 
 use crate::Options;
-use crate::config::Config;
-use crate::config::shapes;
-use crate::models::{Llama, Model};
+use crate::layers::{CacheSizes, Config, Decoder, Model};
+use crate::models::shapes::{Shape, TINY};
 use crate::weights::Weights;
 
 /// A model, and the steps that it takes. The scheduler has no part in them, since its batches depend on timing.
@@ -29,9 +28,7 @@ pub(super) struct Workload {
 impl Workload {
     /// Layers as wide as an 8B model's, whose products are split, and contexts long enough that attention is.
     pub(super) fn real() -> Result<Self> {
-        let mut config = shapes::config("llama-3.1-8b")?;
-        config.kv.layers = 2;
-        config.vocabulary = 32_000;
+        let config = Shape { layers: 2, vocabulary: 32_000, ..Shape::named("llama-3.1-8b")? }.config()?;
         Ok(Self {
             config,
             bytes: 2 << 30,
@@ -43,7 +40,7 @@ impl Workload {
     }
 
     pub(super) fn tiny() -> Result<Self> {
-        let config = shapes::config(shapes::TINY)?;
+        let config = Shape::named(TINY)?.config()?;
         Ok(Self { config, bytes: 0, prompts: vec![66, 3], step_tokens: 48, batches: &[2], decode_steps: 4 })
     }
 
@@ -57,11 +54,13 @@ impl Workload {
         self.config = options.applied_to(self.config);
         let layout = options.layout(&gpu, self.step_tokens, self.prompts.len())?;
         let blocks = self.prompts.iter().map(|prompt| self.blocks_for(*prompt)).sum();
-        let mut model = Llama::load(gpu, &self.config, Weights::random(Dtype::Bf16), layout, |_| Ok(blocks))?;
+        let mut model = Decoder::load(gpu, &self.config, Weights::random(Dtype::Bf16), layout, |_| {
+            Ok(CacheSizes::of_blocks(blocks))
+        })?;
         let expected = self.run(&mut model, 0)?;
         let mut findings = Vec::new();
         for (turn, variant) in (1..).zip(variants) {
-            model.device.set_variant(variant);
+            model.device().set_variant(variant);
             let got = self.run(&mut model, turn).with_context(|| format!("as {variant:?}"))?;
             let differs = |(got, expected): &(&SampledToken, &SampledToken)| !bits(got).eq(bits(expected));
             let differing = got.iter().zip(&expected).filter(differs).count();
@@ -69,7 +68,7 @@ impl Workload {
                 format!("{name}, {variant:?} against Default: {differing} of {} draws differ", got.len());
             findings.push(Finding { operation: "same bits", case, error: differing as f32, bound: 0.0 });
         }
-        if let Some(failure) = model.device.capture_failure() {
+        if let Some(failure) = model.device().capture_failure() {
             bail!("{failure}");
         }
         Ok(findings)
@@ -81,8 +80,8 @@ impl Workload {
 
     /// Each `turn` uses the pool's blocks in another order, so that a key which is read too early is a wrong one,
     /// and not the same one from the turn before.
-    fn run(&self, model: &mut Llama<Gpu>, turn: usize) -> Result<Vec<SampledToken>> {
-        let pool = model.blocks;
+    fn run(&self, model: &mut Decoder<Gpu>, turn: usize) -> Result<Vec<SampledToken>> {
+        let pool = model.caches.blocks;
         let mut blocks = (turn..).map(|block| (block % pool) as u32);
         let tables: Vec<Vec<u32>> = self
             .prompts
@@ -128,7 +127,7 @@ impl Workload {
 
 /// Runs a model's steps as the engine does: each is submitted before the previous one is waited for.
 struct Steps<'a> {
-    model: &'a mut Llama<Gpu>,
+    model: &'a mut Decoder<Gpu>,
     /// The number of draws that have been started and not finished.
     under_way: Option<usize>,
     sampled: Vec<SampledToken>,

@@ -1,95 +1,126 @@
 //! A GGUF file's keys, as the `config.json` that they were made from.
 
 use anyhow::{Context, Result, ensure};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::Gguf;
-use crate::config::Config;
-use crate::config::FAMILIES;
+use crate::config::{Fields, MAX_COUNT};
+use crate::models::{Family, GgufFamily};
+use crate::weights::Weights;
 
-/// The field of transformers' config, its key after the architecture's name, and whether it must be there.
-const KEYS: [(&str, &str, bool); 13] = [
-    ("num_hidden_layers", "block_count", true),
-    ("hidden_size", "embedding_length", true),
-    ("num_attention_heads", "attention.head_count", true),
-    ("max_position_embeddings", "context_length", true),
-    ("rms_norm_eps", "attention.layer_norm_rms_epsilon", true),
-    ("intermediate_size", "feed_forward_length", false),
-    ("num_key_value_heads", "attention.head_count_kv", false),
-    ("head_dim", "attention.key_length", false),
-    ("rope_theta", "rope.freq_base", false),
-    ("num_experts", "expert_count", false),
-    ("num_experts_per_tok", "expert_used_count", false),
-    ("moe_intermediate_size", "expert_feed_forward_length", false),
-    ("final_logit_softcapping", "final_logit_softcapping", false),
+/// The fields of transformers' configs, and their keys after the architecture's name.
+const KEYS: [(&str, &str); 19] = [
+    ("num_hidden_layers", "block_count"),
+    ("hidden_size", "embedding_length"),
+    ("num_attention_heads", "attention.head_count"),
+    ("max_position_embeddings", "context_length"),
+    ("rms_norm_eps", "attention.layer_norm_epsilon"),
+    ("rms_norm_eps", "attention.layer_norm_rms_epsilon"),
+    ("intermediate_size", "feed_forward_length"),
+    ("num_key_value_heads", "attention.head_count_kv"),
+    ("head_dim", "attention.key_length"),
+    ("rope_theta", "rope.freq_base"),
+    ("original_max_position_embeddings", "rope.scaling.original_context_length"),
+    ("num_experts", "expert_count"),
+    ("num_experts_per_tok", "expert_used_count"),
+    ("moe_intermediate_size", "expert_feed_forward_length"),
+    ("shared_expert_intermediate_size", "expert_shared_feed_forward_length"),
+    ("n_group", "expert_group_count"),
+    ("norm_topk_prob", "expert_weights_norm"),
+    ("routed_scaling_factor", "expert_weights_scale"),
+    ("final_logit_softcapping", "final_logit_softcapping"),
+];
+const REQUIRED: [&str; 4] = ["block_count", "embedding_length", "attention.head_count", "context_length"];
+
+/// The same for the rope's settings.
+const ROPE_KEYS: [(&str, &str); 7] = [
+    ("original_max_position_embeddings", "rope.scaling.original_context_length"),
+    ("attention_factor", "rope.scaling.attn_factor"),
+    ("attention_factor", "rope.scaling.yarn_attn_factor"),
+    ("beta_fast", "rope.scaling.yarn_beta_fast"),
+    ("beta_slow", "rope.scaling.yarn_beta_slow"),
+    ("truncate", "rope.scaling.yarn_truncate"),
+    ("mscale_all_dim", "rope.scaling.yarn_log_multiplier"),
+];
+/// Those of its settings that are tensors.
+const ROPE_TENSORS: [(&str, &str); 3] = [
+    ("divisors", "rope_freqs.weight"),
+    ("long_factor", "rope_factors_long.weight"),
+    ("short_factor", "rope_factors_short.weight"),
 ];
 
 impl Gguf {
-    pub(super) fn config(&self) -> Result<Config> {
+    /// The family that the file is of, and the fields of its config, but for the rope's scaling.
+    pub(super) fn fields(&self) -> Result<(&'static Family, &'static GgufFamily, Fields)> {
         let header = &self.parts[0].header;
         ensure!(header.get("general.type") != "adapter", "it is an adapter, not a model");
         let name =
             header.get("general.architecture").as_str().context("`general.architecture` is missing")?;
-        let family = FAMILIES.iter().find(|family| family.gguf == Some(name)).with_context(|| {
-            let known = Vec::from_iter(FAMILIES.iter().filter_map(|family| family.gguf)).join(", ");
+        let tensors = || self.parts.iter().flat_map(|part| &part.header.tensors);
+        let keys = header.section(&format!("{name}."), MAX_COUNT);
+        let mut fields = Fields::of_gguf(keys, tensors().map(|tensor| tensor.name.clone()).collect());
+
+        let has_experts = fields.optional_size("expert_count")?.is_some();
+        let families = || Family::all().filter_map(|family| Some((family, family.gguf.as_ref()?)));
+        let found = families()
+            .find(|(_, gguf)| gguf.architectures.contains(&name) && (has_experts || !gguf.needs_experts));
+        let (family, gguf) = found.with_context(|| {
+            let known =
+                families().filter(|(_, gguf)| !gguf.needs_experts).flat_map(|(_, gguf)| gguf.architectures);
+            let known = Vec::from_iter(known.copied()).join(", ");
             format!("the architecture `{name}` is not supported; the native engine runs {known}")
         })?;
-        let get = |key: &str| header.get(&format!("{name}.{key}"));
-
-        let mut tensors = self.parts.iter().flat_map(|part| &part.header.tensors);
-        let embedding = tensors.find(|tensor| tensor.name == "token_embd.weight");
-        let mut json = json!({
-            "model_type": family.name,
-            "vocab_size": embedding.context("the weights lack `token_embd.weight`")?.shape[0],
-            "tie_word_embeddings": !self.has_tensor("output.weight"),
-            "attention_bias": self.has_tensor("blk.0.attn_output.bias"),
-            "mlp_bias": self.has_tensor("blk.0.ffn_down.bias"),
-            // The format has no key for this, and every such model does it.
-            "norm_topk_prob": true,
-        });
-        for (field, key, required) in KEYS {
-            ensure!(
-                !header.is_list(&format!("{name}.{key}")),
-                "`{name}.{key}` for each layer is not supported"
-            );
-            ensure!(!required || !get(key).is_null(), "`{name}.{key}` is missing");
-            json[field] = get(key).clone();
+        for key in REQUIRED {
+            ensure!(fields.has(key), "`{name}.{key}` is missing");
         }
         ensure!(
-            family.experts || json["num_experts"].as_u64().unwrap_or(0) == 0,
-            "the architecture `{name}` with experts, as in Mixtral, is not supported"
+            fields.value("attention.causal") != false,
+            "`{name}.attention.causal` is false, as in an encoder"
         );
-        let kind = get("rope.scaling.type");
-        let factor = get("rope.scaling.factor");
-        let factor = if factor.is_null() { get("rope.scale_linear") } else { factor };
-        if kind != "none" && factor.as_f64().is_some_and(|factor| factor != 0.0 && factor != 1.0) {
-            json["rope_scaling"] = json!({"rope_type": kind.as_str().unwrap_or("linear"), "factor": factor});
-        }
-        if family.gemma {
-            json["sliding_window"] = get("attention.sliding_window").as_u64().filter(|len| *len > 0).into();
-            json["rope_local_base_freq"] = get("rope.freq_base_swa").clone();
-            let pattern = format!("{name}.attention.sliding_window_pattern");
-            json["sliding_window_pattern"] = header.get(&pattern).clone();
-            if let Ok(slides) = header.numbers(&pattern) {
-                let kind = |slides: &f64| if *slides == 0.0 { "full_attention" } else { "sliding_attention" };
-                json["layer_types"] = Value::from_iter(slides.iter().map(kind));
-            }
-            // No key holds the scale of attention. Only the 27B model's is not its heads' size.
-            let is_27b = json["num_hidden_layers"] == 62;
-            let heads = if is_27b { json["num_attention_heads"].as_f64() } else { None };
-            let share = json["hidden_size"].as_f64().zip(heads).map(|(hidden, heads)| hidden / heads);
-            json["query_pre_attn_scalar"] = share.or(json["head_dim"].as_f64()).into();
-        }
+        // Where the format has no key for this, the model does it.
+        fields.set("norm_topk_prob", true);
+        fields.alias(&KEYS);
+        ensure!(fields.has("rms_norm_eps"), "`{name}.attention.layer_norm_rms_epsilon` is missing");
+        let predicting = fields.optional_size("nextn_predict_layers")?.unwrap_or(0);
+        fields.set("num_hidden_layers", fields.count("block_count")?.saturating_sub(predicting));
 
-        let config = Config::parse(json)?;
-        for key in ["rope.dimension_count", "attention.value_length"] {
-            ensure!(
-                get(key).is_null() || *get(key) == config.kv.head_dim,
-                "`{name}.{key}` is {}; only the size of a head, {}, is supported",
-                get(key),
-                config.kv.head_dim
-            );
+        let embedding = tensors().find(|tensor| tensor.name == "token_embd.weight");
+        fields.set(
+            "vocab_size",
+            embedding.context("the weights lack `token_embd.weight`")?.shape.first().copied(),
+        );
+        fields.set("tie_word_embeddings", !self.has_tensor("output.weight"));
+        fields.set("attention_bias", tensors().any(|tensor| tensor.name.ends_with(".attn_output.bias")));
+        fields.set("mlp_bias", tensors().any(|tensor| tensor.name.ends_with(".ffn_down.bias")));
+        Ok((family, gguf, fields))
+    }
+
+    pub(super) fn rope_scaling(&self, fields: &Fields, weights: &mut Weights) -> Result<Value> {
+        let mut rope = Map::new();
+        let kind = fields.value("rope.scaling.type");
+        let factor = fields.value(if fields.has("rope.scaling.factor") {
+            "rope.scaling.factor"
+        } else {
+            "rope.scale_linear"
+        });
+        if kind != "none" && factor.as_f64().is_some_and(|factor| factor != 0.0 && factor != 1.0) {
+            rope.insert("rope_type".into(), kind.as_str().unwrap_or("linear").into());
+            rope.insert("factor".into(), factor.clone());
         }
-        Ok(config)
+        rope.insert("mscale".into(), json!(1));
+        for (name, key) in ROPE_KEYS.into_iter().filter(|(_, key)| fields.has(key)) {
+            rope.insert(name.into(), fields.value(key).clone());
+        }
+        for (name, tensor) in ROPE_TENSORS {
+            let mut tensors = self.parts.iter().flat_map(|part| &part.header.tensors);
+            let Some(found) = tensors.find(|found| found.name == tensor) else { continue };
+            let len = found.shape.iter().product();
+            ensure!(len <= MAX_COUNT, "`{tensor}` has {len} values, which is more than any head has");
+            rope.insert(name.into(), weights.take(tensor, &[len])?.values()?.into());
+        }
+        if rope.contains_key("long_factor") {
+            rope.insert("rope_type".into(), "longrope".into());
+        }
+        Ok(rope.into())
     }
 }

@@ -9,7 +9,7 @@ use std::fs::File;
 use std::io::{BufReader, Read};
 
 use anyhow::{Context, Result, bail, ensure};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 /// The largest vocabularies take about 16 MiB.
 const MAX_HEADER_BYTES: u64 = 128 << 20;
@@ -17,6 +17,8 @@ const MAX_HEADER_BYTES: u64 = 128 << 20;
 const MAX_ENTRIES: u64 = 1 << 16;
 const MAX_NAME_BYTES: u64 = 1024;
 const MAX_LIST_ITEMS: u64 = 1 << 21;
+/// No architecture has more settings for each layer.
+const MAX_SECTION_LISTS: usize = 64;
 const MAX_DIMENSIONS: u32 = 4;
 
 const TEXT: u32 = 8;
@@ -114,8 +116,17 @@ impl Header {
         self.values.get(key).unwrap_or(&Value::Null)
     }
 
-    pub(super) fn is_list(&self, key: &str) -> bool {
-        self.lists.contains_key(key)
+    /// The keys that start with `prefix`, without it. Of lists it has those of up to `longest` whole numbers.
+    pub(super) fn section(&self, prefix: &str, longest: usize) -> Map<String, Value> {
+        let values = self
+            .values
+            .iter()
+            .filter_map(|(key, value)| Some((key.strip_prefix(prefix)?.to_owned(), value.clone())));
+        let lists = self.lists.iter().filter_map(|(key, list)| {
+            let name = key.strip_prefix(prefix).filter(|_| list.bytes.len() <= longest * size_of::<u32>())?;
+            Some((name.to_owned(), self.numbers(key).ok()?.into_iter().map(|number| number as u64).collect()))
+        });
+        values.chain(lists.take(MAX_SECTION_LISTS)).collect()
     }
 
     pub(super) fn has_tensor(&self, name: &str) -> bool {

@@ -15,13 +15,11 @@ use anyhow::{Context, Result, ensure};
 use self::header::{Header, Truncated};
 
 pub use self::tokenizer::gguf_files;
-use crate::config::Config;
-use crate::weights::Weights;
+use crate::layers::Config;
+use crate::models::Family;
+use crate::weights::{GgufNaming, MAX_TENSORS, Weights};
 
 const MAX_PARTS: u64 = 512;
-/// With each expert's matrices counted apart. Qwen3-235B has 37,000.
-const MAX_TENSORS: usize = 1 << 17;
-const ROPE_FACTORS: &str = "rope_freqs.weight";
 
 /// A model in one file, or split over several. The first has its keys.
 struct Gguf {
@@ -80,16 +78,25 @@ pub fn lacks_gguf_header(path: &Path) -> bool {
 }
 
 /// Reads the headers of the model that `path` is, or is a part of.
-pub(crate) fn open(path: &Path) -> Result<(Config, Weights)> {
-    let gguf = Gguf::open(path)?;
-    let mut config = gguf.config().with_context(|| path.display().to_string())?;
-    let mut weights = gguf.weights(&config)?;
-    // Llama 3's rope scaling is stored as what it divides each frequency by.
-    if gguf.has_tensor(ROPE_FACTORS) {
-        let factors = weights.take(ROPE_FACTORS, &[config.frequencies.len()])?.values()?;
-        config.frequencies.iter_mut().zip(factors).for_each(|(frequency, factor)| *frequency /= factor);
+pub(crate) fn open(path: &Path) -> Result<(&'static Family, Config, Weights)> {
+    let file = Gguf::open(path)?;
+    let named = || path.display().to_string();
+    let (family, gguf, mut fields) = file.fields().with_context(named)?;
+    let head_dim =
+        fields.count_or("head_dim", fields.size("hidden_size")? / fields.count("num_attention_heads")?)?;
+    let mut weights = file
+        .weights(GgufNaming { names: gguf.names, interleaved: gguf.interleaves_heads.then_some(head_dim) })?;
+    fields.set("rope_scaling", file.rope_scaling(&fields, &mut weights).with_context(named)?);
+    (gguf.read_keys)(&mut fields).with_context(named)?;
+    fields.expect("attention.value_length", head_dim).with_context(named)?;
+    if gguf.interleaves_heads {
+        fields.expect("rope.dimension_count", head_dim).with_context(named)?;
     }
-    Ok((config, weights))
+    // The layers after the model's own predict further tokens.
+    for layer in fields.count("num_hidden_layers")?..fields.count("block_count")? {
+        weights.discard(&format!("blk.{layer}."));
+    }
+    Ok((family, family.config(fields).with_context(named)?, weights))
 }
 
 impl Gguf {

@@ -4,14 +4,12 @@ use anyhow::{Context, Result, bail, ensure};
 use roundhouse_kernels::Dtype;
 
 use super::header::TensorInfo;
-use super::{Gguf, MAX_TENSORS, Part};
-use crate::config::Config;
-use crate::weights::{Entry, GgufNaming, Weights};
+use super::{Gguf, Part};
+use crate::weights::{Entry, FilePlace, GgufNaming, Weights};
 
 impl Gguf {
-    pub(super) fn weights(&self, config: &Config) -> Result<Weights> {
-        let interleaved = (config.family.gguf == Some("llama")).then_some(config.kv.head_dim);
-        let mut weights = Weights::of_gguf(GgufNaming { gemma: config.family.gemma, interleaved });
+    pub(super) fn weights(&self, naming: GgufNaming) -> Result<Weights> {
+        let mut weights = Weights::of_gguf(naming);
         for part in &self.parts {
             part.add_to(&mut weights).with_context(|| format!("cannot load {}", part.path.display()))?;
         }
@@ -39,20 +37,20 @@ impl Part {
             end = start.saturating_add(bytes as u64);
             ensure!(end <= size, "the file is truncated: it has {size} bytes, and {name:?} ends at {end}");
 
+            let place = FilePlace { file: self.file.clone(), offset: start };
+            let entry = Entry {
+                place,
+                stored_bytes: bytes as u64,
+                shape: shape.clone(),
+                dtype: Ok(dtype),
+                fp8: false,
+            };
             // All experts of a layer are in one tensor.
-            let stacked = if shape.len() == 3 { name.strip_suffix("_exps.weight") } else { None };
-            let count = stacked.map_or(1, |_| shape[0]);
-            ensure!(count <= MAX_TENSORS - weights.len(), "it has over {MAX_TENSORS} tensors");
-            for expert in 0..count {
-                let (name, shape) = match stacked {
-                    Some(stem) => (format!("{stem}_exps.{expert}.weight"), shape[1..].to_vec()),
-                    None => (name.clone(), shape.clone()),
-                };
-                let offset = start + (bytes / count * expert) as u64;
-                weights.insert(
-                    name,
-                    Entry { file: self.file.clone(), offset, shape, dtype: Ok(dtype), fp8: false },
-                )?;
+            match name.split_once("_exps.").filter(|_| shape.len() > 1) {
+                Some((stem, part)) => {
+                    weights.insert_experts(entry, |expert| format!("{stem}_exps.{expert}.{part}"))?
+                }
+                None => weights.insert(name.clone(), entry)?,
             }
         }
         Ok(())
@@ -63,15 +61,15 @@ impl Part {
 fn dtype(kind: u32) -> Result<Dtype> {
     use Dtype::*;
     #[rustfmt::skip]
-    const READ: [(u32, Dtype); 15] = [
+    const READ: [(u32, Dtype); 16] = [
         (0, F32), (1, F16), (30, Bf16), (8, Q8_0), (2, Q4_0), (3, Q4_1), (6, Q5_0), (7, Q5_1),
-        (10, Q2_K), (11, Q3_K), (12, Q4_K), (13, Q5_K), (14, Q6_K), (20, IQ4_NL), (23, IQ4_XS),
+        (10, Q2_K), (11, Q3_K), (12, Q4_K), (13, Q5_K), (14, Q6_K), (20, IQ4_NL), (23, IQ4_XS), (39, MXFP4),
     ];
     #[rustfmt::skip]
-    const OTHERS: [(u32, &str); 24] = [
+    const OTHERS: [(u32, &str); 23] = [
         (9, "Q8_1"), (15, "Q8_K"), (16, "IQ2_XXS"), (17, "IQ2_XS"), (18, "IQ3_XXS"), (19, "IQ1_S"), (21, "IQ3_S"),
         (22, "IQ2_S"), (24, "I8"), (25, "I16"), (26, "I32"), (27, "I64"), (28, "F64"), (29, "IQ1_M"),
-        (31, "Q4_0_4_4"), (32, "Q4_0_4_8"), (33, "Q4_0_8_8"), (34, "TQ1_0"), (35, "TQ2_0"), (39, "MXFP4"),
+        (31, "Q4_0_4_4"), (32, "Q4_0_4_8"), (33, "Q4_0_8_8"), (34, "TQ1_0"), (35, "TQ2_0"),
         (40, "NVFP4"), (41, "Q1_0"), (42, "Q2_0"), (43, "F8_E4M3"),
     ];
     if let Some((_, dtype)) = READ.iter().find(|(number, _)| *number == kind) {

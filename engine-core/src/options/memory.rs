@@ -1,10 +1,11 @@
-//! Sizes the KV pool from the memory that is free, so that a model which cannot fit fails with a clear error.
+//! Sizes the caches from the memory that is free, so that a model which cannot fit fails with a clear error.
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use roundhouse_kernels::{BLOCK_TOKENS, Cpu, Device, Gpu};
 
 use super::Options;
-use crate::config::Config;
+use crate::layers::{CacheSizes, Config, Layout};
+use crate::scheduler::most_window_blocks;
 
 const MIB: u64 = 1 << 20;
 /// Memory kept back for activations, the tokenizer and the server.
@@ -12,12 +13,9 @@ const RESERVE: u64 = 150 * MIB;
 /// GPU memory kept back for graphs, the matrix library's code and buffers that grow with the batch.
 const GPU_RESERVE: u64 = 768 * MIB;
 const MAX_KV_TOKENS: u64 = 1 << 24;
-
-/// In the host's memory, the pool holds one whole window, but takes 1 to 4 GiB and at most half of what is free.
-pub(crate) fn modest_pool(config: &Config, free: u64) -> u64 {
-    let window = (config.kv.bytes_per_token() as u64).saturating_mul(config.window as u64);
-    window.clamp(1024 * MIB, 4096 * MIB).min(free / 2)
-}
+const MAX_SHARED_CACHE: u64 = 4096 * MIB;
+/// A sequence's own, and those that it leaves cached: at its two checkpoints, and at its end.
+const STATES_PER_SEQUENCE: u64 = 4;
 
 /// What would be left for the KV pool after `weights` bytes.
 pub(crate) fn free_beside(device: &Cpu, weights: u64) -> Result<u64> {
@@ -44,16 +42,76 @@ pub(crate) fn free_on_gpu(device: &Gpu) -> Result<u64> {
     Ok(free - GPU_RESERVE)
 }
 
-pub(crate) fn kv_tokens(config: &Config, options: Options, default_bytes: u64, free: u64) -> Result<usize> {
-    let per_token = config.kv.bytes_per_token() as u64;
-    let default = (default_bytes / per_token).clamp(BLOCK_TOKENS as u64, MAX_KV_TOKENS);
-    let tokens = options.kv_cache_tokens.map_or(default, |asked| asked.get() as u64);
-    let bytes = tokens.saturating_mul(per_token);
-    ensure!(
-        bytes <= free,
-        "a KV pool of {tokens} tokens (`kv_cache_tokens`) needs {} MiB of memory, and {} MiB are free beside the weights",
-        bytes / MIB,
-        free / MIB
-    );
-    Ok(tokens as usize)
+/// The memory that the caches may take.
+#[derive(Clone, Copy)]
+pub(crate) struct Room {
+    pub(crate) free: u64,
+    /// The host's memory is for other programs too. A GPU's own is the engine's alone.
+    pub(crate) is_shared: bool,
+}
+
+impl Room {
+    /// The tokens that the KV pool holds, and the sizes of all caches.
+    pub(crate) fn size_caches(
+        self,
+        config: &Config,
+        options: Options,
+        layout: Layout,
+    ) -> Result<(usize, CacheSizes)> {
+        let state_bytes = config.state_shape().map_or(0, |shape| shape.bytes() as u64);
+        let for_states = if self.is_shared { (self.free / 4).min(MAX_SHARED_CACHE) } else { self.free / 2 };
+        let wanted = STATES_PER_SEQUENCE * layout.sequences as u64;
+        let states =
+            for_states.checked_div(state_bytes).map_or(0, |affordable| affordable.min(wanted).max(2));
+        let Some(free) = self.free.checked_sub(states.saturating_mul(state_bytes)) else {
+            bail!(
+                "two recurrent states need {} MiB, and {} MiB are free beside the weights",
+                state_bytes / MIB * 2,
+                self.free / MIB
+            );
+        };
+
+        let [full_bytes, window_bytes] =
+            [false, true].map(|windowed| config.kv_bytes_per_token(windowed) as u64);
+        let one_window = config
+            .sliding_window()
+            .map_or(0, |window| (most_window_blocks(window, layout.step_tokens) * BLOCK_TOKENS) as u64);
+        let all_windows = one_window * layout.sequences as u64;
+        let (tokens, window_tokens) = match options.kv_cache_tokens {
+            Some(asked) => (asked.get() as u64, all_windows),
+            None => {
+                // In shared memory the pool holds one whole context, but takes 1 to 4 GiB and at most half of what is free.
+                let context = (full_bytes + window_bytes).saturating_mul(config.context as u64);
+                let bytes = if self.is_shared {
+                    context.clamp(1024 * MIB, MAX_SHARED_CACHE).min(free / 2)
+                } else {
+                    free / 20 * 19
+                };
+                let evenly = bytes / (full_bytes + window_bytes).max(1);
+                let mut window_tokens = evenly.min(all_windows);
+                if evenly < config.context as u64 && full_bytes > 0 {
+                    // The windows yield room, so that one sequence can be longer.
+                    window_tokens = window_tokens.min((bytes / 2 / window_bytes.max(1)).max(one_window));
+                }
+                let tokens = match (bytes - window_tokens * window_bytes).checked_div(full_bytes) {
+                    _ if window_tokens < one_window => evenly,
+                    Some(tokens) => tokens,
+                    None => evenly.max(config.context as u64),
+                };
+                (tokens.clamp(BLOCK_TOKENS as u64, MAX_KV_TOKENS), window_tokens.max(BLOCK_TOKENS as u64))
+            }
+        };
+        let window_tokens = window_tokens.min(tokens);
+        let bytes =
+            tokens.saturating_mul(full_bytes).saturating_add(window_tokens.saturating_mul(window_bytes));
+        ensure!(
+            bytes <= free,
+            "a KV pool of {tokens} tokens (`kv_cache_tokens`) needs {} MiB of memory, and {} MiB are free beside the weights",
+            bytes / MIB,
+            free / MIB
+        );
+        let [blocks, window_blocks] =
+            [tokens, window_tokens].map(|tokens| (tokens as usize).div_ceil(BLOCK_TOKENS));
+        Ok((tokens as usize, CacheSizes { blocks, window_blocks, states: states as usize }))
+    }
 }

@@ -9,8 +9,7 @@ use anyhow::{Result, bail, ensure};
 use roundhouse_kernels::{Cpu, Device, Dtype, Isa};
 
 pub use self::placement::{Placement, PreviousDevice};
-use crate::config::Config;
-use crate::models::Layout;
+use crate::layers::{Config, Layout};
 use crate::proposer::MAX_DRAFT;
 
 const MAX_THREADS: usize = 1024;
@@ -119,7 +118,7 @@ impl Options {
     }
 
     pub(crate) fn applied_to(self, mut config: Config) -> Config {
-        config.kv.eight_bit = self.kv_cache_type == Some(KvCacheType::Q8);
+        config.eight_bit_kv = self.kv_cache_type == Some(KvCacheType::Q8);
         config
     }
 }

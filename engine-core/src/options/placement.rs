@@ -8,7 +8,7 @@ use roundhouse_kernels::check::{self, Scope};
 use roundhouse_kernels::{Api, Dtype, Gpu, GpuId, NoGpu};
 
 use crate::Options;
-use crate::config::Config;
+use crate::layers::Config;
 
 /// The device that the operator asks a model to run on.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -146,9 +146,9 @@ impl Options {
     }
 }
 
-/// No GPU back end has yet run on hardware, so none is chosen unasked without this.
+/// Few kinds of GPU have been tried, so none is chosen unasked without this.
 fn self_test(gpu: &mut Gpu, weights: Dtype, config: &Config) -> Result<()> {
-    let findings = check::operations(gpu, &Scope { weights, head_dims: &[config.kv.head_dim] })?;
+    let findings = check::operations(gpu, &Scope { weights, head_dims: &config.head_dims() })?;
     match findings.iter().find(|finding| !finding.passed()) {
         Some(finding) => bail!("{finding}"),
         None => Ok(()),

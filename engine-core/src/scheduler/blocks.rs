@@ -1,4 +1,5 @@
-//! Which KV blocks are in use, and which hold a prefix that can be found again.
+//! Which blocks of a cache are in use, and which hold a prefix that can be found again. A block is a run of keys and
+//! values, or the recurrent state after such a run.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -12,6 +13,8 @@ struct Block {
     hash: Option<BlockHash>,
     /// The block's key in `evictable`, while it is there.
     released_at: u64,
+    /// Whether [`BlockPool::forget`] leaves it cached.
+    is_kept: bool,
 }
 
 /// Allocates reference-counted KV blocks, and keeps full ones as a prefix cache until their room is needed.
@@ -55,7 +58,14 @@ impl BlockPool {
             self.cached.remove(&evicted);
         }
         block.ref_count = 1;
+        block.is_kept = false;
         Some(id)
+    }
+
+    /// Extends a block table to `len` blocks, or as far as there are any, and returns its length.
+    pub(super) fn extend(&mut self, block_table: &mut Vec<u32>, len: usize) -> usize {
+        block_table.extend((block_table.len()..len).map_while(|_| self.allocate()));
+        block_table.len()
     }
 
     /// The cached blocks for as many of `block_hashes` as there are, from the first on.
@@ -63,7 +73,16 @@ impl BlockPool {
         block_hashes.iter().map_while(|hash| self.cached.get(hash).copied())
     }
 
-    pub(super) fn is_held(&self, id: u32) -> bool {
+    pub(super) fn contains(&self, hash: &BlockHash) -> bool {
+        self.cached.contains_key(hash)
+    }
+
+    /// How many of the blocks that are available a sequence would take, if it held `needed` with `found` among them.
+    pub(super) fn cost(&self, found: &[u32], needed: usize) -> usize {
+        needed - found.iter().filter(|id| self.is_held(**id)).count()
+    }
+
+    fn is_held(&self, id: u32) -> bool {
         self.blocks[id as usize].ref_count > 0
     }
 
@@ -73,6 +92,8 @@ impl BlockPool {
             self.evictable.remove(&block.released_at);
         }
         block.ref_count += 1;
+        // What one sequence has come back to, another may.
+        block.is_kept = true;
     }
 
     /// Makes a block that has just been filled findable, unless another holds the same already.
@@ -82,9 +103,9 @@ impl BlockPool {
         }
     }
 
-    /// Lets go of a sequence's blocks. Its tail is evicted first: without its head it cannot be found.
-    pub(super) fn release(&mut self, block_table: &mut Vec<u32>) {
-        for id in block_table.drain(..).rev() {
+    /// Lets go of blocks, the last first. A sequence's tail is so evicted first: without its head it cannot be found.
+    pub(super) fn release(&mut self, ids: &[u32]) {
+        for &id in ids.iter().rev() {
             let block = &mut self.blocks[id as usize];
             block.ref_count -= 1;
             if block.ref_count == 0 && block.hash.is_some() {
@@ -94,6 +115,25 @@ impl BlockPool {
             } else if block.ref_count == 0 {
                 self.empty.push(id);
             }
+        }
+    }
+
+    /// Leaves a cached block so until its room is needed.
+    pub(super) fn keep(&mut self, hash: &BlockHash) {
+        if let Some(id) = self.cached.get(hash) {
+            self.blocks[*id as usize].is_kept = true;
+        }
+    }
+
+    /// Empties a cached block, unless it is held or kept. It is then used again before memory that is untouched.
+    pub(super) fn forget(&mut self, hash: &BlockHash) {
+        let Some(&id) = self.cached.get(hash) else { return };
+        let block = &mut self.blocks[id as usize];
+        if block.ref_count == 0 && !block.is_kept {
+            block.hash = None;
+            self.evictable.remove(&block.released_at);
+            self.cached.remove(hash);
+            self.empty.push(id);
         }
     }
 }

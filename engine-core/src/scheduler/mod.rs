@@ -5,29 +5,40 @@
 //! prompts, for which tenants take turns.
 
 mod blocks;
+mod caches;
 mod shares;
 mod slot;
+mod states;
 #[cfg(test)]
 mod tests;
+mod windows;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 use roundhouse_kernels::{BLOCK_TOKENS, Batch};
 
-use self::blocks::{BlockHash, BlockPool};
+use self::blocks::BlockHash;
+use self::caches::Caches;
 use self::shares::Shares;
 pub(crate) use self::shares::Tenant;
 use self::slot::Slot;
+pub(crate) use self::windows::most_window_blocks;
 
 /// While another tenant's reply is being generated, prompts get at most one in so many of a step's tokens, or
 /// as many as the replies do. The step then takes about twice as long as one without them.
 const PROMPT_FRACTION_BESIDE_REPLIES: usize = 8;
 
 /// The limits within which the scheduler fills a step.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct SchedulerConfig {
     pub(crate) blocks: usize,
+    /// The tokens that the layers with a sliding window see, if the model has such layers.
+    pub(crate) window: Option<usize>,
+    /// The blocks for those layers. They are at least the lesser of `blocks` and [`most_window_blocks`].
+    pub(crate) window_blocks: usize,
+    /// The slots for recurrent states: none, or at least two.
+    pub(crate) states: usize,
     pub(crate) step_tokens: usize,
     /// Sequences in a step, and rows of logits for tokens that are known.
     pub(crate) sequences: usize,
@@ -76,7 +87,7 @@ impl Budget {
 /// Shares each step's tokens, and the KV blocks, among sequences. `T` is the caller's state for a sequence.
 pub(crate) struct Scheduler<T> {
     pub(crate) config: SchedulerConfig,
-    blocks: BlockPool,
+    caches: Caches,
     /// All sequences, running or waiting, in the order of their arrival.
     pub(crate) slots: Vec<Slot<T>>,
     arrivals: u64,
@@ -90,7 +101,7 @@ impl<T> Scheduler<T> {
     pub(crate) fn new(config: SchedulerConfig) -> Self {
         Self {
             config,
-            blocks: BlockPool::new(config.blocks),
+            caches: Caches::new(config),
             slots: Vec::new(),
             arrivals: 0,
             shares: Shares::default(),
@@ -115,7 +126,7 @@ impl<T> Scheduler<T> {
     /// Takes out the sequences that are `done`, and frees their blocks.
     pub(crate) fn remove(&mut self, done: impl Fn(&T) -> bool) -> impl Iterator<Item = T> {
         self.slots.extract_if(.., move |slot| done(&slot.state)).map(|mut slot| {
-            self.blocks.release(&mut slot.block_table);
+            self.caches.release(&mut slot);
             slot.state
         })
     }
@@ -135,13 +146,14 @@ impl<T> Scheduler<T> {
     }
 
     pub(crate) fn blocks_in_use(&self) -> usize {
-        self.blocks.in_use()
+        self.caches.blocks.in_use()
     }
 
     /// Fills `output` with the next step, admitting and preempting sequences as the blocks allow.
     pub(crate) fn schedule(&mut self, output: &mut SchedulerOutput) {
         output.batch.clear();
         output.scheduled.clear();
+        self.slots.iter_mut().filter(|slot| slot.is_running()).for_each(|slot| self.caches.settle(slot));
         // Blocks come first, since a sequence that is in the batch can no longer give its own up.
         let mut admitting = true;
         for index in 0..self.slots.len() {
@@ -201,38 +213,29 @@ impl<T> Scheduler<T> {
 
     /// Adds as much of a running sequence to the step as the budget allows.
     fn add_to_batch(&mut self, index: usize, budget: &mut Budget, output: &mut SchedulerOutput) {
-        let slot = &self.slots[index];
+        let slot = &mut self.slots[index];
         let known = slot.tokens.len();
         let start = slot.num_computed_tokens;
         let end = known.min(start + budget.tokens).min(slot.logits_from + budget.logits);
         let logits_positions = slot.logits_from.min(end)..end;
         budget.tokens -= end - start;
         budget.logits -= logits_positions.len();
-        let drafted = if end == known { self.fit_draft(index, budget.drafts.min(budget.tokens)) } else { 0 };
+        let wanted = slot.draft.len().min(budget.drafts).min(budget.tokens);
+        let drafted = if end == known { self.caches.fit_draft(slot, wanted) } else { 0 };
         budget.tokens -= drafted;
         budget.drafts -= drafted;
 
-        let slot = &mut self.slots[index];
         slot.tokens.extend_from_slice(&slot.draft[..drafted]);
         let tokens = &slot.tokens[start..end + drafted];
         output.batch.push(tokens, start, &slot.block_table, logits_positions.len() + drafted);
         slot.tokens.truncate(known);
+        self.caches.plan(slot, start..end, drafted, &mut output.batch);
         if end == known
             && let Some(sample) = slot.pending_sample
         {
             output.batch.carried.push((output.batch.tokens.len() - 1, sample));
         }
         output.scheduled.push(ScheduledSequence { slot: index, logits_positions, drafted });
-    }
-
-    /// How much of a sequence's draft fits in `rows`, and in blocks that nobody holds.
-    fn fit_draft(&mut self, index: usize, rows: usize) -> usize {
-        let slot = &mut self.slots[index];
-        let known = slot.tokens.len();
-        let drafted = slot.draft.len().min(rows);
-        let missing = slot.block_table.len()..(known + drafted).div_ceil(BLOCK_TOKENS);
-        slot.block_table.extend(missing.map_while(|_| self.blocks.allocate()));
-        drafted.min(slot.block_table.len() * BLOCK_TOKENS - known)
     }
 
     /// Records that the step's tokens were computed, once all of them are known. Before it schedules again,
@@ -257,59 +260,40 @@ impl<T> Scheduler<T> {
 
     fn mark_computed(&mut self, index: usize, end: usize) {
         let slot = &mut self.slots[index];
-        for block in slot.num_computed_tokens / BLOCK_TOKENS..end / BLOCK_TOKENS {
-            self.blocks.publish(slot.block_table[block], slot.block_hashes[block]);
-        }
+        self.caches.publish(slot, slot.num_computed_tokens / BLOCK_TOKENS..end / BLOCK_TOKENS);
         slot.num_computed_tokens = end;
         slot.logits_from = slot.logits_from.max(end);
     }
 
-    /// The hashes of the blocks that a sequence may take from the prefix cache.
-    fn reusable(&self, index: usize) -> &[BlockHash] {
-        let slot = &self.slots[index];
-        &slot.block_hashes[..slot.logits_from / BLOCK_TOKENS]
-    }
-
-    /// Whether this step already computes the sequence's next block for another, as it does for the
-    /// choices of one request. A step later, that block is in the cache.
+    /// Whether this step already computes the sequence's next block for another, as it does for the choices of one
+    /// request, or works towards a checkpoint that both share. Some steps later, that is in the cache.
     fn awaits_shared_prefix(&self, index: usize, output: &SchedulerOutput) -> bool {
-        let reusable = self.reusable(index);
-        let block = self.blocks.find(reusable).count();
-        let computes_it = |scheduled: &ScheduledSequence| {
+        let reusable = self.slots[index].reusable();
+        let cached = self.caches.hit(&self.slots[index]).resumable;
+        output.scheduled.iter().any(|scheduled| {
             let other = &self.slots[scheduled.slot];
-            other.num_computed_tokens < (block + 1) * BLOCK_TOKENS
-                && other.block_hashes.get(block) == Some(&reusable[block])
-        };
-        block < reusable.len() && output.scheduled.iter().any(computes_it)
+            let is_coming = |blocks: &usize| {
+                (cached + 1..=reusable.len()).contains(blocks)
+                    && other.num_computed_tokens < blocks * BLOCK_TOKENS
+                    && other.block_hashes.get(blocks - 1) == Some(&reusable[blocks - 1])
+            };
+            is_coming(&(cached + 1))
+                || (self.caches.need_checkpoints() && other.checkpoints.iter().any(is_coming))
+        })
     }
 
-    /// Gives a waiting sequence blocks for all its known tokens, from the cache where it can.
+    /// Gives a waiting sequence room for all its known tokens, at the cost of paused ones if need be.
     fn admit(&mut self, index: usize) -> bool {
-        let mut block_table: Vec<u32> = self.blocks.find(self.reusable(index)).collect();
-        loop {
-            let shared = block_table.iter().filter(|id| self.blocks.is_held(**id)).count();
-            if self.slots[index].blocks_needed() - shared <= self.blocks.available() {
-                break;
-            }
+        while !self.caches.admit(&mut self.slots[index]) {
             let Some(victim) = self.paused_holder() else { return false };
             self.preempt(victim);
         }
-        block_table.iter().for_each(|id| self.blocks.acquire(*id));
-        let slot = &mut self.slots[index];
-        slot.num_computed_tokens = block_table.len() * BLOCK_TOKENS;
-        slot.num_cached_tokens.get_or_insert(slot.num_computed_tokens);
-        block_table.extend((block_table.len()..slot.blocks_needed()).map_while(|_| self.blocks.allocate()));
-        slot.block_table = block_table;
         true
     }
 
-    /// Finds room for a running sequence's newest token. False if the sequence itself had to yield.
+    /// Finds room for a running sequence's next step. False if the sequence itself had to yield.
     fn grow(&mut self, index: usize) -> bool {
-        while self.slots[index].block_table.len() < self.slots[index].blocks_needed() {
-            if let Some(id) = self.blocks.allocate() {
-                self.slots[index].block_table.push(id);
-                continue;
-            }
+        while !self.caches.grow(&mut self.slots[index]) {
             let victim = self.paused_holder().or_else(|| self.youngest_of_largest_holder()).unwrap_or(index);
             self.preempt(victim);
             if victim == index {
@@ -335,7 +319,7 @@ impl<T> Scheduler<T> {
 
     /// Frees a sequence's blocks. It keeps its tokens, and later recomputes what the cache has lost.
     fn preempt(&mut self, index: usize) {
-        self.blocks.release(&mut self.slots[index].block_table);
+        self.caches.release(&mut self.slots[index]);
         self.preemptions += 1;
     }
 }

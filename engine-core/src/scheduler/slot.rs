@@ -4,6 +4,8 @@ use roundhouse_kernels::BLOCK_TOKENS;
 
 use super::blocks::BlockHash;
 use super::shares::Tenant;
+use super::states::HeldStates;
+use super::windows::WindowTable;
 
 /// A sequence, and the caller's `state` for it. It must fit in the pool on its own.
 pub(crate) struct Slot<T> {
@@ -24,6 +26,11 @@ pub(crate) struct Slot<T> {
     pub(super) logits_from: usize,
     /// Empty while the sequence waits.
     pub(super) block_table: Vec<u32>,
+    pub(super) window: WindowTable,
+    pub(super) states: HeldStates,
+    /// The numbers of blocks after which a later request is likely to resume: where this one left a prefix that
+    /// another had, and near the end of its prompt.
+    pub(super) checkpoints: [usize; 2],
     /// The key of the first block's hash. Sequences with different roots share no blocks.
     root: BlockHash,
     pub(super) block_hashes: Vec<BlockHash>,
@@ -50,6 +57,9 @@ impl<T> Slot<T> {
             num_computed_tokens: 0,
             logits_from,
             block_table: Vec::new(),
+            window: WindowTable::default(),
+            states: HeldStates::default(),
+            checkpoints: [0; 2],
             root,
             block_hashes: Vec::new(),
             num_cached_tokens: None,
@@ -103,6 +113,11 @@ impl<T> Slot<T> {
             self.block_hashes
                 .push(blake3::keyed_hash(parent, block.map(u32::to_le_bytes).as_flattened()).into());
         }
+    }
+
+    /// The hashes of the blocks that it may take from the prefix cache.
+    pub(super) fn reusable(&self) -> &[BlockHash] {
+        &self.block_hashes[..self.logits_from / BLOCK_TOKENS]
     }
 
     pub(super) fn is_running(&self) -> bool {

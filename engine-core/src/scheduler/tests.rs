@@ -19,6 +19,10 @@ struct Simulated {
 struct Simulation {
     scheduler: Scheduler<Simulated>,
     pool: Vec<[u64; BLOCK_TOKENS]>,
+    /// The same for the layers with a sliding window.
+    window_pool: Vec<[u64; BLOCK_TOKENS]>,
+    /// A recurrent state is the "KV" of its last token.
+    states: Vec<u64>,
     output: SchedulerOutput,
 }
 
@@ -37,8 +41,17 @@ fn next_token(kv: u64) -> u32 {
 
 impl Simulation {
     fn new(blocks: usize, step_tokens: usize, sequences: usize) -> Self {
-        let scheduler = Scheduler::new(SchedulerConfig { blocks, step_tokens, sequences, draft: 0 });
-        Self { scheduler, pool: vec![[0; BLOCK_TOKENS]; blocks], output: SchedulerOutput::default() }
+        Self::of(SchedulerConfig { blocks, step_tokens, sequences, ..SchedulerConfig::default() })
+    }
+
+    fn of(config: SchedulerConfig) -> Self {
+        Self {
+            scheduler: Scheduler::new(config),
+            pool: vec![[0; BLOCK_TOKENS]; config.blocks],
+            window_pool: vec![[0; BLOCK_TOKENS]; config.window_blocks],
+            states: vec![0; config.states],
+            output: SchedulerOutput::default(),
+        }
     }
 
     fn add(&mut self, tenant: u8, prompt: Vec<u32>, new: usize, scored: bool) {
@@ -80,6 +93,33 @@ impl Simulation {
                 assert_eq!(batch.tokens[span.rows.clone()], tokens[span.position..]);
                 for (position, value) in kv(slot.state.tenant, &tokens).enumerate() {
                     let (block, place) = cell(span, position);
+                    if capacity.window.is_some_and(|window| position + window > span.position) {
+                        let block = batch.window_blocks[span.block_table_start + position / BLOCK_TOKENS];
+                        let stored = &mut self.window_pool[block as usize][place];
+                        assert!(
+                            !check || *stored == value,
+                            "position {position} holds other KV in its window"
+                        );
+                        if position >= span.position {
+                            *stored = value;
+                        }
+                    }
+                    if capacity.states > 0 && !check {
+                        assert_eq!(span.state.is_some(), span.position > 0);
+                        if position + 1 == span.position {
+                            assert_eq!(
+                                self.states[span.state.unwrap() as usize],
+                                value,
+                                "the state is another's"
+                            );
+                        } else if let Some(row) = position.checked_sub(span.position)
+                            && let Some(saved) = batch.saved_states[span.rows.start + row]
+                        {
+                            let readers = batch.spans.iter().filter(|other| other.state == Some(saved));
+                            assert!(readers.into_iter().all(|reader| reader.rows == span.rows));
+                            self.states[saved as usize] = value;
+                        }
+                    }
                     if check {
                         assert_eq!(self.pool[block][place], value, "position {position} holds other KV");
                     } else if position >= span.position {
@@ -121,7 +161,10 @@ impl Simulation {
             assert!(step > 0, "the scheduler is stuck");
             num_computed_tokens += step;
         }
-        assert_eq!(self.scheduler.blocks_in_use(), 0);
+        let Caches { blocks, windows, states } = &self.scheduler.caches;
+        assert_eq!(blocks.in_use(), 0);
+        assert!(windows.iter().all(|windows| windows.pool.in_use() == 0));
+        assert!(states.iter().all(|states| states.pool.in_use() == 0));
         num_computed_tokens
     }
 }
@@ -129,11 +172,21 @@ impl Simulation {
 #[test]
 fn random_traffic_always_reads_its_own_kv_and_drains() {
     let (mut preemptions, mut drafted, mut confirmed) = (0, 0, 0);
-    for seed in 0..200 {
+    for seed in 0..480 {
         let mut rng = fastrand::Rng::with_seed(seed);
         let blocks = rng.usize(2..12);
-        let mut simulation = Simulation::new(blocks, rng.usize(1..50), rng.usize(1..6));
-        simulation.scheduler.config.draft = [0, 3, 20][seed as usize % 3];
+        let step_tokens = rng.usize(1..50);
+        let window = (seed % 2 == 1).then(|| rng.usize(1..50));
+        let mut simulation = Simulation::of(SchedulerConfig {
+            blocks,
+            window,
+            window_blocks: window
+                .map_or(0, |window| blocks.min(most_window_blocks(window, step_tokens) + rng.usize(..3))),
+            states: if seed % 4 >= 2 { rng.usize(2..12) } else { 0 },
+            step_tokens,
+            sequences: rng.usize(1..6),
+            draft: [0, 3, 20][seed as usize % 3],
+        });
         for _ in 0..100 {
             let slots = &mut simulation.scheduler.slots;
             let anyone = rng.usize(0..slots.len().max(1));
@@ -271,4 +324,26 @@ fn a_stream_of_small_requests_cannot_starve_a_prompt_that_waits_for_blocks() {
         simulation.step_by_tenant()[0] > 0
     });
     assert!(is_served);
+}
+
+#[test]
+fn a_long_sequence_touches_only_a_few_windows_worth_of_blocks_and_a_few_states() {
+    let config = SchedulerConfig { blocks: 200, step_tokens: 32, sequences: 4, ..SchedulerConfig::default() };
+    let mut simulation =
+        Simulation::of(SchedulerConfig { window: Some(64), window_blocks: 200, states: 50, ..config });
+    simulation.add(0, Vec::from_iter(0..2000), 500, false);
+    simulation.finish();
+    let touched = simulation.window_pool.iter().filter(|block| block[0] != 0).count();
+    // The window with the next step, and the window at the end of the prompt.
+    assert!(touched <= most_window_blocks(64, 32) + 4, "{touched} blocks");
+    assert_eq!(simulation.states.iter().filter(|state| **state != 0).count(), 4);
+}
+
+#[test]
+fn a_crowd_behind_one_prefix_computes_it_twice_where_there_are_recurrent_states() {
+    let config =
+        SchedulerConfig { blocks: 400, step_tokens: 64, sequences: 20, ..SchedulerConfig::default() };
+    let mut simulation = Simulation::of(SchedulerConfig { states: 80, ..config });
+    (0..20).for_each(|own| simulation.add(0, [vec![99; 160], vec![own; 40]].concat(), 1, false));
+    assert_eq!(simulation.finish(), 2 * 160 + 20 * 40);
 }

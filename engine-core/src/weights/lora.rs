@@ -8,8 +8,9 @@ use regex::Regex;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
+use super::safetensors::{renamed, text_name};
+use super::{Renames, Weights};
 use crate::config::read_json;
-use crate::weights::{Weights, text_name};
 
 pub const ADAPTER_FILES: [&str; 2] = ["adapter_config.json", "adapter_model.safetensors"];
 pub(crate) const MAX_ADAPTERS: usize = 256;
@@ -131,6 +132,16 @@ impl Lora {
         Ok(Self { name: name.to_owned(), weights, modules })
     }
 
+    /// Gives the modules the names that a family's layers ask for.
+    pub(crate) fn rename(&mut self, renames: Renames) {
+        // Some renames end in the dot that follows a module's name in a tensor's.
+        let rename = |name: &str| renamed(&format!("{name}."), renames).trim_end_matches('.').to_owned();
+        self.modules = std::mem::take(&mut self.modules)
+            .into_iter()
+            .map(|(name, module)| (rename(&name), module))
+            .collect();
+    }
+
     /// About what it takes in memory, as float32 and with the zeros between stacked matrices' updates.
     pub(crate) fn bytes(&self) -> u64 {
         self.weights.bytes(None) * 8 / self.weights.dtype().bytes() as u64
@@ -138,7 +149,7 @@ impl Lora {
 
     /// `None` if it leaves that module as it is.
     pub(crate) fn take(&mut self, module: &str, outputs: usize, inputs: usize) -> Result<Option<Factors>> {
-        let Some(Module { stem, rank, scale }) = self.modules.remove(module) else { return Ok(None) };
+        let Some(&Module { ref stem, rank, scale }) = self.modules.get(module) else { return Ok(None) };
         let mut factor = |part, shape: [usize; 2]| {
             let stored = self.weights.take(&format!("{stem}.lora_{part}.weight"), &shape);
             stored.context("it does not fit this model")?.values()
@@ -151,7 +162,7 @@ impl Lora {
     pub(crate) fn finish(&self) -> Result<()> {
         let Some(tensor) = self.weights.names().next() else { return Ok(()) };
         bail!(
-            "the adapter `{}` holds `{tensor}`; only the attention and dense feed-forward matrices of this model's \
+            "the adapter `{}` holds `{tensor}`; only the attention, recurrent and dense feed-forward matrices of this model's \
              layers can be adapted",
             self.name
         )

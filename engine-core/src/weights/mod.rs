@@ -3,30 +3,44 @@
 //! Tensors are read with `pread` and not mapped: the device copies them anyway, and a file that
 //! shrinks meanwhile is then an error, not a signal.
 
+mod floats;
 mod gguf_naming;
+mod integers;
 pub(crate) mod lora;
+mod packing;
 mod safetensors;
 mod stored;
+#[cfg(test)]
+mod tests;
 
-use std::collections::BTreeMap;
-use std::fs::File;
-use std::sync::Arc;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use roundhouse_kernels::Dtype;
 
 pub(crate) use self::gguf_naming::GgufNaming;
 use self::lora::Lora;
-pub(crate) use self::safetensors::text_name;
+pub(crate) use self::packing::Packing;
 use self::stored::Source;
-pub(crate) use self::stored::StoredTensor;
+pub(crate) use self::stored::{FilePlace, StoredTensor};
+use crate::config::MAX_COUNT;
 
-/// The tensors of a model that have not been taken yet.
+/// With each expert's matrices counted apart. A model with 512 experts in each of 60 layers has 92,000, and three or
+/// four times as many if it is quantised.
+pub(crate) const MAX_TENSORS: usize = 1 << 19;
+
+/// Pairs of a text, and what takes its place.
+pub(crate) type Renames = &'static [(&'static str, &'static str)];
+
+/// The tensors of a model.
 #[derive(Clone, Default)]
 pub(crate) struct Weights {
     /// The tensors, by their names in the files.
     tensors: BTreeMap<String, Entry>,
+    /// Those that have been asked for.
+    taken: BTreeSet<String>,
     gguf: Option<GgufNaming>,
+    packing: Packing,
     /// Makes up whatever is asked for instead.
     random: Option<(Dtype, fastrand::Rng)>,
     /// What is loaded over them.
@@ -36,8 +50,9 @@ pub(crate) struct Weights {
 /// Where one tensor is in its file, and its shape and type.
 #[derive(Clone)]
 pub(crate) struct Entry {
-    pub(crate) file: Arc<File>,
-    pub(crate) offset: u64,
+    pub(crate) place: FilePlace,
+    /// Its size in the file.
+    pub(crate) stored_bytes: u64,
     pub(crate) shape: Vec<usize>,
     /// What it is read as, or the type that cannot be read.
     pub(crate) dtype: Result<Dtype, ::safetensors::Dtype>,
@@ -67,12 +82,31 @@ impl Weights {
         Ok(())
     }
 
-    pub(crate) fn len(&self) -> usize {
-        self.tensors.len()
+    /// Inserts each expert's part of a tensor that has them all along its first dimension.
+    pub(crate) fn insert_experts(&mut self, entry: Entry, name: impl Fn(usize) -> String) -> Result<()> {
+        let count = entry.shape[0];
+        ensure!(
+            count <= MAX_COUNT && self.tensors.len() + count <= MAX_TENSORS,
+            "`{}` has too many experts",
+            name(0)
+        );
+        for expert in 0..count {
+            let stored_bytes = entry.stored_bytes / count as u64;
+            let place = FilePlace {
+                offset: entry.place.offset + stored_bytes * expert as u64,
+                ..entry.place.clone()
+            };
+            self.insert(
+                name(expert),
+                Entry { place, stored_bytes, shape: entry.shape[1..].to_vec(), ..entry },
+            )?;
+        }
+        Ok(())
     }
 
+    /// The names of those that nothing has asked for.
     pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
-        self.tensors.keys().map(String::as_str)
+        self.tensors.keys().filter(|name| !self.taken.contains(*name)).map(String::as_str)
     }
 
     pub(crate) fn is_gguf(&self) -> bool {
@@ -83,9 +117,10 @@ impl Weights {
         self.tensors.iter().filter_map(|(name, entry)| Some((name.as_str(), entry, entry.dtype.ok()?)))
     }
 
-    /// The type of one that is stored in blocks.
-    pub(crate) fn quantised(&self) -> Option<Dtype> {
-        self.readable().map(|(.., dtype)| dtype).find(|dtype| dtype.is_quantised())
+    /// The format of one that is stored in blocks, or as packed integers.
+    pub(crate) fn quantised(&self) -> Option<String> {
+        let blocks = self.readable().map(|(.., dtype)| dtype).find(|dtype| dtype.is_quantised());
+        blocks.map(|dtype| format!("{dtype:?}")).or(self.packing.name().map(str::to_owned))
     }
 
     /// The float type that most of the weights are read as; bfloat16 if any is in blocks.
@@ -111,7 +146,13 @@ impl Weights {
                 |blocks: &Dtype| matches!(entry.shape[..], [_, width] if blocks.row_bytes(width).is_some());
             entry.bytes(blocks.filter(fits).unwrap_or(dtype))
         });
-        bytes.chain(self.adapters.iter().map(Lora::bytes)).sum()
+        // Packed numbers get a few more scales as they are loaded.
+        let packed = self
+            .tensors
+            .values()
+            .filter(|entry| entry.dtype.is_err())
+            .map(|entry| entry.stored_bytes / 8 * 9);
+        bytes.chain(packed).chain(self.adapters.iter().map(Lora::bytes)).sum()
     }
 
     fn name_in_file(&self, name: &str) -> String {
@@ -122,56 +163,98 @@ impl Weights {
         if self.is_gguf() { "the file's header" } else { "config.json" }
     }
 
+    fn has(&self, name: &str) -> bool {
+        self.tensors.contains_key(&self.name_in_file(name))
+    }
+
+    /// Whether there is a matrix whose name, as floats, would be `name`.
+    pub(crate) fn has_matrix(&self, name: &str) -> bool {
+        self.has(name) || self.packed_name(name).is_some()
+    }
+
+    /// Takes a tensor of any type. Dimensions of one do not count, and a vector may be stored in rows.
+    fn entry(&mut self, name: &str, shape: &[usize]) -> Result<Entry> {
+        let entry = self.any_entry(name)?;
+        let is_vector = matches!(shape, [len] if entry.shape.iter().product::<usize>() == *len);
+        let larger = |size: &&usize| **size != 1;
+        ensure!(
+            is_vector || entry.shape.iter().filter(larger).eq(shape.iter().filter(larger)),
+            "`{}` has the shape {:?}, but {} implies {shape:?}",
+            self.name_in_file(name),
+            entry.shape,
+            self.described_by()
+        );
+        Ok(entry)
+    }
+
+    fn any_entry(&mut self, name: &str) -> Result<Entry> {
+        let name = self.name_in_file(name);
+        let entry = self.tensors.get(&name).with_context(|| format!("the weights lack `{name}`"))?.clone();
+        self.taken.insert(name);
+        Ok(entry)
+    }
+
     /// Takes a matrix, or a vector as a matrix of one row.
     pub(crate) fn take(&mut self, name: &str, given: &[usize]) -> Result<StoredTensor> {
         let mut shape = if let [rows, columns] = *given { (rows, columns) } else { (1, given[0]) };
         if let Some((dtype, rng)) = &mut self.random {
             return Ok(StoredTensor::random(*dtype, shape, given.len() == 1, rng));
         }
-        let name = self.name_in_file(name);
-        let entry = self.tensors.remove(&name).with_context(|| format!("the weights lack `{name}`"))?;
-        ensure!(
-            entry.shape == given,
-            "`{name}` has the shape {:?}, but {} implies {given:?}",
-            entry.shape,
-            self.described_by()
-        );
+        if let Some(packed) = self.packed_name(name) {
+            return self.take_packed(&packed, shape).with_context(|| format!("cannot load `{packed}`"));
+        }
+        let entry = self.entry(name, given)?;
+        let stored_name = self.name_in_file(name);
         let dtype = entry.dtype.map_err(|dtype| {
-            anyhow!("`{name}` is {dtype:?}; only BF16, F16, F32 and F8_E4M3 are supported")
+            anyhow!("`{stored_name}` is {dtype:?}; only BF16, F16, F32 and F8_E4M3 are supported")
         })?;
-        let scales = entry.fp8.then(|| self.take_scales(&format!("{name}_scale"), shape.0)).transpose()?;
-        let interleaved = self.gguf.and_then(|naming| naming.interleaving(&name));
-        if interleaved.is_some() && given.len() == 1 {
+        if entry.fp8 {
+            return self.take_fp8(name, entry.place, shape);
+        }
+        ensure!(
+            dtype.row_bytes(shape.1).is_some(),
+            "`{stored_name}` cannot be {dtype:?} in the shape {given:?}"
+        );
+        let Some(head) = self.gguf.and_then(|naming| naming.interleaving(&stored_name)) else {
+            return Ok(StoredTensor::new(Source::File(entry.place), dtype, shape));
+        };
+        if given.len() == 1 {
             // A bias is in the order of its matrix's rows.
-            ensure!(!dtype.is_quantised(), "`{name}` is {dtype:?}, and must be a float");
+            ensure!(!dtype.is_quantised(), "`{stored_name}` is {dtype:?}, and must be a float");
             shape = (given[0], 1);
         }
-        Ok(StoredTensor {
-            source: Source::File { file: entry.file, offset: entry.offset, interleaved },
-            dtype,
-            shape,
-            scales,
-        })
+        let rows = (0..shape.0).map(|row| row / head * head + row % (head / 2) * 2 + row % head / (head / 2));
+        Ok(StoredTensor::new(Source::File(entry.place), dtype, shape).select(rows))
     }
 
-    fn take_scales(&mut self, name: &str, rows: usize) -> Result<Vec<f32>> {
-        let entry = self.tensors.get_mut(name).with_context(|| format!("the weights lack `{name}`"))?;
-        let shape = &entry.shape;
-        let count = entry.shape.iter().product::<usize>();
-        ensure!(
-            count == 1 || (count == rows && shape[0] == rows),
-            "`{name}` has the shape {shape:?}; only one scale for the tensor, or one for each row, is supported"
-        );
-        entry.shape = vec![count];
-        Ok(self.take(name, &[count])?.values()?.repeat(rows / count))
+    /// Takes a matrix that is stored with a row for each input, unless it is packed.
+    pub(crate) fn take_transposed(
+        &mut self,
+        name: &str,
+        outputs: usize,
+        inputs: usize,
+    ) -> Result<StoredTensor> {
+        if self.packed_name(name).is_some() {
+            return self.take(name, &[outputs, inputs]);
+        }
+        self.take(name, &[inputs, outputs])?.transposed()
     }
 
-    pub(crate) fn discard(&mut self, name: &str) {
-        self.tensors.remove(&self.name_in_file(name));
+    /// Forgets the tensors whose names start so.
+    pub(crate) fn discard(&mut self, start: &str) {
+        let start = self.name_in_file(start);
+        let names = self
+            .tensors
+            .range(start.clone()..)
+            .map(|(name, _)| name)
+            .take_while(|name| name.starts_with(&start));
+        for name in Vec::from_iter(names.cloned()) {
+            self.tensors.remove(&name);
+        }
     }
 
     /// A tensor that is left over means that the config describes another model.
-    pub(crate) fn finish(self) -> Result<()> {
+    pub(crate) fn finish(&self) -> Result<()> {
         match self.names().next() {
             Some(name) => bail!("the weights hold `{name}`, for which {} has no place", self.described_by()),
             None => Ok(()),

@@ -11,7 +11,7 @@ use roundhouse_kernels::Dtype;
 use safetensors::tensor::Metadata;
 use serde::Deserialize;
 
-use super::{Entry, Weights};
+use super::{Entry, FilePlace, Packing, Renames, Weights};
 use crate::config::read_json;
 
 /// The format's own limit.
@@ -23,13 +23,48 @@ struct Index {
     weight_map: BTreeMap<String, String>,
 }
 
-/// What a tensor of a model that also sees is called in its text part alone. `None` if it is for images.
-pub(crate) fn text_name(name: &str) -> Option<String> {
-    let sees = ["vision_tower.", "multi_modal_projector."].iter().any(|part| name.contains(part));
-    (!sees).then(|| name.replacen("language_model.", "", 1))
+/// The parts of a model that are for images and sound, and its heads that predict further tokens.
+const UNUSED_PARTS: [&str; 7] =
+    ["vision_tower", "multi_modal_projector", "visual", "embed_vision", "audio_tower", "embed_audio", "mtp"];
+
+/// What a tensor of a model that also sees is called in its text part alone. `None` if it is not of that part.
+pub(super) fn text_name(name: &str) -> Option<String> {
+    let is_unused = name.split('.').any(|part| UNUSED_PARTS.contains(&part));
+    (!is_unused).then(|| name.replacen("language_model.", "", 1))
+}
+
+pub(super) fn renamed(name: &str, renames: Renames) -> String {
+    renames.iter().fold(name.to_owned(), |name, (from, to)| name.replacen(from, to, 1))
+}
+
+/// For a tensor that holds all of a layer's experts: what comes before an expert's number in its own name, and after.
+fn expert_name(name: &str) -> Option<(&str, String)> {
+    let (layer, rest) = name.split_once(".experts.")?;
+    let (matrix, part) = rest.split_once("_proj").filter(|(matrix, _)| !matrix.contains('.'))?;
+    let part = match part {
+        "_bias" => ".bias".to_owned(),
+        _ if part.starts_with('.') => part.to_owned(),
+        _ => format!(".weight{part}"),
+    };
+    Some((layer, format!("{matrix}_proj{part}")))
 }
 
 impl Weights {
+    /// Gives the tensors the names that the layers ask for, with each expert's apart.
+    pub(crate) fn open_decoder(folder: &Path, renames: Renames, packing: Packing) -> Result<Self> {
+        let mut weights = Self { packing, ..Self::default() };
+        for (name, entry) in Self::open(folder)?.tensors {
+            let name = renamed(&name, renames);
+            match expert_name(&name).filter(|_| !entry.shape.is_empty()) {
+                Some((layer, rest)) => {
+                    weights.insert_experts(entry, |expert| format!("{layer}.experts.{expert}.{rest}"))?
+                }
+                None => weights.insert(name, entry)?,
+            }
+        }
+        Ok(weights)
+    }
+
     pub(crate) fn open(folder: &Path) -> Result<Self> {
         let single = folder.join("model.safetensors");
         let index = folder.join("model.safetensors.index.json");
@@ -47,7 +82,15 @@ impl Weights {
         // Older checkpoints store the rope frequencies, which the config determines.
         weights.tensors.retain(|name, _| !name.ends_with("rotary_emb.inv_freq"));
         let count = weights.tensors.len();
-        let unused = [".input_scale", ".input_scale_ub", ".k_scale", ".v_scale", ".kv_scale"];
+        let unused = [
+            ".input_scale",
+            ".input_scale_ub",
+            ".k_scale",
+            ".v_scale",
+            ".kv_scale",
+            "activation_scale",
+            ".input_global_scale",
+        ];
         weights.tensors.retain(|name, _| !unused.iter().any(|suffix| name.ends_with(suffix)));
         if weights.tensors.len() < count {
             tracing::info!(
@@ -86,9 +129,13 @@ impl Weights {
                 safetensors::Dtype::F32 => Ok(Dtype::F32),
                 other => Err(other),
             };
-            let offset = data_start + info.data_offsets.0 as u64;
+            let (start, end) = info.data_offsets;
+            let place = FilePlace { file: file.clone(), offset: data_start + start as u64 };
             let fp8 = info.dtype == safetensors::Dtype::F8_E4M3;
-            self.insert(name, Entry { file: file.clone(), offset, shape: info.shape.clone(), dtype, fp8 })?;
+            self.insert(
+                name,
+                Entry { place, stored_bytes: (end - start) as u64, shape: info.shape.clone(), dtype, fp8 },
+            )?;
         }
         Ok(())
     }

@@ -11,8 +11,8 @@ use roundhouse_kernels::{Dtype, Tensor, widen_fp8};
 
 /// A prime: rows of random weights start at this many different places in one run of numbers.
 const RANDOM_STARTS: usize = 65_537;
-/// Rounding takes this many values at a time, and a thread has at least as many.
-const ROUNDED_AT_ONCE: usize = 1 << 16;
+/// A conversion takes this many values at a time, and a thread has at least as many.
+const CONVERTED_AT_ONCE: usize = 1 << 16;
 
 /// A tensor whose values a device reads, row by row, when it loads it.
 #[derive(Clone)]
@@ -20,59 +20,133 @@ pub(crate) struct StoredTensor {
     pub(super) source: Source,
     pub(super) dtype: Dtype,
     pub(super) shape: (usize, usize),
-    /// The scale of each row, if the tensor is float8. It is then read as bfloat16.
+    /// The row of the source that each row is, unless it has all in their order.
+    rows: Option<Arc<[u32]>>,
+    /// The scale of each row, if the tensor is float8 with such scales. It is then read as bfloat16.
     pub(super) scales: Option<Vec<f32>>,
+}
+
+/// Where a tensor starts in a file.
+#[derive(Clone)]
+pub(crate) struct FilePlace {
+    pub(crate) file: Arc<File>,
+    pub(crate) offset: u64,
+}
+
+impl FilePlace {
+    pub(super) fn read(&self, start: usize, len: usize) -> io::Result<Vec<u8>> {
+        let mut bytes = vec![0; len];
+        self.file.read_exact_at(&mut bytes, self.offset + start as u64)?;
+        Ok(bytes)
+    }
+}
+
+/// Rows that are converted as they are read.
+pub(super) trait Converter: Send + Sync {
+    /// Fills `out` with whole rows, from `first_row` on.
+    fn read(&self, first_row: usize, out: &mut [u8]) -> io::Result<()>;
 }
 
 /// Where a tensor's bytes come from.
 #[derive(Clone)]
 pub(super) enum Source {
-    File {
-        file: Arc<File>,
-        offset: u64,
-        /// In each run of this many rows, the file has the two halves in turns.
-        interleaved: Option<usize>,
-    },
+    File(FilePlace),
+    Converted(Arc<dyn Converter>),
     Memory(Vec<u8>),
     Random(Vec<u8>),
 }
 
+/// Writes float8 numbers, times `scale`, as bfloat16.
+pub(super) fn widen_scaled(codes: &[u8], scale: f32, out: &mut [u8]) {
+    for (out, code) in out.chunks_exact_mut(2).zip(codes) {
+        Dtype::Bf16.narrow(widen_fp8(*code) * scale, out);
+    }
+}
+
 impl StoredTensor {
+    pub(super) fn new(source: Source, dtype: Dtype, shape: (usize, usize)) -> Self {
+        Self { source, dtype, shape, rows: None, scales: None }
+    }
+
     pub(super) fn random(dtype: Dtype, shape: (usize, usize), vector: bool, rng: &mut fastrand::Rng) -> Self {
         let (centre, size) = if vector { (1.0, 0.2) } else { (0.0, (3.0 / shape.1 as f32).sqrt()) };
         let mut bytes = vec![0; (RANDOM_STARTS + shape.1) * dtype.bytes()];
         for out in bytes.chunks_exact_mut(dtype.bytes()) {
             dtype.narrow(centre + size * (2.0 * rng.f32() - 1.0), out);
         }
-        Self { source: Source::Random(bytes), dtype, shape, scales: None }
+        Self::new(Source::Random(bytes), dtype, shape)
     }
 
     pub(crate) fn of_values(values: &[f32], columns: usize) -> Self {
         let source = Source::Memory(values.iter().flat_map(|value| value.to_le_bytes()).collect());
-        Self { source, dtype: Dtype::F32, shape: (values.len() / columns, columns), scales: None }
+        Self::new(source, Dtype::F32, (values.len() / columns, columns))
+    }
+
+    /// A tensor in memory, whose rows `fill` writes on all cores, a few at a time from the given one on.
+    pub(super) fn filled(
+        dtype: Dtype,
+        (rows, columns): (usize, usize),
+        fill: impl Fn(usize, &mut [u8]) -> io::Result<()> + Sync,
+    ) -> Result<Self> {
+        let row_bytes = columns / dtype.block_values() * dtype.bytes();
+        let mut bytes = vec![0; rows * row_bytes];
+        let at_once = CONVERTED_AT_ONCE.div_ceil(columns);
+        let share =
+            rows.div_ceil(std::thread::available_parallelism().map_or(1, NonZeroUsize::get)).max(at_once);
+        let fill_share = |first: usize, out: &mut [u8]| {
+            (first..)
+                .step_by(at_once)
+                .zip(out.chunks_mut(at_once * row_bytes))
+                .try_for_each(|(first, out)| fill(first, out))
+        };
+        std::thread::scope(|scope| {
+            let shares = (0..).step_by(share).zip(bytes.chunks_mut(share * row_bytes));
+            let threads =
+                Vec::from_iter(shares.map(|(first, out)| scope.spawn(move || fill_share(first, out))));
+            threads
+                .into_iter()
+                .try_for_each(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        })?;
+        Ok(Self::new(Source::Memory(bytes), dtype, (rows, columns)))
+    }
+
+    /// These of its rows, in this order.
+    pub(crate) fn select(self, rows: impl Iterator<Item = usize>) -> Self {
+        let rows = Vec::from_iter(rows);
+        let in_source = |row: &usize| self.rows.as_ref().map_or(*row as u32, |earlier| earlier[*row]);
+        Self {
+            shape: (rows.len(), self.shape.1),
+            rows: Some(rows.iter().map(in_source).collect()),
+            scales: self.scales.as_ref().map(|scales| rows.iter().map(|row| scales[*row]).collect()),
+            ..self
+        }
     }
 
     fn bytes_of(&self, values: usize) -> usize {
         values / self.dtype.block_values() * self.dtype.bytes()
     }
 
-    fn read_stored(&self, first_row: usize, row_bytes: usize, out: &mut [u8]) -> io::Result<()> {
+    fn read_source(&self, first_row: usize, row_bytes: usize, out: &mut [u8]) -> io::Result<()> {
         match &self.source {
-            Source::File { file, offset, interleaved: None } => {
-                file.read_exact_at(out, offset + (first_row * row_bytes) as u64)?;
+            Source::File(place) => {
+                place.file.read_exact_at(out, place.offset + (first_row * row_bytes) as u64)?
             }
-            Source::File { file, offset, interleaved: Some(run) } => {
-                for (row, out) in (first_row..).zip(out.chunks_exact_mut(row_bytes)) {
-                    let stored = row / run * run + row % (run / 2) * 2 + row % run / (run / 2);
-                    file.read_exact_at(out, offset + (stored * row_bytes) as u64)?;
-                }
-            }
+            Source::Converted(converter) => converter.read(first_row, out)?,
             Source::Memory(bytes) => out.copy_from_slice(&bytes[first_row * row_bytes..][..out.len()]),
             Source::Random(bytes) => {
                 for (row, out) in (first_row..).zip(out.chunks_exact_mut(row_bytes)) {
                     out.copy_from_slice(&bytes[self.bytes_of(row * 7919 % RANDOM_STARTS)..][..row_bytes]);
                 }
             }
+        }
+        Ok(())
+    }
+
+    fn read_stored(&self, first_row: usize, row_bytes: usize, mut out: &mut [u8]) -> io::Result<()> {
+        let Some(rows) = &self.rows else { return self.read_source(first_row, row_bytes, out) };
+        for run in rows[first_row..][..out.len() / row_bytes].chunk_by(|a, b| a + 1 == *b) {
+            let part = out.split_off_mut(..run.len() * row_bytes).expect("there is room for each row");
+            self.read_source(run[0] as usize, row_bytes, part)?;
         }
         Ok(())
     }
@@ -91,27 +165,29 @@ impl StoredTensor {
 
     /// A copy in a block format. `None` if a row is no whole number of blocks.
     pub(crate) fn rounded(&self, dtype: Dtype) -> Result<Option<Self>> {
-        let (rows, columns) = self.shape;
-        let Some(row_bytes) = dtype.row_bytes(columns) else { return Ok(None) };
-        let mut bytes = vec![0; rows * row_bytes];
-        let at_once = ROUNDED_AT_ONCE.div_ceil(columns);
-        let share =
-            rows.div_ceil(std::thread::available_parallelism().map_or(1, NonZeroUsize::get)).max(at_once);
-        let round = |first: usize, out: &mut [u8]| {
-            (first..).step_by(at_once).zip(out.chunks_mut(at_once * row_bytes)).try_for_each(
-                |(first, out)| {
-                    self.widened(first, out.len() / row_bytes).map(|values| dtype.narrow_row(&values, out))
-                },
-            )
+        let Some(row_bytes) = dtype.row_bytes(self.shape.1) else { return Ok(None) };
+        let round = |first, out: &mut [u8]| {
+            self.widened(first, out.len() / row_bytes).map(|values| dtype.narrow_row(&values, out))
         };
-        std::thread::scope(|scope| {
-            let shares = (0..).step_by(share).zip(bytes.chunks_mut(share * row_bytes));
-            let threads = Vec::from_iter(shares.map(|(first, out)| scope.spawn(move || round(first, out))));
-            threads
-                .into_iter()
-                .try_for_each(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-        })?;
-        Ok(Some(Self { source: Source::Memory(bytes), dtype, shape: self.shape, scales: None }))
+        Self::filled(dtype, self.shape, round).map(Some)
+    }
+
+    /// A copy of a matrix of floats, with its rows as columns.
+    pub(super) fn transposed(&self) -> Result<Self> {
+        let (rows, columns) = self.shape;
+        let size = self.dtype.bytes();
+        let mut bytes = vec![0; rows * columns * size];
+        self.read(0, &mut bytes)?;
+        Self::filled(self.dtype, (columns, rows), |first, out| {
+            for (row, values) in bytes.chunks_exact(columns * size).enumerate() {
+                for (out, value) in
+                    out.chunks_exact_mut(rows * size).zip(values[first * size..].chunks_exact(size))
+                {
+                    out[row * size..][..size].copy_from_slice(value);
+                }
+            }
+            Ok(())
+        })
     }
 }
 
@@ -127,7 +203,7 @@ impl Tensor for StoredTensor {
     fn share(&self) -> Option<Box<dyn Tensor + Send>> {
         // Made-up weights are there to be timed, so they are packed before the first step; and what is
         // in memory must not stay there twice.
-        matches!(self.source, Source::File { .. }).then(|| Box::new(self.clone()) as _)
+        matches!(self.source, Source::File(_) | Source::Converted(_)).then(|| Box::new(self.clone()) as _)
     }
 
     fn read(&self, first_row: usize, out: &mut [u8]) -> io::Result<()> {
@@ -139,9 +215,7 @@ impl Tensor for StoredTensor {
         for ((out, codes), scale) in
             out.chunks_mut(2 * self.shape.1).zip(codes.chunks(self.shape.1)).zip(&scales[first_row..])
         {
-            for (out, code) in out.chunks_exact_mut(2).zip(codes) {
-                Dtype::Bf16.narrow(widen_fp8(*code) * scale, out);
-            }
+            widen_scaled(codes, *scale, out);
         }
         Ok(())
     }

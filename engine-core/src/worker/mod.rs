@@ -15,7 +15,7 @@ use anyhow::Result;
 use roundhouse_kernels::{BLOCK_TOKENS, SampleRequest, SampledToken};
 
 use crate::guide::MaskWorkers;
-use crate::models::Model;
+use crate::layers::Model;
 use crate::scheduler::{ScheduledSequence, Scheduler, SchedulerOutput};
 use crate::sequence::Sequence;
 use crate::{EndReason, Load};

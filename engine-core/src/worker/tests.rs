@@ -6,15 +6,15 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use roundhouse_kernels::{Batch, Cpu, Dtype, Sampler};
 
 use super::*;
-use crate::config::shapes;
-use crate::models::{Layout, Llama};
+use crate::layers::{CacheSizes, Decoder, Layout};
+use crate::models::shapes::{Shape, TINY};
 use crate::scheduler::SchedulerConfig;
 use crate::weights::Weights;
 use crate::{Engine, GrammarState, Guide, Job, Limits, Options, Output};
 
 /// The CPU, posing as a device that works on its own: it holds its draws back until they are asked for.
 struct Ahead {
-    model: Llama<Cpu>,
+    model: Decoder<Cpu>,
     started: VecDeque<Vec<Option<SampledToken>>>,
     carried: Arc<AtomicUsize>,
 }
@@ -26,9 +26,7 @@ impl Model for Ahead {
             tokens[*row] = self.started.back().unwrap()[*sample_request].as_ref().unwrap().token;
         }
         self.carried.fetch_add(batch.carried.len(), Ordering::Relaxed);
-        let (spans, blocks, logits_indices) =
-            (batch.spans.clone(), batch.blocks.clone(), batch.logits_indices.clone());
-        self.model.forward(&Batch { tokens, spans, blocks, logits_indices, carried: Vec::new() });
+        self.model.forward(&Batch { tokens, carried: Vec::new(), ..batch.clone() });
     }
 
     fn sample(&mut self, _: &[SampleRequest], _: &mut [Option<SampledToken>]) -> Result<()> {
@@ -49,16 +47,18 @@ impl Model for Ahead {
     }
 }
 
-fn start<M: Model>(draft: usize, wrap: impl FnOnce(Llama<Cpu>) -> M) -> Engine {
+fn start<M: Model>(draft: usize, wrap: impl FnOnce(Decoder<Cpu>) -> M) -> Engine {
     let (config, capacity) = (
-        shapes::config(shapes::TINY).unwrap(),
-        SchedulerConfig { blocks: 12, step_tokens: 24, sequences: 6, draft },
+        Shape::named(TINY).unwrap().config().unwrap(),
+        SchedulerConfig { blocks: 12, step_tokens: 24, sequences: 6, draft, ..SchedulerConfig::default() },
     );
     let cpu = Options { threads: 1.try_into().ok(), ..Options::default() }.cpu().unwrap();
     let layout =
         Layout { step_tokens: capacity.step_tokens, sequences: capacity.logits(), fp8: false, blocks: None };
-    let model =
-        Llama::load(cpu, &config, Weights::random(Dtype::Bf16), layout, |_| Ok(capacity.blocks)).unwrap();
+    let model = Decoder::load(cpu, &config, Weights::random(Dtype::Bf16), layout, |_| {
+        Ok(CacheSizes::of_blocks(capacity.blocks))
+    })
+    .unwrap();
     let limits =
         Limits { vocabulary: config.vocabulary, context: 192, kv_tokens: 192, running: 6, sequences: 100 };
     Engine::start(wrap(model), capacity, limits).unwrap()

@@ -9,20 +9,7 @@ use serde_json::json;
 
 use crate::{Reply, job, read, run, start};
 
-const MODELS: [&str; 11] = [
-    "llama3",
-    "llama_biased",
-    "mistral",
-    "mistral_interleaved",
-    "qwen2",
-    "qwen2_sliding",
-    "qwen3",
-    "qwen3_moe",
-    "qwen3_moe_mixed",
-    "gemma3_text",
-    "gemma3",
-];
-/// Those whose configs GGUF can hold.
+/// Those that the tests' own writer can make into GGUF files.
 pub const CONVERTED: [&str; 6] = ["llama3", "llama_biased", "qwen2", "qwen3", "qwen3_moe", "gemma3_text"];
 /// Keys and values are rounded to float16.
 const TOLERANCE: f64 = 0.02;
@@ -49,17 +36,19 @@ pub fn assert_agrees(got: &[f64], name: &str) {
 /// For rounded weights or activations, which may tip a token to another expert.
 #[track_caller]
 pub fn assert_near(got: &[f64], name: &str, bound: f64) {
-    // Gemma's norms double what they are given, and its errors with it.
-    let bound = if name.starts_with("gemma") { 3.0 * bound } else { bound };
+    // Norms that are stored less one double what they are given here, and its errors with it.
+    let doubles = ["gemma3", "qwen3_5", "qwen3_next"].iter().any(|family| name.starts_with(family));
+    let bound = if doubles { 4.0 * bound } else { bound };
     let [median, _] = differences(got, &expected(name));
     assert!(median < bound, "{name} is off by {median}");
 }
 
 #[tokio::test]
 async fn each_family_agrees_with_transformers_under_either_spelling_of_its_config() {
-    for name in MODELS {
+    for name in reference::models() {
         for model in [reference::model(name), reference::saved(name)] {
-            assert_agrees(&scores(&start(&model, exact()).unwrap(), None).await, name);
+            let engine = start(&model, exact()).unwrap_or_else(|error| panic!("{name}: {error:#}"));
+            assert_agrees(&scores(&engine, None).await, name);
         }
     }
 }
@@ -67,7 +56,7 @@ async fn each_family_agrees_with_transformers_under_either_spelling_of_its_confi
 #[tokio::test]
 async fn each_family_agrees_with_transformers_on_every_instruction_set_here() {
     for isa in Isa::ALL.into_iter().filter(|isa| isa.is_available() && *isa != Isa::Scalar) {
-        for name in MODELS {
+        for name in reference::models() {
             let engine = start(&reference::model(name), Options { isa: Some(isa), ..exact() }).unwrap();
             assert_near(&scores(&engine, None).await, name, 0.03);
         }
@@ -86,6 +75,19 @@ async fn the_references_tell_each_setting_from_its_absence() {
         ("gemma3_text", "/sliding_window_pattern", json!(7)),
         ("gemma3", "/text_config/query_pre_attn_scalar", json!(64)),
         ("gemma3", "/text_config/rope_scaling", json!(null)),
+        ("qwen3_yarn", "/rope_scaling", json!(null)),
+        ("ministral3", "/text_config/rope_parameters/llama_4_scaling_beta", json!(0)),
+        ("ministral3", "/text_config/rope_parameters/mscale", json!(0)),
+        ("phi3", "/sliding_window", json!(null)),
+        ("phi4", "/original_max_position_embeddings", json!(4096)),
+        ("smollm3", "/no_rope_layers/3", json!(1)),
+        ("qwen3_5_text", "/rope_parameters/partial_rotary_factor", json!(0.5)),
+        ("gemma4_small", "/final_logit_softcapping", json!(null)),
+        ("gemma4_moe", "/rope_parameters/full_attention/rope_type", json!("default")),
+        ("gpt_oss_clamped", "/swiglu_limit", json!(7)),
+        ("gpt_oss", "/rope_scaling/truncate", json!(true)),
+        ("granite_hybrid", "/position_embedding_type", json!("rope")),
+        ("nemotron_moe", "/routed_scaling_factor", json!(1)),
     ] {
         let mut model = reference::model(name);
         *model.config.pointer_mut(field).unwrap() = value;
@@ -95,13 +97,19 @@ async fn the_references_tell_each_setting_from_its_absence() {
 }
 
 #[tokio::test]
-#[ignore = "needs SAVED_MODELS, the folder that references.py fills"]
+#[ignore = "needs SAVED_MODELS, the folder that references.py and conversions.py fill"]
 async fn what_transformers_peft_and_the_gguf_converter_saved_agrees_too() {
     let saved = PathBuf::from(std::env::var_os("SAVED_MODELS").expect("SAVED_MODELS is not set"));
-    let files = CONVERTED.map(|name| (name, format!("{name}.gguf")));
-    for (name, path) in MODELS.map(|name| (name, name.to_owned())).into_iter().chain(files) {
-        assert_agrees(&scores(&Engine::load(&saved.join(path), exact()).unwrap(), None).await, name);
+    let mut converted = 0;
+    for name in reference::models() {
+        let gguf = Some(saved.join(format!("{name}.gguf"))).filter(|file| file.exists());
+        converted += usize::from(gguf.is_some());
+        for path in gguf.into_iter().chain([saved.join(name)]) {
+            let engine = Engine::load(&path, exact()).unwrap_or_else(|error| panic!("{path:?}: {error:#}"));
+            assert_agrees(&scores(&engine, None).await, name);
+        }
     }
+    assert!(converted > 20, "only {converted} models have been converted");
     for (name, base) in crate::lora::ADAPTERS {
         let engine =
             Engine::load_with_adapters(&saved.join(base), exact(), &[(name.into(), saved.join(name))]);
@@ -120,8 +128,21 @@ pub async fn assert_independent(together: &Engine, alone: &Engine, jobs: &[Job])
     }
 }
 
+/// One model with each kind of layer and of cache.
+pub const KINDS: [&str; 9] = [
+    "qwen2",
+    "qwen3_moe",
+    "gemma3_text",
+    "qwen3_5_moe_text",
+    "gemma4_small",
+    "gemma4_moe",
+    "gpt_oss",
+    "nemotron_latent",
+    "lfm2",
+];
+
 #[tokio::test]
-async fn experts_windows_and_rounding_give_the_same_bits_in_any_batch() {
+async fn every_kind_of_layer_gives_the_same_bits_in_any_batch_rounded_or_not() {
     let jobs =
         Vec::from_iter((0..6).map(|i| Job { score_prompt: i == 2, ..job(i, 5 + 11 * i as usize, 12) }));
     let rounded = Options {
@@ -129,7 +150,7 @@ async fn experts_windows_and_rounding_give_the_same_bits_in_any_batch() {
         kv_cache_type: Some(KvCacheType::Q8),
         ..Options::default()
     };
-    for name in ["qwen2", "qwen3_moe", "gemma3_text"] {
+    for name in KINDS {
         for options in [Options::default(), rounded] {
             let chunked = Options { step_tokens: NonZeroUsize::new(23), ..options };
             let single = Options { threads: NonZeroUsize::new(1), ..options };
@@ -165,7 +186,11 @@ async fn a_matrix_that_fits_no_blocks_stays_as_it_is() {
 #[test]
 fn what_a_family_cannot_do_here_is_named() {
     for (name, field, value, cause) in [
-        ("gemma3_text", "final_logit_softcapping", json!(30.0), "final_logit_softcapping"),
+        ("gemma3_text", "attn_logit_softcapping", json!(30.0), "attn_logit_softcapping"),
+        ("gemma4_small", "num_kv_shared_layers", json!(3), "no keys to share"),
+        ("nemotron_moe", "n_group", json!(2), "n_group"),
+        ("nemotron", "time_step_limit", json!([0, 0.1]), "time_step_limit"),
+        ("lfm2", "conv_L_cache", json!(5), "the limit is 4"),
         ("gemma3_text", "layer_types", json!(["full_attention"]), "nothing for layer 1"),
         ("qwen3", "layer_types", json!(["linear_attention"]), "linear_attention"),
         ("qwen3_moe", "num_experts_per_tok", json!(7), "num_experts_per_tok"),

@@ -76,13 +76,13 @@ async fn any_part_of_a_split_model_stands_for_all() {
 #[test]
 fn what_is_not_supported_is_refused_by_name() {
     for (key, value, cause) in [
-        ("general.architecture", json!("phi3"), "`phi3`"),
+        ("general.architecture", json!("bloom"), "`bloom`"),
         ("general.type", json!("adapter"), "an adapter"),
         ("general.alignment", json!(48), "general.alignment"),
         ("llama.block_count", Value::Null, "`llama.block_count` is missing"),
         ("llama.block_count", json!(1), "hold `blk.1."),
         ("llama.attention.head_count_kv", json!([2, 2]), "for each layer"),
-        ("llama.expert_count", json!(8), "Mixtral"),
+        ("llama.expert_count", json!(8), "lack `blk.0.ffn_gate_inp.weight`"),
         ("llama.rope.dimension_count", json!(32), "rope.dimension_count"),
         ("llama.feed_forward_length", json!(128), "the file's header implies [128, 64]"),
     ] {
@@ -92,9 +92,9 @@ fn what_is_not_supported_is_refused_by_name() {
     }
     let mut scaled = file("qwen3");
     (scaled.keys["qwen3.rope.scaling.type"], scaled.keys["qwen3.rope.scaling.factor"]) =
-        (json!("yarn"), json!(4.0));
-    assert_fails(start(&scaled, exact()), "yarn");
-    for (kind, cause) in [(16, "IQ2_XXS"), (39, "MXFP4"), (999, "number 999"), (12, "cannot be Q4_K")] {
+        (json!("dynamic"), json!(4.0));
+    assert_fails(start(&scaled, exact()), "dynamic");
+    for (kind, cause) in [(16, "IQ2_XXS"), (40, "NVFP4"), (999, "number 999"), (12, "cannot be Q4_K")] {
         let mut file = file("qwen3");
         file.tensors[0].kind = kind;
         assert_fails(start(&file, exact()), cause);

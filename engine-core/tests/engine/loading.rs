@@ -58,8 +58,8 @@ async fn the_rope_kind_is_found_under_either_key() {
     assert_eq!(scaled(Value::Null).await, reply(&Tiny::new()).await);
     assert_ne!(scaled(Value::Null).await, linear);
     assert_names(
-        error(&configured(json!({"rope_scaling": {"type": "yarn", "factor": 4.0}})), |_| ()),
-        "yarn",
+        error(&configured(json!({"rope_scaling": {"type": "dynamic", "factor": 4.0}})), |_| ()),
+        "dynamic",
     );
 }
 
@@ -94,7 +94,7 @@ fn a_config_that_does_not_fit_is_named() {
         (json!({"architectures": ["LlamaForSequenceClassification"]}), "LlamaForSequenceClassification"),
         (json!({"hidden_act": "gelu"}), "gelu"),
         (json!({"attention_bias": true}), "lack `model.layers.0.self_attn.q_proj.bias`"),
-        (json!({"quantization_config": {"quant_method": "awq"}}), "quantization_config"),
+        (json!({"quantization_config": {"quant_method": "bitsandbytes"}}), "quantization_config"),
         (json!({"num_attention_heads": 0}), "num_attention_heads"),
         (json!({"num_key_value_heads": 3}), "num_key_value_heads"),
         (json!({"hidden_size": "absent"}), "hidden_size"),

@@ -1,6 +1,7 @@
 //! The whole engine, on tiny models that the tests generate.
 
 mod batching;
+mod caches;
 mod encoders;
 mod families;
 mod formula;

@@ -13,7 +13,10 @@ use crate::shim::{CUDA, Machine};
 fn assert_agrees(server: &Server, model: &str, name: &str) {
     let fields = json!({"model": model, "prompt": reference::prompt()[..40], "echo": true, "logprobs": 0, "max_tokens": 0});
     let [median, _] = differences(&reported(&server.complete(fields)), &expected(name));
-    assert!(median < if name == "gemma3_text" { 0.2 } else { 0.05 }, "{name} is off by {median}");
+    assert!(
+        median < if name.starts_with("gemma") || name.starts_with("qwen3_5") { 0.2 } else { 0.05 },
+        "{name} is off by {median}"
+    );
 }
 
 fn serve(name: &str, flags: &[&str]) -> Server {
@@ -49,12 +52,32 @@ fn biases_and_adapters_at_once_agree_with_peft() {
             scope.spawn(move || assert_agrees(server, model, name));
         }
     });
-    // Steps of one token are replayed as graphs, which must not carry over from one adapter to another.
-    for model in ["a", "m", "b"] {
-        let fields = json!({"model": model, "prompt": [65], "max_tokens": 21, "logprobs": 0, "logit_bias": {"65": 100}});
-        let stepped = reported(&server.complete(fields));
-        let whole =
-            json!({"model": model, "prompt": vec![65; 22], "echo": true, "logprobs": 0, "max_tokens": 0});
-        assert!(differences(&stepped, &reported(&server.complete(whole)))[1] < 0.1, "{model}");
+    // A graph must not carry over from one adapter to another.
+    ["a", "m", "b"].into_iter().for_each(|model| assert_steps_agree(server, model, 0.1));
+}
+
+#[test]
+#[ignore = "needs a C++ compiler"]
+fn recurrent_layers_sinks_and_shared_keys_agree_with_transformers_in_steps_of_any_size() {
+    for name in
+        ["qwen3_5_moe_text", "gemma4_small", "gemma4_moe", "gpt_oss", "nemotron_latent", "lfm2", "ministral3"]
+    {
+        let machine = Machine::with(CUDA);
+        // The tokenizer stays.
+        reference::model(name).write(&machine.folder.path().join("m"));
+        let server = &machine.serve(&["--device", "cuda", "--step-tokens", "32"]);
+        assert_agrees(server, "m", name);
+        assert_steps_agree(server, "m", 0.15);
     }
+}
+
+/// Steps of one token are replayed as graphs. They must give what one step of all the tokens does.
+#[track_caller]
+fn assert_steps_agree(server: &Server, model: &str, bound: f64) {
+    let fields =
+        json!({"model": model, "prompt": [65], "max_tokens": 21, "logprobs": 0, "logit_bias": {"65": 100}});
+    let stepped = reported(&server.complete(fields));
+    let whole = json!({"model": model, "prompt": vec![65; 22], "echo": true, "logprobs": 0, "max_tokens": 0});
+    let [_, worst] = differences(&stepped, &reported(&server.complete(whole)));
+    assert!(worst < bound, "{model} is off by {worst}");
 }

@@ -4,7 +4,8 @@ use anyhow::Result;
 
 use super::values::{Values, noise};
 use crate::{
-    AttentionParams, BLOCK_TOKENS, Batch, Device, Dtype, KvShape, RoutedToken, SampleRequest, Sampler, Tensor,
+    Activation, AttentionParams, BLOCK_TOKENS, Batch, CONVOLUTION_TAPS, Columns, Device, Dtype, KvShape,
+    Recurrence, RoutedToken, SampleRequest, Sampler, StateShape, Tensor,
 };
 
 /// A batch whose tokens count up from zero. Each span is a position and a number of tokens; the
@@ -17,6 +18,9 @@ fn batch(spans: impl ExactSizeIterator<Item = (usize, usize)>, blocks_each: usiz
         let table: Vec<u32> =
             (0..blocks_each).rev().map(|block| (block * sequences + sequence) as u32).collect();
         batch.push(&tokens, position, &table, 0);
+        batch.push_window_table(&Vec::from_iter(
+            table.iter().map(|block| (blocks_each * sequences) as u32 - 1 - block),
+        ));
     }
     batch
 }
@@ -83,17 +87,74 @@ pub(super) fn gated<D: Device>(
     dtype: Dtype,
     rows: usize,
     width: usize,
-    gelu: bool,
+    activation: Activation,
 ) -> Result<Vec<f32>> {
     // The last size has gates whose exponential overflows.
     let x = narrow(device, &Values::noise(dtype, rows, 2 * width, if width > 1000 { 128.0 } else { 4.0 }))?;
     let mut out = device.narrow_rows(rows, width)?;
-    if gelu {
-        device.gated_gelu(&x, &mut out)
-    } else {
-        device.gated_silu(&x, &mut out)
-    }
+    device.gated(activation, Columns(&x, 0), Columns(&x, width), &mut out);
     device.download(&out)
+}
+
+/// Rows pass through each operation that scales or moves them, into wider ones.
+pub(super) fn scale_and_copy<D: Device>(
+    device: &mut D,
+    dtype: Dtype,
+    rows: usize,
+    width: usize,
+) -> Result<Vec<f32>> {
+    let batch = batch([(7, rows)].into_iter(), 2);
+    let x = embedded(device, &Values::noise(dtype, rows, width, 1.0), &batch)?;
+    let mut sums = device.upload(&noise(rows * width, 2.0), width)?;
+    let mut wider = device.upload(&noise(rows * 2 * width, 2.0), 2 * width)?;
+    device.add_scaled(&mut sums, &x, 0.7);
+    device.scale(&mut sums, 3.0);
+    device.soft_cap(&mut sums, 4.0);
+    device.zeros(&x, &mut wider);
+    device.copy(&sums, &mut wider);
+    device.scale_by_position(&mut wider, 8, &batch, 0.5, 3);
+    device.download(&wider)
+}
+
+/// Three sequences take two steps. In the second, one goes on in its own slot, and the others from states that
+/// the first sequence saved on its way. Returns the outputs of the convolution, or of the heads.
+pub(super) fn recurrent<D: Device>(
+    device: &mut D,
+    dtype: Dtype,
+    shape: StateShape,
+    recurrence: Option<Recurrence>,
+) -> Result<Vec<f32>> {
+    let StateShape { channels, heads, .. } = shape;
+    let mut states = device.state_pool(shape, 5)?;
+    let weights = device.upload(&noise((CONVOLUTION_TAPS + 1) * channels, 0.5), channels)?;
+    let rates = noise(heads, 0.5).into_iter().map(|rate| -rate.abs());
+    let parameters = device.upload(&Vec::from_iter(rates.chain(noise(2 * heads, 1.0))), heads)?;
+    let mut first = batch([(0, 9), (0, 2)].into_iter(), 1);
+    first.saved_states = vec![None; 11];
+    for (row, slot) in [(0, 4), (5, 3), (8, 0), (10, 1)] {
+        first.saved_states[row] = Some(slot);
+    }
+    let mut second = batch([(2, 1), (1, 2), (6, 3)].into_iter(), 1);
+    second.saved_states = vec![Some(1), None, Some(2), None, None, Some(3)];
+    second.spans.iter_mut().zip([1, 4, 3]).for_each(|(span, slot)| span.state = Some(slot));
+
+    let mut results = Vec::new();
+    for (silu, batch) in [(true, first), (false, second)] {
+        let rows = batch.tokens.len();
+        let mut out = device.narrow_rows(rows, channels)?;
+        if let Some(recurrence) = recurrence {
+            let gates_width = heads * (1 + usize::from(recurrence.delta_rule));
+            let gates = device.upload(&noise(rows * gates_width, 2.0), gates_width)?;
+            let qkv = embedded(device, &Values::noise(dtype, rows, channels, 0.125), &batch)?;
+            D::set_width(&mut out, shape.values_width());
+            device.recur(recurrence, &qkv, &gates, &parameters, &batch, &mut states, 1, &mut out);
+        } else {
+            let x = embedded(device, &Values::noise(dtype, rows, channels + 8, 2.0), &batch)?;
+            device.convolve(&x, &weights, silu, &batch, &mut states, 1, &mut out);
+        }
+        results.extend(device.download(&out)?);
+    }
+    Ok(results)
 }
 
 /// Of three heads of `width`, the last is left as it is.
@@ -199,6 +260,8 @@ pub(super) struct Heads {
     pub(super) dim: usize,
     pub(super) eight_bit: bool,
     pub(super) attention_params: AttentionParams,
+    /// With sinks and scaled rotations, and with queries that store no keys of their own.
+    pub(super) borrows_kv: bool,
 }
 
 /// Stores each sequence's earlier tokens in one step, and attends to them from its new ones in the next.
@@ -211,28 +274,50 @@ pub(super) fn attention<D: Device>(
     let blocks_each =
         spans.iter().map(|(stored, new)| (stored + new).div_ceil(BLOCK_TOKENS)).max().unwrap_or(1);
     let mut kv = device.kv_pool(
-        KvShape { layers: 2, kv_heads: heads.kv, head_dim: heads.dim, eight_bit: heads.eight_bit },
+        KvShape {
+            layers: 2,
+            kv_heads: heads.kv,
+            head_dim: heads.dim,
+            eight_bit: heads.eight_bit,
+            windowed: heads.attention_params.window.is_some(),
+        },
         blocks_each * spans.len(),
     )?;
     let frequencies: Vec<f32> = (0..heads.dim / 2).map(|pair| 0.8f32.powi(pair as i32)).collect();
     let frequencies = device.upload(&frequencies, heads.dim / 2)?;
-    let mut store = |device: &mut D, batch: &Batch| {
+    let magnitudes =
+        heads.borrows_kv.then(|| device.upload(&noise(heads.dim / 2, 1.2), heads.dim / 2)).transpose()?;
+    let sinks =
+        heads.borrows_kv.then(|| device.upload(&noise(heads.queries, 8.0), heads.queries)).transpose()?;
+    let mut rotated = |device: &mut D, batch: &Batch, stores: bool| {
         let rows = batch.tokens.len();
         let mut qkv = embedded(
             device,
-            &Values::noise(dtype, rows, (heads.queries + 2 * heads.kv) * heads.dim, 2.0),
+            &Values::noise(
+                dtype,
+                rows,
+                (heads.queries + 2 * heads.kv) * heads.dim,
+                if stores { 2.0 } else { 1.0 },
+            ),
             batch,
         )?;
         let mut rotations = device.rows(rows, heads.dim)?;
-        device.rotations(&frequencies, batch, &mut rotations);
-        device.rope_and_store(&mut qkv, &rotations, batch, &mut kv, 1);
+        device.rotations(&frequencies, magnitudes.as_ref(), batch, &mut rotations);
+        if stores {
+            device.rope_and_store(&mut qkv, &rotations, batch, &mut kv, 1);
+        } else {
+            device.rope_queries(&mut qkv, &rotations, &kv);
+        }
         anyhow::Ok(qkv)
     };
-    store(device, &batch(spans.iter().map(|(stored, _)| (0, *stored)), blocks_each))?;
+    rotated(device, &batch(spans.iter().map(|(stored, _)| (0, *stored)), blocks_each), true)?;
     let batch = batch(spans.iter().copied(), blocks_each);
-    let qkv = store(device, &batch)?;
+    let mut qkv = rotated(device, &batch, true)?;
+    if heads.borrows_kv {
+        qkv = rotated(device, &batch, false)?;
+    }
     let mut out = device.narrow_rows(batch.tokens.len(), heads.queries * heads.dim)?;
-    device.attention_with(&qkv, &batch, &kv, 1, heads.attention_params, &mut out);
+    device.attention_with(&qkv, &batch, &kv, 1, heads.attention_params, sinks.as_ref(), &mut out);
     device.download(&out)
 }
 

@@ -12,7 +12,8 @@ use anyhow::{Context, Result};
 use self::cases::{Heads, Kind};
 pub use self::values::tame_blocks;
 use self::values::{Blocks, Values};
-use crate::{AttentionParams, Cpu, Device, Dtype, Isa};
+use crate::Activation::{self, Gelu, Identity, Relu, Sigmoid, Silu};
+use crate::{AttentionParams, Cpu, Device, Dtype, Isa, Recurrence, StateShape};
 
 /// The weight type and the head sizes that a device is checked with.
 pub struct Scope<'a> {
@@ -94,8 +95,12 @@ pub fn operations<D: Device>(device: &mut D, scope: &Scope) -> Result<Vec<Findin
         let case = || format!("{rows} rows of {width}");
         compare!("embed, keep_wanted", 0.0, None, case(), embed_and_keep(dtype, rows, width));
         compare!("add_norm", rounding, Some(width), case(), add_norm(dtype, rows, width));
-        compare!("gated_silu", rounding, Some(width), case(), gated(dtype, rows, width, false));
-        compare!("gated_gelu", rounding, Some(width), case(), gated(dtype, rows, width, true));
+        let clamped = Activation::ClampedSilu { alpha: 1.702, limit: 3.0 };
+        for activation in [Identity, Relu, Sigmoid, Silu, Gelu, clamped] {
+            let case = format!("{activation:?}, {}", case());
+            compare!("gated", rounding, Some(width), case, gated(dtype, rows, width, activation));
+        }
+        compare!("scale, copy, soft_cap", 1e-5, Some(2 * width), case(), scale_and_copy(dtype, rows, width));
         compare!(
             "add_bias, norm_heads",
             2.0 * rounding,
@@ -148,14 +153,16 @@ pub fn operations<D: Device>(device: &mut D, scope: &Scope) -> Result<Vec<Findin
     }
 
     // Each format, stacked on the next. A GPU has kernels for some, and these meet each of those kernels.
-    let own = [Dtype::Q8_0, Dtype::Q4_0, Dtype::Q4_K, Dtype::Q6_K, Dtype::Q8_0];
+    let own =
+        [Dtype::Q8_0, Dtype::Q4_0, Dtype::Q4_K, Dtype::Q6_K, Dtype::MXFP4, Dtype::INT4_G128, Dtype::NVFP4];
     let each_shape = [(1, 2304), (7, 256), (13, 512), (24, 256), (35, 512), (66, 256), (131, 512)];
     let pairs = own.windows(2).flat_map(|formats| each_shape.map(|shape| (formats, shape))).chain([
         (&own[..2], (66, 96)),
         (&own[..2], (9, 160)),
         (&own[2..], (3, 256)),
     ]);
-    for (formats, (rows, inputs)) in pairs.chain(Dtype::QUANTISED[2..].chunks(2).map(|pair| (pair, (5, 256))))
+    for (formats, (rows, inputs)) in
+        pairs.chain(Dtype::QUANTISED[2..12].chunks(2).map(|pair| (pair, (5, 256))))
     {
         let case = || format!("{:?} and {:?}, {rows} rows of {inputs}", formats[0], formats[1]);
         let parts = [Blocks::noise(formats[0], 19, inputs), Blocks::noise(formats[1], 21, inputs)];
@@ -167,6 +174,17 @@ pub fn operations<D: Device>(device: &mut D, scope: &Scope) -> Result<Vec<Findin
 
     compare!("repeated steps", 2.0 * rounding, Some(64), "3 to 40 rows".to_owned(), repeated_steps(dtype));
 
+    for (heads, key_heads, key_dim, value_dim) in [(4, 2, 128, 64), (6, 3, 16, 4), (2, 1, 136, 72)] {
+        let channels = 2 * key_heads * key_dim + heads * value_dim;
+        let shape = StateShape { layers: 2, channels, heads, key_heads, key_dim, value_dim };
+        let case = || format!("{heads} and {key_heads} heads of {key_dim} by {value_dim}");
+        compare!("convolve", rounding, Some(channels), case(), recurrent(dtype, shape, None));
+        for (delta_rule, keys_in_turns) in [(true, false), (true, true), (false, false)] {
+            let recurrence = Some(Recurrence { delta_rule, keys_in_turns });
+            compare!("recur", rounding, Some(heads * value_dim), case(), recurrent(dtype, shape, recurrence));
+        }
+    }
+
     // For each sequence: the tokens that are stored already, and those that are new.
     let decode = &[(0, 1), (15, 1), (16, 1), (300, 1), (77, 1)][..];
     let mixed = &[(200, 1), (0, 70), (37, 133), (45, 3), (0, 17)][..];
@@ -174,7 +192,14 @@ pub fn operations<D: Device>(device: &mut D, scope: &Scope) -> Result<Vec<Findin
         [(8, 2, decode), (3, 1, mixed), (2, 2, &mixed[2..]), (18, 1, &[(530, 1)])].map(|shape| (dim, shape))
     }) {
         let (heads, case) = (
-            Heads { queries, kv, dim, eight_bit: false, attention_params: AttentionParams::default() },
+            Heads {
+                queries,
+                kv,
+                dim,
+                eight_bit: false,
+                attention_params: AttentionParams::default(),
+                borrows_kv: false,
+            },
             format!("{queries} and {kv} heads of {dim}, {spans:?}"),
         );
         compare!(
@@ -195,9 +220,14 @@ pub fn operations<D: Device>(device: &mut D, scope: &Scope) -> Result<Vec<Findin
         .head_dims
         .iter()
         .map(|dim| ("attention, 8-bit KV", *dim, true, AttentionParams::default(), 0.02));
-    for (operation, dim, eight_bit, attention_params, bound) in variations.chain(eight_bit) {
-        let (heads, case) =
-            (Heads { queries: 4, kv: 2, dim, eight_bit, attention_params }, format!("heads of {dim}"));
+    const BORROWED: &str = "attention with sinks, to another layer's KV";
+    let borrowed =
+        scope.head_dims.iter().map(|dim| (BORROWED, *dim, false, AttentionParams::default(), 2.0 * rounding));
+    for (operation, dim, eight_bit, attention_params, bound) in variations.chain(eight_bit).chain(borrowed) {
+        let (heads, case) = (
+            Heads { queries: 4, kv: 2, dim, eight_bit, attention_params, borrows_kv: operation == BORROWED },
+            format!("heads of {dim}"),
+        );
         compare!(operation, bound, Some(4 * dim), case, attention(dtype, heads, spans));
     }
 

@@ -11,13 +11,22 @@ pub(super) fn noise(len: usize, size: f32) -> Vec<f32> {
 /// Makes blocks of any bytes hold weights of about the size of one, by setting the exponents of their floats.
 pub fn tame_blocks(dtype: Dtype, bytes: &mut [u8]) {
     let Some(encoding) = dtype.encoding() else { return };
+    if dtype == Dtype::MXFP4 {
+        return bytes.iter_mut().step_by(encoding.bytes).for_each(|exponent| *exponent = 124 + *exponent % 3);
+    }
+    if dtype == Dtype::NVFP4 {
+        // A matrix has one factor.
+        return bytes
+            .chunks_exact_mut(encoding.bytes)
+            .for_each(|block| Dtype::F16.narrow(0.3, &mut block[..2]));
+    }
     let first = match dtype {
         Dtype::Q2_K => 80,
         Dtype::Q3_K => 108,
         Dtype::Q6_K => 208,
         _ => 0,
     };
-    let exponent = 16 - encoding.scale_bits - if encoding.looks_up { 8 } else { encoding.code_bits };
+    let exponent = 16 - encoding.scale_bits - if encoding.levels.is_some() { 8 } else { encoding.code_bits };
     for block in bytes.chunks_exact_mut(encoding.bytes) {
         for high in block[first + 1..].iter_mut().step_by(2).take(1 + usize::from(encoding.has_offset())) {
             *high = *high & 0x83 | (exponent as u8) << 2;

@@ -46,6 +46,7 @@ struct Attention<'a> {
     layer: usize,
     window: usize,
     scale: f32,
+    sinks: Option<&'a [f32]>,
     /// Query heads to a KV head.
     group: usize,
     /// The size of one query's partial result.
@@ -53,6 +54,7 @@ struct Attention<'a> {
     out: Disjoint<'a, f32>,
 }
 
+#[expect(clippy::too_many_arguments)]
 pub(super) fn attention(
     cpu: &mut Cpu,
     qkv: &Rows,
@@ -60,6 +62,7 @@ pub(super) fn attention(
     kv: &KvPool,
     layer: usize,
     attention_params: AttentionParams,
+    sinks: Option<&Rows>,
     out: &mut Rows,
 ) {
     let Cpu { isa, pool, buffers, workspace: Workspace { tiles, pieces, partials }, .. } = cpu;
@@ -70,7 +73,8 @@ pub(super) fn attention(
     let group = out.width / shape.head_dim / shape.kv_heads;
     let partial = segment::partial_len(kv.layout);
     let out = Disjoint::new(out.resize(batch.tokens.len()));
-    let attention = &Attention { qkv, batch, kv, layer, window, scale, group, partial, out };
+    let sinks = sinks.map(Rows::values);
+    let attention = &Attention { qkv, batch, kv, layer, window, scale, sinks, group, partial, out };
 
     let enough = TILES_PER_THREAD * pool.threads();
     let mut slots = 0;
@@ -165,7 +169,7 @@ impl Attention<'_> {
             seen[index] = self.seen(tile.span, query);
         }
 
-        let block_table = &self.batch.blocks[self.batch.spans[tile.span].block_table_start..];
+        let block_table = self.batch.block_table(&self.batch.spans[tile.span], self.kv.layout.shape.windowed);
         let block_table = &block_table[..seen[count - 1].end.div_ceil(crate::BLOCK_TOKENS)];
         for index in tile.segments.clone() {
             let segment = Segment { head: self.kv.head(self.layer, tile.kv_head), block_table, index };
@@ -188,7 +192,10 @@ impl Attention<'_> {
         let crate::KvShape { kv_heads, head_dim, .. } = self.kv.layout.shape;
         for (query, partial) in tile.queries.clone().zip(merged.chunks_exact(self.partial)) {
             let (row, column) = self.place(tile, query);
-            let scale = partial[segment::TOTAL].recip();
+            let sunk = self.sinks.map_or(0.0, |sinks| {
+                (sinks[column / head_dim] * std::f32::consts::LOG2_E - partial[segment::HIGHEST]).exp2()
+            });
+            let scale = (partial[segment::TOTAL] + sunk).recip();
             // SAFETY: each head of each row is in one tile.
             let out = unsafe { self.out.slice(row * self.group * kv_heads * head_dim + column, head_dim) };
             out.iter_mut().zip(&partial[LANES..]).for_each(|(out, sum)| *out = sum * scale);

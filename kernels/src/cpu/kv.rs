@@ -140,7 +140,7 @@ pub(super) fn rope_and_store(
 ) {
     let layout = kv.layout;
     let width = qkv.width;
-    let KvShape { kv_heads, head_dim, layers, eight_bit } = layout.shape;
+    let KvShape { kv_heads, head_dim, layers, eight_bit, windowed } = layout.shape;
     assert!(layer < layers && rotations.width == head_dim);
     let rows = Disjoint::new(qkv.values_mut());
     let bytes = Disjoint::new(&mut kv.data);
@@ -153,7 +153,8 @@ pub(super) fn rope_and_store(
         for first in range.filter(|row| starts_block(*row)) {
             let rest = (first + 1..batch.tokens.len()).take_while(|row| !starts_block(*row));
             for row in std::iter::once(first).chain(rest) {
-                let (position, block_table) = batch.locate(row);
+                let (position, span) = batch.locate(row);
+                let block_table = batch.block_table(span, windowed);
                 // SAFETY: one thread takes all the rows of a block, and a block that is being
                 // written belongs to one sequence.
                 let (row, rotation) = (unsafe { rows.slice(row * width, width) }, rotations.row(row));
@@ -176,7 +177,7 @@ pub(super) fn rope_and_store(
 }
 
 vectorised! {
-    fn rotate<S>(heads: &mut [f32], rotation: &[f32]) {
+    pub(super) fn rotate<S>(heads: &mut [f32], rotation: &[f32]) {
         let (cos, sin) = rotation.split_at(rotation.len() / 2);
         for head in heads.chunks_exact_mut(rotation.len()) {
             let (first, second) = head.split_at_mut(cos.len());

@@ -14,6 +14,7 @@ mod memory;
 mod packer;
 mod pool;
 mod quantised;
+mod recurrent;
 mod rowwise;
 mod sample;
 mod segment;
@@ -32,7 +33,11 @@ use self::kv::KvPool;
 use self::matrix::Matrix;
 use self::packer::Packer;
 use self::pool::{Disjoint, Pool};
-use crate::{AttentionParams, Batch, Device, KvShape, RoutedToken, SampleRequest, SampledToken, Tensor};
+use self::recurrent::StatePool;
+use crate::{
+    Activation, AttentionParams, Batch, Columns, Device, KvShape, Recurrence, RoutedToken, SampleRequest,
+    SampledToken, StateShape, Tensor,
+};
 
 /// The CPU as a device: its instruction set, its threads, and their working memory.
 pub struct Cpu {
@@ -108,7 +113,10 @@ impl Device for Cpu {
     type Matrix = Matrix;
     type Rows = Rows;
     type KvPool = KvPool;
+    type StatePool = StatePool;
     type RoutedTokens = Vec<RoutedToken>;
+
+    const ALIGNMENT: usize = 1;
 
     fn free_memory(&self) -> Result<u64> {
         memory::available()
@@ -130,6 +138,15 @@ impl Device for Cpu {
 
     fn kv_pool(&mut self, shape: KvShape, blocks: usize) -> Result<KvPool> {
         KvPool::new(shape, blocks)
+    }
+
+    fn state_pool(&mut self, shape: StateShape, slots: usize) -> Result<StatePool> {
+        StatePool::new(shape, slots)
+    }
+
+    fn set_width(rows: &mut Rows, width: usize) {
+        rows.len = 0;
+        rows.width = width;
     }
 
     fn embed(&mut self, table: &Matrix, batch: &Batch, out: &mut Rows) {
@@ -166,10 +183,10 @@ impl Device for Cpu {
         matmul::matmul(self, self.isa.without_rounding(), x, weights, out);
     }
 
-    fn rotations(&mut self, frequencies: &Rows, batch: &Batch, out: &mut Rows) {
+    fn rotations(&mut self, frequencies: &Rows, magnitudes: Option<&Rows>, batch: &Batch, out: &mut Rows) {
         assert_eq!(out.width, 2 * frequencies.width);
         self.pool.each_chunk(out.resize(batch.tokens.len()), 2 * frequencies.width, |row, out, _| {
-            rowwise::rotation(frequencies.row(0), batch.locate(row).0, out);
+            rowwise::rotation(frequencies.row(0), magnitudes.map(Rows::values), batch.locate(row).0, out);
         });
     }
 
@@ -184,6 +201,23 @@ impl Device for Cpu {
         kv::rope_and_store(self.isa, &mut self.pool, qkv, rotations, batch, kv, layer);
     }
 
+    fn rope_queries(&mut self, qkv: &mut Rows, rotations: &Rows, kv: &KvPool) {
+        let isa = self.isa;
+        let width = qkv.width;
+        let queries = width - 2 * kv.layout.shape.kv_heads * kv.layout.shape.head_dim;
+        self.pool.each_chunk(qkv.values_mut(), width, |row, qkv, _| {
+            kv::rotate(isa, &mut qkv[..queries], rotations.row(row));
+        });
+    }
+
+    fn scale_by_position(&mut self, x: &mut Rows, width: usize, batch: &Batch, beta: f32, period: usize) {
+        let stride = x.width;
+        self.pool.each_chunk(x.values_mut(), stride, |row, x, _| {
+            let factor = 1.0 + beta * ((batch.locate(row).0 / period) as f32).ln_1p();
+            x[..width].iter_mut().for_each(|x| *x *= factor);
+        });
+    }
+
     fn attention_with(
         &mut self,
         qkv: &Rows,
@@ -191,25 +225,81 @@ impl Device for Cpu {
         kv: &KvPool,
         layer: usize,
         attention_params: AttentionParams,
+        sinks: Option<&Rows>,
         out: &mut Rows,
     ) {
-        attention::attention(self, qkv, batch, kv, layer, attention_params, out);
+        attention::attention(self, qkv, batch, kv, layer, attention_params, sinks, out);
     }
 
-    fn gated_silu(&mut self, x: &Rows, out: &mut Rows) {
-        let isa = self.isa;
-        let width = out.width;
-        assert_eq!(x.width, 2 * width);
-        self.pool
-            .each_chunk(out.resize(x.len), width, |row, out, _| rowwise::gated_silu(isa, x.row(row), out));
+    fn convolve(
+        &mut self,
+        x: &Rows,
+        weights: &Rows,
+        silu: bool,
+        batch: &Batch,
+        states: &mut StatePool,
+        layer: usize,
+        out: &mut Rows,
+    ) {
+        recurrent::convolve(self, x, weights, silu, batch, states.layer(layer), out);
     }
 
-    fn gated_gelu(&mut self, x: &Rows, out: &mut Rows) {
+    fn recur(
+        &mut self,
+        recurrence: Recurrence,
+        qkv: &Rows,
+        gates: &Rows,
+        parameters: &Rows,
+        batch: &Batch,
+        states: &mut StatePool,
+        layer: usize,
+        out: &mut Rows,
+    ) {
+        let inputs = recurrent::Inputs { recurrence, qkv, gates, parameters, batch };
+        recurrent::recur(self, &inputs, states.layer(layer), out);
+    }
+
+    fn gated(&mut self, activation: Activation, gate: Columns<Rows>, up: Columns<Rows>, out: &mut Rows) {
         let isa = self.isa;
         let width = out.width;
-        assert_eq!(x.width, 2 * width);
+        self.pool.each_chunk(out.resize(gate.0.len), width, |row, out, _| {
+            rowwise::gated(
+                isa,
+                activation,
+                &gate.0.row(row)[gate.1..][..width],
+                &up.0.row(row)[up.1..][..width],
+                out,
+            )
+        });
+    }
+
+    fn copy(&mut self, x: &Rows, out: &mut Rows) {
+        let width = out.width;
         self.pool
-            .each_chunk(out.resize(x.len), width, |row, out, _| rowwise::gated_gelu(isa, x.row(row), out));
+            .each_chunk(out.resize(x.len), width, |row, out, _| out[..x.width].copy_from_slice(x.row(row)));
+    }
+
+    fn zeros(&mut self, like: &Rows, out: &mut Rows) {
+        let width = out.width;
+        self.pool.each_chunk(out.resize(like.len), width, |_, out, _| out.fill(0.0));
+    }
+
+    fn scale(&mut self, x: &mut Rows, factor: f32) {
+        let width = x.width;
+        self.pool.each_chunk(x.values_mut(), width, |_, x, _| x.iter_mut().for_each(|x| *x *= factor));
+    }
+
+    fn soft_cap(&mut self, x: &mut Rows, cap: f32) {
+        let isa = self.isa;
+        let width = x.width;
+        self.pool.each_chunk(x.values_mut(), width, |_, x, _| rowwise::soft_cap(isa, x, cap));
+    }
+
+    fn add_scaled(&mut self, x: &mut Rows, other: &Rows, factor: f32) {
+        assert_eq!((x.len, x.width), (other.len, other.width));
+        self.pool.each_chunk(x.values_mut(), other.width, |row, x, _| {
+            rowwise::add_scaled(x, other.row(row), factor)
+        });
     }
 
     fn add_bias(&mut self, x: &mut Rows, bias: &Rows) {

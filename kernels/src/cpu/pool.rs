@@ -205,7 +205,7 @@ pub(super) struct Disjoint<'a, T> {
     borrow: std::marker::PhantomData<&'a mut [T]>,
 }
 
-// SAFETY: `slice` is the only access, and its callers keep the parts apart.
+// SAFETY: `slice` and `read` are the only access, and their callers keep what is written apart.
 unsafe impl<T: Send> Sync for Disjoint<'_, T> {}
 
 impl<'a, T> Disjoint<'a, T> {
@@ -221,6 +221,17 @@ impl<'a, T> Disjoint<'a, T> {
         assert!(start + len <= self.len);
         // SAFETY: in bounds, and exclusive by the caller's promise.
         unsafe { std::slice::from_raw_parts_mut(self.start.add(start), len) }
+    }
+
+    /// # Safety
+    /// No live slice from [`Disjoint::slice`] overlaps the one asked for.
+    pub(super) unsafe fn read(&self, start: usize, len: usize) -> &[T]
+    where
+        T: Sync,
+    {
+        assert!(start + len <= self.len);
+        // SAFETY: in bounds, and not written by the caller's promise.
+        unsafe { std::slice::from_raw_parts(self.start.add(start), len) }
     }
 }
 

@@ -3,6 +3,8 @@
 //! A sequence with many new tokens is bound by arithmetic and gets wide tiles. One with few is bound by
 //! memory and gets narrow ones, with its keys split so that every multiprocessor has some to read.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Result, ensure};
 
 use super::driver::{Handle, Info, Kernel};
@@ -15,7 +17,9 @@ use crate::{AttentionParams, BLOCK_TOKENS, Batch, Dtype, KvShape};
 
 const _: () = assert!(BLOCK_TOKENS == 16);
 
-const MAX_HEAD_DIM: usize = 256;
+const MAX_HEAD_DIM: usize = 768;
+/// The sums of a larger head do not fit the registers of the kernels on tensor cores.
+const MAX_FLASH_HEAD_DIM: usize = 256;
 const NARROW_QUERIES: usize = 16;
 /// A sequence with this many queries gets wide tiles.
 const MIN_WIDE_QUERIES: usize = 128;
@@ -47,7 +51,7 @@ pub(super) fn source(info: &Info, narrow: Dtype, head_dim: usize, eight_bit: boo
     ];
     let kernels = flash_shapes(info, head_dim, eight_bit).map(Shape::instance).concat();
     let mut files = vec![("attention.cu", include_str!("source/attention.cu"))];
-    if info.tensor_cores {
+    if info.tensor_cores && head_dim <= MAX_FLASH_HEAD_DIM {
         files.extend([("flash.cu", include_str!("source/flash.cu")), ("shapes", &kernels)]);
     }
     program::source(info, narrow, &constants, &files)
@@ -92,7 +96,7 @@ impl Kernels {
         };
         let mut tensor = None;
         let mut resident_tiles = PORTABLE_RESIDENT_TILES;
-        if info.tensor_cores {
+        if info.tensor_cores && head_dim <= MAX_FLASH_HEAD_DIM {
             tensor = Some(FlashKernels { narrow: find(narrow)?, deep: find(deep)?, wide: find(wide)? });
             // A short line is more work for each byte, so it takes more warps to keep memory busy.
             resident_tiles = if line_bytes(head_dim, eight_bit) <= 128 { 4 } else { 2 };
@@ -223,11 +227,24 @@ impl Tiles {
 pub(super) struct Attention {
     /// By the size of a head, and whether it is stored in eight bits.
     programs: Vec<((usize, bool), Program, Kernels)>,
+    /// By the group, the KV heads, the queries of a wide tile and the number of narrow ones to aim for.
+    plans: BTreeMap<[usize; 4], Plan>,
+    partials: Scratch,
+}
+
+/// The tiles for layers of one shape.
+#[derive(Default)]
+struct Plan {
     tiles: Tiles,
     feed: Feed,
-    partials: Scratch,
-    /// The group and the KV heads that this step's tiles were planned for, and where their lists are.
-    pub(super) planned: Option<([usize; 2], [Handle; 3])>,
+    /// Where the lists of tiles are, once they have been sent in this step.
+    lists: Option<[Handle; 3]>,
+}
+
+impl Attention {
+    pub(super) fn forget_plans(&mut self) {
+        self.plans.values_mut().for_each(|plan| plan.lists = None);
+    }
 }
 
 impl Gpu {
@@ -256,11 +273,14 @@ impl Gpu {
         Ok(KvPool { shape, kernels, data, layer_bytes: bytes / shape.layers })
     }
 
-    pub(super) fn store(&mut self, qkv: &Rows, rotations: &Rows, kv: &KvPool, layer: usize) {
+    /// Without a layer to store in, only the queries are rotated.
+    pub(super) fn rotate(&mut self, qkv: &Rows, rotations: &Rows, kv: &KvPool, layer: Option<usize>) {
         assert_eq!(rotations.width, kv.shape.head_dim);
         let group = kv.group(qkv) as u64;
         let kv_heads = kv.shape.kv_heads as u64;
-        let arguments = [qkv.view(), rotations.view(), self.step.slots, group, kv_heads, kv.layer(layer)];
+        let slots = self.step.slots[usize::from(kv.shape.windowed)];
+        let pages = layer.map_or(0, |layer| kv.layer(layer));
+        let arguments = [qkv.view(), rotations.view(), slots, group, kv_heads, pages];
         self.queue.launch(
             kv.kernels.rope_and_store,
             [qkv.padded(), (qkv.width / 16).div_ceil(ROW_THREADS)],
@@ -268,6 +288,7 @@ impl Gpu {
         );
     }
 
+    #[expect(clippy::too_many_arguments)]
     pub(super) fn attend(
         &mut self,
         qkv: &Rows,
@@ -275,23 +296,22 @@ impl Gpu {
         kv: &KvPool,
         layer: usize,
         attention_params: AttentionParams,
+        sinks: Option<&Rows>,
         out: &Rows,
     ) -> Result<()> {
         let KvShape { kv_heads, head_dim, .. } = kv.shape;
         let group = kv.group(qkv);
         assert_eq!(out.width, group * kv_heads * head_dim);
         let queue = &mut self.queue;
-        let Attention { tiles, feed, partials, planned, .. } = &mut self.attention;
+        let Attention { plans, partials, .. } = &mut self.attention;
         let Kernels { wide_queries, resident_tiles, .. } = kv.kernels;
         let target = (resident_tiles * queue.driver().info().multiprocessors / kv_heads).max(1);
         let partials = partials
             .reserve(queue, target * kv_heads * NARROW_QUERIES * (head_dim + 8) * size_of::<f32>())?;
-        let [narrow, wide, split] = match *planned {
-            Some((heads, lists)) if heads == [group, kv_heads] => lists,
-            _ => {
-                if planned.is_some() {
-                    queue.flush()?;
-                }
+        let Plan { tiles, feed, lists } = plans.entry([group, kv_heads, wide_queries, target]).or_default();
+        let [narrow, wide, split] = match *lists {
+            Some(lists) => lists,
+            None => {
                 tiles.plan(batch, group, wide_queries, target);
                 feed.words.clear();
                 let offsets = [&tiles.narrow, &tiles.wide, &tiles.split].map(|list| {
@@ -299,12 +319,13 @@ impl Gpu {
                     feed.words.extend_from_slice(bytemuck::cast_slice(list));
                     offset
                 });
-                planned.insert(([group, kv_heads], feed.send(queue, offsets)?)).1
+                *lists.insert(feed.send(queue, offsets)?)
             }
         };
 
         let tensor = kv.kernels.tensor.filter(|_| queue.variant != Variant::Portable);
         let heads = [group as u64, kv_heads as u64];
+        let sinks = sinks.map_or(0, |sinks| sinks.memory.handle);
         // Every layer has the same tiles: the kernels skip the keys that a window hides.
         let (window, scale) = attention_params.resolve(head_dim);
         let attention_params = u64::from(scale.to_bits()) << 32 | window.min(i32::MAX as usize) as u64;
@@ -319,13 +340,14 @@ impl Gpu {
             let arguments = [
                 qkv.view(),
                 list,
-                self.step.blocks,
+                self.step.blocks[usize::from(kv.shape.windowed)],
                 kv.layer(layer),
                 heads[0],
                 heads[1],
                 partials,
                 out.view(),
                 attention_params,
+                sinks,
             ];
             queue.launch(kernel, [count * kv_heads, warps], &arguments);
         }
@@ -335,7 +357,7 @@ impl Gpu {
                 tiles.split.len() * kv_heads,
                 (group.min(NARROW_QUERIES) * head_dim / 4).div_ceil(MERGE_THREADS / MERGE_TEAM),
             ],
-            &[split, heads[0], heads[1], partials, out.view()],
+            &[split, heads[0], heads[1], partials, out.view(), sinks],
         );
         Ok(())
     }

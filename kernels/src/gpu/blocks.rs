@@ -13,11 +13,13 @@ use crate::blocks::Block;
 use crate::{Dtype, Tensor};
 
 /// The formats that have kernels. The others are widened as they load.
-pub(super) const FORMATS: [(&str, Dtype); 4] = [
+pub(super) const FORMATS: [(&str, Dtype); 6] = [
     ("FORMAT_Q8_0", Dtype::Q8_0),
     ("FORMAT_Q4_0", Dtype::Q4_0),
     ("FORMAT_Q4_K", Dtype::Q4_K),
     ("FORMAT_Q6_K", Dtype::Q6_K),
+    ("FORMAT_MXFP4", Dtype::MXFP4),
+    ("FORMAT_NVFP4", Dtype::NVFP4),
 ];
 pub(super) const LAYOUT: (&str, &str) = ("blocks.h", include_str!("source/blocks.h"));
 /// A matrix with more outputs than this is a vocabulary, which is not worth the memory to widen it in.
@@ -25,6 +27,13 @@ const MAX_WIDENED_OUTPUTS: usize = 1 << 16;
 /// A plane has 16 bytes for each output.
 const PLANE_BYTES: usize = 16 * CHUNK_OUTPUTS;
 const RUNS: usize = CHUNK_INPUTS / 32;
+
+/// The one of the [`FORMATS`] that holds this type's values, if any does.
+pub(super) fn kept_as(dtype: Dtype) -> Option<Dtype> {
+    // On the device, Q4_K has a factor and an offset for each chunk of 128 inputs.
+    let dtype = if dtype == Dtype::INT4_G128 { Dtype::Q4_K } else { dtype };
+    FORMATS.iter().any(|(_, known)| *known == dtype).then_some(dtype)
+}
 
 /// The portable kernels for one format.
 struct Kernels {
@@ -51,7 +60,7 @@ pub(super) fn source(info: &Info, narrow: Dtype, dtype: Dtype) -> String {
 
 /// The bytes of a chunk's planes, of its runs' scales, and of its blocks' factors.
 fn sections(dtype: Dtype) -> [usize; 3] {
-    let encoding = dtype.encoding().expect("the type is quantised");
+    let encoding = kept_as(dtype).and_then(Dtype::encoding).expect("the type has kernels");
     let factors = if encoding.scale_bits > 0 { 4 * CHUNK_OUTPUTS } else { 0 };
     [encoding.code_bits * PLANE_BYTES, 2 * RUNS * CHUNK_OUTPUTS, factors]
 }
@@ -94,8 +103,8 @@ fn repack(dtype: Dtype, stored: &[u8], output: usize, strip: &mut [u8]) {
             }
             codes[run] = block.codes[within];
             scales[run] = match dtype {
-                Dtype::Q4_K => [block.scales[within], block.mins[within]],
-                Dtype::Q6_K => [block.scales[2 * within], block.scales[2 * within + 1]],
+                Dtype::Q4_K | Dtype::INT4_G128 => [block.scales[within], block.mins[within]],
+                Dtype::Q6_K | Dtype::NVFP4 => [block.scales[2 * within], block.scales[2 * within + 1]],
                 _ => block.factor.to_le_bytes(),
             };
         }
@@ -192,7 +201,7 @@ pub(super) fn can_widen(info: &Info, outputs: usize) -> bool {
 }
 
 impl Gpu {
-    /// Every one of `tensors` is in one of the [`FORMATS`].
+    /// Every one of `tensors` is [`kept_as`] one of the [`FORMATS`].
     pub(super) fn load_blocks(
         &mut self,
         tensors: &[&dyn Tensor],
@@ -206,9 +215,10 @@ impl Gpu {
         let mut first_output = 0;
         let mut next = data.handle;
         for &tensor in tensors {
-            let storage = Storage::Blocks(tensor.dtype());
+            let format = kept_as(tensor.dtype()).expect("the type has kernels");
+            let storage = Storage::Blocks(format);
             let rows = tensor.shape().0;
-            self.blocks.prepare(&self.queue, self.narrow, tensor.dtype())?;
+            self.blocks.prepare(&self.queue, self.narrow, format)?;
             self.prepare_streams(storage)?;
             match parts.last_mut() {
                 Some(last) if last.storage == storage && last.outputs.is_multiple_of(CHUNK_OUTPUTS) => {

@@ -22,6 +22,7 @@ fn programs(info: &Info) -> impl Iterator<Item = CString> {
         (Dtype::Bf16, 64, false),
         (Dtype::F16, 80, false),
         (Dtype::Bf16, 256, false),
+        (Dtype::Bf16, 512, false),
         (Dtype::Bf16, 128, true),
         (Dtype::Bf16, 256, true),
     ];

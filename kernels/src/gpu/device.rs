@@ -6,18 +6,22 @@ use anyhow::{Result, ensure};
 
 use super::attention::KvPool;
 use super::matrix::Matrix;
+use super::recurrent::StatePool;
 use super::routed::RoutedTokens;
-use super::{Gpu, ROW_THREADS, Rows, Step, column_blocks, padded};
+use super::{Gpu, ROW_THREADS, Rows, column_blocks};
 use crate::{
-    AttentionParams, BLOCK_TOKENS, Batch, Device, Dtype, KvShape, RoutedToken, SampleRequest, SampledToken,
-    Tensor,
+    Activation, AttentionParams, Batch, Columns, Device, Dtype, KvShape, Recurrence, RoutedToken,
+    SampleRequest, SampledToken, StateShape, Tensor,
 };
 
 impl Device for Gpu {
     type Matrix = Matrix;
     type Rows = Rows;
     type KvPool = KvPool;
+    type StatePool = StatePool;
     type RoutedTokens = RoutedTokens;
+
+    const ALIGNMENT: usize = 8;
 
     fn free_memory(&self) -> Result<u64> {
         self.queue.free_memory()
@@ -56,33 +60,20 @@ impl Device for Gpu {
         self.new_kv_pool(shape, blocks)
     }
 
-    fn begin(&mut self, batch: &Batch) {
-        let rows = padded(batch.tokens.len());
-        let words = &mut self.batch.words;
-        let [tokens, positions, slots, wanted, blocks] = [0, 1, 2, 3, 4].map(|part| part * rows);
-        words.clear();
-        words.resize(blocks, 0);
-        words[tokens..][..batch.tokens.len()].copy_from_slice(&batch.tokens);
-        for (row, draw) in &batch.carried {
-            words[tokens + row] = !(*draw as u32);
-        }
-        words[slots..wanted].fill(u32::MAX);
-        for row in 0..batch.tokens.len() {
-            let (position, table) = batch.locate(row);
-            words[positions + row] = position as u32;
-            words[slots + row] =
-                table[position / BLOCK_TOKENS] * BLOCK_TOKENS as u32 + (position % BLOCK_TOKENS) as u32;
-        }
-        words[wanted..][..batch.logits_indices.len()].copy_from_slice(&batch.logits_indices);
-        words.extend_from_slice(&batch.blocks);
+    fn state_pool(&mut self, shape: StateShape, slots: usize) -> Result<StatePool> {
+        self.new_state_pool(shape, slots)
+    }
 
-        let only_decodes = [batch.spans.len(), batch.logits_indices.len()] == [batch.tokens.len(); 2];
-        let begun = self.queue.begin_step(only_decodes);
-        let sent =
-            begun.and_then(|()| self.batch.send(&mut self.queue, [tokens, positions, slots, wanted, blocks]));
-        let [tokens, positions, slots, wanted, blocks] = self.queue.note(sent).unwrap_or_default();
-        self.step = Step { tokens, positions, slots, wanted, blocks };
-        self.attention.planned = None;
+    fn set_width(rows: &mut Rows, width: usize) {
+        assert!(width <= rows.max_width);
+        rows.len = 0;
+        rows.width = width;
+    }
+
+    fn begin(&mut self, batch: &Batch) {
+        let sent = self.send_batch(batch);
+        self.step = self.queue.note(sent).unwrap_or_default();
+        self.attention.forget_plans();
     }
 
     fn embed(&mut self, table: &Matrix, batch: &Batch, out: &mut Rows) {
@@ -124,16 +115,32 @@ impl Device for Gpu {
         }
     }
 
-    fn rotations(&mut self, frequencies: &Rows, batch: &Batch, out: &mut Rows) {
+    fn rotations(&mut self, frequencies: &Rows, magnitudes: Option<&Rows>, batch: &Batch, out: &mut Rows) {
         assert!(frequencies.wide && out.width == 2 * frequencies.width);
         out.resize(batch.tokens.len());
-        let arguments =
-            [frequencies.memory.handle, self.step.positions, frequencies.width as u64, out.view()];
+        let magnitudes = magnitudes.map_or(0, |magnitudes| magnitudes.memory.handle);
+        let arguments = [
+            frequencies.memory.handle,
+            magnitudes,
+            self.step.positions,
+            frequencies.width as u64,
+            out.view(),
+        ];
         self.queue.launch(self.kernels.rotations, [out.padded(), 1], &arguments);
     }
 
     fn rope_and_store(&mut self, qkv: &mut Rows, rotations: &Rows, _: &Batch, kv: &mut KvPool, layer: usize) {
-        self.store(qkv, rotations, kv, layer);
+        self.rotate(qkv, rotations, kv, Some(layer));
+    }
+
+    fn rope_queries(&mut self, qkv: &mut Rows, rotations: &Rows, kv: &KvPool) {
+        self.rotate(qkv, rotations, kv, None);
+    }
+
+    fn scale_by_position(&mut self, x: &mut Rows, width: usize, _: &Batch, beta: f32, period: usize) {
+        let [width_word, stride, period] = [width, x.width, period].map(|size| size as u64);
+        let arguments = [x.view(), width_word, stride, self.step.positions, beta.to_bits().into(), period];
+        self.queue.launch(self.kernels.scale_by_position, [x.padded(), column_blocks(width)], &arguments);
     }
 
     fn attention_with(
@@ -143,31 +150,91 @@ impl Device for Gpu {
         kv: &KvPool,
         layer: usize,
         attention_params: AttentionParams,
+        sinks: Option<&Rows>,
         out: &mut Rows,
     ) {
         out.resize(qkv.len);
-        let outcome = self.attend(qkv, batch, kv, layer, attention_params, out);
+        let outcome = self.attend(qkv, batch, kv, layer, attention_params, sinks, out);
         self.queue.note(outcome);
     }
 
-    fn gated_silu(&mut self, x: &Rows, out: &mut Rows) {
-        assert_eq!(x.width, 2 * out.width);
+    fn convolve(
+        &mut self,
+        x: &Rows,
+        weights: &Rows,
+        silu: bool,
+        batch: &Batch,
+        states: &mut StatePool,
+        layer: usize,
+        out: &mut Rows,
+    ) {
         out.resize(x.len);
-        let grid = [out.padded(), column_blocks(out.width)];
-        self.queue.launch(self.kernels.gated_silu, grid, &[x.view(), out.width as u64, out.view()]);
+        self.launch_convolution(x, weights, silu, batch, states.layer(layer), out);
     }
 
-    fn gated_gelu(&mut self, x: &Rows, out: &mut Rows) {
-        assert_eq!(x.width, 2 * out.width);
+    fn recur(
+        &mut self,
+        recurrence: Recurrence,
+        qkv: &Rows,
+        gates: &Rows,
+        parameters: &Rows,
+        batch: &Batch,
+        states: &mut StatePool,
+        layer: usize,
+        out: &mut Rows,
+    ) {
+        out.resize(qkv.len);
+        self.launch_recurrence(recurrence, [qkv, gates, parameters], batch, states.layer(layer), out);
+    }
+
+    fn gated(&mut self, activation: Activation, gate: Columns<Rows>, up: Columns<Rows>, out: &mut Rows) {
+        out.resize(gate.0.len);
+        // In the order of the kernel's `Activation`.
+        let (kind, alpha, limit) = match activation {
+            Activation::Identity => (0, 0.0, 0.0),
+            Activation::Relu => (1, 0.0, 0.0),
+            Activation::Sigmoid => (2, 0.0, 0.0),
+            Activation::Silu => (3, 0.0, 0.0),
+            Activation::Gelu => (4, 0.0, 0.0),
+            Activation::ClampedSilu { alpha, limit } => (5, alpha, limit),
+        };
+        let [gate, up] = [gate, up].map(|Columns(rows, first)| {
+            assert!(first + out.width <= rows.width && (first | rows.width).is_multiple_of(8));
+            [rows.view_from(first), rows.width as u64]
+        });
+        let [alpha, limit] = [alpha, limit].map(|value: f32| value.to_bits().into());
+        let arguments = [gate[0], gate[1], up[0], up[1], kind, alpha, limit, out.width as u64, out.view()];
+        self.queue.launch(self.kernels.gated, [out.padded(), column_blocks(out.width)], &arguments);
+    }
+
+    fn copy(&mut self, x: &Rows, out: &mut Rows) {
+        assert!(x.width <= out.width);
         out.resize(x.len);
-        let grid = [out.padded(), column_blocks(out.width)];
-        self.queue.launch(self.kernels.gated_gelu, grid, &[x.view(), out.width as u64, out.view()]);
+        self.copy_scaled(Some(x), 1.0, out);
+    }
+
+    fn zeros(&mut self, like: &Rows, out: &mut Rows) {
+        out.resize(like.len);
+        self.copy_scaled(None, 0.0, out);
+    }
+
+    fn scale(&mut self, x: &mut Rows, factor: f32) {
+        self.copy_scaled(Some(x), factor, x);
+    }
+
+    fn soft_cap(&mut self, x: &mut Rows, cap: f32) {
+        assert!(x.wide);
+        let arguments = [x.memory.handle, x.width as u64, cap.to_bits().into()];
+        self.queue.launch(self.kernels.soft_cap, [x.padded(), x.width.div_ceil(ROW_THREADS)], &arguments);
+    }
+
+    fn add_scaled(&mut self, x: &mut Rows, other: &Rows, factor: f32) {
+        assert_eq!(x.len, other.len);
+        self.add_rows(x, other, other.width, factor);
     }
 
     fn add_bias(&mut self, x: &mut Rows, bias: &Rows) {
-        assert_eq!(x.width, bias.width);
-        let grid = [x.padded(), column_blocks(x.width)];
-        self.queue.launch(self.kernels.add_bias, grid, &[x.view(), bias.view(), x.width as u64]);
+        self.add_rows(x, bias, 0, 1.0);
     }
 
     fn norm_heads(&mut self, x: &mut Rows, weights: &Rows, epsilon: f32) {

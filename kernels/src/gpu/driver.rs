@@ -9,7 +9,7 @@ use crate::Dtype;
 /// An address, or whatever else the driver names a resource by.
 pub(super) type Handle = u64;
 
-pub(super) const MAX_ARGUMENTS: usize = 9;
+pub(super) const MAX_ARGUMENTS: usize = 10;
 
 /// Why a machine has no GPU of a kind.
 #[derive(Debug)]

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 
 use super::arena::Allocation;
-use super::blocks::FORMATS;
+use super::blocks::kept_as;
 use super::driver::Handle;
 use super::stream::{Storage, Weights};
 use super::{Gpu, MAX_WIDTH};
@@ -36,7 +36,7 @@ impl Gpu {
             !fp8 || (inputs | outputs).is_multiple_of(16),
             "FP8 needs sizes that are multiples of 16; this matrix is {outputs} by {inputs}"
         );
-        if !fp8 && parts.iter().all(|part| FORMATS.iter().any(|(_, dtype)| *dtype == part.dtype())) {
+        if !fp8 && parts.iter().all(|part| kept_as(part.dtype()).is_some()) {
             return self.load_blocks(parts, outputs, inputs);
         }
         self.prepare_streams(if fp8 { Storage::Fp8 } else { Storage::Narrow })?;

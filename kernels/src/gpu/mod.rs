@@ -19,10 +19,12 @@ mod matmul;
 mod matrix;
 mod program;
 mod queue;
+mod recurrent;
 mod routed;
 mod rows;
 mod rowwise;
 mod sample;
+mod step;
 mod stream;
 mod transfer;
 
@@ -35,13 +37,14 @@ pub use self::api::{Api, GpuId};
 use self::arena::Arena;
 use self::attention::Attention;
 pub use self::driver::NoGpu;
-use self::driver::{Driver, Handle, Info};
+use self::driver::{Driver, Info};
 use self::matmul::Products;
 use self::program::Program;
 use self::queue::Queue;
 use self::rows::{Rows, column_blocks, padded};
 use self::rowwise::RowKernels;
 use self::sample::Sampling;
+use self::step::Step;
 use self::transfer::{Feed, Staging};
 use crate::Dtype;
 
@@ -62,17 +65,6 @@ pub enum Variant {
     NoGraphs,
 }
 
-/// Where the parts of the current batch are on the device.
-#[derive(Default)]
-struct Step {
-    tokens: Handle,
-    positions: Handle,
-    /// For each row, the place of its token in the KV pool.
-    slots: Handle,
-    wanted: Handle,
-    blocks: Handle,
-}
-
 /// One GPU as a device: its queue of work, its compiled kernels, and its memory.
 pub struct Gpu {
     id: GpuId,
@@ -85,6 +77,7 @@ pub struct Gpu {
     arena: Arena,
     staging: Staging,
     batch: Feed,
+    window_blocks: Feed,
     step: Step,
     products: Products,
     blocks: blocks::Blocks,
@@ -98,9 +91,13 @@ fn source(info: &Info, narrow: Dtype) -> String {
         ("NORM_THREADS", NORM_THREADS),
         ("SAMPLE_THREADS", sample::THREADS),
         ("RESULT_WORDS", sample::RESULT_WORDS),
+        ("CONVOLUTION_TAPS", crate::CONVOLUTION_TAPS),
+        ("MAX_KEY_DIM", recurrent::MAX_KEY_DIM),
+        ("KEY_TEAM", recurrent::KEY_TEAM),
     ];
     let files = [
         ("rowwise.cu", include_str!("source/rowwise.cu")),
+        ("recurrent.cu", include_str!("source/recurrent.cu")),
         ("matmul.cu", include_str!("source/matmul.cu")),
         ("sample.cu", include_str!("source/sample.cu")),
     ];
@@ -142,6 +139,7 @@ impl Gpu {
             arena: Arena::new(),
             staging,
             batch: Feed::default(),
+            window_blocks: Feed::default(),
             step: Step::default(),
             blocks: blocks::Blocks::default(),
             attention: Attention::default(),

@@ -15,6 +15,7 @@ pub struct Rows {
     pub(super) capacity: usize,
     pub(super) len: usize,
     pub(super) width: usize,
+    pub(super) max_width: usize,
 }
 
 impl Rows {
@@ -61,6 +62,21 @@ impl Gpu {
     pub(super) fn new_rows(&mut self, capacity: usize, width: usize, wide: bool) -> Result<Rows> {
         ensure!(capacity <= MAX_ROWS, "a GPU takes at most {MAX_ROWS} rows in a step, not {capacity}");
         let memory = self.queue.allocate(padded(capacity) * width * if wide { 4 } else { 2 })?;
-        Ok(Rows { memory, wide, capacity, len: 0, width })
+        Ok(Rows { memory, wide, capacity, len: 0, width, max_width: width })
+    }
+
+    /// Adds `other` times `factor` to `x`. Its rows are `stride` values apart.
+    pub(super) fn add_rows(&mut self, x: &Rows, other: &Rows, stride: usize, factor: f32) {
+        assert_eq!(x.width, other.width);
+        let arguments = [x.view(), other.view(), stride as u64, factor.to_bits().into(), x.width as u64];
+        self.queue.launch(self.kernels.add_rows, [x.padded(), column_blocks(x.width)], &arguments);
+    }
+
+    /// Writes `x` times `factor` to the start of each row of `out`, or without `x` fills those rows with zeros.
+    pub(super) fn copy_scaled(&mut self, x: Option<&Rows>, factor: f32, out: &Rows) {
+        let width = x.unwrap_or(out).width;
+        let arguments =
+            [x.map_or(0, Rows::view), factor.to_bits().into(), width as u64, out.width as u64, out.view()];
+        self.queue.launch(self.kernels.copy_scaled, [out.padded(), column_blocks(width)], &arguments);
     }
 }

@@ -39,7 +39,13 @@ impl Heads {
 
     /// Runs one sequence, `chunk` tokens at a step, after `neighbour` tokens of another in each.
     fn attend(self, mut cpu: Cpu, qkv: &[f32], chunk: usize, neighbour: usize) -> Vec<f32> {
-        let shape = KvShape { layers: 2, kv_heads: self.kv, head_dim: self.dim, eight_bit: self.eight_bit };
+        let shape = KvShape {
+            layers: 2,
+            kv_heads: self.kv,
+            head_dim: self.dim,
+            eight_bit: self.eight_bit,
+            windowed: false,
+        };
         let (mut kv, table) = (cpu.kv_pool(shape, 42).unwrap(), Vec::from_iter((0..41).map(|i| i * 7 % 41)));
         let frequencies = cpu.upload(&self.frequencies(), self.dim / 2).unwrap();
         let mut results = Vec::new();
@@ -53,9 +59,9 @@ impl Heads {
             let mut rows = cpu.upload(&rows, self.width()).unwrap();
             let mut rotations = cpu.rows(batch.tokens.len(), self.dim).unwrap();
             let mut out = cpu.rows(batch.tokens.len(), self.queries * self.dim).unwrap();
-            cpu.rotations(&frequencies, &batch, &mut rotations);
+            cpu.rotations(&frequencies, None, &batch, &mut rotations);
             cpu.rope_and_store(&mut rows, &rotations, &batch, &mut kv, 1);
-            cpu.attention_with(&rows, &batch, &kv, 1, self.attention_params, &mut out);
+            cpu.attention_with(&rows, &batch, &kv, 1, self.attention_params, None, &mut out);
             results.extend(&cpu.download(&out).unwrap()[neighbour * self.queries * self.dim..]);
         }
         results

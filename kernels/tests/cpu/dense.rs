@@ -4,7 +4,7 @@ use std::sync::{Arc, RwLock};
 
 use half::bf16;
 use roundhouse_kernels::check::tame_blocks;
-use roundhouse_kernels::{Batch, Cpu, Device, Dtype, Isa, Tensor};
+use roundhouse_kernels::{Activation, Batch, Columns, Cpu, Device, Dtype, Isa, Tensor};
 
 use crate::{assert_agrees, cpu, noise};
 
@@ -149,7 +149,7 @@ pub fn gated_silu_agrees(isa: Isa) {
             .collect();
         let kernel = |mut cpu: Cpu| {
             let (x, mut out) = (cpu.upload(&x, 2 * width).unwrap(), cpu.rows(2, width).unwrap());
-            cpu.gated_silu(&x, &mut out);
+            cpu.gated(Activation::Silu, Columns(&x, 0), Columns(&x, width), &mut out);
             cpu.download(&out).unwrap()
         };
         assert_agrees(isa, kernel, &formula, 2e-6);

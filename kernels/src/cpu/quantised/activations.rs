@@ -27,7 +27,11 @@ impl BlockLayout {
     /// The bits of a weight as it is multiplied.
     #[inline(always)]
     pub(super) const fn level_bits(self) -> usize {
-        if self.looks_up { 8 } else { self.code_bits }
+        match self.levels {
+            // They lie on both sides of their zero.
+            Some(_) => (2 * self.zero as usize).next_power_of_two().ilog2() as usize,
+            None => self.code_bits,
+        }
     }
 
     /// Whether scales are powers of two. A dot product that starts from the bits of [`ROUNDER`] times

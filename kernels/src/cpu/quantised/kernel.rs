@@ -9,7 +9,7 @@ use super::activations::{RUN, Run};
 use super::layout_of;
 use super::prefetcher::Prefetcher;
 use super::strips::{QUADS, STRIP, locate_field};
-use crate::blocks::{BlockLayout, LEVELS};
+use crate::blocks::{BlockLayout, FLOAT_SCALE_UNIT};
 use crate::cpu::simd::{Ints, LANES, with_integers};
 
 /// Rows whose dot products run side by side, which hides the latency of each.
@@ -88,8 +88,8 @@ impl<S: Ints, const F: usize, const P: usize> Group<S, F, P> {
                     };
                     levels = levels.xor(moved.and(S::word(high.mask << high.place)));
                 }
-                if encoding.looks_up {
-                    levels = levels.look_up(LEVELS);
+                if let Some(table) = encoding.levels {
+                    levels = levels.look_up(table);
                 }
                 group.levels[quad][p] = if Self::CENTRED { levels.xor(S::word(0x8080_8080)) } else { levels };
             }
@@ -115,6 +115,9 @@ impl<S: Ints, const F: usize, const P: usize> Group<S, F, P> {
         let mut bits = load::<S>(block, at + lane).shift_right(shift);
         if !scale_bits.is_power_of_two() {
             bits = bits.xor(load::<S>(block, at + STRIP + lane).shift_left(32 - shift));
+        }
+        if Self::ENCODING.float_scales {
+            return factor.mul(bits.and(S::word(0xff)).shift_left(20).mul(S::splat(FLOAT_SCALE_UNIT)));
         }
         factor.mul(bits.and(S::word((1 << scale_bits) - 1)).to_floats().sub(S::splat(bias.into())))
     }

@@ -6,7 +6,7 @@
 /// Calls `$function::<N>` with the place `N` of `$dtype` in [`Dtype::QUANTISED`].
 macro_rules! with_format {
     ($dtype:expr, $function:ident $args:tt) => {
-        with_format!(@ $dtype, $function, $args, 0 1 2 3 4 5 6 7 8 9 10 11)
+        with_format!(@ $dtype, $function, $args, 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14)
     };
     (@ $dtype:expr, $function:ident, $args:tt, $($n:literal)+) => {
         match $dtype {

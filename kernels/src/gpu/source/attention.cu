@@ -48,6 +48,11 @@ struct Tile {
     }
 };
 
+// The weight of a query's sink, where its highest score has a weight of one.
+DEVICE float sunk(const float* sinks, const Tile& tile, int query, int kv_head, int group, float highest) {
+    return sinks ? power_of_two(sinks[kv_head * group + (tile.first_query + query) % group] * LOG2_E - highest) : 0;
+}
+
 // Unfinished sums: the weighted values, then the highest score and the total weight.
 DEVICE float* partial(float* partials, int slot, int kv_head, int kv_heads, int query) {
     return partials + ((slot * kv_heads + kv_head) * NARROW_QUERIES + query) * (HEAD_DIM + 8);
@@ -94,11 +99,12 @@ DEVICE void load_rotated(Rows qkv, u64 head, Rows rotations, int word, bool is_v
 }
 
 // A thread takes eight values from each half of a head. `slots` is negative for rows of padding.
+// Without `kv`, only the queries are rotated.
 KERNEL(rope_and_store, ROW_THREADS)(Rows qkv, Rows rotations, const int* slots, int group, int kv_heads, Words* kv) {
     int item = blockIdx.y * blockDim.x + threadIdx.x, head = item / (HEAD_WORDS / 2), word = item % (HEAD_WORDS / 2);
     int slot = slots[blockIdx.x], heads = group * kv_heads;
     begin();
-    if (slot < 0 || head >= heads + 2 * kv_heads) return;
+    if (slot < 0 || head >= heads + (kv ? 2 * kv_heads : 0)) return;
     u64 index = ((u64)blockIdx.x * (heads + 2 * kv_heads) + head) * HEAD_DIM;
     bool is_value = head >= heads + kv_heads;
     float a[8], b[8], largest = 1e-30f, poison = 0;
@@ -122,24 +128,28 @@ KERNEL(rope_and_store, ROW_THREADS)(Rows qkv, Rows rotations, const int* slots, 
 
 #define ATTENTION_PARAMETERS                                                                                   \
     Rows qkv, const Tile *tiles, const u32 *blocks, const Words *kv, int group, int kv_heads, float *partials, \
-        Rows out, AttentionParams params
+        Rows out, AttentionParams params, const float *sinks
 
 // The portable kernel. One warp takes WARP_QUERIES queries of a tile; it reads several keys at a
-// time, each across a team of lanes.
+// time, each across a team of lanes. Of a large head, a lane takes several words.
 KERNEL(attend, WARP)(ATTENTION_PARAMETERS) {
     constexpr int TEAM = HEAD_WORDS <= 4 ? 4 : HEAD_WORDS <= 8 ? 8 : HEAD_WORDS <= 16 ? 16 : 32;
+    constexpr int WORDS = (HEAD_WORDS + TEAM - 1) / TEAM;
     begin();
     const Tile tile = tiles[blockIdx.x / kv_heads];
-    int kv_head = blockIdx.x % kv_heads, first = blockIdx.y * WARP_QUERIES, word = threadIdx.x % TEAM;
+    int kv_head = blockIdx.x % kv_heads, first = blockIdx.y * WARP_QUERIES, first_word = threadIdx.x % TEAM;
     if (first >= tile.queries) return;
 
-    float q[WARP_QUERIES][8] = {}, sums[WARP_QUERIES][8] = {}, highest[WARP_QUERIES], total[WARP_QUERIES] = {};
+    float q[WARP_QUERIES][WORDS][8] = {}, sums[WARP_QUERIES][WORDS][8] = {};
+    float highest[WARP_QUERIES], total[WARP_QUERIES] = {};
     int first_seen[WARP_QUERIES], last_key[WARP_QUERIES];
     UNROLL for (int r = 0; r < WARP_QUERIES; r++) {
         int query = min(first + r, tile.queries - 1);
-        if (word < HEAD_WORDS) {
-            qkv.load(tile.place(query, kv_head, group, (group + 2) * kv_heads) + word * 8, q[r]);
-            UNROLL for (int i = 0; i < 8; i++) q[r][i] *= params.scale();
+        UNROLL for (int w = 0; w < WORDS; w++) {
+            int word = first_word + w * TEAM;
+            if (word >= HEAD_WORDS) continue;
+            qkv.load(tile.place(query, kv_head, group, (group + 2) * kv_heads) + word * 8, q[r][w]);
+            UNROLL for (int i = 0; i < 8; i++) q[r][w][i] *= params.scale();
         }
         first_seen[r] = tile.first_seen(query, group, params);
         last_key[r] = tile.last_key(query, group);
@@ -147,20 +157,24 @@ KERNEL(attend, WARP)(ATTENTION_PARAMETERS) {
     }
     for (int start = tile.start(group, params); start <= last_key[WARP_QUERIES - 1]; start += WARP / TEAM) {
         int key = start + threadIdx.x / TEAM;
-        float k[8] = {}, v[8] = {};
-        if (key < tile.end_key && word < HEAD_WORDS) {
+        float k[WORDS][8] = {}, v[WORDS][8] = {};
+        UNROLL for (int w = 0; w < WORDS; w++) {
+            int word = first_word + w * TEAM;
+            if (key >= tile.end_key || word >= HEAD_WORDS) continue;
             const Words* page = kv + ((u64)blocks[tile.table + key / 16] * kv_heads + kv_head) * STORED_WORDS;
-            load_line(page, key % 16, word, k);
-            load_line(page, 16 + key % 16, word, v);
+            load_line(page, key % 16, word, k[w]);
+            load_line(page, 16 + key % 16, word, v[w]);
         }
         UNROLL for (int r = 0; r < WARP_QUERIES; r++) {
             float score = 0;
-            UNROLL for (int i = 0; i < 8; i++) score += q[r][i] * k[i];
+            UNROLL for (int i = 0; i < 8 * WORDS; i++) score += q[r][i / 8][i % 8] * k[i / 8][i % 8];
             score = over_lanes<Sum, 1, TEAM>(score);
             if (key < first_seen[r] || key > last_key[r]) continue;
             float high = fmaxf(highest[r], score), kept = power_of_two(highest[r] - high);
             float weight = power_of_two(score - high);
-            UNROLL for (int i = 0; i < 8; i++) sums[r][i] = sums[r][i] * kept + weight * v[i];
+            UNROLL for (int i = 0; i < 8 * WORDS; i++) {
+                sums[r][i / 8][i % 8] = sums[r][i / 8][i % 8] * kept + weight * v[i / 8][i % 8];
+            }
             total[r] = total[r] * kept + weight;
             highest[r] = high;
         }
@@ -168,23 +182,26 @@ KERNEL(attend, WARP)(ATTENTION_PARAMETERS) {
     UNROLL for (int r = 0; r < WARP_QUERIES; r++) {
         float high = over_lanes<Max, TEAM>(highest[r]), kept = power_of_two(highest[r] - high);
         float weight = over_lanes<Sum, TEAM>(total[r] * kept);
-        UNROLL for (int i = 0; i < 8; i++) {
-            sums[r][i] = over_lanes<Sum, TEAM>(sums[r][i] * kept) / (tile.parts > 1 ? 1 : weight);
-        }
-        if (first + r >= tile.queries || threadIdx.x >= HEAD_WORDS) continue;
-        if (tile.parts > 1) {
-            float* to = partial(partials, tile.slot, kv_head, kv_heads, first + r);
-            Rows{(u64)to | 1}.store(word * 8, sums[r]);
-            if (word == 0) to[HEAD_DIM] = high, to[HEAD_DIM + 1] = weight;
-        } else {
-            out.store(tile.place(first + r, kv_head, group, group * kv_heads) + word * 8, sums[r]);
+        float divisor = tile.parts > 1 ? 1 : weight + sunk(sinks, tile, first + r, kv_head, group, high);
+        UNROLL for (int w = 0; w < WORDS; w++) {
+            int word = first_word + w * TEAM;
+            UNROLL for (int i = 0; i < 8; i++) sums[r][w][i] = over_lanes<Sum, TEAM>(sums[r][w][i] * kept) / divisor;
+            if (first + r >= tile.queries || threadIdx.x >= TEAM || word >= HEAD_WORDS) continue;
+            if (tile.parts > 1) {
+                float* to = partial(partials, tile.slot, kv_head, kv_heads, first + r);
+                Rows{(u64)to | 1}.store(word * 8, sums[r][w]);
+                if (word == 0) to[HEAD_DIM] = high, to[HEAD_DIM + 1] = weight;
+            } else {
+                out.store(tile.place(first + r, kv_head, group, group * kv_heads) + word * 8, sums[r][w]);
+            }
         }
     }
 }
 
 // Finishes the queries whose keys were split. `tiles` has the first part of each such set. A team of
 // neighbouring lanes takes four values of a query, and shares the parts, so that few loads follow each other.
-KERNEL(merge_attention, MERGE_THREADS)(const Tile* tiles, int group, int kv_heads, float* partials, Rows out) {
+KERNEL(merge_attention, MERGE_THREADS)(const Tile* tiles, int group, int kv_heads, float* partials, Rows out,
+                                       const float* sinks) {
     constexpr int ITEMS = MERGE_THREADS / MERGE_TEAM;
     const Tile tile = tiles[blockIdx.x / kv_heads];
     begin();
@@ -202,8 +219,9 @@ KERNEL(merge_attention, MERGE_THREADS)(const Tile* tiles, int group, int kv_head
             total = total * kept + weight * from[HEAD_DIM + 1];
             highest = high;
         }
-        float kept = power_of_two(highest - over_lanes<Max, 1, MERGE_TEAM>(highest));
-        float scale = kept / over_lanes<Sum, 1, MERGE_TEAM>(total * kept);
+        float high = over_lanes<Max, 1, MERGE_TEAM>(highest), kept = power_of_two(highest - high);
+        float weight = over_lanes<Sum, 1, MERGE_TEAM>(total * kept);
+        float scale = kept / (weight + sunk(sinks, tile, query, kv_head, group, high));
         Words merged;
         UNROLL for (int i = 0; i < 4; i++) {
             merged.at[i] = __float_as_uint(over_lanes<Sum, 1, MERGE_TEAM>(sums[i] * scale));

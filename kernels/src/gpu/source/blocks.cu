@@ -24,7 +24,10 @@ struct Run {
             u32 fields = codes[part * CODE_BITS / 16].at[i / 2] >> i % 2 * 16;
             u32 code = fields >> part * CODE_BITS % 16 & ((1 << CODE_BITS) - 1);
             if (SIX_BITS) code |= (high.at[i / 2] >> (i % 2 * 16 + 2 * part) & 3) << 4;
-            w[i] = (__uint_as_float(0x4b000000u | code) - (0x1p23f + MIDDLE)) * scales[part / 2] + base;
+            float level = __uint_as_float(0x4b000000u | code) - (0x1p23f + MIDDLE);
+            // Each four bits of the constant are twice the size of one number.
+            if (FLOATS) level = (code & 8 ? -1.0f : 1.0f) * (0xc8643210u >> 4 * (code & 7) & 15);
+            w[i] = level * scales[part / 2] + base;
         }
     }
 };

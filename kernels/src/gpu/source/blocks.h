@@ -5,13 +5,17 @@
 //
 //   planes of codes, 8 or 4 bits each; Q6_K: then planes with two more bits of each code
 //   for each output, 16 bits for each run of 32 inputs: its factor as float16; Q4_K: its scale and min;
-//     Q6_K: its two scales
-//   Q4_K and Q6_K: for each output, the factor and the offset of its block of 256, as float16
+//     Q6_K and NVFP4: its two scales
+//   those three: for each output, the factor and the offset of its block, as float16
 //
 // A plane is one Words for each output. Of each eight inputs, every 16 bits of it hold one, with the first
 // eight in the lowest bits. So a shift and a mask give a lane the pair that the tensor cores want from it.
 
 constexpr bool BYTES = FORMAT == FORMAT_Q8_0, SIX_BITS = FORMAT == FORMAT_Q6_K, HAS_MIN = FORMAT == FORMAT_Q4_K;
+// The codes are float4 numbers (E2M1), and the factor is for twice their values.
+constexpr bool FLOATS = FORMAT == FORMAT_MXFP4 || FORMAT == FORMAT_NVFP4;
+// Whether each 16 inputs have a scale, and not each 32.
+constexpr bool TWO_SCALES = SIX_BITS || FORMAT == FORMAT_NVFP4;
 constexpr int CODE_BITS = BYTES ? 8 : 4, PLANES = CODE_BITS + 2 * SIX_BITS;
 // The code that stands for zero. For Q4_K, the base makes up for it.
 constexpr int MIDDLE = BYTES ? 128 : SIX_BITS ? 32 : 8;
@@ -23,7 +27,7 @@ struct Scales {
 
     DEVICE void load(const Words* chunk, int output) {
         runs = ((const u64*)(chunk + 16 * PLANES))[output];
-        block = SIX_BITS || HAS_MIN ? ((const u32*)(chunk + 16 * PLANES + 8))[output] : 0;
+        block = TWO_SCALES || HAS_MIN ? ((const u32*)(chunk + 16 * PLANES + 8))[output] : 0;
     }
 
     // A byte goes into the low bits of 2^23, since converting an integer is slow.
@@ -34,6 +38,8 @@ struct Scales {
     // A weight is its code less MIDDLE, times the scale, plus the base. Both are for some 16 inputs.
     DEVICE float scale(int sixteen) const {
         if (SIX_BITS) return from_f16(block) * byte(sixteen, 128);
+        // A float8 number, over 256.
+        if (TWO_SCALES) return from_f16(block) * (__uint_as_float((u32)(runs >> sixteen * 8 & 127) << 20) * 0x1p112f);
         return HAS_MIN ? from_f16(block) * byte(sixteen & ~1, 0) : from_f16(runs >> sixteen / 2 * 16);
     }
 

@@ -88,7 +88,8 @@ struct ChunkReader {
 struct Chunk {
     // The power of two whose lowest bit is worth one, twice. A code in its low bits is added to it.
     static constexpr u32 CARRIERS = BF16 ? 0x43004300u : 0x64006400u;
-    static constexpr int BIAS = BYTES ? 0 : (BF16 ? 128 : 1024) + MIDDLE;
+    static constexpr bool CENTRED = BYTES || FLOATS;
+    static constexpr int BIAS = CENTRED ? 0 : (BF16 ? 128 : 1024) + MIDDLE;
     static constexpr u32 MINUS_BIASES = CARRIERS | MINUS_ZEROS | MIDDLE * 0x00010001u;
 
     // Of each plane, this lane's part of two outputs that are eight apart.
@@ -110,6 +111,11 @@ struct Chunk {
             u32 taken = mask_xor(codes, 0x00800080u, CARRIERS | 0x80808080u);
             return multiply_add<BF16>(mask_xor(codes, 0x007f007fu, CARRIERS), ONES, taken);
         }
+        if (FLOATS) {
+            // Their bits, placed in a wider float, are too small by the difference of the exponents' biases.
+            u32 placed = mask_xor(codes << (BF16 ? 6 : 9), BF16 ? 0x01c001c0u : 0x0e000e00u, codes << 12 & MINUS_ZEROS);
+            return multiply_add<BF16>(placed, BF16 ? 0x7f007f00u : 0x78007800u, MINUS_ZEROS);
+        }
         u32 carried = mask_xor(codes, 0x000f000fu, CARRIERS);
         if (!SIX_BITS) return carried;
         u32 high = plane(PLANES - 2 + eight / 8, half), bit = eight % 8 * 2;
@@ -126,7 +132,7 @@ struct Chunk {
         Words a = codes(sixteen);
         UNROLL for (int i = 0; i < 4; i++) {
             float scale = scales[i % 2].scale(sixteen), base = scales[i % 2].base(sixteen);
-            u32 centred = BYTES ? a.at[i] : multiply_add<BF16>(a.at[i], ONES, MINUS_BIASES);
+            u32 centred = CENTRED ? a.at[i] : multiply_add<BF16>(a.at[i], ONES, MINUS_BIASES);
             u32 bases = HAS_MIN ? pack_pair<BF16>(base, base) : MINUS_ZEROS;
             a.at[i] = multiply_add<BF16>(centred, pack_pair<BF16>(scale, scale), bases);
         }
@@ -139,12 +145,12 @@ struct Chunk {
 template <int CHUNKS, int N>
 DEVICE void multiply_codes(const Chunk (&chunks)[CHUNKS], int run, const Words& x, float (&sums)[CHUNKS][N][4], int n) {
     // Sets of 16 inputs that share a scale.
-    constexpr int SPAN = SIX_BITS ? 1 : 2;
+    constexpr int SPAN = TWO_SCALES ? 1 : 2;
     constexpr Words MINUS_BIAS = {{Chunk::MINUS_BIASES, Chunk::MINUS_BIASES, Chunk::MINUS_BIASES, Chunk::MINUS_BIASES}};
     UNROLL for (int first = 0; first < 2; first += SPAN) {
         float unbias[4] = {};
         UNROLL for (int k = first; k < first + SPAN; k++) {
-            if (!BYTES) mma_narrow(unbias, MINUS_BIAS, x.at[2 * k], x.at[2 * k + 1]);
+            if (!Chunk::CENTRED) mma_narrow(unbias, MINUS_BIAS, x.at[2 * k], x.at[2 * k + 1]);
         }
         UNROLL for (int c = 0; c < CHUNKS; c++) {
             float unscaled[4] = {unbias[0], unbias[1], unbias[2], unbias[3]};

@@ -202,11 +202,12 @@ template <int WARPS, int M, int KEYS, int STAGES, bool GROUPS> struct Flash {
         }
     }
 
-    DEVICE void write(float* partials, Rows out) const {
+    DEVICE void write(float* partials, Rows out, const float* sinks) const {
         UNROLL for (int r = 0; r < 2 * M; r++) {
             int query = first_query() + 8 * r + lane() / 4;
-            float weight = over_lanes<Sum, 1, 4>(total[r]), scale = 1 / weight;
+            float weight = over_lanes<Sum, 1, 4>(total[r]);
             if (query >= tile.queries) continue;
+            float scale = 1 / (weight + sunk(sinks, tile, query, kv_head(), group, highest[r]));
             Rows to = out;
             u64 index = tile.place(query, kv_head(), group, group * kv_heads);
             if (tile.parts > 1) {
@@ -221,7 +222,7 @@ template <int WARPS, int M, int KEYS, int STAGES, bool GROUPS> struct Flash {
         }
     }
 
-    DEVICE void run(Rows qkv, const u32* blocks, const Words* kv, float* partials, Rows out) {
+    DEVICE void run(Rows qkv, const u32* blocks, const Words* kv, float* partials, Rows out, const float* sinks) {
         let_next_start();
         const int first_key = tile.start(group, params), end_key = tile.end_key;
         // A tile of padding makes room at once. There is always another that waits for the kernel before.
@@ -274,7 +275,7 @@ template <int WARPS, int M, int KEYS, int STAGES, bool GROUPS> struct Flash {
             free_stage = stage;
             stage = stage + 1 < STAGES ? stage + 1 : 0;
         }
-        write(partials, out);
+        write(partials, out, sinks);
     }
 };
 
@@ -282,5 +283,5 @@ template <int WARPS, int M, int KEYS, int STAGES, bool GROUPS> struct Flash {
 #define FLASH(name, WARPS, M, KEYS, STAGES, GROUPS, BLOCKS)                                                   \
     KERNEL(name, 32 * WARPS, BLOCKS)(ATTENTION_PARAMETERS) {                                                  \
         Flash<WARPS, M, KEYS, STAGES, GROUPS> flash = {tiles[blockIdx.x / kv_heads], group, kv_heads, params}; \
-        flash.run(qkv, blocks, kv, partials, out);                                                            \
+        flash.run(qkv, blocks, kv, partials, out, sinks);                                                     \
     }

@@ -82,6 +82,11 @@ struct Rows {
         }
     }
 
+    DEVICE float get(u64 index) const {
+        if (wide()) return as<float>()[index];
+        return BF16 ? __uint_as_float((u32)as<u16>()[index] << 16) : from_f16(as<u16>()[index]);
+    }
+
     DEVICE void set(u64 index, float x) const {
         if (wide()) as<float>()[index] = x;
         else as<u16>()[index] = pack_pair<BF16>(x, 0);

@@ -45,39 +45,69 @@ KERNEL(add_norm, NORM_THREADS)(Rows residual, Rows delta, Rows weight, float eps
     }
 }
 
-KERNEL(rotations, ROW_THREADS)(const float* frequencies, const int* positions, int pairs, Rows out) {
+KERNEL(rotations, ROW_THREADS)(const float* frequencies, const float* magnitudes, const int* positions, int pairs,
+                               Rows out) {
     begin();
     for (int pair = threadIdx.x; pair < pairs; pair += blockDim.x) {
-        float angle = positions[blockIdx.x] * frequencies[pair];
-        out.set((u64)blockIdx.x * 2 * pairs + pair, cosf(angle));
-        out.set((u64)blockIdx.x * 2 * pairs + pairs + pair, sinf(angle));
+        float angle = positions[blockIdx.x] * frequencies[pair], magnitude = magnitudes ? magnitudes[pair] : 1;
+        out.set((u64)blockIdx.x * 2 * pairs + pair, magnitude * cosf(angle));
+        out.set((u64)blockIdx.x * 2 * pairs + pairs + pair, magnitude * sinf(angle));
     }
 }
 
-KERNEL(gated_silu, ROW_THREADS)(Rows x, int width, Rows out) {
-    begin();
-    int column = own_eight();
-    if (column >= width) return;
-    float gate[8], up[8];
-    x.load((u64)blockIdx.x * 2 * width + column, gate);
-    x.load((u64)blockIdx.x * 2 * width + width + column, up);
-    UNROLL for (int i = 0; i < 8; i++) up[i] *= __fdividef(gate[i], 1 + power_of_two(-gate[i] * LOG2_E));
-    out.store((u64)blockIdx.x * width + column, up);
-}
+DEVICE float times_sigmoid(float x, float exponent) { return __fdividef(x, 1 + power_of_two(-exponent * LOG2_E)); }
 
-// Half of one plus tanh is the logistic function of twice the argument.
-KERNEL(gated_gelu, ROW_THREADS)(Rows x, int width, Rows out) {
+enum Activation { IDENTITY, RELU, SIGMOID, SILU, GELU, CLAMPED_SILU };
+
+KERNEL(gated, ROW_THREADS)(Rows gates, int gate_stride, Rows ups, int up_stride, int activation, float alpha,
+                           float limit, int width, Rows out) {
     begin();
     int column = own_eight();
     if (column >= width) return;
     float gate[8], up[8];
-    x.load((u64)blockIdx.x * 2 * width + column, gate);
-    x.load((u64)blockIdx.x * 2 * width + width + column, up);
+    gates.load((u64)blockIdx.x * gate_stride + column, gate);
+    ups.load((u64)blockIdx.x * up_stride + column, up);
     UNROLL for (int i = 0; i < 8; i++) {
-        float twice = gate[i] * (1.595769f + 0.07135482f * gate[i] * gate[i]);
-        up[i] *= __fdividef(gate[i], 1 + power_of_two(-twice * LOG2_E));
+        float x = gate[i], exponent = x;
+        if (activation == CLAMPED_SILU) {
+            x = x > limit ? limit : x, exponent = alpha * x;
+            up[i] = (up[i] > limit ? limit : up[i] < -limit ? -limit : up[i]) + 1;
+        }
+        // Half of one plus tanh is the sigmoid of twice the argument.
+        if (activation == GELU) exponent = x * (1.595769f + 0.07135482f * x * x);
+        if (activation == RELU) x = x < 0 ? 0 : x;
+        up[i] *= activation < SIGMOID ? x : times_sigmoid(activation == SIGMOID ? 1 : x, exponent);
     }
     out.store((u64)blockIdx.x * width + column, up);
+}
+
+// Without `x`, it writes zeros. `out` has `stride` values in a row.
+KERNEL(copy_scaled, ROW_THREADS)(Rows x, float factor, int width, int stride, Rows out) {
+    begin();
+    int column = own_eight();
+    if (column >= width) return;
+    float values[8] = {};
+    if (x.tagged) x.load((u64)blockIdx.x * width + column, values);
+    UNROLL for (int i = 0; i < 8; i++) values[i] *= factor;
+    out.store((u64)blockIdx.x * stride + column, values);
+}
+
+KERNEL(scale_by_position, ROW_THREADS)(Rows x, int width, int stride, const int* positions, float beta, int period) {
+    begin();
+    int column = own_eight();
+    if (column >= width) return;
+    float values[8], factor = 1 + beta * logf(1 + positions[blockIdx.x] / period);
+    x.load((u64)blockIdx.x * stride + column, values);
+    UNROLL for (int i = 0; i < 8; i++) values[i] *= factor;
+    x.store((u64)blockIdx.x * stride + column, values);
+}
+
+// A vocabulary may have any size, so a thread takes one value.
+KERNEL(soft_cap, ROW_THREADS)(float* x, int width, float cap) {
+    begin();
+    int column = blockIdx.y * blockDim.x + threadIdx.x;
+    x += (u64)blockIdx.x * width + column;
+    if (column < width) *x = times_sigmoid(2 * cap, 2 * *x / cap) - cap;
 }
 
 // Adds eight values of `x`, times `factor`, to eight of `out`.
@@ -89,10 +119,12 @@ DEVICE void add_eight(Rows out, u64 to, Rows x, u64 from, float factor) {
     out.store(to, sums);
 }
 
-KERNEL(add_bias, ROW_THREADS)(Rows x, Rows bias, int width) {
+// A `stride` of zero adds the same row to all.
+KERNEL(add_rows, ROW_THREADS)(Rows x, Rows other, int stride, float factor, int width) {
     begin();
     int column = own_eight();
-    if (column < width) add_eight(x, (u64)blockIdx.x * width + column, bias, column, 1);
+    if (column >= width) return;
+    add_eight(x, (u64)blockIdx.x * width + column, other, (u64)blockIdx.x * stride + column, factor);
 }
 
 // A warp takes a head. One beyond the last has no columns, but its lanes still meet.

@@ -4,10 +4,10 @@
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use roundhouse_kernels::{Batch, Device, RoutedToken};
 
-use super::loader::Parts;
+use super::linear::Part;
 use crate::weights::StoredTensor;
 use crate::weights::lora::Lora;
 
@@ -51,13 +51,11 @@ impl<D: Device> LoraBatch<D> {
         &mut self,
         device: &mut D,
         lora: &mut Lora,
-        module: &str,
-        parts: Parts,
+        parts: &[Part],
         inputs: usize,
         tokens: usize,
     ) -> Result<Option<LoraWeights<D>>> {
-        let factors =
-            parts.iter().map(|(name, outputs)| lora.take(&format!("{module}.{name}"), *outputs, inputs));
+        let factors = parts.iter().map(|part| lora.take(&part.module, part.stored_outputs, inputs));
         let factors = factors.collect::<Result<Vec<_>>>()?;
         let rank =
             factors.iter().flatten().map(|part| part.rank).sum::<usize>().next_multiple_of(RANK_MULTIPLE);
@@ -66,19 +64,25 @@ impl<D: Device> LoraBatch<D> {
         }
         let mut down = Vec::new();
         let mut up = Vec::new();
-        for ((_, outputs), factors) in parts.iter().zip(factors) {
+        for (part, factors) in parts.iter().zip(factors) {
             let first_row = up.len();
             let first_column = down.len() / inputs;
-            up.resize(first_row + outputs * rank, 0.0);
+            up.resize(first_row + part.outputs * rank, 0.0);
             let Some(factors) = factors else { continue };
             down.extend(factors.a);
-            for (row, values) in up[first_row..].chunks_mut(rank).zip(factors.b.chunks(factors.rank)) {
+            for (output, row) in up[first_row..].chunks_mut(rank).enumerate() {
+                let values = &factors.b[part.stored_index(output) * factors.rank..][..factors.rank];
                 row[first_column..][..factors.rank].copy_from_slice(values);
             }
         }
         down.resize(rank * inputs, 0.0);
 
         let widths = [inputs, rank, up.len() / rank];
+        ensure!(
+            widths[2].is_multiple_of(D::ALIGNMENT),
+            "this device cannot adapt `{}`, for its size",
+            parts[0].module
+        );
         for (space, width) in self.space.iter_mut().zip(widths) {
             if let Entry::Vacant(entry) = space.entry(width) {
                 entry.insert(device.narrow_rows(tokens, width)?);

@@ -1,0 +1,210 @@
+//! A whole model on a device: the embedding, the blocks in turn, and the output head.
+
+use anyhow::{Result, bail, ensure};
+use roundhouse_kernels::{Batch, Device, SampleRequest, SampledToken};
+
+use super::block::{Block, Pending};
+use super::loader::Loader;
+use super::per_layer::PerLayerEmbedding;
+use super::router::Routing;
+use super::runtime::{Activations, Rotations, Runtime};
+use super::{Config, Layout};
+use crate::config::Rope;
+use crate::weights::Weights;
+
+/// A model on its device, with its caches.
+pub(crate) trait Model: Send + 'static {
+    /// Stores the batch's keys, values and states, and computes the logits that it wants.
+    fn forward(&mut self, batch: &Batch);
+    /// Draws from those logits. An error means that the device is lost.
+    fn sample(&mut self, sample_requests: &[SampleRequest], out: &mut [Option<SampledToken>]) -> Result<()>;
+    /// Starts those draws without waiting, if the device can; one more step may then be submitted.
+    fn start_sample(&mut self, _draws: &[SampleRequest]) -> bool {
+        false
+    }
+    /// Waits for the oldest draws that were started.
+    fn finish_sample(&mut self, _out: &mut [Option<SampledToken>]) -> Result<()> {
+        bail!("no draws were started")
+    }
+}
+
+/// The room in each of a model's caches.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct CacheSizes {
+    /// KV blocks of the layers that see the whole context.
+    pub(crate) blocks: usize,
+    /// KV blocks of the layers with a sliding window.
+    pub(crate) window_blocks: usize,
+    /// Slots for recurrent states.
+    pub(crate) states: usize,
+}
+
+impl CacheSizes {
+    /// For a model whose layers all see the whole context.
+    pub(crate) fn of_blocks(blocks: usize) -> Self {
+        Self { blocks, ..Self::default() }
+    }
+}
+
+/// A decoder model on a device: its weights, its caches, and the buffers of a step.
+pub(crate) struct Decoder<D: Device> {
+    runtime: Runtime<D>,
+    pub(crate) caches: CacheSizes,
+    embedding: D::Matrix,
+    embedding_scale: f32,
+    per_layer: Option<PerLayerEmbedding<D>>,
+    blocks: Vec<Block<D>>,
+    /// The last block whose results depend on other tokens.
+    last_mixer: Option<usize>,
+    final_norm: D::Rows,
+    /// `None` where the embedding is the output head too.
+    head: Option<D::Matrix>,
+    logit_cap: Option<f32>,
+    logits: D::Rows,
+}
+
+impl<D: Device> Model for Decoder<D> {
+    fn forward(&mut self, batch: &Batch) {
+        let Runtime { device, rows: x, lora, rotations, .. } = &mut self.runtime;
+        device.begin(batch);
+        lora.begin(device, batch);
+        device.embed(&self.embedding, batch, &mut x.residual);
+        if self.embedding_scale != 1.0 {
+            device.scale(&mut x.residual, self.embedding_scale);
+        }
+        for Rotations { frequencies, magnitudes, rows } in rotations {
+            device.rotations(frequencies, magnitudes.as_ref(), batch, rows);
+        }
+        if let Some(per_layer) = &self.per_layer {
+            per_layer.forward(&mut self.runtime, batch);
+        }
+
+        let has_per_layer = self.per_layer.is_some();
+        let mut pending = Pending::Nothing;
+        for (index, block) in self.blocks.iter().enumerate() {
+            pending = block.forward(&mut self.runtime, batch, pending, |runtime| {
+                // All that later tokens need is stored; from here on a row only leads to its logits.
+                if Some(index) == self.last_mixer {
+                    let Runtime { device, rows: x, lora, .. } = runtime;
+                    device.keep_logits_rows(&mut x.gated, batch);
+                    device.keep_logits_rows(&mut x.residual, batch);
+                    if has_per_layer {
+                        device.keep_logits_rows(&mut x.per_layer, batch);
+                    }
+                    lora.keep_logits_rows();
+                }
+            });
+        }
+
+        let Runtime { device, rows: x, epsilon, .. } = &mut self.runtime;
+        pending.add_norm(device, x, &self.final_norm, *epsilon);
+        device.logits(&x.normed, self.head.as_ref().unwrap_or(&self.embedding), &mut self.logits);
+        if let Some(cap) = self.logit_cap {
+            device.soft_cap(&mut self.logits, cap);
+        }
+    }
+
+    fn sample(&mut self, sample_requests: &[SampleRequest], out: &mut [Option<SampledToken>]) -> Result<()> {
+        self.runtime.device.sample(&mut self.logits, sample_requests, out)
+    }
+
+    fn start_sample(&mut self, sample_requests: &[SampleRequest]) -> bool {
+        self.runtime.device.start_sample(&mut self.logits, sample_requests)
+    }
+
+    fn finish_sample(&mut self, out: &mut [Option<SampledToken>]) -> Result<()> {
+        self.runtime.device.finish_sample(out)
+    }
+}
+
+fn rotations<D: Device>(device: &mut D, rope: &Rope, head_dim: usize, tokens: usize) -> Result<Rotations<D>> {
+    let mut padded = |mut values: Vec<f32>, rest: f32| {
+        values.resize(head_dim / 2, rest);
+        device.upload(&values, head_dim / 2)
+    };
+    let pairs = rope.frequencies.len();
+    Ok(Rotations {
+        frequencies: padded(rope.frequencies.clone(), 0.0)?,
+        magnitudes: rope.magnitude.map(|magnitude| padded(vec![magnitude; pairs], 1.0)).transpose()?,
+        rows: device.rows(tokens, head_dim)?,
+    })
+}
+
+impl<D: Device> Decoder<D> {
+    /// `size_caches` is called once all else is on the device.
+    pub(crate) fn load(
+        device: D,
+        config: &Config,
+        weights: Weights,
+        layout: Layout,
+        size_caches: impl FnOnce(&D) -> Result<CacheSizes>,
+    ) -> Result<Self> {
+        let mut load = Loader::new(device, config, weights, layout);
+        let embedding = load.table("model.embed_tokens", config.hidden)?;
+        let per_layer =
+            config.per_layer_inputs.map(|width| PerLayerEmbedding::load(&mut load, width)).transpose()?;
+        let mut blocks = Vec::new();
+        for (layer, configs) in config.layers.iter().enumerate() {
+            for block in configs {
+                blocks.push(Block::load(&mut load, layer, block)?);
+            }
+        }
+        let last_mixer = blocks.iter().rposition(Block::mixes_tokens);
+        ensure!(last_mixer.is_some(), "no layer of the model has attention or a recurrent mixer");
+        let final_norm = load.norm("model.norm", config.logit_scale)?;
+        let is_tied = config.tied_embeddings.unwrap_or(!load.has("lm_head"));
+        let head = (!is_tied).then(|| load.table("lm_head", config.hidden)).transpose()?;
+        load.weights.discard("lm_head.");
+        load.finish()?;
+
+        let Loader { mut device, lora, widths, ropes, kv_shapes, .. } = load;
+        let tokens = layout.step_tokens;
+        let rows = Activations::new(&mut device, tokens, config.hidden, widths)?;
+        let logits = device.rows(layout.sequences, config.vocabulary)?;
+        let rotations = ropes.iter().map(|(rope, head_dim)| rotations(&mut device, rope, *head_dim, tokens));
+        let rotations = rotations.collect::<Result<_>>()?;
+        let caches = size_caches(&device)?;
+        let kv_pools = kv_shapes.into_iter().map(|shape| {
+            device.kv_pool(shape, if shape.windowed { caches.window_blocks } else { caches.blocks })
+        });
+        let kv_pools = kv_pools.collect::<Result<_>>()?;
+        let states = config.state_shape().map(|shape| device.state_pool(shape, caches.states)).transpose()?;
+        let epsilon = config.norm_epsilon;
+        Ok(Self {
+            runtime: Runtime {
+                device,
+                rows,
+                lora,
+                routing: Routing::default(),
+                rotations,
+                kv_pools,
+                states,
+                epsilon,
+            },
+            caches,
+            embedding,
+            embedding_scale: config.embedding_scale,
+            per_layer,
+            blocks,
+            last_mixer,
+            final_norm,
+            head,
+            logit_cap: config.logit_cap,
+            logits,
+        })
+    }
+
+    pub(crate) fn device(&mut self) -> &mut D {
+        &mut self.runtime.device
+    }
+
+    /// Stores `qkv` as the batch's keys and values in each of the first pool's `layers`. A benchmark fills the pool
+    /// so, at little cost, after a step with as many tokens.
+    pub(crate) fn store(&mut self, qkv: &mut D::Rows, batch: &Batch, layers: usize) {
+        let Runtime { device, rotations, kv_pools, .. } = &mut self.runtime;
+        device.begin(batch);
+        for layer in 0..layers {
+            device.rope_and_store(qkv, &rotations[0].rows, batch, &mut kv_pools[0], layer);
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! A matrix with its bias and its adapters, and the stored matrices that it is stacked from.
+
+use anyhow::{Context, Result};
+use roundhouse_kernels::Device;
+
+use super::adapters::{LoraBatch, LoraWeights};
+use super::loader::Loader;
+use crate::weights::StoredTensor;
+
+/// Some outputs of a stored matrix.
+pub(super) struct Part {
+    /// The name of the matrix, without `.weight`.
+    pub(super) module: String,
+    pub(super) stored_outputs: usize,
+    pub(super) outputs: usize,
+    /// The stored output that each of this part's is, unless it has all in their order.
+    order: Option<Box<dyn Fn(usize) -> usize>>,
+    /// Whether the file has a row for each input, and not one for each output.
+    pub(super) transposed: bool,
+}
+
+impl Part {
+    pub(super) fn new(module: String, outputs: usize) -> Self {
+        Self { module, stored_outputs: outputs, outputs, order: None, transposed: false }
+    }
+
+    /// Takes so many of the outputs, of which `order` gives each one's stored index.
+    pub(super) fn select(self, outputs: usize, order: impl Fn(usize) -> usize + 'static) -> Self {
+        Self { outputs, order: Some(Box::new(order)), ..self }
+    }
+
+    pub(super) fn stored_index(&self, output: usize) -> usize {
+        self.order.as_ref().map_or(output, |order| order(output))
+    }
+
+    pub(super) fn of(&self, stored: StoredTensor) -> StoredTensor {
+        if self.order.is_some() {
+            stored.select((0..self.outputs).map(|output| self.stored_index(output)))
+        } else {
+            stored
+        }
+    }
+}
+
+/// How a [`Linear`] is loaded.
+#[derive(Clone, Copy)]
+pub(super) struct LinearConfig {
+    pub(super) inputs: usize,
+    pub(super) biased: bool,
+    /// Whether `quantize` applies to it.
+    pub(super) may_be_rounded: bool,
+    pub(super) takes_adapters: bool,
+}
+
+impl LinearConfig {
+    pub(super) fn new(inputs: usize, biased: bool) -> Self {
+        Self { inputs, biased, may_be_rounded: true, takes_adapters: true }
+    }
+}
+
+/// A matrix, with what may be added to its product.
+pub(super) struct Linear<D: Device> {
+    matrix: D::Matrix,
+    pub(super) outputs: usize,
+    bias: Option<D::Rows>,
+    /// What each adapter adds to the product, if anything.
+    updates: Vec<Option<LoraWeights<D>>>,
+}
+
+impl<D: Device> Linear<D> {
+    /// Stacks `parts`, so that they are multiplied together.
+    pub(super) fn load(load: &mut Loader<D>, parts: &[Part], config: LinearConfig) -> Result<Self> {
+        let matrix = load.matrix(parts, config.inputs, config.may_be_rounded)?;
+        let mut bias = Vec::new();
+        if config.biased {
+            for part in parts {
+                let stored = load.values(&format!("{}.bias", part.module), part.stored_outputs)?;
+                bias.extend((0..part.outputs).map(|output| stored[part.stored_index(output)]));
+            }
+        }
+        let mut updates = Vec::new();
+        if config.takes_adapters {
+            let Loader { device, weights, lora, layout, .. } = load;
+            for adapter in &mut weights.adapters {
+                let update = lora.load(device, adapter, parts, config.inputs, layout.step_tokens);
+                updates.push(update.with_context(|| format!("the adapter `{}`", adapter.name))?);
+            }
+        }
+        Ok(Self {
+            matrix,
+            outputs: parts.iter().map(|part| part.outputs).sum(),
+            bias: config.biased.then(|| load.device.upload(&bias, bias.len())).transpose()?,
+            updates,
+        })
+    }
+
+    /// One whole matrix.
+    pub(super) fn whole(
+        load: &mut Loader<D>,
+        module: String,
+        outputs: usize,
+        config: LinearConfig,
+    ) -> Result<Self> {
+        Self::load(load, &[Part::new(module, outputs)], config)
+    }
+
+    pub(super) fn apply(&self, device: &mut D, lora: &mut LoraBatch<D>, x: &D::Rows, out: &mut D::Rows) {
+        D::set_width(out, self.outputs);
+        device.matmul(x, &self.matrix, out);
+        if let Some(bias) = &self.bias {
+            device.add_bias(out, bias);
+        }
+        if !self.updates.is_empty() {
+            lora.add(device, &self.updates, x, out);
+        }
+    }
+}

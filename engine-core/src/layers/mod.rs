@@ -1,0 +1,28 @@
+//! The parts that models are made of, each written once for every device.
+//!
+//! Each part has a config, which is plain data that a family in `models` fills in, and a form that is loaded on a
+//! device. Parts ask for their tensors by one set of names, which are mostly those of Llama in transformers.
+
+mod adapters;
+mod attention;
+mod block;
+mod config;
+mod decoder;
+mod experts;
+mod linear;
+mod loader;
+mod mlp;
+mod per_layer;
+mod recurrent;
+mod router;
+mod runtime;
+
+pub(crate) use self::attention::{AttentionConfig, HeadNorms};
+pub(crate) use self::block::{BlockConfig, BranchConfig, OpConfig};
+pub(crate) use self::config::Config;
+pub(crate) use self::decoder::{CacheSizes, Decoder, Model};
+pub(crate) use self::experts::ExpertsConfig;
+pub(crate) use self::loader::Layout;
+pub(crate) use self::mlp::MlpConfig;
+pub(crate) use self::recurrent::{RecurrentConfig, RecurrentKind};
+pub(crate) use self::router::Scoring;

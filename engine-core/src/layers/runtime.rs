@@ -1,0 +1,94 @@
+//! What the layers share while a step runs: the device, the buffers and the caches.
+
+use anyhow::Result;
+use roundhouse_kernels::Device;
+
+use super::adapters::LoraBatch;
+use super::router::Routing;
+
+/// The widths that the buffers of those names must have room for. A layer sets each to the width that it needs.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Widths {
+    pub(super) projected: usize,
+    pub(super) inner: usize,
+    pub(super) mixed: usize,
+    pub(super) gated: usize,
+    pub(super) gates: usize,
+    pub(super) sum: usize,
+    pub(super) branches: usize,
+    pub(super) post_normed: usize,
+    pub(super) per_layer: usize,
+}
+
+impl Widths {
+    pub(super) fn each(&mut self) -> [&mut usize; 9] {
+        let Self { projected, inner, mixed, gated, gates, sum, branches, post_normed, per_layer } = self;
+        [projected, inner, mixed, gated, gates, sum, branches, post_normed, per_layer]
+    }
+}
+
+/// The buffers that a step's activations pass through, allocated once.
+pub(super) struct Activations<D: Device> {
+    /// In float32, as are `gates` and `sum`.
+    pub(super) residual: D::Rows,
+    /// The input of a block.
+    pub(super) normed: D::Rows,
+    /// The result of a block's first matrix.
+    pub(super) projected: D::Rows,
+    /// With `mixed`, the stages between that and `gated`.
+    pub(super) inner: D::Rows,
+    pub(super) mixed: D::Rows,
+    /// The input of a block's last matrix.
+    pub(super) gated: D::Rows,
+    /// The result of that matrix.
+    pub(super) delta: D::Rows,
+    /// The same after a norm.
+    pub(super) post_normed: D::Rows,
+    /// The logits of a router, or the gates of a recurrence.
+    pub(super) gates: D::Rows,
+    /// The sum of the experts.
+    pub(super) sum: D::Rows,
+    /// The sum of a block's branches.
+    pub(super) branches: D::Rows,
+    /// Every layer's own embedding of each token.
+    pub(super) per_layer: D::Rows,
+}
+
+impl<D: Device> Activations<D> {
+    pub(super) fn new(device: &mut D, tokens: usize, hidden: usize, widths: Widths) -> Result<Self> {
+        Ok(Self {
+            residual: device.rows(tokens, hidden)?,
+            normed: device.narrow_rows(tokens, hidden)?,
+            projected: device.narrow_rows(tokens, widths.projected)?,
+            inner: device.narrow_rows(tokens, widths.inner)?,
+            mixed: device.narrow_rows(tokens, widths.mixed)?,
+            gated: device.narrow_rows(tokens, widths.gated)?,
+            delta: device.narrow_rows(tokens, hidden)?,
+            post_normed: device.narrow_rows(tokens, widths.post_normed)?,
+            gates: device.rows(tokens, widths.gates)?,
+            sum: device.rows(tokens, widths.sum)?,
+            branches: device.narrow_rows(tokens, widths.branches)?,
+            per_layer: device.narrow_rows(tokens, widths.per_layer)?,
+        })
+    }
+}
+
+/// One set of rotary frequencies, and their rotations for the current step.
+pub(super) struct Rotations<D: Device> {
+    pub(super) frequencies: D::Rows,
+    pub(super) magnitudes: Option<D::Rows>,
+    pub(super) rows: D::Rows,
+}
+
+/// All that a step changes. The weights are not part of it.
+pub(super) struct Runtime<D: Device> {
+    pub(super) device: D,
+    pub(super) rows: Activations<D>,
+    pub(super) lora: LoraBatch<D>,
+    pub(super) routing: Routing<D>,
+    pub(super) rotations: Vec<Rotations<D>>,
+    /// One for each shape of layer.
+    pub(super) kv_pools: Vec<D::KvPool>,
+    pub(super) states: Option<D::StatePool>,
+    pub(super) epsilon: f32,
+}

@@ -1,0 +1,156 @@
+//! All of a model's caches together: KV blocks for whole contexts, KV blocks for sliding windows, and recurrent states.
+
+use std::ops::Range;
+
+use roundhouse_kernels::{BLOCK_TOKENS, Batch};
+
+use super::SchedulerConfig;
+use super::blocks::BlockPool;
+use super::slot::Slot;
+use super::states::States;
+use super::windows::Windows;
+
+/// A chat's next turn often differs in the last few tokens of the prompt before, which opened the reply.
+const PROMPT_ENDING_TOKENS: usize = 8;
+
+/// How much of a sequence is in the cache, in blocks.
+#[derive(Clone, Copy)]
+pub(super) struct Hit {
+    /// As far as the keys and values of the whole context go.
+    known: usize,
+    /// The last point within that at which the windows and the recurrent state are there too.
+    pub(super) resumable: usize,
+}
+
+pub(super) struct Caches {
+    pub(super) blocks: BlockPool,
+    pub(super) windows: Option<Windows>,
+    pub(super) states: Option<States>,
+}
+
+impl Caches {
+    pub(super) fn new(config: SchedulerConfig) -> Self {
+        Self {
+            blocks: BlockPool::new(config.blocks),
+            windows: config
+                .window
+                .map(|window| Windows::new(config.window_blocks, window, config.step_tokens)),
+            states: (config.states > 0).then(|| States { pool: BlockPool::new(config.states) }),
+        }
+    }
+
+    /// Whether a sequence can resume only at some points.
+    pub(super) fn need_checkpoints(&self) -> bool {
+        self.windows.is_some() || self.states.is_some()
+    }
+
+    pub(super) fn hit<T>(&self, slot: &Slot<T>) -> Hit {
+        let known = self.blocks.find(slot.reusable()).count();
+        let mut resumable = 0;
+        // The blocks in a row that the windows' pool has, up to the current one.
+        let mut run = 0;
+        for (blocks, hash) in (1..).zip(&slot.block_hashes[..known]) {
+            let has_window = self.windows.as_ref().is_none_or(|windows| {
+                run = if windows.pool.contains(hash) { run + 1 } else { 0 };
+                run >= windows.seen_after(blocks).len()
+            });
+            if has_window && self.states.as_ref().is_none_or(|states| states.pool.contains(hash)) {
+                resumable = blocks;
+            }
+        }
+        Hit { known, resumable }
+    }
+
+    /// Gives a waiting sequence all that it needs to run, from the cache where it can. False if there is no room.
+    pub(super) fn admit<T>(&mut self, slot: &mut Slot<T>) -> bool {
+        let Hit { known, resumable } = self.hit(slot);
+        let found = Vec::from_iter(self.blocks.find(&slot.block_hashes[..resumable]));
+        let has_room = self.blocks.cost(&found, slot.blocks_needed()) <= self.blocks.available()
+            && self.windows.as_ref().is_none_or(|windows| windows.has_room(slot, resumable))
+            && self.states.as_ref().is_none_or(|states| states.has_room(slot, resumable));
+        if !has_room {
+            return false;
+        }
+        found.iter().for_each(|id| self.blocks.acquire(*id));
+        slot.block_table = found;
+        let needed = slot.blocks_needed();
+        self.blocks.extend(&mut slot.block_table, needed);
+        slot.num_computed_tokens = resumable * BLOCK_TOKENS;
+        if slot.num_cached_tokens.is_none() {
+            slot.num_cached_tokens = Some(slot.num_computed_tokens);
+            slot.checkpoints = [known, slot.tokens.len().saturating_sub(PROMPT_ENDING_TOKENS) / BLOCK_TOKENS];
+        }
+        if let Some(windows) = &mut self.windows {
+            windows.admit(slot, resumable);
+        }
+        if let Some(states) = &mut self.states {
+            states.admit(slot, resumable);
+        }
+        true
+    }
+
+    /// Gives back what a running sequence has no more use for after its last step.
+    pub(super) fn settle<T>(&mut self, slot: &mut Slot<T>) {
+        if let Some(windows) = &mut self.windows {
+            windows.slide(slot);
+        }
+        if let Some(states) = &mut self.states {
+            states.settle(slot);
+        }
+    }
+
+    /// Gives a running sequence the blocks for its next step. False if there are too few.
+    pub(super) fn grow<T>(&mut self, slot: &mut Slot<T>) -> bool {
+        let needed = slot.blocks_needed();
+        self.blocks.extend(&mut slot.block_table, needed) >= needed
+            && self.windows.as_mut().is_none_or(|windows| windows.grow(slot))
+    }
+
+    /// How many of `drafted` tokens fit in blocks and slots that nobody holds.
+    pub(super) fn fit_draft<T>(&mut self, slot: &mut Slot<T>, drafted: usize) -> usize {
+        let known = slot.tokens.len();
+        let drafted = self.states.as_ref().map_or(drafted, |states| drafted.min(states.pool.available()));
+        let needed = (known + drafted).div_ceil(BLOCK_TOKENS);
+        let mut blocks = self.blocks.extend(&mut slot.block_table, needed);
+        if let Some(windows) = &mut self.windows {
+            blocks = blocks.min(windows.pool.extend(&mut slot.window.blocks, needed));
+        }
+        drafted.min(blocks * BLOCK_TOKENS - known)
+    }
+
+    /// Completes the batch's last span, which has the sequence's `known` tokens and then its draft.
+    pub(super) fn plan<T>(
+        &mut self,
+        slot: &mut Slot<T>,
+        known: Range<usize>,
+        drafted: usize,
+        batch: &mut Batch,
+    ) {
+        if self.windows.is_some() {
+            batch.push_window_table(&slot.window.blocks);
+        }
+        if let Some(states) = &mut self.states {
+            states.plan(slot, known, drafted, batch);
+        }
+    }
+
+    /// Makes blocks that have just been filled findable.
+    pub(super) fn publish<T>(&mut self, slot: &Slot<T>, blocks: Range<usize>) {
+        for block in blocks {
+            self.blocks.publish(slot.block_table[block], slot.block_hashes[block]);
+            if let Some(windows) = &mut self.windows {
+                windows.pool.publish(slot.window.blocks[block], slot.block_hashes[block]);
+            }
+        }
+    }
+
+    pub(super) fn release<T>(&mut self, slot: &mut Slot<T>) {
+        self.blocks.release(&std::mem::take(&mut slot.block_table));
+        if let Some(windows) = &mut self.windows {
+            windows.release(slot);
+        }
+        if let Some(states) = &mut self.states {
+            states.release(slot);
+        }
+    }
+}
