@@ -36,10 +36,12 @@ GAINS = {
     # Rounding sometimes swaps the last chosen expert for the next. A decided router gives that one so little
     # weight that a swap is no larger than other rounding errors, and cannot hide a fault.
     "gate": 4.0,
+    "router": 4.0,
     "lm_head": LOGIT_DEVIATION,
     "embed_tokens": LOGIT_DEVIATION,
     "lora_B": 0.15,
 }
+NORMS_LESS_ONE = {"gemma3_text", "qwen3_5_text"}
 BATCH_TOKENS = 8448
 BATCH_SEQUENCES = 32
 
@@ -66,15 +68,18 @@ def set_up() -> None:
 def randomise(name: str, parameter: Tensor, config: Any) -> None:
     module = name.removesuffix(".weight").removesuffix(".default").rsplit(".", 1)[-1]
     gain = GAINS.get(module, 1.0)
+    if config.model_type == "gemma4_text" and module in ("q_norm", "k_norm"):
+        # Its attention does not divide by the root of a head's size.
+        gain /= parameter.shape[-1] ** 0.25
     values = torch.randn_like(parameter, dtype=torch.float32)
-    if module == "bias":
+    if module.endswith("bias"):
         values *= 0.5
     elif module.endswith("norm"):
         values = gain * (1 + 0.2 * values)
         if name == "model.norm.weight":
             # Or a model with a tied head would repeat its last token for ever.
             values *= torch.randn_like(values).sign()
-        if config.model_type == "gemma3_text":
+        if config.model_type in NORMS_LESS_ONE and ".linear_attn." not in name:
             values -= 1
     elif module != "embed_tokens" or config.tie_word_embeddings:
         values *= gain / math.sqrt(parameter.shape[-1])
@@ -92,9 +97,11 @@ def cast(model: Model, dtype: Any) -> Model:
 
 def make_model(fields: Json, device: str) -> Model:
     config = transformers.AutoConfig.for_model(**copy.deepcopy(fields))
+    # Only the plain implementation has sinks.
+    attention = "eager" if config.model_type == "gpt_oss" else "by_kv_head"
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(
-            config, attn_implementation="by_kv_head", experts_implementation="eager"
+            config, attn_implementation=attention, experts_implementation="eager"
         )
     cast(model, torch.bfloat16)
     for name, parameter in model.named_parameters():
@@ -140,7 +147,10 @@ def score(model: Model, replies: list[Reply]) -> Tensor:
         hidden = model.model(input_ids=padded, use_cache=False).last_hidden_state
         ends = [len(sequence) for sequence in sequences]
         outputs = torch.stack([row[end - named.shape[1] : end] for row, end in zip(hidden, ends, strict=True)])
-        logprobs = model.lm_head(outputs).float().log_softmax(-1)
+        logits = model.lm_head(outputs).float()
+        if cap := getattr(model.config, "final_logit_softcapping", None):
+            logits = cap * (logits / cap).tanh()
+        logprobs = logits.log_softmax(-1)
         both = torch.cat([logprobs.gather(-1, named), logprobs.topk(TOP_LOGPROBS).values], -1)
         scores.update(zip(batch, both.cpu(), strict=True))
     return torch.stack([scores[index] for index in range(len(replies))])
@@ -164,8 +174,9 @@ class Formats:
 
     def round_activations(self, model: Model) -> None:
         """Rounded activations are noise that cannot be reproduced bit for bit, so they widen the bound instead."""
-        for layer in model.model.layers:
-            layer.self_attn.rounds_kv = self.eight_bit_kv
+        for name, module in model.named_modules():
+            if name.endswith(".self_attn"):
+                module.rounds_kv = self.eight_bit_kv
         if self.quantize == "fp8":
             round_inputs(model.model.layers, rounding.fp8_rows)
         elif self.quantize and self.engine_on_cpu:

@@ -104,6 +104,41 @@ def gemma_attention(window: int) -> Json:
     }
 
 
+def delta_net(key_heads: int, heads: int, head_dim: int) -> Json:
+    return {
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_key_heads": key_heads,
+        "linear_num_value_heads": heads,
+        "linear_key_head_dim": head_dim,
+        "linear_value_head_dim": head_dim,
+    }
+
+
+def mamba(heads: int, head_dim: int, state: int) -> Json:
+    return {
+        "layer_types": ["linear_attention", "full_attention"],
+        "mamba_n_heads": heads,
+        "mamba_d_head": head_dim,
+        "mamba_d_state": state,
+        "num_local_experts": 0,
+        "num_experts_per_tok": 0,
+        "attention_multiplier": 0.125,
+    }
+
+
+def gemma4_layers(window: int, full_head_dim: int, per_layer_width: int, vocabulary: int) -> Json:
+    """The last two of four layers attend to the keys of the first two."""
+    return {
+        "sliding_window": window,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "global_head_dim": full_head_dim,
+        "hidden_size_per_layer_input": per_layer_width,
+        "vocab_size_per_layer_input": vocabulary,
+        "final_logit_softcapping": 30.0,
+    }
+
+
 def lengths(count: int, longest: int, second_longest: int) -> list[int]:
     """Down to 1 in equal ratios. The longest is first, which keeps the engine busy until all have arrived."""
     return [longest, *(round(second_longest ** (step / (count - 2))) for step in reversed(range(count - 1)))]
@@ -124,6 +159,11 @@ FULL = Sizes(
         "gemma3_text": model("gemma3_text", 2, 1152, 4, 1, 256, 6912, 262_144) | TIED | gemma_attention(500),
         # transformers waits for the GPU at each expert, which is slow while other processes share it.
         "qwen3_moe": QWEN3_30B_A3B | {"num_hidden_layers": 2, "num_experts": 32, "vocab_size": 32_000},
+        # Each kind of layer that the families above lack, with heads of the published sizes.
+        "qwen3_5_text": model("qwen3_5_text", 2, 1024, 8, 2, 256, 3584, 32_000) | delta_net(8, 16, 128),
+        "gemma4_text": model("gemma4_text", 4, 1024, 4, 1, 256, 4096, 32_000) | gemma4_layers(500, 512, 256, 32_000),
+        "gpt_oss": model("gpt_oss", 2, 1024, 8, 1, 64, 1024, 32_000) | {"num_local_experts": 32},
+        "granitemoehybrid": model("granitemoehybrid", 2, 512, 8, 2, 64, 1024, 32_000) | mamba(16, 64, 128),
     },
     waves=[
         Wave([8192], GREEDY),
@@ -163,6 +203,10 @@ SMALL = Sizes(
         "qwen3": model("qwen3", 2, 64, 4, 2, 64, 96, 300) | TIED,
         "gemma3_text": model("gemma3_text", 2, 64, 2, 1, 256, 96, 300) | TIED | gemma_attention(20),
         "qwen3_moe": TINY_EXPERTS,
+        "qwen3_5_text": model("qwen3_5_text", 2, 64, 2, 1, 64, 96, 300) | delta_net(2, 4, 16),
+        "gemma4_text": model("gemma4_text", 4, 64, 2, 1, 64, 96, 300) | gemma4_layers(20, 512, 16, 300),
+        "gpt_oss": model("gpt_oss", 2, 64, 2, 1, 64, 64, 300) | {"num_local_experts": 8, "sliding_window": 20},
+        "granitemoehybrid": model("granitemoehybrid", 2, 64, 2, 1, 32, 96, 300) | mamba(8, 16, 16),
     },
     waves=[Wave([50], GREEDY), Wave([1], SAMPLED), Wave(lengths(9, 24, 8), TOP_FIVE)],
     oracle_output_tokens=6,

@@ -4,7 +4,9 @@ use std::ops::Range;
 
 use anyhow::{Result, bail};
 
-use crate::{AttentionParams, Batch, KvShape, Recurrence, SampleRequest, SampledToken, StateShape, Tensor};
+use crate::{
+    AttentionParams, Batch, Experts, KvShape, Recurrence, SampleRequest, SampledToken, StateShape, Tensor,
+};
 
 /// What [`Device::gated`] does to a gate, before it multiplies.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -37,7 +39,7 @@ pub struct RoutedToken {
 ///
 /// Operations submit work and cannot fail; a fault surfaces in [`Device::sample`], which waits for
 /// the results. Shapes that do not fit each other are a bug in the model, and panic.
-pub trait Device: Send + 'static {
+pub trait Device: Sized + Send + 'static {
     /// Weights, in the layout that suits the device.
     type Matrix: Send;
     /// Activations: one row per token of a step.
@@ -45,6 +47,8 @@ pub trait Device: Send + 'static {
     type KvPool: Send;
     /// Slots, each of which holds one recurrent state for all layers.
     type StatePool: Send;
+    /// What the device needs to find a layer's experts by itself.
+    type ExpertTable: Send;
     /// A list of [`RoutedToken`]s.
     type RoutedTokens: Send + Default;
 
@@ -195,10 +199,27 @@ pub trait Device: Send + 'static {
     fn soft_cap(&mut self, x: &mut Self::Rows, cap: f32);
     /// Adds `other` times `factor` to `x`, row by row.
     fn add_scaled(&mut self, x: &mut Self::Rows, other: &Self::Rows, factor: f32);
+    /// Adds each row of `other` to that of `x`, times the sigmoid of one float32 gate.
+    fn add_gated(&mut self, x: &mut Self::Rows, other: &Self::Rows, gates: Columns<Self::Rows>);
     /// Adds the one row of `bias` to each row.
     fn add_bias(&mut self, x: &mut Self::Rows, bias: &Self::Rows);
     /// Replaces the first heads of each row by their RMS norms. `weights` has a row for each of them.
     fn norm_heads(&mut self, x: &mut Self::Rows, weights: &Self::Rows, epsilon: f32);
+    /// `None` if the device cannot route to these experts by itself.
+    fn expert_table(&mut self, _experts: &Experts<Self>) -> Result<Option<Self::ExpertTable>> {
+        Ok(None)
+    }
+    /// [`Experts::apply`] with no wait for the host. False, with nothing done, for so many rows that each expert had
+    /// better run once on all of its own.
+    fn route_and_mix(
+        &mut self,
+        _table: &Self::ExpertTable,
+        _x: &Self::Rows,
+        _logits: &Self::Rows,
+        _sum: &mut Self::Rows,
+    ) -> bool {
+        false
+    }
     fn set_routed_tokens(&mut self, routed: impl Iterator<Item = RoutedToken>, out: &mut Self::RoutedTokens);
     /// Copies the rows of `x` that a `part` of `routed` names.
     fn gather(

@@ -6,6 +6,7 @@ mod rope;
 use std::collections::BTreeSet;
 use std::num::NonZeroUsize;
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::de::DeserializeOwned;
@@ -31,7 +32,7 @@ pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
 pub(crate) struct Fields {
     values: Map<String, Value>,
     /// The names of the tensors, if these settings are a GGUF file's. Its keys are then among the values too.
-    gguf_tensors: Option<BTreeSet<String>>,
+    gguf_tensors: Option<Arc<BTreeSet<String>>>,
 }
 
 impl Fields {
@@ -40,7 +41,7 @@ impl Fields {
     }
 
     pub(crate) fn of_gguf(keys: Map<String, Value>, tensors: BTreeSet<String>) -> Self {
-        Self { values: keys, gguf_tensors: Some(tensors) }
+        Self { values: keys, gguf_tensors: Some(tensors.into()) }
     }
 
     pub(crate) fn is_gguf(&self) -> bool {

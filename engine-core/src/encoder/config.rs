@@ -49,6 +49,16 @@ pub(super) fn optional(folder: &Path, name: &str) -> Result<Value> {
     Some(folder.join(name)).filter(|path| path.exists()).map_or(Ok(Value::Null), |path| read_json(&path))
 }
 
+/// The longest text that the files ask for, of the `usable` tokens that the model has room for.
+pub(super) fn stated_context(folder: &Path, usable: u64) -> Result<usize> {
+    let settings = optional(folder, "sentence_bert_config.json")?;
+    let tokenizer = optional(folder, "tokenizer_config.json")?;
+    let meant = settings["max_seq_length"].as_u64().or(tokenizer["model_max_length"].as_u64());
+    let context = meant.unwrap_or(usable).min(usable) as usize;
+    ensure!(context > 0, "`max_position_embeddings` or `max_seq_length` leaves no room for a token");
+    Ok(context)
+}
+
 impl Config {
     pub(super) fn read(folder: &Path) -> Result<Self> {
         let json = read_json(&folder.join("config.json"))?;
@@ -81,11 +91,7 @@ impl Config {
         let padding = (family == Family::Roberta).then(|| json["pad_token_id"].as_u64().unwrap_or(1));
         let usable =
             (positions as u64).saturating_sub(padding.map_or(0, |padding| padding.saturating_add(1)));
-        let settings = optional(folder, "sentence_bert_config.json")?;
-        let tokenizer = optional(folder, "tokenizer_config.json")?;
-        let meant = settings["max_seq_length"].as_u64().or(tokenizer["model_max_length"].as_u64());
-        let context = meant.unwrap_or(usable).min(usable) as usize;
-        ensure!(context > 0, "`max_position_embeddings` or `max_seq_length` leaves no room for a token");
+        let context = stated_context(folder, usable)?;
 
         let classifies = json["architectures"][0]
             .as_str()

@@ -2,16 +2,18 @@
 
 mod bert;
 mod config;
+mod decoder;
 mod pooling;
 mod queue;
 
 use std::num::NonZeroUsize;
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use self::bert::Bert;
 use self::config::Config;
+use self::decoder::{Embedder, EmbedderConfig};
 use self::queue::Queue;
 use crate::options::memory::free_beside;
 use crate::weights::Weights;
@@ -45,15 +47,33 @@ pub struct EncoderLimits {
     pub jobs: usize,
 }
 
+/// The config of either kind of encoder.
+enum Kind {
+    Bert(Config),
+    Decoder(EmbedderConfig),
+}
+
+impl Kind {
+    fn read(folder: &Path) -> Result<Self> {
+        if config::family(&config::optional(folder, "config.json")?).is_some() {
+            return Config::read(folder).map(Self::Bert);
+        }
+        let config = EmbedderConfig::read(folder)
+            .with_context(|| format!("cannot run the embedder in {}", folder.display()));
+        config.map(Self::Decoder)
+    }
+}
+
 impl Encoder {
-    /// Whether `path` is a folder whose config names one of these families.
+    /// Whether `path` is a folder with a model of BERT's kind, or with a decoder that embeds.
     pub fn is_at(path: &Path) -> bool {
-        config::optional(path, "config.json").is_ok_and(|json| config::family(&json).is_some())
+        config::optional(path, "config.json")
+            .is_ok_and(|json| config::family(&json).is_some() || decoder::embeds(path, &json))
     }
 
     /// It needs no weights.
     pub(crate) fn check_config(folder: &Path) -> Result<()> {
-        Config::read(folder).map(drop)
+        Kind::read(folder).map(drop)
     }
 
     /// Checks the options and the headers, without loading anything.
@@ -62,25 +82,37 @@ impl Encoder {
     }
 
     /// Loads the model in `folder`, and starts its threads.
-    pub fn load(folder: &Path, options: Options) -> Result<Self> {
-        let (config, weights) = open(folder, options)?;
-        let cpu = options.cpu()?;
-        free_beside(&cpu, weights.bytes(None))?;
-        if options.kv_cache_type.is_some() || options.kv_cache_tokens.is_some() || options.speculate > 0 {
+    pub fn load(folder: &Path, given: Options) -> Result<Self> {
+        let (mut kind, weights) = open(folder, given)?;
+        let cpu = given.cpu()?;
+        let free = free_beside(&cpu, weights.bytes(None))?;
+        if let Kind::Decoder(config) = &mut kind {
+            config.fit_in(free);
+        }
+        let options = Options { kv_cache_type: None, ..given };
+        if given.kv_cache_type.is_some() || given.kv_cache_tokens.is_some() || given.speculate > 0 {
             tracing::warn!("`kv_cache_type`, `kv_cache_tokens` and `speculate` have no effect on an encoder");
         }
         let [running, step_tokens] = [(options.max_running, 64), (options.step_tokens, 256)]
             .map(|(set, usual)| set.map_or(usual, NonZeroUsize::get));
-        let limits = EncoderLimits {
-            scores: config.pooling.is_none(),
-            vocabulary: config.vocabulary,
-            context: config.context,
-            running,
-            jobs: running.saturating_add(options.max_queued.unwrap_or(512)),
+        let (scores, vocabulary, context) = match &kind {
+            Kind::Bert(config) => (config.pooling.is_none(), config.vocabulary, config.context),
+            Kind::Decoder(config) => (false, config.folder.config.vocabulary, config.context),
         };
-        tracing::info!(context = limits.context, pooling = ?config.pooling, "loading an encoder");
-        let mut model = Bert::load(cpu, config, weights, options.blocks(), step_tokens.max(limits.context))?;
-        Ok(Self { limits, queue: Queue::start(limits, step_tokens, move |texts| model.encode(texts))? })
+        let jobs = running.saturating_add(options.max_queued.unwrap_or(512));
+        let limits = EncoderLimits { scores, vocabulary, context, running, jobs };
+        tracing::info!(context, "loading an encoder");
+        let queue = match kind {
+            Kind::Bert(config) => {
+                let mut model = Bert::load(cpu, config, weights, options.blocks(), step_tokens.max(context))?;
+                Queue::start(limits, step_tokens, move |texts| model.encode(texts))
+            }
+            Kind::Decoder(config) => {
+                let mut model = Embedder::load(cpu, config, weights, options, step_tokens)?;
+                Queue::start(limits, step_tokens, move |texts| model.encode(texts))
+            }
+        };
+        Ok(Self { limits, queue: queue? })
     }
 
     pub fn limits(&self) -> EncoderLimits {
@@ -110,12 +142,17 @@ impl Encoder {
     }
 }
 
-fn open(folder: &Path, options: Options) -> Result<(Config, Weights)> {
+fn open(folder: &Path, options: Options) -> Result<(Kind, Weights)> {
     let wants_a_gpu = matches!(options.device, Some(Placement::Gpu(_)));
     ensure!(!wants_a_gpu, "an encoder runs only on the CPU; set `device` to cpu or auto");
     ensure!(
         options.quantize != Some(Quantize::Fp8),
         "an encoder runs on the CPU, which has no fp8 (`quantize`)"
     );
-    Ok((Config::read(folder)?, Weights::open(folder)?))
+    let kind = Kind::read(folder)?;
+    let weights = match &kind {
+        Kind::Bert(_) => Weights::open(folder)?,
+        Kind::Decoder(config) => config.folder.weights(folder)?,
+    };
+    Ok((kind, weights))
 }

@@ -84,6 +84,7 @@ pub(crate) fn open(path: &Path) -> Result<(&'static Family, Config, Weights)> {
     let (family, gguf, mut fields) = file.fields().with_context(named)?;
     let head_dim =
         fields.count_or("head_dim", fields.size("hidden_size")? / fields.count("num_attention_heads")?)?;
+    fields.set("head_dim", head_dim);
     let mut weights = file
         .weights(GgufNaming { names: gguf.names, interleaved: gguf.interleaves_heads.then_some(head_dim) })?;
     fields.set("rope_scaling", file.rope_scaling(&fields, &mut weights).with_context(named)?);

@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use roundhouse_kernels::{Activation, AttentionParams, Batch, Columns, Device};
+use roundhouse_kernels::{Activation, AttentionParams, Batch, Columns, Device, KvShape};
 
 use super::linear::{Linear, LinearConfig, Part};
 use super::loader::{KvPlace, Loader};
@@ -162,7 +162,7 @@ impl<D: Device> Attention<D> {
             }
         }
         if config.head_norms == HeadNorms::All {
-            head_norms.resize(qkv.outputs, 1.0);
+            head_norms.resize(qkv.outputs(), 1.0);
         }
         let sinks = config.sinks.then(|| load.values(&format!("{module}.sinks"), heads)).transpose()?;
 
@@ -173,10 +173,13 @@ impl<D: Device> Attention<D> {
                 for unused in ["k_proj", "v_proj", "k_norm"] {
                     load.weights.discard(&format!("{module}.{unused}."));
                 }
-                *load
-                    .kv_places
-                    .get(&source)
-                    .with_context(|| format!("layer {source} has no keys to share"))?
+                let place = load.kv_places.get(&source).copied();
+                let fits = |place: &KvPlace| {
+                    KvShape { layers: 1, ..load.kv_shapes[place.pool] } == load.config.kv_shape(config)
+                };
+                place
+                    .filter(fits)
+                    .with_context(|| format!("layer {source} has no keys that layer {layer} could share"))?
             }
         };
         load.reserve(Widths {

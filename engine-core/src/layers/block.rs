@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use roundhouse_kernels::{Batch, Device};
 
 use super::attention::Attention;
-use super::experts::Experts;
+use super::experts::Mixture;
 use super::linear::{Linear, LinearConfig};
 use super::loader::Loader;
 use super::mlp::Mlp;
@@ -77,7 +77,7 @@ enum Op<D: Device> {
     Attention(Attention<D>, Linear<D>),
     Recurrent(Recurrent<D>, Linear<D>),
     Mlp(Mlp<D>),
-    Experts(Box<Experts<D>>),
+    Experts(Box<Mixture<D>>),
     PerLayerInput(PerLayerGate<D>, Linear<D>),
 }
 
@@ -143,7 +143,7 @@ impl<D: Device> Op<D> {
             OpConfig::Mlp(config) => {
                 Self::Mlp(Mlp::load(load, &name(config.module), config, LinearConfig::new(hidden, false))?)
             }
-            OpConfig::Experts(config) => Self::Experts(Box::new(Experts::load(load, &name("mlp"), config)?)),
+            OpConfig::Experts(config) => Self::Experts(Box::new(Mixture::load(load, &name("mlp"), config)?)),
             OpConfig::PerLayerInput => {
                 let width =
                     load.config.per_layer_inputs.context("the layers have no embeddings of their own")?;

@@ -1,12 +1,11 @@
 //! A whole model on a device: the embedding, the blocks in turn, and the output head.
 
 use anyhow::{Result, bail, ensure};
-use roundhouse_kernels::{Batch, Device, SampleRequest, SampledToken};
+use roundhouse_kernels::{Batch, Device, Routing, SampleRequest, SampledToken};
 
 use super::block::{Block, Pending};
 use super::loader::Loader;
 use super::per_layer::PerLayerEmbedding;
-use super::router::Routing;
 use super::runtime::{Activations, Rotations, Runtime};
 use super::{Config, Layout};
 use crate::config::Rope;
@@ -65,39 +64,8 @@ pub(crate) struct Decoder<D: Device> {
 
 impl<D: Device> Model for Decoder<D> {
     fn forward(&mut self, batch: &Batch) {
-        let Runtime { device, rows: x, lora, rotations, .. } = &mut self.runtime;
-        device.begin(batch);
-        lora.begin(device, batch);
-        device.embed(&self.embedding, batch, &mut x.residual);
-        if self.embedding_scale != 1.0 {
-            device.scale(&mut x.residual, self.embedding_scale);
-        }
-        for Rotations { frequencies, magnitudes, rows } in rotations {
-            device.rotations(frequencies, magnitudes.as_ref(), batch, rows);
-        }
-        if let Some(per_layer) = &self.per_layer {
-            per_layer.forward(&mut self.runtime, batch);
-        }
-
-        let has_per_layer = self.per_layer.is_some();
-        let mut pending = Pending::Nothing;
-        for (index, block) in self.blocks.iter().enumerate() {
-            pending = block.forward(&mut self.runtime, batch, pending, |runtime| {
-                // All that later tokens need is stored; from here on a row only leads to its logits.
-                if Some(index) == self.last_mixer {
-                    let Runtime { device, rows: x, lora, .. } = runtime;
-                    device.keep_logits_rows(&mut x.gated, batch);
-                    device.keep_logits_rows(&mut x.residual, batch);
-                    if has_per_layer {
-                        device.keep_logits_rows(&mut x.per_layer, batch);
-                    }
-                    lora.keep_logits_rows();
-                }
-            });
-        }
-
-        let Runtime { device, rows: x, epsilon, .. } = &mut self.runtime;
-        pending.add_norm(device, x, &self.final_norm, *epsilon);
+        self.run_layers(batch);
+        let Runtime { device, rows: x, .. } = &mut self.runtime;
         device.logits(&x.normed, self.head.as_ref().unwrap_or(&self.embedding), &mut self.logits);
         if let Some(cap) = self.logit_cap {
             device.soft_cap(&mut self.logits, cap);
@@ -192,6 +160,49 @@ impl<D: Device> Decoder<D> {
             logit_cap: config.logit_cap,
             logits,
         })
+    }
+
+    /// From the batch's tokens to `normed`, for the rows whose logits it wants.
+    fn run_layers(&mut self, batch: &Batch) {
+        let Runtime { device, rows: x, lora, rotations, .. } = &mut self.runtime;
+        device.begin(batch);
+        lora.begin(device, batch);
+        device.embed(&self.embedding, batch, &mut x.residual);
+        if self.embedding_scale != 1.0 {
+            device.scale(&mut x.residual, self.embedding_scale);
+        }
+        for Rotations { frequencies, magnitudes, rows } in rotations {
+            device.rotations(frequencies, magnitudes.as_ref(), batch, rows);
+        }
+        if let Some(per_layer) = &self.per_layer {
+            per_layer.forward(&mut self.runtime, batch);
+        }
+
+        let has_per_layer = self.per_layer.is_some();
+        let mut pending = Pending::Nothing;
+        for (index, block) in self.blocks.iter().enumerate() {
+            pending = block.forward(&mut self.runtime, batch, pending, |runtime| {
+                // All that later tokens need is stored; from here on a row only leads to its logits.
+                if Some(index) == self.last_mixer {
+                    let Runtime { device, rows: x, lora, .. } = runtime;
+                    device.keep_logits_rows(&mut x.gated, batch);
+                    device.keep_logits_rows(&mut x.residual, batch);
+                    if has_per_layer {
+                        device.keep_logits_rows(&mut x.per_layer, batch);
+                    }
+                    lora.keep_logits_rows();
+                }
+            });
+        }
+
+        let Runtime { device, rows: x, epsilon, .. } = &mut self.runtime;
+        pending.add_norm(device, x, &self.final_norm, *epsilon);
+    }
+
+    /// What would go into the output head for those rows.
+    pub(crate) fn last_states(&mut self, batch: &Batch) -> Result<Vec<f32>> {
+        self.run_layers(batch);
+        self.runtime.device.download(&self.runtime.rows.normed)
     }
 
     pub(crate) fn device(&mut self) -> &mut D {

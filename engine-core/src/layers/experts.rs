@@ -1,16 +1,12 @@
 //! A feed-forward that is a mixture of experts, of which a router chooses a few for each token.
-//!
-//! The choice is made on the host, and each expert then runs on the rows that chose it. So experts are
-//! ordinary matrices, in any format, and a row's sum is in the order of its experts whatever the batch.
 
 use anyhow::{Result, ensure};
-use roundhouse_kernels::Device;
+use roundhouse_kernels::{Columns, Device, ExpertRows, Experts, Router, Scoring};
 
 use super::MlpConfig;
 use super::linear::{Linear, LinearConfig, Part};
 use super::loader::Loader;
 use super::mlp::Mlp;
-use super::router::{Router, Scoring};
 use super::runtime::{Runtime, Widths};
 use crate::config::Fields;
 
@@ -59,47 +55,48 @@ impl ExpertsConfig {
             latent: None,
         })
     }
+
+    fn router<D: Device>(&self, load: &mut Loader<D>, gate: &str) -> Result<Router> {
+        let mut values_or = |is_stored: bool, name: &str, default: f32| match is_stored {
+            true => load.values(&format!("{gate}.{name}"), self.count),
+            false => Ok(vec![default; self.count]),
+        };
+        let scales = values_or(self.router_scales, "per_expert_scale", 1.0)?;
+        Ok(Router {
+            chosen: self.chosen,
+            scoring: self.scoring,
+            normalised: self.normalised,
+            logit_biases: values_or(self.router_bias, "bias", 0.0)?,
+            choice_biases: values_or(self.scoring == Scoring::Sigmoid, "e_score_correction_bias", 0.0)?,
+            scales: scales.into_iter().map(|scale| scale * self.scale).collect(),
+        })
+    }
 }
 
 /// The router and the experts of one layer.
-pub(super) struct Experts<D: Device> {
-    router: Router,
+pub(super) struct Mixture<D: Device> {
+    config: ExpertsConfig,
     router_norm: Option<D::Rows>,
-    router_matrix: D::Matrix,
-    experts: Vec<Mlp<D>>,
+    /// A logit for each expert, and then the shared one's gate if it has one.
+    logits: Linear<D>,
+    experts: Experts<D>,
     shared: Option<Mlp<D>>,
     /// The matrices to the experts' width, and back.
     latent: Option<[Linear<D>; 2]>,
-    /// The width of an expert's inputs and outputs.
-    width: usize,
-    router_bias: Vec<f32>,
 }
 
-impl<D: Device> Experts<D> {
+impl<D: Device> Mixture<D> {
     pub(super) fn load(load: &mut Loader<D>, module: &str, config: &ExpertsConfig) -> Result<Self> {
         let hidden = load.config.hidden;
-        let count = config.count;
         let width = config.latent.unwrap_or(hidden);
+        ensure!(width <= hidden, "`moe_latent_size` is above `hidden_size`");
         let gate = format!("{module}.gate");
 
-        let mut parts = vec![Part::new(gate.clone(), count)];
+        let mut parts = vec![Part::new(gate.clone(), config.count)];
         parts.extend(config.shared_gate.then(|| Part::new(format!("{module}.shared_expert_gate"), 1)));
-        let router_matrix = load.matrix(&parts, hidden, false)?;
-        let mut values_or = |is_stored: bool, name: &str, len: usize, default: f32| match is_stored {
-            true => load.values(&format!("{gate}.{name}"), len),
-            false => Ok(vec![default; len]),
-        };
-        let router_bias =
-            values_or(config.router_bias, "bias", if config.router_bias { count } else { 0 }, 0.0)?;
-        let scales = values_or(config.router_scales, "per_expert_scale", count, 1.0)?;
-        let router = Router {
-            chosen: config.chosen,
-            scoring: config.scoring,
-            normalised: config.normalised,
-            biases: values_or(config.scoring == Scoring::Sigmoid, "e_score_correction_bias", count, 0.0)?,
-            scales: scales.into_iter().map(|scale| scale * config.scale).collect(),
-            has_shared_gate: config.shared_gate,
-        };
+        let exact =
+            LinearConfig { may_be_rounded: false, takes_adapters: false, ..LinearConfig::new(hidden, false) };
+        let logits = Linear::load(load, &parts, exact)?;
         let mut router_norm = None;
         if config.router_scales {
             let mut weights = load.values(&format!("{gate}.scale"), hidden)?;
@@ -107,9 +104,21 @@ impl<D: Device> Experts<D> {
             router_norm = Some(load.device.upload(&weights, hidden)?);
         }
 
+        let router = config.router(load, &gate)?;
         let routed = LinearConfig { takes_adapters: false, ..LinearConfig::new(width, false) };
-        let expert = |index| Mlp::load(load, &format!("{module}.experts.{index}"), &config.expert, routed);
-        let experts = (0..count).map(expert).collect::<Result<_>>()?;
+        let expert = |index| {
+            Mlp::load(load, &format!("{module}.experts.{index}"), &config.expert, routed)
+                .map(Mlp::into_expert)
+        };
+        let experts = (0..config.count).map(expert).collect::<Result<_>>()?;
+        let experts = Experts::new(
+            &mut load.device,
+            router,
+            config.expert.activation,
+            config.expert.intermediate,
+            experts,
+        )?;
+
         let dense = LinearConfig::new(hidden, config.expert.biased);
         let shared =
             config.shared.map(|shared| Mlp::load(load, &format!("{module}.shared_expert"), &shared, dense));
@@ -124,82 +133,50 @@ impl<D: Device> Experts<D> {
             )?;
             latent = Some([down, up]);
         }
-        ensure!(width <= hidden, "`moe_latent_size` is above `hidden_size`");
-        let gates = count + usize::from(config.shared_gate);
-        load.reserve(Widths { inner: width, mixed: hidden, gates, sum: width, ..Widths::default() })?;
-        Ok(Self {
-            router,
-            router_norm,
-            router_matrix,
-            experts,
-            shared: shared.transpose()?,
-            latent,
-            width,
-            router_bias,
-        })
-    }
-
-    fn route(&self, runtime: &mut Runtime<D>, hidden: usize) {
-        let Runtime { device, rows: x, routing, epsilon, .. } = runtime;
-        let mut input = &x.normed;
-        if let Some(weights) = &self.router_norm {
-            D::set_width(&mut x.mixed, hidden);
-            device.add_norm(&mut x.residual, None, weights, *epsilon, &mut x.mixed);
-            input = &x.mixed;
-        }
-        D::set_width(&mut x.gates, self.experts.len() + usize::from(self.router.has_shared_gate));
-        device.logits(input, &self.router_matrix, &mut x.gates);
-        device.read(&x.gates, &mut routing.logits);
-        routing
-            .logits
-            .iter_mut()
-            .zip(self.router_bias.iter().cycle())
-            .for_each(|(logit, bias)| *logit += bias);
-        self.router.choose(routing);
-        device.set_routed_tokens(
-            routing.routes.iter().map(|(_, routed_token)| *routed_token),
-            &mut routing.routed,
-        );
+        load.reserve(Widths {
+            inner: width,
+            mixed: hidden,
+            gates: logits.outputs(),
+            sum: width,
+            ..Widths::default()
+        })?;
+        Ok(Self { config: *config, router_norm, logits, experts, shared: shared.transpose()?, latent })
     }
 
     /// From `normed` to `delta`.
     pub(super) fn forward(&self, runtime: &mut Runtime<D>, hidden: usize) {
-        self.route(runtime, hidden);
-        let Runtime { device, rows: x, lora, routing, .. } = runtime;
+        let Runtime { device, rows: x, lora, routing, epsilon, .. } = runtime;
+        let mut router_input = &x.normed;
+        if let Some(weights) = &self.router_norm {
+            D::set_width(&mut x.mixed, hidden);
+            device.add_norm(&mut x.residual, None, weights, *epsilon, &mut x.mixed);
+            router_input = &x.mixed;
+        }
+        D::set_width(&mut x.gates, self.logits.outputs());
+        device.logits(router_input, &self.logits.projection.matrix, &mut x.gates);
+
         let mut input = &x.normed;
         if let Some([down, _]) = &self.latent {
-            down.apply(device, lora, &x.normed, &mut x.delta);
-            input = &x.delta;
+            down.apply(device, lora, &x.normed, &mut x.mixed);
+            input = &x.mixed;
         }
-        D::set_width(&mut x.sum, self.width);
-        device.zeros(input, &mut x.sum);
-        let mut end = 0;
-        for routes in routing.routes.chunk_by(|a, b| a.0 == b.0) {
-            let own = end..end + routes.len();
-            end = own.end;
-            let work = [&mut x.projected, &mut x.gated];
-            if let Some(expert) = self.experts.get(routes[0].0 as usize) {
-                D::set_width(&mut x.inner, self.width);
-                device.gather(input, &routing.routed, own.clone(), &mut x.inner);
-                expert.apply(device, lora, &x.inner, work, &mut x.mixed);
-            } else if let Some(shared) = &self.shared {
-                shared.apply(device, lora, input, work, &mut x.mixed);
-            }
-            device.scatter_add(&x.mixed, &routing.routed, own, &mut x.sum);
-        }
-
-        if let Some([_, up]) = &self.latent {
-            D::set_width(&mut x.inner, self.width);
+        let work = ExpertRows { gathered: &mut x.inner, projected: &mut x.projected, gated: &mut x.gated };
+        self.experts.apply(device, input, (&x.gates, self.logits.outputs()), routing, work, &mut x.sum);
+        if let Some([down, up]) = &self.latent {
+            D::set_width(&mut x.inner, down.outputs());
             device.copy(&x.sum, &mut x.inner);
             up.apply(device, lora, &x.inner, &mut x.delta);
         } else {
             device.copy(&x.sum, &mut x.delta);
         }
-        if let Some(shared) = &self.shared
-            && !self.router.has_shared_gate
-        {
+
+        if let Some(shared) = &self.shared {
             shared.apply(device, lora, &x.normed, [&mut x.projected, &mut x.gated], &mut x.mixed);
-            device.add_scaled(&mut x.delta, &x.mixed, 1.0);
+            if self.config.shared_gate {
+                device.add_gated(&mut x.delta, &x.mixed, Columns(&x.gates, self.config.count));
+            } else {
+                device.add_scaled(&mut x.delta, &x.mixed, 1.0);
+            }
         }
     }
 }

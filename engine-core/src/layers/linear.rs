@@ -1,7 +1,7 @@
 //! A matrix with its bias and its adapters, and the stored matrices that it is stacked from.
 
 use anyhow::{Context, Result};
-use roundhouse_kernels::Device;
+use roundhouse_kernels::{Device, Projection};
 
 use super::adapters::{LoraBatch, LoraWeights};
 use super::loader::Loader;
@@ -60,9 +60,7 @@ impl LinearConfig {
 
 /// A matrix, with what may be added to its product.
 pub(super) struct Linear<D: Device> {
-    matrix: D::Matrix,
-    pub(super) outputs: usize,
-    bias: Option<D::Rows>,
+    pub(super) projection: Projection<D>,
     /// What each adapter adds to the product, if anything.
     updates: Vec<Option<LoraWeights<D>>>,
 }
@@ -86,12 +84,13 @@ impl<D: Device> Linear<D> {
                 updates.push(update.with_context(|| format!("the adapter `{}`", adapter.name))?);
             }
         }
-        Ok(Self {
-            matrix,
-            outputs: parts.iter().map(|part| part.outputs).sum(),
-            bias: config.biased.then(|| load.device.upload(&bias, bias.len())).transpose()?,
-            updates,
-        })
+        let outputs = parts.iter().map(|part| part.outputs).sum();
+        let bias = config.biased.then(|| load.device.upload(&bias, bias.len())).transpose()?;
+        Ok(Self { projection: Projection { matrix, outputs, bias }, updates })
+    }
+
+    pub(super) fn outputs(&self) -> usize {
+        self.projection.outputs
     }
 
     /// One whole matrix.
@@ -105,11 +104,7 @@ impl<D: Device> Linear<D> {
     }
 
     pub(super) fn apply(&self, device: &mut D, lora: &mut LoraBatch<D>, x: &D::Rows, out: &mut D::Rows) {
-        D::set_width(out, self.outputs);
-        device.matmul(x, &self.matrix, out);
-        if let Some(bias) = &self.bias {
-            device.add_bias(out, bias);
-        }
+        self.projection.apply(device, x, out);
         if !self.updates.is_empty() {
             lora.add(device, &self.updates, x, out);
         }

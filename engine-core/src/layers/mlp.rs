@@ -1,7 +1,7 @@
 //! A feed-forward network: a matrix up, an activation with or without a gate, and a matrix down.
 
 use anyhow::{Result, bail};
-use roundhouse_kernels::{Activation, Columns, Device};
+use roundhouse_kernels::{Activation, Columns, Device, Expert};
 
 use super::adapters::LoraBatch;
 use super::linear::{Linear, LinearConfig, Part};
@@ -75,8 +75,12 @@ impl<D: Device> Mlp<D> {
         let up = Linear::load(load, &parts, LinearConfig { biased, ..linear })?;
         let down = [part("down_proj", linear.inputs)];
         let down = Linear::load(load, &down, LinearConfig { biased, inputs: intermediate, ..linear })?;
-        load.reserve(Widths { projected: up.outputs, gated: intermediate, ..Widths::default() })?;
+        load.reserve(Widths { projected: up.outputs(), gated: intermediate, ..Widths::default() })?;
         Ok(Self { activation, intermediate, up, down })
+    }
+
+    pub(super) fn into_expert(self) -> Expert<D> {
+        Expert { up: self.up.projection, down: self.down.projection }
     }
 
     /// The two buffers are working space.
@@ -90,7 +94,7 @@ impl<D: Device> Mlp<D> {
     ) {
         self.up.apply(device, lora, x, projected);
         D::set_width(gated, self.intermediate);
-        let values = Columns(&*projected, self.up.outputs - self.intermediate);
+        let values = Columns(&*projected, self.up.outputs() - self.intermediate);
         device.gated(self.activation, Columns(projected, 0), values, gated);
         self.down.apply(device, lora, gated, out);
     }

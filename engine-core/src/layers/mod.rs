@@ -14,7 +14,6 @@ mod loader;
 mod mlp;
 mod per_layer;
 mod recurrent;
-mod router;
 mod runtime;
 
 pub(crate) use self::attention::{AttentionConfig, HeadNorms};
@@ -25,4 +24,3 @@ pub(crate) use self::experts::ExpertsConfig;
 pub(crate) use self::loader::Layout;
 pub(crate) use self::mlp::MlpConfig;
 pub(crate) use self::recurrent::{RecurrentConfig, RecurrentKind};
-pub(crate) use self::router::Scoring;

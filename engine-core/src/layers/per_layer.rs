@@ -39,7 +39,7 @@ impl<D: Device> PerLayerEmbedding<D> {
         self.projection.apply(device, lora, &x.normed, &mut x.per_layer);
         // The model first divides the projection by the root of `hidden`, which only the epsilon would notice.
         device.norm_heads(&mut x.per_layer, &self.norms, *epsilon * self.hidden as f32);
-        D::set_width(&mut x.projected, self.projection.outputs);
+        D::set_width(&mut x.projected, self.projection.outputs());
         device.embed(&self.table, batch, &mut x.projected);
         device.add_scaled(&mut x.per_layer, &x.projected, (self.width as f32 / 2.0).sqrt());
     }
@@ -62,8 +62,8 @@ impl<D: Device> PerLayerGate<D> {
     pub(super) fn forward(&self, runtime: &mut Runtime<D>) {
         let Runtime { device, rows: x, lora, .. } = runtime;
         self.gate.apply(device, lora, &x.normed, &mut x.projected);
-        D::set_width(&mut x.gated, self.gate.outputs);
-        let embedding = Columns(&x.per_layer, self.layer * self.gate.outputs);
+        D::set_width(&mut x.gated, self.gate.outputs());
+        let embedding = Columns(&x.per_layer, self.layer * self.gate.outputs());
         device.gated(Activation::Gelu, Columns(&x.projected, 0), embedding, &mut x.gated);
     }
 }

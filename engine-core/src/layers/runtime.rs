@@ -1,10 +1,9 @@
 //! What the layers share while a step runs: the device, the buffers and the caches.
 
 use anyhow::Result;
-use roundhouse_kernels::Device;
+use roundhouse_kernels::{Device, Routing};
 
 use super::adapters::LoraBatch;
-use super::router::Routing;
 
 /// The widths that the buffers of those names must have room for. A layer sets each to the width that it needs.
 #[derive(Clone, Copy, Default)]

@@ -1,12 +1,12 @@
 //! LFM2: most layers mix their tokens with a short gated convolution. Some models have experts in their later layers.
 
 use anyhow::Result;
+use roundhouse_kernels::Scoring;
 
 use super::{Family, GgufFamily};
 use crate::config::Fields;
 use crate::layers::{
     AttentionConfig, BlockConfig, Config, ExpertsConfig, HeadNorms, MlpConfig, OpConfig, RecurrentConfig,
-    Scoring,
 };
 
 const DEFAULTS: &str = r#"{"max_position_embeddings": 128000, "rope_theta": 1e6, "norm_eps": 1e-5, "conv_L_cache": 3,

@@ -133,7 +133,7 @@ impl Folder {
         Self::parse(&read_json(&path)?).with_context(|| path.display().to_string())
     }
 
-    fn parse(json: &Value) -> Result<Self> {
+    pub(crate) fn parse(json: &Value) -> Result<Self> {
         let (family, fields) = Family::of(json)?;
         let quantization = json.get("quantization_config").unwrap_or(fields.value("quantization_config"));
         let packing = Packing::read(quantization).context("in `quantization_config`")?;

@@ -2,13 +2,13 @@
 //! squared ReLU, or experts of that kind.
 
 use anyhow::{Context, Result, bail};
+use roundhouse_kernels::Scoring;
 use serde_json::Value;
 
 use super::{Family, GgufFamily};
 use crate::config::Fields;
 use crate::layers::{
     AttentionConfig, BlockConfig, Config, ExpertsConfig, MlpConfig, OpConfig, RecurrentConfig, RecurrentKind,
-    Scoring,
 };
 
 const DEFAULTS: &str = r#"{"head_dim": 128, "max_position_embeddings": 4096, "layer_norm_epsilon": 1e-5, "n_groups": 8,

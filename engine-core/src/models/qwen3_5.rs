@@ -59,6 +59,7 @@ fn read_keys(fields: &mut Fields) -> Result<()> {
     fields.set("linear_value_head_dim", fields.size("ssm.inner_size")? / fields.count("ssm.time_step_rank")?);
     // `rope.dimension_count` has the rotated part already.
     fields.set("partial_rotary_factor", 1);
+    fields.keep_largest("num_key_value_heads");
     fields.set_layer_types(&[("ssm_a", "linear_attention")])
 }
 

@@ -58,8 +58,20 @@ impl Room {
         options: Options,
         layout: Layout,
     ) -> Result<(usize, CacheSizes)> {
+        let [full_bytes, window_bytes] =
+            [false, true].map(|windowed| config.kv_bytes_per_token(windowed) as u64);
+        let one_window = config
+            .sliding_window()
+            .map_or(0, |window| (most_window_blocks(window, layout.step_tokens) * BLOCK_TOKENS) as u64);
+        let all_windows = one_window * layout.sequences as u64;
+        let asked = options.kv_cache_tokens.map_or(0, |asked| asked.get() as u64);
+        let asked_bytes = asked
+            .saturating_mul(full_bytes)
+            .saturating_add(asked.min(all_windows).saturating_mul(window_bytes));
+
         let state_bytes = config.state_shape().map_or(0, |shape| shape.bytes() as u64);
         let for_states = if self.is_shared { (self.free / 4).min(MAX_SHARED_CACHE) } else { self.free / 2 };
+        let for_states = for_states.min(self.free.saturating_sub(asked_bytes));
         let wanted = STATES_PER_SEQUENCE * layout.sequences as u64;
         let states =
             for_states.checked_div(state_bytes).map_or(0, |affordable| affordable.min(wanted).max(2));
@@ -71,12 +83,6 @@ impl Room {
             );
         };
 
-        let [full_bytes, window_bytes] =
-            [false, true].map(|windowed| config.kv_bytes_per_token(windowed) as u64);
-        let one_window = config
-            .sliding_window()
-            .map_or(0, |window| (most_window_blocks(window, layout.step_tokens) * BLOCK_TOKENS) as u64);
-        let all_windows = one_window * layout.sequences as u64;
         let (tokens, window_tokens) = match options.kv_cache_tokens {
             Some(asked) => (asked.get() as u64, all_windows),
             None => {
@@ -110,6 +116,7 @@ impl Room {
             bytes / MIB,
             free / MIB
         );
+        ensure!(tokens <= u32::MAX.into(), "`kv_cache_tokens` must be at most {}", u32::MAX);
         let [blocks, window_blocks] =
             [tokens, window_tokens].map(|tokens| (tokens as usize).div_ceil(BLOCK_TOKENS));
         Ok((tokens as usize, CacheSizes { blocks, window_blocks, states: states as usize }))

@@ -96,11 +96,18 @@ impl BlockPool {
         block.is_kept = true;
     }
 
-    /// Makes a block that has just been filled findable, unless another holds the same already.
+    /// Makes a block that has just been filled findable, unless a block in use holds the same already. One that is
+    /// not in use makes way for it, or its eviction would hide all that is cached after this block.
     pub(super) fn publish(&mut self, id: u32, hash: BlockHash) {
-        if *self.cached.entry(hash).or_insert(id) == id {
-            self.blocks[id as usize].hash = Some(hash);
+        if let Some(&twin) = self.cached.get(&hash) {
+            if self.is_held(twin) {
+                return;
+            }
+            self.blocks[id as usize].is_kept = std::mem::take(&mut self.blocks[twin as usize].is_kept);
+            self.forget(&hash);
         }
+        self.cached.insert(hash, id);
+        self.blocks[id as usize].hash = Some(hash);
     }
 
     /// Lets go of blocks, the last first. A sequence's tail is so evicted first: without its head it cannot be found.

@@ -294,7 +294,8 @@ impl<T> Scheduler<T> {
     /// Finds room for a running sequence's next step. False if the sequence itself had to yield.
     fn grow(&mut self, index: usize) -> bool {
         while !self.caches.grow(&mut self.slots[index]) {
-            let victim = self.paused_holder().or_else(|| self.youngest_of_largest_holder()).unwrap_or(index);
+            let victim =
+                self.paused_holder().or_else(|| self.youngest_of_largest_holder(index)).unwrap_or(index);
             self.preempt(victim);
             if victim == index {
                 return false;
@@ -303,11 +304,13 @@ impl<T> Scheduler<T> {
         true
     }
 
-    /// The youngest running sequence of the tenant that holds the most blocks.
-    fn youngest_of_largest_holder(&self) -> Option<usize> {
+    /// The youngest running sequence of the tenant that holds the most of the blocks that `needy` lacks.
+    fn youngest_of_largest_holder(&self, needy: usize) -> Option<usize> {
+        let lacks_window_blocks = self.slots[needy].block_table.len() >= self.slots[needy].blocks_needed();
         let mut held = BTreeMap::<Tenant, usize>::new();
         for slot in &self.slots {
-            *held.entry(slot.tenant).or_default() += slot.block_table.len();
+            *held.entry(slot.tenant).or_default() +=
+                if lacks_window_blocks { slot.window.held() } else { slot.block_table.len() };
         }
         let running = (0..self.slots.len()).filter(|index| self.slots[*index].is_running());
         running.max_by_key(|index| held[&self.slots[*index].tenant])

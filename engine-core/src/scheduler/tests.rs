@@ -347,3 +347,30 @@ fn a_crowd_behind_one_prefix_computes_it_twice_where_there_are_recurrent_states(
     (0..20).for_each(|own| simulation.add(0, [vec![99; 160], vec![own; 40]].concat(), 1, false));
     assert_eq!(simulation.finish(), 2 * 160 + 20 * 40);
 }
+
+#[test]
+fn a_long_prompt_does_not_yield_its_window_to_a_tenant_whose_replies_hold_more() {
+    let config =
+        SchedulerConfig { blocks: 400, step_tokens: 32, sequences: 16, ..SchedulerConfig::default() };
+    let mut simulation = Simulation::of(SchedulerConfig { window: Some(32), window_blocks: 16, ..config });
+    simulation.add(0, Vec::from_iter(0..1000), 1, false);
+    (0..10).for_each(|own| simulation.add(1, vec![own; 3], 60, false));
+    let mut computed = 0;
+    while simulation.scheduler.slots.first().is_some_and(|slot| slot.state.tenant == 0) {
+        computed += simulation.step_by_tenant()[0];
+    }
+    assert!(simulation.scheduler.preemptions > 0);
+    assert_eq!(computed, 1000);
+}
+
+#[test]
+fn a_block_that_is_computed_again_counts_as_newly_used() {
+    let mut pool = blocks::BlockPool::new(3);
+    let [old, other, new] = [(); 3].map(|()| pool.allocate().unwrap());
+    for (id, hash) in [(old, [1; 32]), (other, [2; 32]), (new, [1; 32])] {
+        pool.publish(id, hash);
+        pool.release(&[id]);
+    }
+    assert_eq!([pool.allocate(), pool.allocate()], [Some(old), Some(other)]);
+    assert_eq!(pool.find(&[[1; 32]]).next(), Some(new));
+}

@@ -17,6 +17,12 @@ pub(super) struct WindowTable {
     first: usize,
 }
 
+impl WindowTable {
+    pub(super) fn held(&self) -> usize {
+        self.blocks.len() - self.first
+    }
+}
+
 /// The most blocks that one sequence holds in the layers with a window of so many tokens.
 pub(crate) fn most_window_blocks(window: usize, step_tokens: usize) -> usize {
     (window + step_tokens).div_ceil(BLOCK_TOKENS) + 2

@@ -16,6 +16,8 @@ use crate::config::read_json;
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
+const MAX_NAME_BYTES: usize = 512;
+const MAX_DIMENSIONS: usize = 8;
 
 /// The file that says which shard holds each tensor.
 #[derive(Deserialize)]
@@ -54,13 +56,19 @@ impl Weights {
     pub(crate) fn open_decoder(folder: &Path, renames: Renames, packing: Packing) -> Result<Self> {
         let mut weights = Self { packing, ..Self::default() };
         for (name, entry) in Self::open(folder)?.tensors {
-            let name = renamed(&name, renames);
+            // A model without a head has no `model.` before its names.
+            let is_bare = ["layers.", "embed_tokens", "norm."].iter().any(|start| name.starts_with(start));
+            let name = renamed(&if is_bare { format!("model.{name}") } else { name }, renames);
             match expert_name(&name).filter(|_| !entry.shape.is_empty()) {
                 Some((layer, rest)) => {
                     weights.insert_experts(entry, |expert| format!("{layer}.experts.{expert}.{rest}"))?
                 }
                 None => weights.insert(name, entry)?,
             }
+        }
+        // Model Optimizer may say so only in a file of its own.
+        if packing == Packing::None && weights.names().any(|name| name.ends_with(".weight_scale_2")) {
+            weights.packing = Packing::ModelOpt;
         }
         Ok(weights)
     }
@@ -122,6 +130,10 @@ impl Weights {
             "the file is {state}: it has {size} bytes, and its header describes {expected}"
         );
         for (name, info) in metadata.tensors() {
+            ensure!(
+                name.len() <= MAX_NAME_BYTES && info.shape.len() <= MAX_DIMENSIONS,
+                "a tensor has a name of over {MAX_NAME_BYTES} bytes, or over {MAX_DIMENSIONS} dimensions"
+            );
             let Some(name) = rename(&name) else { continue };
             let dtype = match info.dtype {
                 safetensors::Dtype::BF16 | safetensors::Dtype::F8_E4M3 => Ok(Dtype::Bf16),

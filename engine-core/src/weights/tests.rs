@@ -71,6 +71,7 @@ fn what_cannot_be_unpacked_is_named() {
     for (config, cause) in [
         (json!({"quant_method": "awq", "version": "GEMV"}), "gemm"),
         (json!({"quant_method": "gptq", "bits": 3}), "bits"),
+        (json!({"quant_method": "gptq", "desc_act": true, "group_size": 128}), "desc_act"),
         (json!({"quant_method": "gptq", "checkpoint_format": "marlin"}), "marlin"),
         (json!({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}), "W4A8_AWQ"),
         (json!({"quant_method": "compressed-tensors", "config_groups": three_bits}), "3 bits"),

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use roundhouse_engine::{Encoder, EncoderInput, Options, Placement, SubmitError};
+use roundhouse_testkit::reference;
 use roundhouse_testkit::tiny::Tiny;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -141,4 +142,46 @@ fn what_would_give_other_numbers_is_refused_by_name() {
         refusal(&model, &[], Options { device: Some("cuda".parse::<Placement>().unwrap()), ..usual })
             .contains("only on the CPU")
     );
+}
+
+/// Times the output head, a text's last state gives the logits that transformers computed for its next token.
+#[tokio::test]
+async fn a_decoder_embeds_a_text_as_its_last_state_however_the_texts_are_cut_into_steps() {
+    let files = modules(&["Transformer", "Pooling"], json!({"pooling_mode_lasttoken": true}));
+    let prompt = reference::prompt();
+    for (name, class, head) in
+        [("qwen3", "Qwen3ForCausalLM", "model.embed_tokens"), ("mistral", "MistralModel", "lm_head")]
+    {
+        let mut model = reference::model(name);
+        let head = model.tensors[&format!("{head}.weight")].1.clone();
+        model.config["architectures"] = json!([class]);
+        let bare = |(name, tensor): (String, _)| Some((name.strip_prefix("model.")?.to_owned(), tensor));
+        model.tensors = model.tensors.into_iter().filter_map(bare).collect();
+        let encoder =
+            load(&model, &files, Options { step_tokens: 50.try_into().ok(), ..Options::default() }).unwrap();
+
+        let start =
+            |len: usize| EncoderInput { ids: prompt[..len].to_vec(), second_part: len, prompt_len: 0 };
+        let states = encoder.encode((1..prompt.len()).map(start).collect()).await.unwrap();
+        assert_eq!(encoder.encode(vec![start(3)]).await.unwrap()[0], states[2]);
+        let logprob = |(state, next): (&Vec<f32>, &u32)| {
+            let logits = Vec::from_iter(
+                head.chunks(state.len()).map(|row| row.iter().zip(state).map(|(a, b)| a * b).sum::<f32>()),
+            );
+            f64::from(logits[*next as usize] - logits.iter().map(|logit| logit.exp()).sum::<f32>().ln())
+        };
+        crate::families::assert_agrees(&Vec::from_iter(states.iter().zip(&prompt[1..]).map(logprob)), name);
+
+        model.config["is_causal"] = json!(false);
+        crate::assert_fails(load(&model, &files, Options::default()), "is_causal");
+    }
+}
+
+#[test]
+fn a_decoder_whose_modules_do_not_pool_is_no_encoder() {
+    let folder = tempfile::tempdir().unwrap();
+    reference::model("qwen3").write(folder.path());
+    let [(name, list), _] = modules(&["Transformer", "LogitScore"], Value::Null);
+    std::fs::write(folder.path().join(name), list.to_string()).unwrap();
+    assert!(!Encoder::is_at(folder.path()));
 }

@@ -6,7 +6,7 @@ use roundhouse_testkit::reference::{self, differences, expected, write_adapter};
 use serde_json::json;
 
 use crate::checkpoint::reported;
-use crate::shim::{CUDA, Machine};
+use crate::shim::{CUDA, Machine, count, stop};
 
 /// Activations are bfloat16 there.
 #[track_caller]
@@ -65,9 +65,11 @@ fn recurrent_layers_sinks_and_shared_keys_agree_with_transformers_in_steps_of_an
         let machine = Machine::with(CUDA);
         // The tokenizer stays.
         reference::model(name).write(&machine.folder.path().join("m"));
-        let server = &machine.serve(&["--device", "cuda", "--step-tokens", "32"]);
-        assert_agrees(server, "m", name);
-        assert_steps_agree(server, "m", 0.15);
+        let server = machine.serve(&["--device", "cuda", "--step-tokens", "32"]);
+        assert_agrees(&server, "m", name);
+        assert_steps_agree(&server, "m", 0.15);
+        // A step that waits for the host to choose its experts is never a graph.
+        assert!(count(&stop(server), "graphs replayed") > 10, "{name}");
     }
 }
 

@@ -4,8 +4,9 @@ use anyhow::Result;
 
 use super::values::{Values, noise};
 use crate::{
-    Activation, AttentionParams, BLOCK_TOKENS, Batch, CONVOLUTION_TAPS, Columns, Device, Dtype, KvShape,
-    Recurrence, RoutedToken, SampleRequest, Sampler, StateShape, Tensor,
+    Activation, AttentionParams, BLOCK_TOKENS, Batch, CONVOLUTION_TAPS, Columns, Device, Dtype, Expert,
+    ExpertRows, Experts, KvShape, Projection, Recurrence, RoutedToken, Router, Routing, SampleRequest,
+    Sampler, Scoring, StateShape, Tensor,
 };
 
 /// A batch whose tokens count up from zero. Each span is a position and a number of tokens; the
@@ -195,6 +196,50 @@ pub(super) fn gather_and_scatter<D: Device>(
     }
     device.read(&sums, &mut results);
     Ok(results)
+}
+
+/// Seventy experts with biases, of which each row takes three, and a gated addition to their sum. `matrix` makes
+/// weights of some outputs and inputs, which differ with their outputs.
+pub(super) fn experts<D: Device, T: Tensor>(
+    device: &mut D,
+    x: &Values,
+    scoring: Scoring,
+    normalised: bool,
+    matrix: impl Fn(usize, usize) -> T,
+) -> Result<Vec<f32>> {
+    const COUNT: usize = 70;
+    const INTERMEDIATE: usize = 32;
+    let (rows, width) = x.shape();
+    let mut projection = |expert: usize, outputs: usize, inputs: usize| {
+        // The experts differ in their biases, and in where the same rows of weights start.
+        let first = 16 * (1 + expert % 2);
+        let parts = [matrix(first, inputs), matrix(outputs - first, inputs)];
+        let matrix = device.matrix(&[&parts[0], &parts[1]])?;
+        let bias = Some(device.upload(&noise(outputs + expert, 1.0)[..outputs], outputs)?);
+        anyhow::Ok(Projection { matrix, outputs, bias })
+    };
+    let expert = |index| {
+        Ok(Expert {
+            up: projection(index, 2 * INTERMEDIATE, width)?,
+            down: projection(index, width, INTERMEDIATE)?,
+        })
+    };
+    let all = (0..COUNT).map(expert).collect::<Result<_>>()?;
+    let [logit_biases, choice_biases, scales] =
+        [1, 2, 3].map(|seed| noise(COUNT + seed, 0.5)[..COUNT].to_vec());
+    let choice_biases = if scoring == Scoring::Sigmoid { choice_biases } else { vec![0.0; COUNT] };
+    let router = Router { chosen: 3, scoring, normalised, logit_biases, choice_biases, scales };
+    let all = Experts::new(device, router, Activation::Silu, INTERMEDIATE, all)?;
+
+    let logits = device.upload(&noise(rows * (COUNT + 1), 3.0), COUNT + 1)?;
+    let [gathered, projected, gated] =
+        [width, 2 * INTERMEDIATE, INTERMEDIATE].map(|width| device.narrow_rows(rows, width));
+    let work = ExpertRows { gathered: &mut gathered?, projected: &mut projected?, gated: &mut gated? };
+    let mut sum = device.rows(rows, width)?;
+    let x = narrow(device, x)?;
+    all.apply(device, &x, (&logits, COUNT + 1), &mut Routing::default(), work, &mut sum);
+    device.add_gated(&mut sum, &x, Columns(&logits, COUNT));
+    device.download(&sum)
 }
 
 #[derive(Clone, Copy, PartialEq)]

@@ -13,7 +13,7 @@ use self::cases::{Heads, Kind};
 pub use self::values::tame_blocks;
 use self::values::{Blocks, Values};
 use crate::Activation::{self, Gelu, Identity, Relu, Sigmoid, Silu};
-use crate::{AttentionParams, Cpu, Device, Dtype, Isa, Recurrence, StateShape};
+use crate::{AttentionParams, Cpu, Device, Dtype, Isa, Recurrence, Scoring, StateShape};
 
 /// The weight type and the head sizes that a device is checked with.
 pub struct Scope<'a> {
@@ -170,6 +170,23 @@ pub fn operations<D: Device>(device: &mut D, scope: &Scope) -> Result<Vec<Findin
         let kind = if rows == 7 { Kind::Wide } else { Kind::Narrow };
         compare!("matmul, block formats", rounding, Some(40), case(), matmul(&x, &parts, kind));
         compare!("embed, block formats", rounding, Some(inputs), case(), embed(&parts[0]));
+    }
+
+    // On both sides of the count of rows from which the host routes.
+    for (rows, scoring, normalised) in [
+        (1, Scoring::Softmax, true),
+        (3, Scoring::Softmax, false),
+        (9, Scoring::Sigmoid, true),
+        (2, Scoring::Sigmoid, false),
+        (19, Scoring::Softmax, true),
+    ] {
+        let case = || format!("{rows} rows, {scoring:?}");
+        let x = Values::bytes(dtype, rows, 64);
+        let floats = |outputs, inputs| Values::noise(dtype, outputs, inputs, 0.25);
+        compare!("experts", 2.0 * rounding, Some(64), case(), experts(&x, scoring, normalised, floats));
+        // The CPU rounds what goes into the second matrix to bytes.
+        let blocks = |outputs, inputs| Blocks::noise(Dtype::MXFP4, outputs, inputs);
+        compare!("experts, block formats", 0.04, Some(64), case(), experts(&x, scoring, normalised, blocks));
     }
 
     compare!("repeated steps", 2.0 * rounding, Some(64), "3 to 40 rows".to_owned(), repeated_steps(dtype));

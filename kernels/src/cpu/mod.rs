@@ -34,6 +34,7 @@ use self::matrix::Matrix;
 use self::packer::Packer;
 use self::pool::{Disjoint, Pool};
 use self::recurrent::StatePool;
+use crate::router::sigmoid;
 use crate::{
     Activation, AttentionParams, Batch, Columns, Device, KvShape, Recurrence, RoutedToken, SampleRequest,
     SampledToken, StateShape, Tensor,
@@ -114,6 +115,7 @@ impl Device for Cpu {
     type Rows = Rows;
     type KvPool = KvPool;
     type StatePool = StatePool;
+    type ExpertTable = std::convert::Infallible;
     type RoutedTokens = Vec<RoutedToken>;
 
     const ALIGNMENT: usize = 1;
@@ -299,6 +301,13 @@ impl Device for Cpu {
         assert_eq!((x.len, x.width), (other.len, other.width));
         self.pool.each_chunk(x.values_mut(), other.width, |row, x, _| {
             rowwise::add_scaled(x, other.row(row), factor)
+        });
+    }
+
+    fn add_gated(&mut self, x: &mut Rows, other: &Rows, Columns(gates, column): Columns<Rows>) {
+        assert_eq!((x.len, x.width), (other.len, other.width));
+        self.pool.each_chunk(x.values_mut(), other.width, |row, x, _| {
+            rowwise::add_scaled(x, other.row(row), sigmoid(gates.row(row)[column]));
         });
     }
 

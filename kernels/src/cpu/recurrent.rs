@@ -11,6 +11,7 @@ use super::pool::Disjoint;
 use super::rowwise::times_sigmoid;
 use super::simd::{LANES, Simd, vectorised};
 use super::{Cpu, Rows, lock, memory, scratch};
+use crate::router::sigmoid;
 use crate::{Batch, CONVOLUTION_TAPS, Recurrence, Span, StateShape};
 
 const HISTORY: usize = CONVOLUTION_TAPS - 1;
@@ -181,7 +182,7 @@ impl Inputs<'_> {
                 [..STRIP.min(shape.value_dim - first_column)],
             // Smaller factors would make numbers so small that processors are slow on them.
             decay: if rate * step < -40.0 { 0.0 } else { (rate * step).exp() },
-            strength: if delta_rule { (1.0 + (-gates[shape.heads + head]).exp()).recip() } else { step },
+            strength: if delta_rule { sigmoid(gates[shape.heads + head]) } else { step },
             skip,
             delta_rule,
         }

@@ -41,6 +41,7 @@ struct Kernels {
     _program: Program,
     widen: Kernel,
     matvec: Kernel,
+    matvec_routed: Kernel,
 }
 
 /// The kernels for the block formats in use, and room to widen a matrix to 16 bits.
@@ -153,6 +154,7 @@ impl Blocks {
                 dtype,
                 widen: program.kernel(queue, "widen_blocks", ROW_THREADS, 0)?,
                 matvec: program.cached_kernel(queue, "matvec_blocks", MATVEC_THREADS)?,
+                matvec_routed: program.cached_kernel(queue, "matvec_blocks_routed", MATVEC_THREADS)?,
                 _program: program,
             });
         }
@@ -162,6 +164,10 @@ impl Blocks {
     fn kernels(&self, part: &Weights) -> &Kernels {
         let kernels = self.formats.iter().find(|kernels| Storage::Blocks(kernels.dtype) == part.storage);
         kernels.expect("the matrix was loaded on this device")
+    }
+
+    pub(super) fn matvec_routed(&self, part: &Weights) -> Kernel {
+        self.kernels(part).matvec_routed
     }
 
     /// The portable product.

@@ -5,12 +5,13 @@ use std::ops::Range;
 use anyhow::{Result, ensure};
 
 use super::attention::KvPool;
+use super::experts::ExpertTable;
 use super::matrix::Matrix;
 use super::recurrent::StatePool;
 use super::routed::RoutedTokens;
 use super::{Gpu, ROW_THREADS, Rows, column_blocks};
 use crate::{
-    Activation, AttentionParams, Batch, Columns, Device, Dtype, KvShape, Recurrence, RoutedToken,
+    Activation, AttentionParams, Batch, Columns, Device, Dtype, Experts, KvShape, Recurrence, RoutedToken,
     SampleRequest, SampledToken, StateShape, Tensor,
 };
 
@@ -19,6 +20,7 @@ impl Device for Gpu {
     type Rows = Rows;
     type KvPool = KvPool;
     type StatePool = StatePool;
+    type ExpertTable = ExpertTable;
     type RoutedTokens = RoutedTokens;
 
     const ALIGNMENT: usize = 8;
@@ -189,22 +191,11 @@ impl Device for Gpu {
 
     fn gated(&mut self, activation: Activation, gate: Columns<Rows>, up: Columns<Rows>, out: &mut Rows) {
         out.resize(gate.0.len);
-        // In the order of the kernel's `Activation`.
-        let (kind, alpha, limit) = match activation {
-            Activation::Identity => (0, 0.0, 0.0),
-            Activation::Relu => (1, 0.0, 0.0),
-            Activation::Sigmoid => (2, 0.0, 0.0),
-            Activation::Silu => (3, 0.0, 0.0),
-            Activation::Gelu => (4, 0.0, 0.0),
-            Activation::ClampedSilu { alpha, limit } => (5, alpha, limit),
-        };
         let [gate, up] = [gate, up].map(|Columns(rows, first)| {
             assert!(first + out.width <= rows.width && (first | rows.width).is_multiple_of(8));
             [rows.view_from(first), rows.width as u64]
         });
-        let [alpha, limit] = [alpha, limit].map(|value: f32| value.to_bits().into());
-        let arguments = [gate[0], gate[1], up[0], up[1], kind, alpha, limit, out.width as u64, out.view()];
-        self.queue.launch(self.kernels.gated, [out.padded(), column_blocks(out.width)], &arguments);
+        self.launch_gated(activation, gate, up, [out.padded(), out.width], out.view());
     }
 
     fn copy(&mut self, x: &Rows, out: &mut Rows) {
@@ -233,6 +224,13 @@ impl Device for Gpu {
         self.add_rows(x, other, other.width, factor);
     }
 
+    fn add_gated(&mut self, x: &mut Rows, other: &Rows, Columns(gates, column): Columns<Rows>) {
+        assert!(gates.wide && (x.len, x.width) == (other.len, other.width));
+        let gates_start = gates.memory.handle + (column * size_of::<f32>()) as u64;
+        let arguments = [x.view(), other.view(), gates_start, gates.width as u64, x.width as u64];
+        self.queue.launch(self.kernels.add_gated, [x.padded(), column_blocks(x.width)], &arguments);
+    }
+
     fn add_bias(&mut self, x: &mut Rows, bias: &Rows) {
         self.add_rows(x, bias, 0, 1.0);
     }
@@ -243,6 +241,20 @@ impl Device for Gpu {
         let [heads, head_dim, width] = [weights.len, weights.width, x.width].map(|size| size as u64);
         let arguments = [x.view(), weights.view(), epsilon.to_bits().into(), heads, head_dim, width];
         self.queue.launch(self.kernels.norm_heads, grid, &arguments);
+    }
+
+    fn expert_table(&mut self, experts: &Experts<Self>) -> Result<Option<ExpertTable>> {
+        self.new_expert_table(experts)
+    }
+
+    fn route_and_mix(&mut self, table: &ExpertTable, x: &Rows, logits: &Rows, sum: &mut Rows) -> bool {
+        let is_few = table.takes(x);
+        if is_few {
+            sum.resize(x.len);
+            let outcome = self.launch_experts(table, x, logits, sum);
+            self.queue.note(outcome);
+        }
+        is_few
     }
 
     fn set_routed_tokens(&mut self, routed: impl Iterator<Item = RoutedToken>, out: &mut RoutedTokens) {

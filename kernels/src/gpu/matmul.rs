@@ -20,6 +20,7 @@ pub(super) const CONSTANTS: [(&str, usize); 3] =
 /// The kernels and the working space for matrix products.
 pub(super) struct Products {
     matvec: Kernel,
+    pub(super) matvec_routed: Kernel,
     /// `None` without tensor cores.
     pub(super) streams: Option<Streams>,
     /// Rows on their way to or from float8.
@@ -35,6 +36,7 @@ impl Products {
         let tensor_cores = queue.driver().info().tensor_cores;
         Ok(Self {
             matvec: program.cached_kernel(queue, "matvec", MATVEC_THREADS)?,
+            matvec_routed: program.cached_kernel(queue, "matvec_routed", MATVEC_THREADS)?,
             streams: tensor_cores.then(|| Streams::new(queue, staging)).transpose()?,
             scratch: Scratch::default(),
         })

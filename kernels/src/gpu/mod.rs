@@ -13,6 +13,7 @@ mod compiles;
 mod cuda;
 mod device;
 mod driver;
+mod experts;
 mod flash;
 mod hip;
 mod matmul;
@@ -45,7 +46,7 @@ use self::rows::{Rows, column_blocks, padded};
 use self::rowwise::RowKernels;
 use self::sample::Sampling;
 use self::step::Step;
-use self::transfer::{Feed, Staging};
+use self::transfer::{Feed, Scratch, Staging};
 use crate::Dtype;
 
 const ROW_THREADS: usize = 256;
@@ -80,6 +81,8 @@ pub struct Gpu {
     window_blocks: Feed,
     step: Step,
     products: Products,
+    /// The routes of a step, and their rows at each stage of an expert.
+    routes: Scratch,
     blocks: blocks::Blocks,
     attention: Attention,
     sampling: Sampling,
@@ -98,6 +101,7 @@ fn source(info: &Info, narrow: Dtype) -> String {
     let files = [
         ("rowwise.cu", include_str!("source/rowwise.cu")),
         ("recurrent.cu", include_str!("source/recurrent.cu")),
+        ("experts.cu", include_str!("source/experts.cu")),
         ("matmul.cu", include_str!("source/matmul.cu")),
         ("sample.cu", include_str!("source/sample.cu")),
     ];
@@ -138,6 +142,7 @@ impl Gpu {
             kernels,
             arena: Arena::new(),
             staging,
+            routes: Scratch::default(),
             batch: Feed::default(),
             window_blocks: Feed::default(),
             step: Step::default(),

@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 
 use super::queue::Owned;
 use super::{Gpu, ROW_THREADS};
+use crate::Activation;
 
 pub(super) const MAX_ROWS: usize = 16_384;
 
@@ -63,6 +64,29 @@ impl Gpu {
         ensure!(capacity <= MAX_ROWS, "a GPU takes at most {MAX_ROWS} rows in a step, not {capacity}");
         let memory = self.queue.allocate(padded(capacity) * width * if wide { 4 } else { 2 })?;
         Ok(Rows { memory, wide, capacity, len: 0, width, max_width: width })
+    }
+
+    /// `gate` and `up` are each a view, and the width of its rows.
+    pub(super) fn launch_gated(
+        &mut self,
+        activation: Activation,
+        gate: [u64; 2],
+        up: [u64; 2],
+        [rows, width]: [usize; 2],
+        out: u64,
+    ) {
+        // In the order of the kernel's `Activation`.
+        let (kind, alpha, limit) = match activation {
+            Activation::Identity => (0, 0.0, 0.0),
+            Activation::Relu => (1, 0.0, 0.0),
+            Activation::Sigmoid => (2, 0.0, 0.0),
+            Activation::Silu => (3, 0.0, 0.0),
+            Activation::Gelu => (4, 0.0, 0.0),
+            Activation::ClampedSilu { alpha, limit } => (5, alpha, limit),
+        };
+        let [alpha, limit] = [alpha, limit].map(|value: f32| value.to_bits().into());
+        let arguments = [gate[0], gate[1], up[0], up[1], kind, alpha, limit, width as u64, out];
+        self.queue.launch(self.kernels.gated, [rows, column_blocks(width)], &arguments);
     }
 
     /// Adds `other` times `factor` to `x`. Its rows are `stride` values apart.

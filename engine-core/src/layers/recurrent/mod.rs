@@ -184,11 +184,11 @@ impl<D: Device> Heads<D> {
     fn reserve(self, load: &mut Loader<D>) -> Result<Self> {
         let values = self.shape.values_width();
         load.reserve(Widths {
-            projected: self.projection.outputs,
+            projected: self.projection.outputs(),
             inner: self.shape.channels,
             mixed: values,
             gated: values,
-            gates: self.gates.outputs,
+            gates: self.gates.outputs(),
             ..Widths::default()
         })?;
         Ok(self)

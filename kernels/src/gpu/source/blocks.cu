@@ -48,14 +48,14 @@ KERNEL(widen_blocks, ROW_THREADS)(const Words* matrix, const int* tokens, const 
     }
 }
 
-// The portable product: a warp takes MATVEC_OUTPUTS outputs of MATVEC_ROWS rows, and a lane a run.
+// The portable product: a warp takes MATVEC_OUTPUTS outputs of ROWS rows, and a lane a run.
 // `out` has `stride` values in a row, since it may have other matrices' outputs too.
-KERNEL(matvec_blocks, MATVEC_THREADS)(const Words* weights, const float*, Rows x, int rows, int inputs, int outputs,
-                                      Rows out, int stride) {
-    begin();
-    int lane = threadIdx.x % WARP, first_row = blockIdx.y * MATVEC_ROWS;
+template <int ROWS>
+DEVICE void multiply_rows(const Words* weights, const float* bias, Rows x, int first_row, int rows, int inputs,
+                          int outputs, Rows out, int stride) {
+    int lane = threadIdx.x % WARP;
     int first_output = (blockIdx.x * (MATVEC_THREADS / WARP) + threadIdx.x / WARP) * MATVEC_OUTPUTS;
-    float sums[MATVEC_ROWS][MATVEC_OUTPUTS] = {};
+    float sums[ROWS][MATVEC_OUTPUTS] = {};
     for (int index = lane; index < inputs / 32; index += WARP) {
         Run runs[MATVEC_OUTPUTS];
         UNROLL for (int o = 0; o < MATVEC_OUTPUTS; o++) {
@@ -64,7 +64,7 @@ KERNEL(matvec_blocks, MATVEC_THREADS)(const Words* weights, const float*, Rows x
         UNROLL for (int part = 0; part < 4; part++) {
             float w[MATVEC_OUTPUTS][8], values[8];
             UNROLL for (int o = 0; o < MATVEC_OUTPUTS; o++) runs[o].eight(part, w[o]);
-            UNROLL for (int r = 0; r < MATVEC_ROWS; r++) {
+            UNROLL for (int r = 0; r < ROWS; r++) {
                 if (first_row + r >= rows) continue;
                 x.load((u64)(first_row + r) * inputs + index * 32 + part * 8, values);
                 UNROLL for (int o = 0; o < MATVEC_OUTPUTS; o++) {
@@ -73,11 +73,29 @@ KERNEL(matvec_blocks, MATVEC_THREADS)(const Words* weights, const float*, Rows x
             }
         }
     }
-    UNROLL for (int r = 0; r < MATVEC_ROWS; r++) {
+    UNROLL for (int r = 0; r < ROWS; r++) {
         if (first_row + r >= rows) continue;
         UNROLL for (int o = 0; o < MATVEC_OUTPUTS; o++) {
             float sum = over_lanes<Sum>(sums[r][o]);
-            if (lane == 0 && first_output + o < outputs) out.set((u64)(first_row + r) * stride + first_output + o, sum);
+            int output = first_output + o;
+            if (lane == 0 && output < outputs) {
+                out.set((u64)(first_row + r) * stride + output, bias ? sum + bias[output] : sum);
+            }
         }
     }
+}
+
+KERNEL(matvec_blocks, MATVEC_THREADS)(const Words* weights, const float*, Rows x, int rows, int inputs, int outputs,
+                                      Rows out, int stride) {
+    begin();
+    multiply_rows<MATVEC_ROWS>(weights, nullptr, x, blockIdx.y * MATVEC_ROWS, rows, inputs, outputs, out, stride);
+}
+
+// The same for each route, with its expert's matrix. `share` routes in a row have the same row of `x`.
+KERNEL(matvec_blocks_routed, MATVEC_THREADS)(const ExpertMatrix* matrices, const Route* routes, Rows x, int share, int inputs,
+                                             int outputs, Rows out) {
+    begin();
+    const ExpertMatrix matrix = matrices[routes[blockIdx.y].expert];
+    x = x.from((u64)(blockIdx.y / share) * inputs), out = out.from((u64)blockIdx.y * outputs);
+    multiply_rows<1>((const Words*)matrix.weights, matrix.bias, x, 0, 1, inputs, outputs, out, outputs);
 }

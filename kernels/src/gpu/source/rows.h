@@ -47,6 +47,8 @@ struct Rows {
     DEVICE bool wide() const { return tagged & 1; }
     template <class T> DEVICE T* as() const { return (T*)(tagged & ~1ull); }
 
+    DEVICE Rows from(u64 index) const { return {tagged + index * (wide() ? 4 : 2)}; }
+
     // Eight values, from a multiple of eight on.
     DEVICE void load(u64 index, float (&x)[8]) const {
         if (!wide()) {
@@ -105,6 +107,18 @@ struct Rows {
         if (wide()) as<float>()[index] = a, as<float>()[index + 1] = b;
         else as<u32>()[index / 2] = pack_pair<BF16>(a, b);
     }
+};
+
+// One of the experts that a row goes through.
+struct Route {
+    int expert;
+    float weight;
+};
+
+// Where one matrix of an expert is. It may have no scales and no bias.
+struct ExpertMatrix {
+    const void* weights;
+    const float *scales, *bias;
 };
 
 struct Sum {

@@ -127,6 +127,14 @@ KERNEL(add_rows, ROW_THREADS)(Rows x, Rows other, int stride, float factor, int 
     add_eight(x, (u64)blockIdx.x * width + column, other, (u64)blockIdx.x * stride + column, factor);
 }
 
+// `gates` has `stride` values in a row.
+KERNEL(add_gated, ROW_THREADS)(Rows x, Rows other, const float* gates, int stride, int width) {
+    begin();
+    int column = own_eight();
+    u64 index = (u64)blockIdx.x * width + column;
+    if (column < width) add_eight(x, index, other, index, times_sigmoid(1, gates[(u64)blockIdx.x * stride]));
+}
+
 // A warp takes a head. One beyond the last has no columns, but its lanes still meet.
 KERNEL(norm_heads, ROW_THREADS)(Rows x, Rows weights, float epsilon, int heads, int head_dim, int width) {
     begin();
