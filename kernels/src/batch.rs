@@ -102,6 +102,23 @@ impl Batch {
         self.window_blocks.extend_from_slice(&block_table[..self.blocks.len() - self.window_blocks.len()]);
     }
 
+    /// Makes this the batch of only those rows of `whole` whose logits are wanted, for layers that store nothing.
+    pub fn keep_logits_rows_of(&mut self, whole: &Self) {
+        self.clear();
+        self.blocks.clone_from(&whole.blocks);
+        self.window_blocks.clone_from(&whole.window_blocks);
+        let before = |row: usize| whole.logits_indices.partition_point(|wanted| (*wanted as usize) < row);
+        for span in &whole.spans {
+            let rows = before(span.rows.start)..before(span.rows.end);
+            if !rows.is_empty() {
+                let position = span.position + span.rows.len() - rows.len();
+                self.spans.push(Span { rows, position, ..span.clone() });
+            }
+        }
+        self.tokens.extend(whole.logits_indices.iter().map(|row| whole.tokens[*row as usize]));
+        self.logits_indices.extend(0..self.tokens.len() as u32);
+    }
+
     /// The position in its sequence of the token in `row`, and that sequence's span.
     pub(crate) fn locate(&self, row: usize) -> (usize, &Span) {
         let span = &self.spans[self.spans.partition_point(|span| span.rows.end <= row)];

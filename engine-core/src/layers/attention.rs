@@ -201,6 +201,10 @@ impl<D: Device> Attention<D> {
         })
     }
 
+    pub(super) fn has_own_keys(&self) -> bool {
+        self.config.kv_layer.is_none()
+    }
+
     /// From `normed` to `gated`.
     pub(super) fn forward(&self, runtime: &mut Runtime<D>, batch: &Batch) {
         let Runtime { device, rows: x, lora, rotations, kv_pools, epsilon, .. } = runtime;

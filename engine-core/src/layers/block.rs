@@ -220,6 +220,14 @@ impl<D: Device> Block<D> {
         self.branches.iter().any(|branch| matches!(branch.op, Op::Attention(..) | Op::Recurrent(..)))
     }
 
+    /// Whether it stores anything for later tokens.
+    pub(super) fn stores(&self) -> bool {
+        self.branches.iter().any(|branch| match &branch.op {
+            Op::Attention(attention, _) => attention.has_own_keys(),
+            op => matches!(op, Op::Recurrent(..)),
+        })
+    }
+
     /// Takes over what the block before left to be added, and returns what this one leaves.
     pub(super) fn forward(
         &self,

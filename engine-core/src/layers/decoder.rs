@@ -1,6 +1,6 @@
 //! A whole model on a device: the embedding, the blocks in turn, and the output head.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use roundhouse_kernels::{Batch, Device, Routing, SampleRequest, SampledToken};
 
 use super::block::{Block, Pending};
@@ -53,8 +53,10 @@ pub(crate) struct Decoder<D: Device> {
     embedding_scale: f32,
     per_layer: Option<PerLayerEmbedding<D>>,
     blocks: Vec<Block<D>>,
-    /// The last block whose results depend on other tokens.
-    last_mixer: Option<usize>,
+    /// The last block that stores anything for later tokens. From there on a row only leads to its logits.
+    last_storing: usize,
+    /// The batch of those rows alone, if later blocks attend to the keys of earlier ones.
+    tail: Option<Batch>,
     final_norm: D::Rows,
     /// `None` where the embedding is the output head too.
     head: Option<D::Matrix>,
@@ -117,8 +119,10 @@ impl<D: Device> Decoder<D> {
                 blocks.push(Block::load(&mut load, layer, block)?);
             }
         }
-        let last_mixer = blocks.iter().rposition(Block::mixes_tokens);
-        ensure!(last_mixer.is_some(), "no layer of the model has attention or a recurrent mixer");
+        let last_storing = blocks.iter().rposition(Block::stores);
+        let last_storing =
+            last_storing.context("no layer of the model has attention or a recurrent mixer")?;
+        let tail = blocks[last_storing + 1..].iter().any(Block::mixes_tokens).then(Batch::default);
         let final_norm = load.norm("model.norm", config.logit_scale)?;
         let is_tied = config.tied_embeddings.unwrap_or(!load.has("lm_head"));
         let head = (!is_tied).then(|| load.table("lm_head", config.hidden)).transpose()?;
@@ -154,7 +158,8 @@ impl<D: Device> Decoder<D> {
             embedding_scale: config.embedding_scale,
             per_layer,
             blocks,
-            last_mixer,
+            last_storing,
+            tail,
             final_norm,
             head,
             logit_cap: config.logit_cap,
@@ -164,39 +169,45 @@ impl<D: Device> Decoder<D> {
 
     /// From the batch's tokens to `normed`, for the rows whose logits it wants.
     fn run_layers(&mut self, batch: &Batch) {
-        let Runtime { device, rows: x, lora, rotations, .. } = &mut self.runtime;
-        device.begin(batch);
-        lora.begin(device, batch);
-        device.embed(&self.embedding, batch, &mut x.residual);
+        let runtime = &mut self.runtime;
+        runtime.begin(batch);
+        runtime.device.embed(&self.embedding, batch, &mut runtime.rows.residual);
         if self.embedding_scale != 1.0 {
-            device.scale(&mut x.residual, self.embedding_scale);
-        }
-        for Rotations { frequencies, magnitudes, rows } in rotations {
-            device.rotations(frequencies, magnitudes.as_ref(), batch, rows);
+            runtime.device.scale(&mut runtime.rows.residual, self.embedding_scale);
         }
         if let Some(per_layer) = &self.per_layer {
-            per_layer.forward(&mut self.runtime, batch);
+            per_layer.forward(runtime, batch);
         }
 
-        let has_per_layer = self.per_layer.is_some();
         let mut pending = Pending::Nothing;
-        for (index, block) in self.blocks.iter().enumerate() {
-            pending = block.forward(&mut self.runtime, batch, pending, |runtime| {
-                // All that later tokens need is stored; from here on a row only leads to its logits.
-                if Some(index) == self.last_mixer {
-                    let Runtime { device, rows: x, lora, .. } = runtime;
-                    device.keep_logits_rows(&mut x.gated, batch);
-                    device.keep_logits_rows(&mut x.residual, batch);
-                    if has_per_layer {
-                        device.keep_logits_rows(&mut x.per_layer, batch);
-                    }
-                    lora.keep_logits_rows();
-                }
-            });
+        for block in &self.blocks[..self.last_storing] {
+            pending = block.forward(runtime, batch, pending, |_| ());
         }
+        let has_per_layer = self.per_layer.is_some();
+        pending = self.blocks[self.last_storing].forward(runtime, batch, pending, |runtime| {
+            let Runtime { device, rows: x, lora, .. } = runtime;
+            device.keep_logits_rows(&mut x.gated, batch);
+            device.keep_logits_rows(&mut x.residual, batch);
+            if has_per_layer {
+                device.keep_logits_rows(&mut x.per_layer, batch);
+            }
+            lora.keep_logits_rows();
+        });
 
-        let Runtime { device, rows: x, epsilon, .. } = &mut self.runtime;
-        pending.add_norm(device, x, &self.final_norm, *epsilon);
+        if !batch.logits_indices.is_empty() {
+            let mut batch = batch;
+            if let Some(tail) = &mut self.tail
+                && batch.logits_indices.len() < batch.tokens.len()
+            {
+                tail.keep_logits_rows_of(batch);
+                runtime.begin(tail);
+                batch = tail;
+            }
+            for block in &self.blocks[self.last_storing + 1..] {
+                pending = block.forward(runtime, batch, pending, |_| ());
+            }
+        }
+        pending.add_norm(&mut runtime.device, &mut runtime.rows, &self.final_norm, runtime.epsilon);
     }
 
     /// What would go into the output head for those rows.

@@ -1,7 +1,7 @@
 //! What the layers share while a step runs: the device, the buffers and the caches.
 
 use anyhow::Result;
-use roundhouse_kernels::{Device, Routing};
+use roundhouse_kernels::{Batch, Device, Routing};
 
 use super::adapters::LoraBatch;
 
@@ -90,4 +90,15 @@ pub(super) struct Runtime<D: Device> {
     pub(super) kv_pools: Vec<D::KvPool>,
     pub(super) states: Option<D::StatePool>,
     pub(super) epsilon: f32,
+}
+
+impl<D: Device> Runtime<D> {
+    /// Prepares what every layer needs to know of a batch.
+    pub(super) fn begin(&mut self, batch: &Batch) {
+        self.device.begin(batch);
+        self.lora.begin(&mut self.device, batch);
+        for Rotations { frequencies, magnitudes, rows } in &mut self.rotations {
+            self.device.rotations(frequencies, magnitudes.as_ref(), batch, rows);
+        }
+    }
 }
