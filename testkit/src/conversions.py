@@ -12,10 +12,18 @@ from unittest import mock
 
 folder, source = map(Path, sys.argv[1:])
 sys.path[:0] = [str(source), str(source / "gguf-py")]
-import conversion  # noqa: E402
+import conversion
 
 # GGUF cannot hold what sets these apart.
-UNCONVERTED = ["mistral", "mistral_interleaved", "qwen2_sliding", "qwen3_moe_mixed", "gemma3", "phi3", "gpt_oss_clamped"]
+UNCONVERTED = [
+    "mistral",
+    "mistral_interleaved",
+    "qwen2_sliding",
+    "qwen3_moe_mixed",
+    "gemma3",
+    "phi3",
+    "gpt_oss_clamped",
+]
 REFERENCES = json.loads(Path(__file__).with_name("references.json").read_text())
 
 for path in sorted(folder.glob("*/config.json")):

@@ -208,7 +208,9 @@ def model_class(settings):
 
 
 def load(folder):
-    return model_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    return model_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
 
 
 @torch.no_grad()

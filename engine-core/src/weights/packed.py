@@ -23,8 +23,8 @@ for package in ["awq", "awq.modules", "awq.modules.linear", "auto_gptq", "auto_g
     folders = sys.modules[top].__path__ if rest else importlib.util.find_spec(top).submodule_search_locations
     sys.modules[package] = types.ModuleType(package)
     sys.modules[package].__path__ = [str(Path(folders[0], *rest))]
-from auto_gptq.nn_modules.qlinear.qlinear_cuda_old import QuantLinear  # noqa: E402
-from awq.modules.linear.gemm import WQLinear_GEMM  # noqa: E402
+from auto_gptq.nn_modules.qlinear.qlinear_cuda_old import QuantLinear
+from awq.modules.linear.gemm import WQLinear_GEMM
 
 INPUTS = 256
 cases = {}
@@ -78,7 +78,10 @@ def compressed(name, compressor):
     )
     tensors = compressor.compress(state, scheme)
     values = compressor.decompress(tensors, scheme)["weight"]
-    config = {"quant_method": "compressed-tensors", "config_groups": {"0": {"weights": settings.model_dump(mode="json")}}}
+    config = {
+        "quant_method": "compressed-tensors",
+        "config_groups": {"0": {"weights": settings.model_dump(mode="json")}},
+    }
     keep(name, config, tensors, values)
     return tensors, values
 

@@ -45,7 +45,7 @@ pub enum WeightFormat {
 }
 
 impl WeightFormat {
-    /// Those that `device` has kernels for, with bfloat16 activations.
+    /// Those that are checked at real sizes on `device`, with bfloat16 activations.
     pub fn all_on(device: &impl Device) -> Vec<Self> {
         let plain = [Dtype::Bf16, Dtype::Q8_0, Dtype::Q4_0, Dtype::Q4_K, Dtype::Q6_K].map(Self::Plain);
         plain.into_iter().chain(device.has_fp8().then_some(Self::Fp8)).collect()
