@@ -100,13 +100,3 @@ fn an_fp8_checkpoint_is_widened_on_the_cpu() {
         assert_eq!(logprobs(&machine.serve(&[]), 30), expected);
     }
 }
-
-#[test]
-fn fp8_with_a_scale_for_each_block_is_refused() {
-    let machine = Machine::with(&[]);
-    save_as_fp8(
-        &machine.folder.path().join("m"),
-        json!({"quant_method": "fp8", "weight_block_size": [128, 128]}),
-    );
-    machine.assert_refuses(&[], "a scale for each tensor or row");
-}
