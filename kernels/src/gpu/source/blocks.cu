@@ -92,8 +92,9 @@ KERNEL(matvec_blocks, MATVEC_THREADS)(const Words* weights, const float*, Rows x
 }
 
 // The same for each route, with its expert's matrix. `share` routes in a row have the same row of `x`.
-KERNEL(matvec_blocks_routed, MATVEC_THREADS)(const ExpertMatrix* matrices, const Route* routes, Rows x, int share, int inputs,
-                                             int outputs, Rows out) {
+// Unless it is told that one block is enough, the assembler spills registers to fit more.
+KERNEL(matvec_blocks_routed, MATVEC_THREADS, 1)(const ExpertMatrix* matrices, const Route* routes, Rows x, int share,
+                                                int inputs, int outputs, Rows out) {
     begin();
     const ExpertMatrix matrix = matrices[routes[blockIdx.y].expert];
     x = x.from((u64)(blockIdx.y / share) * inputs), out = out.from((u64)blockIdx.y * outputs);
