@@ -1,13 +1,18 @@
 #!/usr/bin/env python3
 """Measures what the native engine's caches do for a GGUF file whose layers are recurrent, or have sliding windows.
 
-It reports how much of each turn of a conversation is cached, and the memory that one long prompt takes.
+It reports how much of each turn of a conversation is cached, and the memory that one long prompt takes. For any model, it
+times the first token of a long prompt before and after a restart, with `--kv-cache-dir`.
 """
 
+import argparse
+import os
 import random
+import tempfile
+import time
 from pathlib import Path
 
-from compare import FORCED, WORDS, complete, first_token, fresh
+from compare import FORCED, WORDS, complete, first_token, fresh, seconds
 from serving import Server, arguments, roundhouse, serving
 
 TURNS = 5
@@ -31,11 +36,53 @@ def conversation(server: Server, keeps_replies: bool) -> str:
     return ", ".join(shares)
 
 
+def settle(server: Server) -> None:
+    """Waits until the server is idle: it has repacked its weights, and saved what it has computed."""
+    used = -1.0
+    while server.processor_seconds() - used > 0.02:
+        used = server.processor_seconds()
+        time.sleep(0.5)
+
+
+def forget_pages(folder: str) -> None:
+    """Drops a folder's files from the system's page cache, so that they come from the disk."""
+    for path in Path(folder).glob("*/*"):
+        with path.open("rb") as file:
+            os.fsync(file)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def restart(options: argparse.Namespace) -> None:
+    prompt = fresh(options.restart)
+
+    def first_token_seconds(*flags: str) -> float:
+        # The server ends by SIGKILL.
+        with serving(roundhouse(options, options.model, *flags), ready=first_token) as server:
+            settle(server)
+            taken = seconds(server, [prompt], 1)
+            settle(server)
+            return taken
+
+    plain = first_token_seconds()
+    print(f"| first token of {len(prompt)} | seconds | times sooner |\n|---|---|---|\n| computed | {plain:.2f} | |")
+    with tempfile.TemporaryDirectory() as folder:
+        for name in ["computed and saved", "after a restart", "after a restart, from the disk itself"]:
+            if name.endswith("itself"):
+                forget_pages(folder)
+            taken = first_token_seconds("--kv-cache-dir", folder)
+            print(f"| {name} | {taken:.2f} | {plain / taken:.2f} |", flush=True)
+        print(f"the folder has {sum(path.stat().st_size for path in Path(folder).glob('*/*')) >> 20} MiB")
+
+
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("model", type=Path)
     parser.add_argument("--long", type=int, metavar="TOKENS", help="measure the memory for so long a prompt instead")
+    parser.add_argument("--restart", type=int, metavar="TOKENS", help="time so long a prompt over a restart instead")
     options = parser.parse_args()
+    if options.restart:
+        restart(options)
+        return
     with serving(roundhouse(options, options.model), ready=first_token) as server:
         if options.long:
             # Whole steps first, so that the weights are in place and every buffer has been touched.

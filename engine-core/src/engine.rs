@@ -6,6 +6,7 @@ use std::thread::{self, JoinHandle, Thread};
 use anyhow::{Result, anyhow};
 use tokio::sync::Semaphore;
 
+use crate::disk::DiskCache;
 use crate::guide::{MaskWorkers, Masks};
 use crate::images::PlacedImage;
 use crate::layers::Model;
@@ -55,16 +56,20 @@ impl Engine {
         limits: Limits,
         images: Option<ImageInputs>,
         speculator: Speculator,
+        disk: Option<DiskCache>,
     ) -> Result<Self> {
         let mut secret = [0; 32];
         getrandom::fill(&mut secret).map_err(|error| anyhow!("the system has no random numbers: {error}"))?;
         let (arrivals, inbox) = mpsc::channel();
         let load = Arc::<Mutex<Load>>::default();
         let image_processor = images.as_ref().map(|images| images.processor.clone());
+        // What is still to be saved must not be lost to the end of the process.
+        let join = disk.is_some();
         let worker = Worker {
             images: images.map(ImageEncoder::new),
             model,
-            scheduler: Scheduler::new(capacity),
+            scheduler: Scheduler::new(SchedulerConfig { has_second_tier: disk.is_some(), ..capacity }),
+            disk,
             speculator,
             mask_workers: MaskWorkers::spawn()?,
             arrivals: inbox,
@@ -77,7 +82,7 @@ impl Engine {
             }
         })?;
         let permits = Arc::new(Semaphore::new(limits.sequences.min(Semaphore::MAX_PERMITS)));
-        let worker = WakeOnDrop { thread: worker.thread().clone(), handle: Some(worker), join: false };
+        let worker = WakeOnDrop { thread: worker.thread().clone(), handle: Some(worker), join };
         Ok(Self {
             limits,
             device: Placement::Cpu,
@@ -193,6 +198,7 @@ mod tests {
             limits,
             None,
             Speculator::default(),
+            None,
         )
         .unwrap()
     }

@@ -4,6 +4,7 @@
 
 mod bench;
 mod config;
+mod disk;
 mod doctor;
 mod encoder;
 mod engine;

@@ -1,5 +1,6 @@
 //! From a model's folder or GGUF file to a running engine.
 
+use std::fs::File;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -7,14 +8,15 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use roundhouse_kernels::{BLOCK_TOKENS, Cpu, Device, Dtype, Gpu, Isa};
 
+use crate::disk::DiskConfig;
 use crate::layers::{CacheSizes, Config, Decoder, Layout, Tower};
-use crate::models::vision::Vision;
+use crate::models::vision::{PROCESSOR_FILES, Vision};
 use crate::models::{Family, Folder};
 use crate::options::memory::{Room, free_beside, free_on_gpu};
 use crate::scheduler::SchedulerConfig;
 use crate::speculate::{DRAFT_STATES, Drafter, Speculator, check_vocabularies};
 use crate::weights::Weights;
-use crate::weights::lora::{Lora, MAX_ADAPTERS};
+use crate::weights::lora::{ADAPTER_FILES, Lora, MAX_ADAPTERS};
 use crate::worker::ImageInputs;
 use crate::{Encoder, Engine, Limits, Options, Placement, PreviousDevice};
 
@@ -36,6 +38,8 @@ pub struct Companions<'a> {
     pub projector: Option<&'a Path>,
     /// A small model with the same vocabulary, which guesses the next tokens.
     pub draft: Option<&'a Path>,
+    /// A folder in which the prefix cache outlasts eviction and restarts.
+    pub kv_cache_dir: Option<&'a Path>,
 }
 
 /// What runs beside a model's decoder.
@@ -43,6 +47,7 @@ pub struct Companions<'a> {
 pub(crate) struct Parts {
     vision: Option<Vision>,
     draft: Option<(Arc<Config>, Weights)>,
+    disk: Option<Arc<DiskConfig>>,
 }
 
 /// A model whose headers have been read.
@@ -61,6 +66,16 @@ fn gpu_dtype(config: &Config, weights: &Weights) -> Dtype {
     Some(weights.dtype()).filter(|dtype| !config.exceeds_f16 || *dtype != Dtype::F16).unwrap_or(Dtype::Bf16)
 }
 
+/// The files of some weights, and those of the `configs` that are in their `folder`.
+fn files_of<'a>(
+    weights: &Weights,
+    folder: &Path,
+    configs: impl IntoIterator<Item = &'a str>,
+) -> Vec<Arc<File>> {
+    let configs = configs.into_iter().filter_map(|name| File::open(folder.join(name)).ok());
+    weights.files().into_iter().chain(configs.map(Arc::new)).collect()
+}
+
 impl Options {
     /// Checks the device, and the headers of the model at `path`, without loading it.
     pub fn check(self, path: Option<&Path>, companions: Companions) -> Result<()> {
@@ -72,8 +87,13 @@ impl Options {
     }
 
     /// Reads a model's headers.
-    fn open(self, path: &Path, Companions { projector, draft, .. }: Companions) -> Result<Opened> {
+    fn open(self, path: &Path, companions: Companions) -> Result<Opened> {
+        let Companions { projector, draft, kv_cache_dir, .. } = companions;
         self.validate()?;
+        ensure!(
+            kv_cache_dir.is_some() || self.kv_cache_dir_mib.is_none(),
+            "`kv_cache_dir_mib` needs a `kv_cache_dir`"
+        );
         let sees = self.image_tokens != Some(0);
         let unusable = |path: &Path| {
             format!("cannot use the vision tower in {} (`image_tokens` of 0 leaves it out)", path.display())
@@ -112,14 +132,14 @@ impl Options {
             self.open_draft(path, draft)
                 .with_context(|| format!("cannot use {} as the `draft`", draft.display()))
         });
-        let parts = Parts { vision, draft: draft.transpose()? };
+        let parts = Parts { vision, draft: draft.transpose()?, disk: None };
         Ok(Opened { family, config: self.applied_to(config), weights, parts })
     }
 
     fn open_draft(self, model: &Path, draft: &Path) -> Result<(Arc<Config>, Weights)> {
         ensure!(self.speculate != Some(0), "`speculate` is 0");
         ensure!(!Encoder::is_at(draft), "it is an encoder");
-        let options = Self { image_tokens: Some(0), quantize: None, ..self };
+        let options = Self { image_tokens: Some(0), quantize: None, kv_cache_dir_mib: None, ..self };
         let Opened { config, weights, .. } = options.open(draft, Companions::default())?;
         check_vocabularies(model, draft)?;
         Ok((config.into(), weights))
@@ -134,11 +154,22 @@ impl Engine {
 
     pub fn load_with(path: &Path, options: Options, companions: Companions) -> Result<Self> {
         let adapters = companions.adapters;
-        let Opened { family, config, mut weights, parts } = options.open(path, companions)?;
+        let Opened { family, config, mut weights, mut parts } = options.open(path, companions)?;
         ensure!(adapters.len() <= MAX_ADAPTERS, "a model takes at most {MAX_ADAPTERS} adapters");
         weights.adapters =
             adapters.iter().map(|(name, folder)| Lora::open(name, folder)).collect::<Result<_>>()?;
         weights.adapters.iter_mut().for_each(|adapter| adapter.rename(family.renames));
+        if let Some(folder) = companions.kv_cache_dir {
+            let mut model = files_of(&weights, path, ["config.json"].into_iter().chain(PROCESSOR_FILES));
+            model.extend(parts.vision.iter().flat_map(|vision| vision.weights.files()));
+            let adapters = weights.adapters.iter().zip(adapters);
+            let adapters =
+                adapters.map(|(adapter, (_, path))| files_of(&adapter.weights, path, [ADAPTER_FILES[0]]));
+            let limit = options.kv_cache_dir_bytes();
+            let disk = DiskConfig { path: folder.to_owned(), limit, model, adapters: adapters.collect() };
+            disk.check()?;
+            parts.disk = Some(disk.into());
+        }
         let mut engine = options.place(&config, gpu_dtype(&config, &weights), |gpu| match gpu {
             Some(gpu) => Self::on_gpu(gpu, &config, weights.clone(), parts.clone(), options),
             None => Self::on_cpu(&config, weights.clone(), parts.clone(), options),
@@ -166,8 +197,9 @@ impl Engine {
         // A pool that cannot fit is refused before the weights are read.
         room.size_caches(config, options, layout)?;
         // The draft model borrows the model's threads.
-        let for_draft = |_| Cpu::new(options.isa.unwrap_or_else(Isa::best), NonZeroUsize::MIN);
-        Self::on((device, for_draft), config, weights, parts, options, layout, |_| Ok(room))
+        let isa = options.isa.unwrap_or_else(Isa::best);
+        let for_draft = |_| Cpu::new(isa, NonZeroUsize::MIN);
+        Self::on((device, isa.to_string(), for_draft), config, weights, parts, options, layout, |_| Ok(room))
     }
 
     /// By default the pool takes nearly all the memory that the model leaves.
@@ -184,9 +216,11 @@ impl Engine {
         let layout = options.layout(&device, 2048, 256)?;
         let id = device.id();
         let for_draft = |dtype| options.open_gpu(id, dtype);
-        let mut engine = Self::on((device, for_draft), config, weights, parts, options, layout, |device| {
-            Ok(Room::new(free_on_gpu(device)?, device.shares_host_memory()))
-        })?;
+        let name = device.to_string();
+        let mut engine =
+            Self::on((device, name, for_draft), config, weights, parts, options, layout, |device| {
+                Ok(Room::new(free_on_gpu(device)?, device.shares_host_memory()))
+            })?;
         engine.device = Placement::Gpu(id);
         if options.previous_device == Some(PreviousDevice::Gpu(id)) && options.kv_cache_tokens.is_none() {
             tracing::warn!(
@@ -197,12 +231,12 @@ impl Engine {
         Ok(engine.joined_on_drop())
     }
 
-    /// `for_draft` opens the same device once more, for weights of some type.
+    /// Devices with one `device_name` compute alike. `for_draft` opens the same device once more, for weights of some type.
     fn on<D: Device>(
-        (mut device, for_draft): (D, impl FnOnce(Dtype) -> Result<D>),
+        (mut device, device_name, for_draft): (D, String, impl FnOnce(Dtype) -> Result<D>),
         config: &Config,
         weights: Weights,
-        Parts { vision, draft }: Parts,
+        Parts { vision, draft, disk }: Parts,
         options: Options,
         layout: Layout,
         room: impl FnOnce(&D) -> Result<Room>,
@@ -269,6 +303,9 @@ impl Engine {
                 config.context
             );
         }
-        Self::start(model, capacity, limits, images, Speculator::new(drafter, !options.untimed_drafts))
+        let Options { quantize, image_tokens, .. } = options;
+        let settings = format!("{device_name} {quantize:?} {} {image_tokens:?}", config.eight_bit_kv);
+        let disk = disk.map(|disk| disk.start(&model, &settings)).transpose()?;
+        Self::start(model, capacity, limits, images, Speculator::new(drafter, !options.untimed_drafts), disk)
     }
 }

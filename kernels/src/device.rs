@@ -287,6 +287,16 @@ pub trait Device: Sized + Send + 'static {
     fn finish_sample(&mut self, _out: &mut [Option<SampledToken>]) -> Result<()> {
         bail!("no draws were started")
     }
+    /// The bytes that [`Device::read_block`] gives.
+    fn block_bytes(kv: &Self::KvPool) -> usize;
+    /// Appends a block of all layers to `out`, in the device's own layout. It is for use between steps.
+    fn read_block(&mut self, kv: &Self::KvPool, block: u32, out: &mut Vec<u8>) -> Result<()>;
+    /// Puts such bytes into a block.
+    fn write_block(&mut self, bytes: &[u8], kv: &mut Self::KvPool, block: u32) -> Result<()>;
+    /// These three do the same for a recurrent state.
+    fn state_bytes(states: &Self::StatePool) -> usize;
+    fn read_state(&mut self, states: &Self::StatePool, slot: u32, out: &mut Vec<u8>) -> Result<()>;
+    fn write_state(&mut self, bytes: &[u8], states: &mut Self::StatePool, slot: u32) -> Result<()>;
     /// Copies rows to the host.
     fn download(&mut self, x: &Self::Rows) -> Result<Vec<f32>>;
 }

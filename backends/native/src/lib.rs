@@ -45,6 +45,7 @@ pub fn load(
         anyhow::ensure!(companions.adapters.is_empty(), "an encoder takes no `adapters`");
         anyhow::ensure!(companions.draft.is_none(), "an encoder takes no `draft`");
         anyhow::ensure!(companions.projector.is_none(), "an encoder takes no `mmproj`");
+        anyhow::ensure!(companions.kv_cache_dir.is_none(), "an encoder takes no `kv_cache_dir`");
         return Ok((Arc::new(NativeEncoder(Encoder::load(path, options)?)), Placement::Cpu));
     }
     let engine = Engine::load_with(path, options, companions)?;

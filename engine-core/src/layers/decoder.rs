@@ -9,6 +9,7 @@ use super::per_layer::PerLayerEmbedding;
 use super::runtime::{Activations, Rotations, Runtime};
 use super::{Config, Encoding, Layout, Tower};
 use crate::config::Rope;
+use crate::scheduler::CacheKind;
 use crate::weights::Weights;
 
 /// A model on its device, with its caches.
@@ -33,6 +34,17 @@ pub(crate) trait Model: Send + 'static {
         _out: &mut [Option<SampledToken>],
     ) -> Result<()> {
         bail!("there is no draft model")
+    }
+    /// The size of one entry of a cache, as the next two copy it.
+    fn entry_bytes(&self, _kind: CacheKind) -> usize {
+        0
+    }
+    /// Appends what a cache has in this place to `out`. An error means that the device is lost.
+    fn read_entry(&mut self, _kind: CacheKind, _place: u32, _out: &mut Vec<u8>) -> Result<()> {
+        bail!("the model has no caches")
+    }
+    fn write_entry(&mut self, _bytes: &[u8], _kind: CacheKind, _place: u32) -> Result<()> {
+        bail!("the model has no caches")
     }
     /// Does a little of the work on an image, between two steps. True once that is all done.
     fn encode_piece(&mut self, _encoding: &mut Encoding) -> Result<bool> {
@@ -116,6 +128,18 @@ impl<D: Device> Model for Decoder<D> {
         outcome
     }
 
+    fn entry_bytes(&self, kind: CacheKind) -> usize {
+        self.runtime.entry_bytes(kind)
+    }
+
+    fn read_entry(&mut self, kind: CacheKind, place: u32, out: &mut Vec<u8>) -> Result<()> {
+        self.runtime.read_entry(kind, place, out)
+    }
+
+    fn write_entry(&mut self, bytes: &[u8], kind: CacheKind, place: u32) -> Result<()> {
+        self.runtime.write_entry(bytes, kind, place)
+    }
+
     fn encode_piece(&mut self, encoding: &mut Encoding) -> Result<bool> {
         let tower = self.tower.as_mut().context("the model has no vision tower")?;
         tower.encode_piece(&mut self.runtime.device, encoding)
@@ -177,14 +201,14 @@ impl<D: Device> Decoder<D> {
         let rotations = ropes.iter().map(|(rope, head_dim)| rotations(&mut device, rope, *head_dim, tokens));
         let rotations = rotations.collect::<Result<_>>()?;
         let caches = size_caches(&device)?;
-        let kv_pools = kv_shapes.into_iter().map(|shape| {
-            device.kv_pool(shape, if shape.windowed { caches.window_blocks } else { caches.blocks })
+        let kv_pools = kv_shapes.iter().map(|shape| {
+            device.kv_pool(*shape, if shape.windowed { caches.window_blocks } else { caches.blocks })
         });
         let kv_pools = kv_pools.collect::<Result<_>>()?;
         let states = config.state_shape().map(|shape| device.state_pool(shape, caches.states)).transpose()?;
         let epsilon = config.norm_epsilon;
         Ok(Self {
-            runtime: Runtime { device, rows, lora, rotations, kv_pools, states, epsilon },
+            runtime: Runtime { device, rows, lora, rotations, kv_pools, kv_shapes, states, epsilon },
             caches,
             tower: None,
             draft: None,

@@ -8,6 +8,7 @@ mod attention;
 mod block;
 mod config;
 mod decoder;
+mod entries;
 mod experts;
 mod latent;
 mod linear;

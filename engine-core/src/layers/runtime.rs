@@ -1,7 +1,7 @@
 //! What the layers share while a step runs: the device, the buffers and the caches.
 
 use anyhow::Result;
-use roundhouse_kernels::{Batch, Device, ExpertRows};
+use roundhouse_kernels::{Batch, Device, ExpertRows, KvShape};
 
 use super::adapters::LoraBatch;
 
@@ -103,6 +103,7 @@ pub(super) struct Runtime<D: Device> {
     pub(super) rotations: Vec<Rotations<D>>,
     /// One for each shape of layer.
     pub(super) kv_pools: Vec<D::KvPool>,
+    pub(super) kv_shapes: Vec<KvShape>,
     pub(super) states: Option<D::StatePool>,
     pub(super) epsilon: f32,
 }

@@ -14,6 +14,8 @@ use crate::models::vision::MAX_IMAGE_TOKENS;
 use crate::speculate::MAX_DRAFT;
 
 const MAX_THREADS: usize = 1024;
+const USUAL_KV_CACHE_DIR_MIB: usize = 16 << 10;
+const MAX_KV_CACHE_DIR_MIB: usize = 1 << 26;
 pub const MAX_STEP_TOKENS: usize = 16_384;
 
 /// A format to round weights to as they are loaded.
@@ -55,6 +57,8 @@ pub struct Options {
     pub kv_cache_type: Option<KvCacheType>,
     /// Tokens that the KV pool holds, over all sequences.
     pub kv_cache_tokens: Option<NonZeroUsize>,
+    /// The most that the folder for the cache on disk holds.
+    pub kv_cache_dir_mib: Option<NonZeroUsize>,
     /// Tokens computed in one step.
     pub step_tokens: Option<NonZeroUsize>,
     /// Sequences in one step.
@@ -76,9 +80,11 @@ pub struct Options {
 impl Options {
     /// Checks what needs no model and no GPU.
     pub fn validate(self) -> Result<()> {
-        for (name, value, most) in
-            [("threads", self.threads, MAX_THREADS), ("step_tokens", self.step_tokens, MAX_STEP_TOKENS)]
-        {
+        for (name, value, most) in [
+            ("threads", self.threads, MAX_THREADS),
+            ("step_tokens", self.step_tokens, MAX_STEP_TOKENS),
+            ("kv_cache_dir_mib", self.kv_cache_dir_mib, MAX_KV_CACHE_DIR_MIB),
+        ] {
             ensure!(value.is_none_or(|value| value.get() <= most), "`{name}` must be at most {most}");
         }
         ensure!(self.speculate <= Some(MAX_DRAFT), "`speculate` must be at most {MAX_DRAFT}");
@@ -116,6 +122,10 @@ impl Options {
             fp8,
             blocks: self.blocks(),
         })
+    }
+
+    pub(crate) fn kv_cache_dir_bytes(self) -> u64 {
+        (self.kv_cache_dir_mib.map_or(USUAL_KV_CACHE_DIR_MIB, NonZeroUsize::get) as u64) << 20
     }
 
     pub(crate) fn blocks(self) -> Option<Dtype> {

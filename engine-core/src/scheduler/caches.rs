@@ -6,6 +6,8 @@ use roundhouse_kernels::{BLOCK_TOKENS, Batch};
 
 use super::SchedulerConfig;
 use super::blocks::BlockPool;
+use super::hits::{CacheKind, Hit, Needs};
+use super::second_tier::{Entry, Load};
 use super::slot::Slot;
 use super::states::States;
 use super::windows::Windows;
@@ -13,19 +15,13 @@ use super::windows::Windows;
 /// A chat's next turn often differs in the last few tokens of the prompt before, which opened the reply.
 const PROMPT_ENDING_TOKENS: usize = 8;
 
-/// How much of a sequence is in the cache, in blocks.
-#[derive(Clone, Copy)]
-pub(super) struct Hit {
-    /// As far as the keys and values of the whole context go.
-    known: usize,
-    /// The last point within that at which the windows and the recurrent state are there too.
-    pub(super) resumable: usize,
-}
-
 pub(super) struct Caches {
     pub(super) blocks: BlockPool,
     pub(super) windows: Option<Windows>,
     pub(super) states: Option<States>,
+    pub(super) needs: Needs,
+    /// What is worth saving to the second tier. `None` if there is none.
+    pub(super) offers: Option<Vec<Entry>>,
 }
 
 impl Caches {
@@ -36,6 +32,8 @@ impl Caches {
                 Windows::new(config.window_blocks, window, config.step_tokens + config.image_tokens)
             }),
             states: (config.states > 0).then(|| States { pool: BlockPool::new(config.states) }),
+            needs: Needs { window: config.window, state: config.states > 0 },
+            offers: config.has_second_tier.then(Vec::new),
         }
     }
 
@@ -44,26 +42,35 @@ impl Caches {
         self.windows.is_some() || self.states.is_some()
     }
 
-    pub(super) fn hit<T>(&self, slot: &Slot<T>) -> Hit {
-        let known = self.blocks.find(slot.reusable()).count();
-        let mut resumable = 0;
-        // The blocks in a row that the windows' pool has, up to the current one.
-        let mut run = 0;
-        for (blocks, hash) in (1..).zip(&slot.block_hashes[..known]) {
-            let has_window = self.windows.as_ref().is_none_or(|windows| {
-                run = if windows.pool.contains(hash) { run + 1 } else { 0 };
-                run >= windows.seen_after(blocks).len()
-            });
-            if has_window && self.states.as_ref().is_none_or(|states| states.pool.contains(hash)) {
-                resumable = blocks;
-            }
+    pub(super) fn pool(&self, kind: CacheKind) -> Option<&BlockPool> {
+        match kind {
+            CacheKind::Block => Some(&self.blocks),
+            CacheKind::Window => self.windows.as_ref().map(|windows| &windows.pool),
+            CacheKind::State => self.states.as_ref().map(|states| &states.pool),
         }
-        Hit { known, resumable }
     }
 
-    /// Gives a waiting sequence all that it needs to run, from the cache where it can. False if there is no room.
+    pub(super) fn pool_mut(&mut self, kind: CacheKind) -> Option<&mut BlockPool> {
+        match kind {
+            CacheKind::Block => Some(&mut self.blocks),
+            CacheKind::Window => self.windows.as_mut().map(|windows| &mut windows.pool),
+            CacheKind::State => self.states.as_mut().map(|states| &mut states.pool),
+        }
+    }
+
+    /// How much of a sequence is in memory.
+    pub(super) fn hit<T>(&self, slot: &Slot<T>) -> Hit {
+        self.needs.hit(slot.reusable().len(), |kind, block| {
+            self.pool(kind).is_some_and(|pool| pool.contains(&slot.block_hashes[block]))
+        })
+    }
+
+    /// Gives a waiting sequence all that it needs to run, from the cache where it can. What only the second tier has
+    /// is then still to be loaded. False if there is no room.
     pub(super) fn admit<T>(&mut self, slot: &mut Slot<T>) -> bool {
-        let Hit { known, resumable } = self.hit(slot);
+        let hit = self.hit(slot);
+        let known = hit.known.max(slot.tier.stored.known);
+        let resumable = hit.resumable.max(slot.tier.stored.resumable);
         let found = Vec::from_iter(self.blocks.find(&slot.block_hashes[..resumable]));
         let has_room = self.blocks.cost(&found, slot.blocks_needed()) <= self.blocks.available()
             && self.windows.as_ref().is_none_or(|windows| windows.has_room(slot, resumable))
@@ -72,21 +79,25 @@ impl Caches {
             return false;
         }
         found.iter().for_each(|id| self.blocks.acquire(*id));
+        let missing = found.len()..resumable;
         slot.block_table = found;
         slot.admissions += 1;
         let needed = slot.blocks_needed();
         self.blocks.extend(&mut slot.block_table, needed);
         slot.num_computed_tokens = resumable * BLOCK_TOKENS;
-        if slot.num_cached_tokens.is_none() {
-            slot.num_cached_tokens = Some(slot.num_computed_tokens);
+        if !slot.has_run {
+            slot.num_cached_tokens = slot.num_computed_tokens;
             slot.checkpoints = [known, slot.tokens.len().saturating_sub(PROMPT_ENDING_TOKENS) / BLOCK_TOKENS];
         }
+        let load = |block| Load { kind: CacheKind::Block, block, place: slot.block_table[block] };
+        let mut loads = Vec::from_iter(missing.map(load));
         if let Some(windows) = &mut self.windows {
-            windows.admit(slot, resumable);
+            loads.extend(windows.admit(slot, resumable));
         }
         if let Some(states) = &mut self.states {
-            states.admit(slot, resumable);
+            loads.extend(states.admit(slot, resumable));
         }
+        slot.tier.set_loads(loads);
         true
     }
 
@@ -98,6 +109,7 @@ impl Caches {
         if let Some(states) = &mut self.states {
             states.settle(slot);
         }
+        self.offer(slot, false);
     }
 
     /// Gives a running sequence the blocks for its next step. False if there are too few.
@@ -146,6 +158,13 @@ impl Caches {
     }
 
     pub(super) fn release<T>(&mut self, slot: &mut Slot<T>) {
+        if slot.tier.is_loading() {
+            // Only what has arrived is valid, and that has been published.
+            slot.tier.set_loads(Vec::new());
+            slot.num_computed_tokens = 0;
+        } else if slot.is_running() {
+            self.offer(slot, true);
+        }
         self.blocks.release(&std::mem::take(&mut slot.block_table));
         if let Some(windows) = &mut self.windows {
             windows.release(slot);

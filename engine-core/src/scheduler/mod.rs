@@ -6,6 +6,8 @@
 
 mod blocks;
 mod caches;
+mod hits;
+mod second_tier;
 mod shares;
 mod slot;
 mod states;
@@ -20,6 +22,8 @@ use roundhouse_kernels::{BLOCK_TOKENS, Batch};
 
 pub(crate) use self::blocks::BlockHash;
 use self::caches::Caches;
+pub(crate) use self::hits::{CacheKind, Hit};
+pub(crate) use self::second_tier::{Entry, Lookup};
 use self::shares::Shares;
 pub(crate) use self::shares::Tenant;
 pub(crate) use self::slot::{ImageSpan, Prompt, Slot};
@@ -46,6 +50,8 @@ pub(crate) struct SchedulerConfig {
     pub(crate) sequences: usize,
     /// The most draft tokens that one sequence computes in one step.
     pub(crate) draft: usize,
+    /// Whether the caller keeps cached entries in a second, slower place too.
+    pub(crate) has_second_tier: bool,
 }
 
 impl SchedulerConfig {
@@ -170,7 +176,9 @@ impl<T> Scheduler<T> {
         output.batch.clear();
         output.scheduled.clear();
         output.stalled.clear();
-        self.slots.iter_mut().filter(|slot| slot.is_running()).for_each(|slot| self.caches.settle(slot));
+        for slot in self.slots.iter_mut().filter(|slot| slot.is_running() && !slot.tier.is_loading()) {
+            self.caches.settle(slot);
+        }
         // Blocks come first, since a sequence that is in the batch can no longer give its own up.
         let mut admitting = true;
         for index in 0..self.slots.len() {
@@ -191,7 +199,10 @@ impl<T> Scheduler<T> {
 
     /// Gives what is left of the step to the sequences that are more than a token behind, or still wait.
     fn schedule_prompts(&mut self, mut admitting: bool, mut budget: Budget, output: &mut SchedulerOutput) {
-        let is_reading = |index: &usize| !self.slots[*index].is_decoding() && !self.slots[*index].paused;
+        let is_reading = |index: &usize| {
+            let slot = &self.slots[*index];
+            !slot.is_decoding() && !slot.paused && !slot.tier.is_waiting()
+        };
         let mut reading = Vec::from_iter((0..self.slots.len()).filter(is_reading));
         self.shares.update(reading.iter().map(|index| self.slots[*index].tenant));
         // The sort is stable, so a tenant's own sequences stay in their order.
@@ -215,6 +226,9 @@ impl<T> Scheduler<T> {
                     continue;
                 }
                 active += 1;
+                if self.slots[index].tier.is_loading() {
+                    continue;
+                }
             }
             if output.scheduled[..replies].iter().any(|reply| self.slots[reply.slot].tenant != tenant) {
                 let taken = output.batch.spans[replies..].iter().map(|span| span.rows.len()).sum();
@@ -231,6 +245,7 @@ impl<T> Scheduler<T> {
     /// Adds as much of a running sequence to the step as the budget allows.
     fn add_to_batch(&mut self, index: usize, budget: &mut Budget, output: &mut SchedulerOutput) {
         let slot = &mut self.slots[index];
+        slot.has_run = true;
         let known = slot.tokens.len();
         let start = slot.num_computed_tokens;
         let mut end = known.min(start + budget.tokens).min(slot.logits_from + budget.logits);
@@ -303,6 +318,9 @@ impl<T> Scheduler<T> {
     fn awaits_shared_prefix(&self, index: usize, output: &SchedulerOutput) -> bool {
         let reusable = self.slots[index].reusable();
         let cached = self.caches.hit(&self.slots[index]).resumable;
+        if self.awaits_shared_load(index, cached) {
+            return true;
+        }
         output.scheduled.iter().map(|scheduled| &scheduled.slot).chain(&output.stalled).any(|other| {
             let other = &self.slots[*other];
             let is_coming = |blocks: &usize| {

@@ -5,6 +5,7 @@ use std::ops::Range;
 use roundhouse_kernels::BLOCK_TOKENS;
 
 use super::blocks::BlockHash;
+use super::second_tier::TierState;
 use super::shares::Tenant;
 use super::states::HeldStates;
 use super::windows::WindowTable;
@@ -59,7 +60,10 @@ pub(crate) struct Slot<T> {
     /// The key of the first block's hash. Sequences with different roots share no blocks.
     root: BlockHash,
     pub(super) block_hashes: Vec<BlockHash>,
-    pub(super) num_cached_tokens: Option<usize>,
+    pub(super) num_cached_tokens: usize,
+    /// Whether it has been in a step.
+    pub(super) has_run: bool,
+    pub(super) tier: TierState,
     /// How often it has been given blocks: once, and again after each preemption.
     pub(crate) admissions: u32,
 }
@@ -90,7 +94,9 @@ impl<T> Slot<T> {
             checkpoints: [0; 2],
             root,
             block_hashes: Vec::new(),
-            num_cached_tokens: None,
+            num_cached_tokens: 0,
+            has_run: false,
+            tier: TierState::default(),
             admissions: 0,
         };
         slot.hash_full_blocks();
@@ -114,14 +120,17 @@ impl<T> Slot<T> {
         &self.block_hashes
     }
 
-    /// Tokens that it has yet to compute, unless the cache has them.
+    /// Tokens that it has yet to compute, unless the cache has them. None count while it waits for the second tier.
     pub(crate) fn backlog(&self) -> usize {
+        if self.tier.is_waiting() {
+            return 0;
+        }
         self.tokens.len() - if self.is_running() { self.num_computed_tokens } else { 0 }
     }
 
     /// Tokens that the cache held when the sequence first ran.
     pub(crate) fn num_cached_tokens(&self) -> usize {
-        self.num_cached_tokens.unwrap_or(0)
+        self.num_cached_tokens
     }
 
     /// Appends a placeholder, so that the next step can be scheduled before this sample is known.
@@ -174,7 +183,7 @@ impl<T> Slot<T> {
         &self.block_hashes[..self.logits_from / BLOCK_TOKENS]
     }
 
-    pub(super) fn is_running(&self) -> bool {
+    pub(crate) fn is_running(&self) -> bool {
         !self.block_table.is_empty()
     }
 

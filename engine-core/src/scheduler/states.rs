@@ -9,6 +9,8 @@ use std::ops::Range;
 use roundhouse_kernels::{BLOCK_TOKENS, Batch};
 
 use super::blocks::{BlockHash, BlockPool};
+use super::hits::CacheKind;
+use super::second_tier::Load;
 use super::slot::Slot;
 
 /// The slots that one sequence holds.
@@ -33,14 +35,17 @@ impl States {
     /// Whether there is room for a sequence that resumes after so many blocks.
     pub(super) fn has_room<T>(&self, slot: &Slot<T>, blocks: usize) -> bool {
         let found = self.found(&slot.block_hashes[..blocks]);
-        self.pool.cost(&found, found.len() + 1) <= self.pool.available()
+        self.pool.cost(&found, usize::from(blocks > 0) + 1) <= self.pool.available()
     }
 
-    pub(super) fn admit<T>(&mut self, slot: &mut Slot<T>, blocks: usize) {
+    /// Returns the state that it resumes from, if that was not cached.
+    pub(super) fn admit<T>(&mut self, slot: &mut Slot<T>, blocks: usize) -> Option<Load> {
         let found = self.found(&slot.block_hashes[..blocks]);
         found.iter().for_each(|id| self.pool.acquire(*id));
-        let saved = found.into_iter().map(|id| (blocks * BLOCK_TOKENS, id)).collect();
+        let missing = if found.is_empty() && blocks > 0 { self.pool.allocate() } else { None };
+        let saved = found.into_iter().chain(missing).map(|id| (blocks * BLOCK_TOKENS, id)).collect();
         slot.states = HeldStates { own: self.pool.allocate(), saved, latest: None };
+        missing.map(|place| Load { kind: CacheKind::State, block: blocks - 1, place })
     }
 
     /// Says where the batch's last span finds and saves its states. It has the `known` tokens, and then a draft for

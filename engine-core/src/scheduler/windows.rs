@@ -8,6 +8,8 @@ use std::ops::Range;
 use roundhouse_kernels::BLOCK_TOKENS;
 
 use super::blocks::{BlockHash, BlockPool};
+use super::hits::{CacheKind, seen_after};
+use super::second_tier::Load;
 use super::slot::Slot;
 
 /// A sequence's blocks, by their position. Those before `first` have been given back.
@@ -39,9 +41,8 @@ impl Windows {
         Self { pool: BlockPool::new(blocks), window, most_blocks: most_window_blocks(window, step_tokens) }
     }
 
-    /// The earlier blocks that the token after so many whole blocks sees.
-    pub(super) fn seen_after(&self, blocks: usize) -> Range<usize> {
-        (blocks * BLOCK_TOKENS + 1).saturating_sub(self.window) / BLOCK_TOKENS..blocks
+    fn seen_after(&self, blocks: usize) -> Range<usize> {
+        seen_after(self.window, blocks)
     }
 
     fn end_for<T>(&self, slot: &Slot<T>, first: usize) -> usize {
@@ -59,12 +60,17 @@ impl Windows {
         self.pool.cost(&found, self.end_for(slot, first) - first) <= self.pool.available()
     }
 
-    pub(super) fn admit<T>(&mut self, slot: &mut Slot<T>, blocks: usize) {
+    /// Returns the blocks of its window that were not cached.
+    pub(super) fn admit<T>(&mut self, slot: &mut Slot<T>, blocks: usize) -> Vec<Load> {
         let first = self.seen_after(blocks).start;
         let found = self.found(&slot.block_hashes[..blocks]);
         found.iter().for_each(|id| self.pool.acquire(*id));
+        let missing = first + found.len()..blocks;
         slot.window = WindowTable { blocks: [vec![0; first], found].concat(), first };
         self.grow(slot);
+        missing
+            .map(|block| Load { kind: CacheKind::Window, block, place: slot.window.blocks[block] })
+            .collect()
     }
 
     /// Gives a sequence the blocks for its next step. False if there are too few.

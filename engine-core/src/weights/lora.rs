@@ -34,7 +34,7 @@ const UNSUPPORTED: [&str; 9] = [
 #[derive(Clone)]
 pub(crate) struct Lora {
     pub(crate) name: String,
-    weights: Weights,
+    pub(crate) weights: Weights,
     /// The modules that have not been taken yet, by their names in the text model.
     modules: BTreeMap<String, Module>,
 }

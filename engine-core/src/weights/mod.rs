@@ -14,6 +14,8 @@ mod stored;
 mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use roundhouse_kernels::Dtype;
@@ -108,6 +110,17 @@ impl Weights {
     /// The names of those that nothing has asked for.
     pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
         self.tensors.keys().filter(|name| !self.taken.contains(*name)).map(String::as_str)
+    }
+
+    /// The files that hold the tensors, in an order that depends only on the tensors' names.
+    pub(crate) fn files(&self) -> Vec<Arc<File>> {
+        let mut files = Vec::new();
+        for Entry { place, .. } in self.tensors.values() {
+            if !files.iter().any(|file| Arc::ptr_eq(file, &place.file)) {
+                files.push(place.file.clone());
+            }
+        }
+        files
     }
 
     pub(crate) fn is_gguf(&self) -> bool {

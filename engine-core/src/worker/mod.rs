@@ -17,6 +17,7 @@ use anyhow::Result;
 use roundhouse_kernels::{BLOCK_TOKENS, SampleRequest, SampledToken};
 
 pub(crate) use self::images::{ImageEncoder, ImageInputs};
+use crate::disk::DiskCache;
 use crate::guide::MaskWorkers;
 use crate::layers::Model;
 use crate::scheduler::{ImageSpan, Prompt, ScheduledSequence, Scheduler, SchedulerOutput};
@@ -31,10 +32,12 @@ pub(crate) struct Worker<M> {
     /// `None` if the model takes no images.
     pub(crate) images: Option<ImageEncoder>,
     pub(crate) speculator: Speculator,
+    /// `None` without a `kv_cache_dir`.
+    pub(crate) disk: Option<DiskCache>,
     pub(crate) mask_workers: MaskWorkers,
     pub(crate) arrivals: Receiver<Sequence>,
     pub(crate) load: Arc<Mutex<Load>>,
-    /// Keys the prefix cache's hashes, so that nobody can construct a collision.
+    /// Keys the prefix cache's hashes, unless they must be the same in another process, for `disk`.
     pub(crate) secret: [u8; 32],
 }
 
@@ -65,8 +68,14 @@ impl<M: Model> Worker<M> {
             for slot in &mut self.scheduler.slots {
                 slot.paused = slot.state.reader_is_behind() || slot.is_exhausted();
             }
+            if let Some(disk) = &mut self.disk {
+                disk.exchange(&mut self.model, &mut self.scheduler)?;
+            }
             let drafting = self.speculator.draft(&mut self.model, &mut self.scheduler)?;
             self.scheduler.schedule(&mut output);
+            if let Some(disk) = &mut self.disk {
+                disk.request(&mut self.scheduler);
+            }
             self.publish_load();
             for (span, scheduled) in output.batch.spans.iter_mut().zip(&output.scheduled) {
                 span.adapter = self.scheduler.slots[scheduled.slot].state.job().adapter;
@@ -100,8 +109,15 @@ impl<M: Model> Worker<M> {
                 None => false,
             };
             if is_idle && !is_encoding {
-                std::thread::park();
+                match self.disk.as_ref().and_then(DiskCache::longest_sleep) {
+                    Some(time) => std::thread::park_timeout(time),
+                    None => std::thread::park(),
+                }
             }
+        }
+        if let Some(disk) = &mut self.disk {
+            self.scheduler.remove(|_| true).for_each(drop);
+            disk.flush(&mut self.model, &mut self.scheduler)?;
         }
         Ok(())
     }
@@ -115,12 +131,18 @@ impl<M: Model> Worker<M> {
             };
             let job = sequence.job();
             // An adapter changes the keys and values, so its blocks are its own.
-            let owner = format!("{:?} {}", job.adapter, job.cache_salt);
-            let root = blake3::keyed_hash(&self.secret, owner.as_bytes()).into();
+            let key = match &self.disk {
+                Some(disk) => disk.identity(job.adapter),
+                None => blake3::keyed_hash(&self.secret, format!("{:?}", job.adapter).as_bytes()).into(),
+            };
+            let root = blake3::keyed_hash(&key, job.cache_salt.as_bytes()).into();
             let tenant = blake3::hash(job.cache_salt.as_bytes()).into();
             let images = sequence.images.iter().map(|image| ImageSpan::new(image.positions(), image.hash()));
             let prompt = Prompt { tokens: job.prompt.clone(), images: images.collect() };
             self.scheduler.add(prompt, sequence.logits_from(), tenant, root, sequence);
+            if let Some(disk) = &self.disk {
+                disk.look_up_newest(&mut self.scheduler);
+            }
         }
     }
 

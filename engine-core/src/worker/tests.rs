@@ -61,7 +61,7 @@ fn start<M: Model>(draft: usize, wrap: impl FnOnce(Decoder<Cpu>) -> M) -> Engine
     .unwrap();
     let limits =
         Limits { vocabulary: config.vocabulary, context: 192, kv_tokens: 192, running: 6, sequences: 100 };
-    Engine::start(wrap(model), capacity, limits, None, Speculator::default()).unwrap()
+    Engine::start(wrap(model), capacity, limits, None, Speculator::default(), None).unwrap()
 }
 
 fn ahead(draft: usize) -> (Engine, Arc<AtomicUsize>) {

@@ -2,6 +2,7 @@
 
 mod batching;
 mod caches;
+mod disk;
 mod drafts;
 mod encoders;
 mod families;

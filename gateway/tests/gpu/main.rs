@@ -5,6 +5,7 @@
 mod checkpoint;
 mod choosing;
 mod commands;
+mod disk;
 mod drafts;
 mod families;
 mod graphs;

@@ -1,4 +1,4 @@
-//! What only the native engine does itself: grammars, typical sampling and speculation.
+//! What only the native engine does itself: grammars, typical sampling, speculation and the cache on disk.
 
 use roundhouse_testkit::*;
 use serde_json::{Value, json};
@@ -159,5 +159,26 @@ fn schemas_as_other_languages_write_them_are_served() {
     ] {
         let reply = server.chat(merged(schema(part.clone()), json!({"max_tokens": 200})));
         assert!(reply.status == 200 && reply.choice(0).1 == "stop", "{part}: {}", reply.text);
+    }
+}
+
+#[test]
+fn a_prompt_is_still_cached_after_the_process_is_killed_and_for_another_that_shares_the_folder() {
+    let cache = tempfile::tempdir().unwrap();
+    let start = || Server::native(&Model::random(), "", &format!("kv_cache_dir = {:?}", cache.path()));
+    let fields = json!({"prompt": vec![65; 100], "max_tokens": 4, "ignore_eos": true});
+    let [killed, beside] = [start(), start()];
+    let cold = killed.complete(fields.clone());
+    eventually("the blocks are saved", || {
+        let files = cache.path().join("roundhouse-kv").read_dir().unwrap().flatten();
+        let is_block = |file: &std::fs::DirEntry| {
+            file.file_name() != "partial" && file.metadata().is_ok_and(|metadata| metadata.len() > 100)
+        };
+        files.filter(is_block).count() == 6
+    });
+    killed.signal("-KILL");
+    for server in [beside, start()] {
+        let again = server.complete(fields.clone());
+        assert_eq!((again.usage(), again.choice(0)), ([100, 96, 4], cold.choice(0)));
     }
 }

@@ -13,6 +13,8 @@
 //! Neighbouring blocks form a shelf, in which each head of each layer has its keys in a row, and then its
 //! values. So attention reads long streams, and yet the part of the pool in use is one piece of memory.
 
+use std::ops::Range;
+
 use anyhow::{Context, Result, ensure};
 use memmap2::MmapMut;
 
@@ -64,6 +66,16 @@ impl Layout {
 
     fn shelf_bytes(self) -> usize {
         self.shape.layers * self.shape.kv_heads * self.head_bytes()
+    }
+
+    /// The bytes of the pool that make up a block.
+    fn pieces(self, block: u32) -> impl Iterator<Item = Range<usize>> {
+        assert!((block as usize) < self.blocks);
+        let kv_heads = self.shape.kv_heads;
+        (0..self.shape.layers * kv_heads).flat_map(move |head| {
+            let place = self.locate(head / kv_heads, head % kv_heads);
+            [0, 1].map(|part| place.start(part, block)..place.start(part, block) + place.sizes[part])
+        })
     }
 
     fn locate(self, layer: usize, head: usize) -> Place {
@@ -168,6 +180,22 @@ impl KvPool {
         #[cfg(target_os = "linux")]
         let _ = data.advise(memmap2::Advice::HugePage);
         Ok(Self { layout, data })
+    }
+
+    pub(super) fn block_bytes(&self) -> usize {
+        self.layout.shelf_bytes() / SHELF_BLOCKS
+    }
+
+    pub(super) fn read_block(&self, block: u32, out: &mut Vec<u8>) {
+        self.layout.pieces(block).for_each(|piece| out.extend_from_slice(&self.data[piece]));
+    }
+
+    pub(super) fn write_block(&mut self, mut bytes: &[u8], block: u32) {
+        for piece in self.layout.pieces(block) {
+            let (part, rest) = bytes.split_at(piece.len());
+            self.data[piece].copy_from_slice(part);
+            bytes = rest;
+        }
     }
 
     pub(super) fn head(&self, layer: usize, head: usize) -> Head<'_> {

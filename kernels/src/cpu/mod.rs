@@ -460,6 +460,34 @@ impl Device for Cpu {
         self.packer.check()
     }
 
+    fn block_bytes(kv: &KvPool) -> usize {
+        kv.block_bytes()
+    }
+
+    fn read_block(&mut self, kv: &KvPool, block: u32, out: &mut Vec<u8>) -> Result<()> {
+        kv.read_block(block, out);
+        Ok(())
+    }
+
+    fn write_block(&mut self, bytes: &[u8], kv: &mut KvPool, block: u32) -> Result<()> {
+        kv.write_block(bytes, block);
+        Ok(())
+    }
+
+    fn state_bytes(states: &StatePool) -> usize {
+        states.slot(0).len()
+    }
+
+    fn read_state(&mut self, states: &StatePool, slot: u32, out: &mut Vec<u8>) -> Result<()> {
+        out.extend_from_slice(states.slot(slot));
+        Ok(())
+    }
+
+    fn write_state(&mut self, bytes: &[u8], states: &mut StatePool, slot: u32) -> Result<()> {
+        states.slot_mut(slot).copy_from_slice(bytes);
+        Ok(())
+    }
+
     fn download(&mut self, x: &Rows) -> Result<Vec<f32>> {
         self.packer.check().map(|()| x.values().to_vec())
     }

@@ -46,14 +46,28 @@ fn layer_len(shape: StateShape) -> usize {
     history_len(shape) + shape.heads * strips_in_head(shape) * shape.key_dim * STRIP
 }
 
+fn slot_bytes(shape: StateShape) -> usize {
+    shape.layers * layer_len(shape) * size_of::<f32>()
+}
+
 impl StatePool {
     pub(super) fn new(shape: StateShape, slots: usize) -> Result<Self> {
-        let bytes = slots.checked_mul(shape.layers * layer_len(shape) * size_of::<f32>());
+        let bytes = slots.checked_mul(slot_bytes(shape));
         let data = memory::map(bytes.context("the recurrent states are too large")?)?;
         // Advice only: a system without huge pages refuses it.
         #[cfg(target_os = "linux")]
         let _ = data.advise(memmap2::Advice::HugePage);
         Ok(Self { shape, data })
+    }
+
+    pub(super) fn slot(&self, slot: u32) -> &[u8] {
+        let bytes = slot_bytes(self.shape);
+        &self.data[slot as usize * bytes..][..bytes]
+    }
+
+    pub(super) fn slot_mut(&mut self, slot: u32) -> &mut [u8] {
+        let bytes = slot_bytes(self.shape);
+        &mut self.data[slot as usize * bytes..][..bytes]
     }
 
     pub(super) fn layer(&mut self, layer: usize) -> Layer<'_> {

@@ -11,7 +11,7 @@ use super::driver::{Handle, Info, Kernel};
 use super::flash::{Shape, line_bytes};
 use super::program::{self, Program};
 use super::queue::{Owned, Queue};
-use super::transfer::{Feed, Scratch};
+use super::transfer::{Feed, Pieces, Scratch};
 use super::{Gpu, ROW_THREADS, Rows, Variant, padded};
 use crate::{AttentionParams, BLOCK_TOKENS, Batch, Dtype, KvShape};
 
@@ -165,6 +165,15 @@ impl KvPool {
     fn layer(&self, layer: usize) -> Handle {
         assert!(layer < self.shape.layers);
         self.data.handle + (layer * self.layer_bytes) as u64
+    }
+
+    /// Each layer's part of a block.
+    pub(super) fn block(&self, block: u32) -> Pieces {
+        let count = self.shape.layers;
+        let len = BLOCK_TOKENS * self.shape.bytes_per_token() / count;
+        let offset = block as usize * len;
+        assert!(offset < self.layer_bytes);
+        Pieces { start: self.data.handle + offset as u64, len, stride: self.layer_bytes, count }
     }
 
     /// Query heads to a KV head.

@@ -372,6 +372,30 @@ impl Device for Gpu {
         self.sampling.finish(&mut self.queue, out)
     }
 
+    fn block_bytes(kv: &KvPool) -> usize {
+        kv.block(0).bytes()
+    }
+
+    fn read_block(&mut self, kv: &KvPool, block: u32, out: &mut Vec<u8>) -> Result<()> {
+        self.staging.gather(&mut self.queue, kv.block(block), out)
+    }
+
+    fn write_block(&mut self, bytes: &[u8], kv: &mut KvPool, block: u32) -> Result<()> {
+        self.staging.scatter(&mut self.queue, bytes, kv.block(block))
+    }
+
+    fn state_bytes(states: &StatePool) -> usize {
+        states.slot(0).bytes()
+    }
+
+    fn read_state(&mut self, states: &StatePool, slot: u32, out: &mut Vec<u8>) -> Result<()> {
+        self.staging.gather(&mut self.queue, states.slot(slot), out)
+    }
+
+    fn write_state(&mut self, bytes: &[u8], states: &mut StatePool, slot: u32) -> Result<()> {
+        self.staging.scatter(&mut self.queue, bytes, states.slot(slot))
+    }
+
     fn download(&mut self, x: &Rows) -> Result<Vec<f32>> {
         let dtype = if x.wide { Dtype::F32 } else { self.narrow };
         let ticket =

@@ -4,6 +4,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::driver::Handle;
 use super::queue::Owned;
+use super::transfer::Pieces;
 use super::{Gpu, ROW_THREADS, Rows, column_blocks, padded};
 use crate::{Batch, CONVOLUTION_TAPS, Recurrence, StateShape};
 
@@ -27,6 +28,11 @@ pub(super) struct Layer {
 }
 
 impl StatePool {
+    pub(super) fn slot(&self, slot: u32) -> Pieces {
+        let len = self.shape.bytes();
+        Pieces { start: self.data.handle + (slot as usize * len) as u64, len, stride: len, count: 1 }
+    }
+
     pub(super) fn layer(&self, layer: usize) -> Layer {
         let shape = self.shape;
         assert!(layer < shape.layers);

@@ -42,6 +42,27 @@ impl Pinned {
     }
 }
 
+/// Runs of bytes on the device, of one length and evenly spaced. On the host they lie end to end.
+#[derive(Clone, Copy)]
+pub(super) struct Pieces {
+    pub(super) start: Handle,
+    pub(super) len: usize,
+    pub(super) stride: usize,
+    pub(super) count: usize,
+}
+
+impl Pieces {
+    pub(super) fn bytes(self) -> usize {
+        self.len * self.count
+    }
+
+    /// Each one's address on the device, and in a buffer at `host`.
+    fn addresses(self, host: Handle) -> impl Iterator<Item = (Handle, Handle)> {
+        (0..self.count)
+            .map(move |piece| (self.start + (piece * self.stride) as u64, host + (piece * self.len) as u64))
+    }
+}
+
 /// Two buffers on the host that take turns, so that one is filled or read while the other is copied.
 #[derive(Default)]
 pub(super) struct Staging {
@@ -86,6 +107,26 @@ impl Staging {
             out.copy_from_slice(bytemuck::cast_slice(values));
             Ok(())
         })
+    }
+
+    /// Sends `bytes` to their pieces, after all commands so far.
+    pub(super) fn scatter(&mut self, queue: &mut Queue, bytes: &[u8], to: Pieces) -> Result<()> {
+        queue.flush()?;
+        let buffer = self.next(queue, to.bytes())?;
+        buffer.contents(queue)?[..to.bytes()].copy_from_slice(bytes);
+        to.addresses(buffer.memory.handle)
+            .try_for_each(|(device, host)| buffer.copy(queue, device, host, to.len))
+    }
+
+    /// Waits for all commands so far, and appends the pieces to `out`.
+    pub(super) fn gather(&mut self, queue: &mut Queue, from: Pieces, out: &mut Vec<u8>) -> Result<()> {
+        queue.flush()?;
+        let buffer = self.next(queue, from.bytes())?;
+        for (device, host) in from.addresses(buffer.memory.handle) {
+            buffer.copy(queue, host, device, from.len)?;
+        }
+        out.extend_from_slice(&buffer.contents(queue).context("the GPU has failed")?[..from.bytes()]);
+        Ok(())
     }
 
     pub(super) fn request(&mut self, queue: &mut Queue, from: Handle, bytes: usize) -> Result<Ticket> {

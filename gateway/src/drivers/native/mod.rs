@@ -64,6 +64,14 @@ pub struct NativeSettings {
     #[arg(long, value_name = "N")]
     #[schemars(description = "The KV pool, over all requests")]
     kv_cache_tokens: Option<NonZeroUsize>,
+    /// Keep the prefix cache in this folder too, so that it outlasts eviction and restarts. It holds what prompts became
+    #[arg(long, value_name = "FOLDER")]
+    #[schemars(description = "A folder in which the prefix cache outlasts eviction and restarts")]
+    kv_cache_dir: Option<PathBuf>,
+    /// The most that this folder holds, in MiB [default: 16384]
+    #[arg(long, value_name = "N")]
+    #[schemars(description = "The most that `kv_cache_dir` holds, in MiB")]
+    kv_cache_dir_mib: Option<NonZeroUsize>,
     /// Tokens computed in one step [default: 256; on a GPU, 2048]
     #[arg(long, value_name = "N")]
     #[schemars(description = "Tokens computed in one step")]
@@ -171,8 +179,12 @@ impl NativeSettings {
         let path = self.source(base)?.local_model()?;
         let projector = self.mmproj.as_ref().map(|file| base.join(file));
         let draft = self.local_draft(base)?;
-        let companions =
-            Companions { adapters: &[], projector: projector.as_deref(), draft: draft.as_deref() };
+        let companions = Companions {
+            adapters: &[],
+            projector: projector.as_deref(),
+            draft: draft.as_deref(),
+            kv_cache_dir: self.kv_cache_dir.as_deref(),
+        };
         self.options().check(path.as_deref(), companions)?;
         for (name, folder) in self.local_adapters(base)? {
             roundhouse_native::check_adapter(&name, &folder)?;
@@ -210,7 +222,13 @@ impl NativeSettings {
         let draft = self.local_draft(base)?;
         ensure!(draft.is_some() == self.draft.is_some(), "the `draft` has not been fetched");
         let adapters = &self.local_adapters(base)?;
-        let companions = Companions { adapters, projector: projector.as_deref(), draft: draft.as_deref() };
+        let kv_cache_dir = self.kv_cache_dir.as_ref().map(|folder| base.join(folder));
+        let companions = Companions {
+            adapters,
+            projector: projector.as_deref(),
+            draft: draft.as_deref(),
+            kv_cache_dir: kv_cache_dir.as_deref(),
+        };
         let load = |companions| roundhouse_native::load(folder, self.options(), companions);
         let found =
             self.source(base)?.local_projector().filter(|_| folder.is_file() && self.finds_its_projector());
@@ -287,6 +305,7 @@ impl NativeSettings {
             isa: self.isa,
             kv_cache_type: self.kv_cache_type,
             kv_cache_tokens: self.kv_cache_tokens,
+            kv_cache_dir_mib: self.kv_cache_dir_mib,
             step_tokens: self.step_tokens,
             max_running: self.max_running,
             max_queued: self.max_queued,

@@ -1,5 +1,7 @@
 //! Drives the scheduler without a model, to check what must hold under any traffic.
 
+mod second_tier;
+
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use roundhouse_kernels::Span;
@@ -195,7 +197,7 @@ impl Simulation {
             assert!(step > 0, "the scheduler is stuck");
             num_computed_tokens += step;
         }
-        let Caches { blocks, windows, states } = &self.scheduler.caches;
+        let Caches { blocks, windows, states, .. } = &self.scheduler.caches;
         assert_eq!(blocks.in_use(), 0);
         assert!(windows.iter().all(|windows| windows.pool.in_use() == 0));
         assert!(states.iter().all(|states| states.pool.in_use() == 0));
@@ -224,6 +226,7 @@ fn random_traffic_always_reads_its_own_kv_and_drains() {
             image_tokens,
             sequences: rng.usize(1..6),
             draft: [0, 3, 20][seed as usize % 3],
+            has_second_tier: false,
         });
         for _ in 0..100 {
             let slots = &mut simulation.scheduler.slots;
