@@ -1,4 +1,4 @@
-"""Has llama.cpp's converter make a GGUF file of each model that references.py and encoders.py left in a folder.
+"""Has llama.cpp's converter make a GGUF file of each model that references.py, heads.py and encoders.py left in a folder.
 
 Usage: conversions.py FOLDER LLAMA_CPP_SOURCE
 """
@@ -51,3 +51,8 @@ for path in sorted(folder.glob("*/config.json")):
             patches.callback(path.write_text, json.dumps(config))
             patches.enter_context(mock.patch.object(conversion.ModelBase, "load_hparams", return_value=published))
         runpy.run_path(str(source / "convert_hf_to_gguf.py"), run_name="__main__")
+        if model.name == "head_qwen3_5":
+            # The head in a file of its own, too.
+            sys.argv = ["convert", str(model), "--outtype", "f32", "--outfile", f"{model}-alone.gguf", "--mtp"]
+            with mock.patch.object(converter, "mtp_only", True):
+                runpy.run_path(str(source / "convert_hf_to_gguf.py"), run_name="__main__")

@@ -3,6 +3,7 @@
 
 mod fake;
 pub mod gguf_file;
+pub mod heads;
 mod model;
 pub mod reference;
 mod server;

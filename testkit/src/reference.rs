@@ -1,5 +1,6 @@
 //! The models and adapters of `references.py`, and what transformers and PEFT computed for them.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::LazyLock;
 
@@ -36,11 +37,21 @@ pub fn model(name: &str) -> Tiny {
 
 /// With the config that transformers or PEFT saved.
 pub fn saved(name: &str) -> Tiny {
-    let tensors = ALL[name]["shapes"].as_object().unwrap().iter().map(|(name, shape)| {
+    Tiny {
+        config: ALL[name]["saved"].clone(),
+        tensors: tensors(&ALL[name]["shapes"]),
+        dtype: Dtype::BF16,
+        shards: 1,
+    }
+}
+
+/// The formula's tensors, for an object of names and shapes.
+pub(crate) fn tensors(shapes: &Value) -> BTreeMap<String, (Vec<usize>, Vec<f32>)> {
+    let tensors = shapes.as_object().unwrap().iter().map(|(name, shape)| {
         let shape: Vec<usize> = serde_json::from_value(shape.clone()).unwrap();
         (name.clone(), (shape.clone(), weights(name, &shape)))
     });
-    Tiny { config: ALL[name]["saved"].clone(), tensors: tensors.collect(), dtype: Dtype::BF16, shards: 1 }
+    tensors.collect()
 }
 
 pub fn weights(name: &str, shape: &[usize]) -> Vec<f32> {

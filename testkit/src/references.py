@@ -196,7 +196,7 @@ ADAPTERS = {
 }
 
 
-def weights(name, shape):
+def weights(name: str, shape: list[int]) -> torch.Tensor:
     """Multiples of 1/256, which bfloat16 holds exactly."""
     x = np.arange(np.prod(shape), dtype=np.uint32) * np.uint32(0x9E3779B9) + np.uint32(zlib.adler32(name.encode()))
     for shift, factor in [(16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)]:
@@ -206,7 +206,7 @@ def weights(name, shape):
     return torch.from_numpy(values + np.float32(is_factor)).reshape(shape)
 
 
-def refill(file):
+def refill(file: Path) -> dict[str, list[int]]:
     """Replaces a file's tensors by the formula's, and returns their shapes."""
     shapes = {name: list(tensor.shape) for name, tensor in sorted(load_file(file).items())}
     save_file({name: weights(name, shape) for name, shape in shapes.items()}, file, {"format": "pt"})
@@ -218,7 +218,7 @@ def model_class(settings):
     return transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
 
 
-def load(folder):
+def load(folder: Path) -> transformers.PreTrainedModel:
     return model_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager"
     )

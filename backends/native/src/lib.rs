@@ -19,8 +19,8 @@ use roundhouse_engine::{
 };
 pub use roundhouse_engine::{
     ADAPTER_FILES, Companions, Depth, Isa, KvCacheType, MAX_STEP_TOKENS, Options, PROCESSOR_FILES, Placement,
-    PreviousDevice, Quantize, bench, check_adapter, check_config, check_projector, doctor, gguf_files,
-    lacks_gguf_header,
+    PreviousDevice, Quantize, bench, check_adapter, check_config, check_draft, check_projector, doctor,
+    gguf_files, head_suffix, lacks_gguf_header,
 };
 
 use crate::encoder::NativeEncoder;

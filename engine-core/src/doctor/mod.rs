@@ -15,8 +15,8 @@ use roundhouse_kernels::{Api, Cpu, Device, Dtype, Gpu, GpuId, Isa, NoGpu, Sample
 
 use self::races::Workload;
 use crate::layers::Config;
-use crate::load::Parts;
 use crate::models::shapes::{Shape, TINY};
+use crate::open::Parts;
 use crate::weights::Weights;
 use crate::{EndReason, Engine, Job, KvCacheType, Options, Output, Outputs, Placement, Quantize};
 

@@ -51,7 +51,7 @@ const ROPE_TENSORS: [(&str, &str); 3] = [
 ];
 
 impl Gguf {
-    fn architecture(&self) -> Result<&str> {
+    pub(crate) fn architecture(&self) -> Result<&str> {
         self.parts[0].header.get("general.architecture").as_str().context("`general.architecture` is missing")
     }
 
@@ -75,32 +75,42 @@ impl Gguf {
         Ok(fields)
     }
 
-    /// The family that the file is of, and the fields of its config, but for the rope's scaling.
-    pub(super) fn fields(&self) -> Result<(&'static Family, &'static GgufFamily, Fields)> {
-        let mut fields = self.keys()?;
+    pub(crate) fn family(&self) -> Result<(&'static Family, &'static GgufFamily)> {
+        let fields = self.keys()?;
         let name = self.architecture()?;
         let has_experts = fields.optional_size("expert_count")?.is_some();
         let families = || Family::all().filter_map(|family| Some((family, family.gguf.as_ref()?)));
         let found = families()
             .find(|(_, gguf)| gguf.architectures.contains(&name) && (has_experts || !gguf.needs_experts));
-        let (family, gguf) = found.with_context(|| {
+        found.with_context(|| {
             let known =
                 families().filter(|(_, gguf)| !gguf.needs_experts).flat_map(|(_, gguf)| gguf.architectures);
             let known = Vec::from_iter(known.copied()).join(", ");
             format!("the architecture `{name}` is not supported; the native engine runs {known}, modern-bert")
-        })?;
+        })
+    }
+
+    /// The fields of its config, but for the rope's scaling.
+    pub(super) fn fields(&self) -> Result<Fields> {
+        let mut fields = self.keys()?;
+        let name = self.architecture()?;
         for key in REQUIRED {
             ensure!(fields.has(key), "`{name}.{key}` is missing");
         }
         ensure!(fields.has("rms_norm_eps"), "`{name}.attention.layer_norm_rms_epsilon` is missing");
         let predicting = fields.optional_size("nextn_predict_layers")?.unwrap_or(0);
-        fields.set("num_hidden_layers", fields.count("block_count")?.saturating_sub(predicting));
+        let layers = fields.count("block_count")?;
+        // In a file of its own, a draft head may count all its layers so.
+        fields.set(
+            "num_hidden_layers",
+            if predicting == layers { layers } else { layers.saturating_sub(predicting) },
+        );
 
         ensure!(fields.has("vocab_size"), "the weights lack `token_embd.weight`");
         fields.set("tie_word_embeddings", !self.has_tensor("output.weight"));
         fields.set("attention_bias", self.tensors().any(|tensor| tensor.name.ends_with(".attn_output.bias")));
         fields.set("mlp_bias", self.tensors().any(|tensor| tensor.name.ends_with(".ffn_down.bias")));
-        Ok((family, gguf, fields))
+        Ok(fields)
     }
 
     pub(super) fn rope_scaling(&self, fields: &Fields, weights: &mut Weights) -> Result<Value> {

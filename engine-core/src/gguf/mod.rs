@@ -19,7 +19,7 @@ pub(crate) use self::projector::open_projector;
 pub use self::tokenizer::gguf_files;
 use crate::config::Fields;
 use crate::layers::Config;
-use crate::models::Family;
+use crate::models::{Family, GgufFamily};
 use crate::weights::{GgufNaming, MAX_TENSORS, Weights};
 
 const MAX_PARTS: u64 = 512;
@@ -93,7 +93,18 @@ pub(crate) fn open(path: &Path) -> Result<(&'static Family, Config, Weights)> {
 impl Gguf {
     /// The family of the decoder that it holds, the fields of its config, and its tensors.
     pub(crate) fn decoder(&self) -> Result<(&'static Family, Fields, Weights)> {
-        let (family, gguf, mut fields) = self.fields()?;
+        let (family, gguf) = self.family()?;
+        let (fields, mut weights) = self.read(gguf)?;
+        // The layers after the model's own predict further tokens.
+        for layer in fields.count("num_hidden_layers")?..fields.count("block_count")? {
+            weights.discard(&format!("blk.{layer}."));
+        }
+        Ok((family, fields, weights))
+    }
+
+    /// The fields of its config, and all its tensors, as a family has them.
+    pub(crate) fn read(&self, gguf: &GgufFamily) -> Result<(Fields, Weights)> {
+        let mut fields = self.fields()?;
         let head_dim = fields
             .count_or("head_dim", fields.size("hidden_size")? / fields.count("num_attention_heads")?)?;
         fields.set("head_dim", head_dim);
@@ -107,11 +118,7 @@ impl Gguf {
         if gguf.interleaves_heads {
             fields.expect("rope.dimension_count", head_dim)?;
         }
-        // The layers after the model's own predict further tokens.
-        for layer in fields.count("num_hidden_layers")?..fields.count("block_count")? {
-            weights.discard(&format!("blk.{layer}."));
-        }
-        Ok((family, fields, weights))
+        Ok((fields, weights))
     }
 
     pub(crate) fn open(path: &Path) -> Result<Self> {
@@ -126,7 +133,7 @@ impl Gguf {
         Ok(Self { parts })
     }
 
-    fn has_tensor(&self, name: &str) -> bool {
+    pub(crate) fn has_tensor(&self, name: &str) -> bool {
         self.parts.iter().any(|part| part.header.has_tensor(name))
     }
 }

@@ -201,7 +201,18 @@ impl<D: Device> Op<D> {
 }
 
 impl<D: Device> Block<D> {
-    pub(super) fn load(load: &mut Loader<D>, layer: usize, config: &BlockConfig) -> Result<Self> {
+    /// The blocks of all layers, in their order.
+    pub(super) fn load_all(load: &mut Loader<D>) -> Result<Vec<Self>> {
+        let mut blocks = Vec::new();
+        for (layer, configs) in load.config.layers.iter().enumerate() {
+            for block in configs {
+                blocks.push(Self::load(load, layer, block)?);
+            }
+        }
+        Ok(blocks)
+    }
+
+    fn load(load: &mut Loader<D>, layer: usize, config: &BlockConfig) -> Result<Self> {
         let hidden = load.config.hidden;
         let name = |module: &str| format!("model.layers.{layer}.{module}");
         let mut branches = Vec::new();

@@ -67,6 +67,22 @@ impl Config {
             .filter_map(|op| if let OpConfig::Attention(attention) = op { Some(attention) } else { None })
     }
 
+    pub(super) fn attention_mut(&mut self) -> impl Iterator<Item = &mut AttentionConfig> {
+        let branches = self.layers.iter_mut().flatten().flat_map(|block| &mut block.branches);
+        branches.filter_map(|branch| {
+            if let OpConfig::Attention(attention) = &mut branch.op { Some(attention) } else { None }
+        })
+    }
+
+    /// The last layer that has keys of its own, of those with a sliding window or of those without.
+    pub(super) fn last_with_keys(&self, slides: bool) -> Option<(usize, &AttentionConfig)> {
+        self.layers.iter().enumerate().rev().find_map(|(layer, blocks)| {
+            let OpConfig::Attention(attention) = &blocks.first()?.branches.first()?.op else { return None };
+            (attention.kv_layer.is_none() && attention.params.window.is_some() == slides)
+                .then_some((layer, attention))
+        })
+    }
+
     fn latent(&self) -> impl Iterator<Item = &LatentConfig> {
         self.ops().filter_map(|op| if let OpConfig::Latent(latent) = op { Some(latent) } else { None })
     }

@@ -1,14 +1,14 @@
 //! A whole model on a device: the embedding, the blocks in turn, and the output head.
 
 use anyhow::{Context, Result, bail};
-use roundhouse_kernels::{Batch, Device, ROPE_AXES, SampleRequest, SampledToken};
+use roundhouse_kernels::{Batch, Device, SampleRequest, SampledToken};
 
 use super::block::{Block, Pending};
+use super::head::{Borrowed, Head};
 use super::loader::Loader;
 use super::per_layer::PerLayerEmbedding;
-use super::runtime::{Activations, Rotations, Runtime};
-use super::{Config, Encoding, Layout, Tower};
-use crate::config::Rope;
+use super::runtime::{Runtime, Workspace};
+use super::{Config, Encoding, HeadConfig, Layout, Tower};
 use crate::scheduler::CacheKind;
 use crate::weights::Weights;
 
@@ -35,6 +35,21 @@ pub(crate) trait Model: Send + 'static {
     ) -> Result<()> {
         bail!("there is no draft model")
     }
+    /// Like [`Model::forward`], and returns the last hidden states of some rows, for the draft head.
+    fn forward_keeping(&mut self, _batch: &Batch, _rows: KeptRows) -> Result<Vec<f32>> {
+        bail!("there is no draft head")
+    }
+    /// Runs a step of the draft head, with a hidden state for each row, and draws from its logits. Returns its own
+    /// state for each draw. No draws of the model's may be under way.
+    fn run_head(
+        &mut self,
+        _batch: &Batch,
+        _states: &[f32],
+        _draws: &[SampleRequest],
+        _out: &mut [Option<SampledToken>],
+    ) -> Result<Vec<f32>> {
+        bail!("there is no draft head")
+    }
     /// The size of one entry of a cache, as the next two copy it.
     fn entry_bytes(&self, _kind: CacheKind) -> usize {
         0
@@ -50,6 +65,24 @@ pub(crate) trait Model: Send + 'static {
     fn encode_piece(&mut self, _encoding: &mut Encoding) -> Result<bool> {
         bail!("the model has no vision tower")
     }
+}
+
+/// The rows of a batch that go through all layers.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum KeptRows {
+    WithLogits,
+    All,
+}
+
+/// A draft head to load, and the room that it needs.
+#[derive(Clone, Copy)]
+pub(crate) struct HeadLayout<'a> {
+    pub(crate) config: &'a HeadConfig,
+    pub(crate) step_tokens: usize,
+    /// For its own keys.
+    pub(crate) blocks: usize,
+    /// A head that was not asked for must not keep the model from starting.
+    pub(crate) is_optional: bool,
 }
 
 /// The room in each of a model's caches.
@@ -77,6 +110,7 @@ pub(crate) struct Decoder<D: Device> {
     pub(crate) tower: Option<Tower<D>>,
     /// A small model that guesses for this one, on a device of its own.
     pub(crate) draft: Option<Box<Self>>,
+    draft_head: Option<Head<D>>,
     embedding: D::Matrix,
     embedding_scale: f32,
     per_layer: Option<PerLayerEmbedding<D>>,
@@ -94,12 +128,40 @@ pub(crate) struct Decoder<D: Device> {
 
 impl<D: Device> Model for Decoder<D> {
     fn forward(&mut self, batch: &Batch) {
-        self.run_layers(batch);
+        self.run_layers(batch, KeptRows::WithLogits);
+        self.compute_logits();
+    }
+
+    fn forward_keeping(&mut self, batch: &Batch, rows: KeptRows) -> Result<Vec<f32>> {
+        self.run_layers(batch, rows);
         let Runtime { device, rows: x, .. } = &mut self.runtime;
-        device.logits(&x.normed, self.head.as_ref().unwrap_or(&self.embedding), &mut self.logits);
-        if let Some(cap) = self.logit_cap {
-            device.soft_cap(&mut self.logits, cap);
+        let states = device.download(&x.normed)?;
+        if rows == KeptRows::All {
+            device.keep_logits_rows(&mut x.normed, batch);
         }
+        self.compute_logits();
+        Ok(states)
+    }
+
+    fn run_head(
+        &mut self,
+        batch: &Batch,
+        states: &[f32],
+        draws: &[SampleRequest],
+        out: &mut [Option<SampledToken>],
+    ) -> Result<Vec<f32>> {
+        let model = Borrowed {
+            embedding: &self.embedding,
+            embedding_scale: self.embedding_scale,
+            output: self.head.as_ref().unwrap_or(&self.embedding),
+            logits: &mut self.logits,
+        };
+        let head = self.draft_head.as_mut().context("there is no draft head")?;
+        let own_states = head.forward(&mut self.runtime, model, batch, states)?;
+        if !draws.is_empty() {
+            self.sample(draws, out)?;
+        }
+        Ok(own_states)
     }
 
     fn sample(&mut self, sample_requests: &[SampleRequest], out: &mut [Option<SampledToken>]) -> Result<()> {
@@ -146,25 +208,6 @@ impl<D: Device> Model for Decoder<D> {
     }
 }
 
-fn rotations<D: Device>(device: &mut D, rope: &Rope, head_dim: usize, tokens: usize) -> Result<Rotations<D>> {
-    let half = head_dim / 2;
-    let axes = if rope.sections.is_some() { ROPE_AXES } else { 1 };
-    let mut frequencies = vec![0.0; axes * half];
-    for (pair, frequency) in rope.frequencies.iter().enumerate() {
-        frequencies[rope.axis(pair) * half + pair] = *frequency;
-    }
-    let magnitudes = rope.magnitude.map(|magnitude| {
-        let mut magnitudes = vec![1.0; half];
-        magnitudes[..rope.frequencies.len()].fill(magnitude);
-        device.upload(&magnitudes, half)
-    });
-    Ok(Rotations {
-        magnitudes: magnitudes.transpose()?,
-        frequencies: device.upload(&frequencies, half)?,
-        rows: device.rows(tokens, head_dim)?,
-    })
-}
-
 impl<D: Device> Decoder<D> {
     /// `size_caches` is called once all else is on the device.
     pub(crate) fn load(
@@ -174,16 +217,22 @@ impl<D: Device> Decoder<D> {
         layout: Layout,
         size_caches: impl FnOnce(&D) -> Result<CacheSizes>,
     ) -> Result<Self> {
+        Self::load_with_head(device, config, weights, layout, None, size_caches)
+    }
+
+    pub(crate) fn load_with_head(
+        device: D,
+        config: &Config,
+        weights: Weights,
+        layout: Layout,
+        with_head: Option<HeadLayout>,
+        size_caches: impl FnOnce(&D) -> Result<CacheSizes>,
+    ) -> Result<Self> {
         let mut load = Loader::new(device, config, weights, layout);
         let embedding = load.table("model.embed_tokens", config.hidden)?;
         let per_layer =
             config.per_layer_inputs.map(|width| PerLayerEmbedding::load(&mut load, width)).transpose()?;
-        let mut blocks = Vec::new();
-        for (layer, configs) in config.layers.iter().enumerate() {
-            for block in configs {
-                blocks.push(Block::load(&mut load, layer, block)?);
-            }
-        }
+        let blocks = Block::load_all(&mut load)?;
         let last_storing = blocks.iter().rposition(Block::stores);
         let last_storing =
             last_storing.context("no layer of the model has attention or a recurrent mixer")?;
@@ -194,24 +243,32 @@ impl<D: Device> Decoder<D> {
         load.weights.discard("lm_head.");
         load.finish()?;
 
-        let Loader { mut device, lora, widths, ropes, kv_shapes, .. } = load;
-        let tokens = layout.step_tokens;
-        let rows = Activations::new(&mut device, tokens, config.hidden, widths)?;
+        let mut draft_head = None;
+        if let Some(HeadLayout { config, step_tokens, blocks, is_optional }) = with_head {
+            let loaded;
+            (load, loaded) = Head::load(load, config, step_tokens, blocks);
+            match loaded {
+                Ok(loaded) => draft_head = Some(loaded),
+                Err(error) if is_optional => tracing::warn!("the model's draft head is left out: {error:#}"),
+                Err(error) => return Err(error.context("cannot load the `draft`")),
+            }
+        }
+
+        let Workspace { rows, lora, rotations, epsilon } = load.workspace()?;
+        let Loader { mut device, kv_shapes, .. } = load;
         let logits = device.rows(layout.sequences, config.vocabulary)?;
-        let rotations = ropes.iter().map(|(rope, head_dim)| rotations(&mut device, rope, *head_dim, tokens));
-        let rotations = rotations.collect::<Result<_>>()?;
         let caches = size_caches(&device)?;
         let kv_pools = kv_shapes.iter().map(|shape| {
             device.kv_pool(*shape, if shape.windowed { caches.window_blocks } else { caches.blocks })
         });
         let kv_pools = kv_pools.collect::<Result<_>>()?;
         let states = config.state_shape().map(|shape| device.state_pool(shape, caches.states)).transpose()?;
-        let epsilon = config.norm_epsilon;
         Ok(Self {
             runtime: Runtime { device, rows, lora, rotations, kv_pools, kv_shapes, states, epsilon },
             caches,
             tower: None,
             draft: None,
+            draft_head,
             embedding,
             embedding_scale: config.embedding_scale,
             per_layer,
@@ -225,8 +282,21 @@ impl<D: Device> Decoder<D> {
         })
     }
 
-    /// From the batch's tokens to `normed`, for the rows whose logits it wants.
-    fn run_layers(&mut self, batch: &Batch) {
+    pub(crate) fn has_draft_head(&self) -> bool {
+        self.draft_head.is_some()
+    }
+
+    /// From `normed` to `logits`.
+    fn compute_logits(&mut self) {
+        let Runtime { device, rows: x, .. } = &mut self.runtime;
+        device.logits(&x.normed, self.head.as_ref().unwrap_or(&self.embedding), &mut self.logits);
+        if let Some(cap) = self.logit_cap {
+            device.soft_cap(&mut self.logits, cap);
+        }
+    }
+
+    /// From the batch's tokens to `normed`, for the rows that are `kept`.
+    fn run_layers(&mut self, batch: &Batch, kept: KeptRows) {
         let runtime = &mut self.runtime;
         runtime.begin(batch);
         runtime.device.embed(&self.embedding, batch, &mut runtime.rows.residual);
@@ -250,6 +320,9 @@ impl<D: Device> Decoder<D> {
         }
         let has_per_layer = self.per_layer.is_some();
         pending = self.blocks[self.last_storing].forward(runtime, batch, pending, |runtime| {
+            if kept == KeptRows::All {
+                return;
+            }
             let Runtime { device, rows: x, lora, .. } = runtime;
             device.keep_logits_rows(&mut x.gated, batch);
             device.keep_logits_rows(&mut x.residual, batch);
@@ -259,9 +332,10 @@ impl<D: Device> Decoder<D> {
             lora.keep_logits_rows();
         });
 
-        if !batch.logits_indices.is_empty() {
+        if kept == KeptRows::All || !batch.logits_indices.is_empty() {
             let mut batch = batch;
             if let Some(tail) = &mut self.tail
+                && kept == KeptRows::WithLogits
                 && batch.logits_indices.len() < batch.tokens.len()
             {
                 tail.keep_logits_rows_of(batch);
@@ -275,9 +349,9 @@ impl<D: Device> Decoder<D> {
         pending.add_norm(&mut runtime.device, &mut runtime.rows, &self.final_norm, runtime.epsilon);
     }
 
-    /// What would go into the output head for those rows.
+    /// What would go into the output head for the rows whose logits the batch wants.
     pub(crate) fn last_states(&mut self, batch: &Batch) -> Result<Vec<f32>> {
-        self.run_layers(batch);
+        self.run_layers(batch, KeptRows::WithLogits);
         self.runtime.device.download(&self.runtime.rows.normed)
     }
 

@@ -8,7 +8,7 @@ use roundhouse_kernels::{Device, Dtype, KvShape, Tensor};
 use super::Config;
 use super::adapters::LoraBatch;
 use super::linear::Part;
-use super::runtime::Widths;
+use super::runtime::{Activations, Rotations, Widths, Workspace};
 use crate::config::Rope;
 use crate::weights::lora::Lora;
 use crate::weights::{StoredTensor, Weights};
@@ -48,7 +48,7 @@ pub(super) struct Loader<'a, D: Device> {
     pub(super) kv_places: BTreeMap<usize, KvPlace>,
     pub(super) recurrent_layers: usize,
     /// The first matrix that could not be rounded to blocks.
-    unrounded: Option<String>,
+    pub(super) unrounded: Option<String>,
 }
 
 impl<'a, D: Device> Loader<'a, D> {
@@ -167,6 +167,23 @@ impl<'a, D: Device> Loader<'a, D> {
             self.device.matrix(&tensors)
         };
         matrix.with_context(|| format!("cannot load `{}`", parts[0].module))
+    }
+
+    /// Makes the buffers that the layers have asked for.
+    pub(super) fn workspace(&mut self) -> Result<Workspace<D>> {
+        let tokens = self.layout.step_tokens;
+        let rows = Activations::new(&mut self.device, tokens, self.config.hidden, self.widths)?;
+        let rotations = self
+            .ropes
+            .iter()
+            .map(|(rope, head_dim)| Rotations::new(&mut self.device, rope, *head_dim, tokens));
+        let rotations = rotations.collect::<Result<_>>()?;
+        Ok(Workspace {
+            rows,
+            lora: std::mem::take(&mut self.lora),
+            rotations,
+            epsilon: self.config.norm_epsilon,
+        })
     }
 
     /// Checks that every tensor has found its place.

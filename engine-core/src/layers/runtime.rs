@@ -1,9 +1,10 @@
 //! What the layers share while a step runs: the device, the buffers and the caches.
 
 use anyhow::Result;
-use roundhouse_kernels::{Batch, Device, ExpertRows, KvShape};
+use roundhouse_kernels::{Batch, Device, ExpertRows, KvShape, ROPE_AXES};
 
 use super::adapters::LoraBatch;
+use crate::config::Rope;
 
 /// The widths that the buffers of those names must have room for. A layer sets each to the width that it needs.
 #[derive(Clone, Copy, Default)]
@@ -95,6 +96,35 @@ pub(super) struct Rotations<D: Device> {
     pub(super) rows: D::Rows,
 }
 
+impl<D: Device> Rotations<D> {
+    pub(super) fn new(device: &mut D, rope: &Rope, head_dim: usize, tokens: usize) -> Result<Self> {
+        let half = head_dim / 2;
+        let axes = if rope.sections.is_some() { ROPE_AXES } else { 1 };
+        let mut frequencies = vec![0.0; axes * half];
+        for (pair, frequency) in rope.frequencies.iter().enumerate() {
+            frequencies[rope.axis(pair) * half + pair] = *frequency;
+        }
+        let magnitudes = rope.magnitude.map(|magnitude| {
+            let mut magnitudes = vec![1.0; half];
+            magnitudes[..rope.frequencies.len()].fill(magnitude);
+            device.upload(&magnitudes, half)
+        });
+        Ok(Self {
+            magnitudes: magnitudes.transpose()?,
+            frequencies: device.upload(&frequencies, half)?,
+            rows: device.rows(tokens, head_dim)?,
+        })
+    }
+}
+
+/// The parts of a [`Runtime`] that a model and its draft head each have their own of.
+pub(super) struct Workspace<D: Device> {
+    pub(super) rows: Activations<D>,
+    pub(super) lora: LoraBatch<D>,
+    pub(super) rotations: Vec<Rotations<D>>,
+    pub(super) epsilon: f32,
+}
+
 /// All that a step changes. The weights are not part of it.
 pub(super) struct Runtime<D: Device> {
     pub(super) device: D,
@@ -109,6 +139,13 @@ pub(super) struct Runtime<D: Device> {
 }
 
 impl<D: Device> Runtime<D> {
+    pub(super) fn trade(&mut self, other: &mut Workspace<D>) {
+        std::mem::swap(&mut self.rows, &mut other.rows);
+        std::mem::swap(&mut self.lora, &mut other.lora);
+        std::mem::swap(&mut self.rotations, &mut other.rotations);
+        std::mem::swap(&mut self.epsilon, &mut other.epsilon);
+    }
+
     /// Prepares what every layer needs to know of a batch.
     pub(super) fn begin(&mut self, batch: &Batch) {
         self.device.begin(batch);

@@ -6,10 +6,12 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result};
 use serde_json::{Map, Value, json};
 
+use super::heads::{Apart, HeadFamily};
 use super::{Family, GgufFamily, gemma3};
 use crate::config::Fields;
 use crate::layers::{
-    AttentionConfig, BlockConfig, BranchConfig, Config, ExpertsConfig, HeadNorms, MlpConfig, OpConfig,
+    AttentionConfig, BlockConfig, BranchConfig, Config, ExpertsConfig, HeadKind, HeadNorms, MlpConfig,
+    OpConfig,
 };
 
 const DEFAULTS: &str = r#"{"head_dim": 256, "global_head_dim": 512, "max_position_embeddings": 131072,
@@ -32,10 +34,25 @@ const GGUF_NAMES: &[(&str, &str)] = &[
     ("layer_scalar", "layer_output_scale.weight"),
 ];
 
+/// Some assistants also have centroids, by which to compute only a part of the logits. Those go unused.
+const ASSISTANT: HeadFamily = HeadFamily {
+    kind: HeadKind::SharedKeys,
+    apart: Some(Apart {
+        model_type: "gemma4_assistant",
+        gguf_architecture: "gemma4-assistant",
+        suffix: "-assistant",
+        width_fields: ["backbone_hidden_size", "embedding_length_out"],
+    }),
+    renames: &[("nextn.", ""), ("pre_projection", "head.input"), ("post_projection", "head.output")],
+    // The layers that it shares its keys with are the model's.
+    adjust: |fields| fields.set("num_kv_shared_layers", 0),
+};
+
 pub(super) const FAMILIES: &[Family] = &[Family {
     wrapper: Some("gemma4"),
     renames: &[(".experts.", ".mlp.experts."), (".router.proj.", ".mlp.gate."), (".router.", ".mlp.gate.")],
     gguf: Some(GgufFamily { names: GGUF_NAMES, read_keys, ..GgufFamily::new(&["gemma4"]) }),
+    head: Some(&ASSISTANT),
     ..Family::new("gemma4_text", DEFAULTS, build)
 }];
 

@@ -6,6 +6,7 @@ mod gemma4_vision;
 mod glm;
 mod gpt_oss;
 mod granite;
+pub(crate) mod heads;
 mod lfm2;
 mod llama;
 mod mistral;
@@ -24,6 +25,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use serde_json::Value;
 
+use self::heads::HeadFamily;
 use self::vision::VisionFamily;
 use crate::config::{Fields, MAX_COUNT, read_json};
 use crate::layers::Config;
@@ -60,6 +62,7 @@ pub(crate) struct Family {
     /// What is replaced in the names of its safetensors, in turn, to give those that the layers ask for.
     pub(crate) renames: Renames,
     pub(crate) gguf: Option<GgufFamily>,
+    head: Option<&'static HeadFamily>,
     build: fn(&Fields) -> Result<Config>,
 }
 
@@ -90,7 +93,7 @@ impl GgufFamily {
 
 impl Family {
     const fn new(name: &'static str, defaults: &'static str, build: fn(&Fields) -> Result<Config>) -> Self {
-        Self { name, wrapper: None, defaults, renames: &[], gguf: None, build }
+        Self { name, wrapper: None, defaults, renames: &[], gguf: None, head: None, build }
     }
 
     pub(crate) fn all() -> impl Iterator<Item = &'static Self> {
@@ -130,6 +133,12 @@ impl Family {
     }
 }
 
+/// How the weights that go with a `config.json` are packed. `fields` are those of its text model.
+fn packing_of(json: &Value, fields: &Fields) -> Result<Packing> {
+    let quantization = json.get("quantization_config").unwrap_or(fields.value("quantization_config"));
+    Packing::read(quantization).context("in `quantization_config`")
+}
+
 /// What a folder's `config.json` says.
 pub(crate) struct Folder {
     pub(crate) family: &'static Family,
@@ -147,8 +156,7 @@ impl Folder {
 
     pub(crate) fn parse(json: &Value) -> Result<Self> {
         let (family, fields) = Family::of(json)?;
-        let quantization = json.get("quantization_config").unwrap_or(fields.value("quantization_config"));
-        let packing = Packing::read(quantization).context("in `quantization_config`")?;
+        let packing = packing_of(json, &fields)?;
         let predicting_layers = fields.optional_size("num_nextn_predict_layers")?.unwrap_or(0).min(MAX_COUNT);
         let mut config = family.config(fields)?;
         if json.get("text_config").is_some() {
@@ -159,7 +167,7 @@ impl Folder {
     }
 
     pub(crate) fn weights(&self, folder: &Path) -> Result<Weights> {
-        let mut weights = Weights::open_decoder(folder, self.family.renames, self.packing)?;
+        let mut weights = Weights::open(folder)?.for_decoder(self.family.renames, self.packing)?;
         for layer in (self.config.layers.len()..).take(self.predicting_layers) {
             weights.discard(&format!("model.layers.{layer}."));
         }

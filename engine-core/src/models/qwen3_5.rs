@@ -3,10 +3,12 @@
 
 use anyhow::Result;
 
+use super::heads::HeadFamily;
 use super::{Family, GgufFamily, qwen3};
 use crate::config::Fields;
 use crate::layers::{
-    AttentionConfig, BlockConfig, Config, ExpertsConfig, MlpConfig, OpConfig, RecurrentConfig, RecurrentKind,
+    AttentionConfig, BlockConfig, Config, ExpertsConfig, HeadKind, MlpConfig, OpConfig, RecurrentConfig,
+    RecurrentKind,
 };
 
 const DEFAULTS: &str = r#"{"max_position_embeddings": 32768, "head_dim": 256, "partial_rotary_factor": 0.25,
@@ -26,6 +28,27 @@ const GGUF_NAMES: &[(&str, &str)] = &[
     ("linear_attn.in_proj_a", "ssm_alpha"),
 ];
 
+/// Multi-token prediction (MTP): one more layer, of attention.
+const HEAD: HeadFamily = HeadFamily {
+    kind: HeadKind::NextLayer,
+    apart: None,
+    renames: &[
+        ("model.mtp.", "mtp."),
+        ("mtp.fc", "head.input"),
+        ("mtp.pre_fc_norm_embedding", "head.embedding_norm"),
+        ("mtp.pre_fc_norm_hidden", "head.state_norm"),
+        ("mtp.", "model."),
+        ("blk.0.nextn.eh_proj", "head.input"),
+        ("blk.0.nextn.enorm", "head.embedding_norm"),
+        ("blk.0.nextn.hnorm", "head.state_norm"),
+        ("blk.0.nextn.shared_head_norm", "output_norm"),
+    ],
+    adjust: |fields| {
+        fields.set("num_hidden_layers", 1);
+        fields.set("layer_types", ["full_attention"]);
+    },
+};
+
 const fn gguf(architectures: &'static [&'static str]) -> Option<GgufFamily> {
     Some(GgufFamily { names: GGUF_NAMES, read_keys, ..GgufFamily::new(architectures) })
 }
@@ -35,17 +58,20 @@ pub(super) const FAMILIES: &[Family] = &[
     Family {
         wrapper: Some("qwen3_5"),
         gguf: gguf(&["qwen35"]),
+        head: Some(&HEAD),
         ..Family::new("qwen3_5_text", DEFAULTS, |fields| build(fields, fields.is_gguf(), None))
     },
     Family {
         wrapper: Some("qwen3_5_moe"),
         gguf: gguf(&["qwen35moe"]),
+        head: Some(&HEAD),
         ..Family::new("qwen3_5_moe_text", DEFAULTS, |fields| {
             build(fields, fields.is_gguf(), Some(experts(fields)?))
         })
     },
     Family {
         gguf: gguf(&["qwen3next"]),
+        head: Some(&HEAD),
         ..Family::new("qwen3_next", DEFAULTS, |fields| build(fields, false, Some(experts(fields)?)))
     },
 ];

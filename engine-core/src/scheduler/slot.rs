@@ -116,6 +116,15 @@ impl<T> Slot<T> {
         &self.block_table
     }
 
+    /// That of the layers with a sliding window. Entries before the window are stale.
+    pub(crate) fn window_table(&self) -> &[u32] {
+        &self.window.blocks
+    }
+
+    pub(crate) fn root(&self) -> BlockHash {
+        self.root
+    }
+
     pub(crate) fn block_hashes(&self) -> &[BlockHash] {
         &self.block_hashes
     }
@@ -183,7 +192,7 @@ impl<T> Slot<T> {
         &self.block_hashes[..self.logits_from / BLOCK_TOKENS]
     }
 
-    pub(crate) fn is_running(&self) -> bool {
+    pub(super) fn is_running(&self) -> bool {
         !self.block_table.is_empty()
     }
 

@@ -14,6 +14,8 @@ pub(super) struct Bars {
     pub(super) row: f32,
     /// For that, and for the draft model's step that makes it.
     pub(super) guess: f32,
+    /// Not a chance: the tokens that the engine yields in a second, or zero until that has been measured.
+    pub(super) rate: f32,
 }
 
 /// Moving means over the steps that only decode. Times are in seconds.
@@ -71,7 +73,7 @@ impl StepCosts {
         let batch = batch as f64;
         if self.time == 0.0 {
             let row = (batch / (batch + FIXED_ROWS)) as f32;
-            return Bars { row, guess: row };
+            return Bars { row, guess: row, rate: 0.0 };
         }
         // A line through the steps' times, which leans on the assumed cost while they all have one size.
         let assumed = self.time / (self.rows + FIXED_ROWS);
@@ -79,7 +81,11 @@ impl StepCosts {
         let rate = self.tokens / (self.time + self.drafting);
         // The bounds keep noise in the times from stopping all guesses, or from letting any through.
         let row = (rate * row_time).clamp(batch / (batch + 16.0), batch / (batch + 0.5));
-        Bars { row: row as f32, guess: (row + rate * self.draft_step / batch.max(1.0)) as f32 }
+        Bars {
+            row: row as f32,
+            guess: (row + rate * self.draft_step / batch.max(1.0)) as f32,
+            rate: rate as f32,
+        }
     }
 }
 

@@ -1,26 +1,38 @@
-//! Guesses how a sequence goes on, from what followed its last tokens when they occurred before.
+//! Guesses how a sequence goes on, from what followed its last tokens before: in itself, or in an earlier reply.
 //!
 //! Every guess is scored against the tokens that then come, whether or not it was computed. So a
 //! sequence whose guesses miss costs only the search, and starts to draft again when they hit.
 
-use super::ADAPTATION;
+use super::history::Replies;
 
+/// The weight of the newest guess in a rate of hits.
+const ADAPTATION: f32 = 0.125;
 const SHORTEST_MATCH: usize = 2;
-const LONGEST_MATCH: usize = 16;
+pub(super) const LONGEST_MATCH: usize = 16;
 
 /// Proposes draft tokens for one sequence, and learns how often they are right.
 pub(crate) struct NgramProposer {
+    own: Guess,
+    earlier: Guess,
+}
+
+/// The last guess from one text, and how that text's guesses have fared.
+#[derive(Default)]
+struct Guess {
     /// How often the next token was right, after a short, a middling and a long match.
     hits: [f32; 3],
-    guess: Vec<u32>,
-    /// The position of the guess's first token, and the length of the match before it.
+    tokens: Vec<u32>,
+    /// The position of the first token, and the length of the match before it.
     from: usize,
     matched: usize,
 }
 
 impl Default for NgramProposer {
     fn default() -> Self {
-        Self { hits: [0.2, 0.5, 0.85], guess: Vec::new(), from: 0, matched: 0 }
+        Self {
+            own: Guess { hits: [0.2, 0.5, 0.85], ..Guess::default() },
+            earlier: Guess { hits: [0.1, 0.35, 0.6], ..Guess::default() },
+        }
     }
 }
 
@@ -28,28 +40,54 @@ fn class(matched: usize) -> usize {
     usize::from(matched >= 4) + usize::from(matched >= 8)
 }
 
-impl NgramProposer {
-    /// Up to `most` tokens after `tokens` whose chance of being right reaches `bar`, and that of the first.
-    pub(super) fn draft(&mut self, tokens: &[u32], most: usize, bar: f32) -> (&[u32], f32) {
-        for (index, (guessed, came)) in self.guess.drain(..).zip(&tokens[self.from..]).enumerate() {
+impl Guess {
+    /// Scores the last guess by what `tokens` have become, and takes a new one that follows a match of some length.
+    fn replace(&mut self, tokens: &[u32], found: Option<(impl Iterator<Item = u32>, usize)>, most: usize) {
+        for (index, (guessed, came)) in self.tokens.drain(..).zip(&tokens[self.from..]).enumerate() {
             let hits = &mut self.hits[class(self.matched + index)];
             *hits += ADAPTATION * (f32::from(guessed == *came) - *hits);
             if guessed != *came {
                 break;
             }
         }
-        let Some((source, matched)) = longest_match(tokens) else { return (&[], 0.0) };
-        self.from = tokens.len();
-        self.matched = matched;
-        // A match near the end is a repetition, which goes on with its own period.
-        self.guess.extend(tokens[source..].iter().cycle().take(most));
+        if let Some((guess, matched @ SHORTEST_MATCH..)) = found {
+            self.tokens.extend(guess.take(most));
+            self.from = tokens.len();
+            self.matched = matched;
+        }
+    }
 
+    /// That its first token is right.
+    fn chance(&self) -> f32 {
+        if self.tokens.is_empty() { 0.0 } else { self.hits[class(self.matched)] }
+    }
+
+    fn worthwhile(&self, bar: f32) -> &[u32] {
         let mut chance = 1.0;
-        let worthwhile = (matched..matched + self.guess.len()).take_while(|matched| {
+        let worthwhile = (self.matched..self.matched + self.tokens.len()).take_while(|matched| {
             chance *= self.hits[class(*matched)];
             chance >= bar
         });
-        (&self.guess[..worthwhile.count()], self.hits[class(matched)])
+        &self.tokens[..worthwhile.count()]
+    }
+}
+
+impl NgramProposer {
+    /// Up to `most` tokens after `tokens` whose chance of being right reaches `bar`, and that of the first.
+    pub(super) fn draft(
+        &mut self,
+        tokens: &[u32],
+        replies: Option<&Replies>,
+        most: usize,
+        bar: f32,
+    ) -> (&[u32], f32) {
+        // A match near the end is a repetition, which goes on with its own period.
+        let own = longest_match(tokens)
+            .map(|(source, matched)| (tokens[source..].iter().copied().cycle(), matched));
+        self.own.replace(tokens, own, most);
+        self.earlier.replace(tokens, replies.and_then(|replies| replies.continuation(tokens)), most);
+        let best = if self.earlier.chance() > self.own.chance() { &self.earlier } else { &self.own };
+        (best.worthwhile(bar), best.chance())
     }
 }
 
@@ -80,7 +118,7 @@ mod tests {
         let mut steps = 0;
         let mut wasted = 0;
         while known < text.len() {
-            let (draft, _) = proposer.draft(&text[..known], 7.min(text.len() - known - 1), 0.33);
+            let (draft, _) = proposer.draft(&text[..known], None, 7.min(text.len() - known - 1), 0.33);
             let right = draft.iter().zip(&text[known..]).take_while(|(a, b)| a == b).count();
             (known, steps, wasted) = (known + right + 1, steps + 1, wasted + draft.len() - right);
         }

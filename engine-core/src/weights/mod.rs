@@ -260,6 +260,16 @@ impl Weights {
         self.take(name, &[inputs, outputs])?.transposed()
     }
 
+    /// Only the tensors whose names in the file have this `start`, with `new_start` in its place, and then renamed.
+    pub(crate) fn renamed(mut self, start: &str, new_start: &str, renames: Renames) -> Result<Self> {
+        for (name, entry) in std::mem::take(&mut self.tensors) {
+            if let Some(rest) = name.strip_prefix(start) {
+                self.insert(safetensors::renamed(&format!("{new_start}{rest}"), renames), entry)?;
+            }
+        }
+        Ok(self)
+    }
+
     /// Forgets the tensors whose names start so.
     pub(crate) fn discard(&mut self, start: &str) {
         let start = self.name_in_file(start);

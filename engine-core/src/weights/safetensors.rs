@@ -28,8 +28,10 @@ struct Index {
 /// The parts of a model that are for images.
 const VISION_PARTS: [&str; 6] =
     ["vision_tower", "vision_model", "visual", "multi_modal_projector", "connector", "embed_vision"];
-/// Those for sound, and the heads that predict further tokens.
-const UNUSED_PARTS: [&str; 3] = ["audio_tower", "embed_audio", "mtp"];
+/// The layers that predict further tokens.
+const HEAD_PARTS: [&str; 1] = ["mtp"];
+/// Those for sound.
+const UNUSED_PARTS: [&str; 2] = ["audio_tower", "embed_audio"];
 
 fn is_in(name: &str, parts: &[&str]) -> bool {
     name.split('.').any(|part| parts.contains(&part))
@@ -37,7 +39,7 @@ fn is_in(name: &str, parts: &[&str]) -> bool {
 
 /// What a tensor of a model that also sees is called in its text part alone. `None` if it is not of that part.
 pub(super) fn text_name(name: &str) -> Option<String> {
-    let is_text = !is_in(name, &VISION_PARTS) && !is_in(name, &UNUSED_PARTS);
+    let is_text = !is_in(name, &VISION_PARTS) && !is_in(name, &HEAD_PARTS) && !is_in(name, &UNUSED_PARTS);
     is_text.then(|| name.replacen("language_model.", "", 1).replacen("text_model.", "", 1))
 }
 
@@ -59,9 +61,9 @@ fn expert_name(name: &str) -> Option<(&str, String)> {
 
 impl Weights {
     /// Gives the tensors the names that the layers ask for, with each expert's apart.
-    pub(crate) fn open_decoder(folder: &Path, renames: Renames, packing: Packing) -> Result<Self> {
+    pub(crate) fn for_decoder(self, renames: Renames, packing: Packing) -> Result<Self> {
         let mut weights = Self { packing, ..Self::default() };
-        for (name, entry) in Self::open(folder)?.tensors {
+        for (name, entry) in self.tensors {
             // A model without a head has no `model.` before its names.
             let is_bare = ["layers.", "embed_tokens", "norm."].iter().any(|start| name.starts_with(start));
             let name = renamed(&if is_bare { format!("model.{name}") } else { name }, renames);
@@ -87,6 +89,13 @@ impl Weights {
             weights.insert(renamed(&name, renames), entry)?;
         }
         Ok(weights)
+    }
+
+    /// The tensors of a model's draft head.
+    pub(crate) fn open_head(folder: &Path) -> Result<Self> {
+        Self::open_some(folder, |name| {
+            is_in(name, &HEAD_PARTS).then(|| name.replacen("language_model.", "", 1))
+        })
     }
 
     pub(crate) fn open(folder: &Path) -> Result<Self> {

@@ -17,7 +17,7 @@ fn open(case: &Value) -> Result<Weights> {
         Vec::from_iter((0..hex.len()).step_by(2).map(|at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap()));
     let folder = tempfile::tempdir()?;
     std::fs::write(folder.path().join("model.safetensors"), bytes)?;
-    Weights::open_decoder(folder.path(), &[], Packing::read(&case["config"])?)
+    Weights::open(folder.path())?.for_decoder(&[], Packing::read(&case["config"])?)
 }
 
 fn shape(case: &Value) -> [usize; 2] {

@@ -64,6 +64,7 @@ impl<M: Model> Worker<M> {
         let mut output = SchedulerOutput::default();
         let mut pending = Pending::default();
         while self.take_arrivals() {
+            self.speculator.remember_replies(&mut self.scheduler);
             let over: Vec<Sequence> = self.scheduler.remove(Sequence::is_over).collect();
             for slot in &mut self.scheduler.slots {
                 slot.paused = slot.state.reader_is_behind() || slot.is_exhausted();
@@ -71,7 +72,7 @@ impl<M: Model> Worker<M> {
             if let Some(disk) = &mut self.disk {
                 disk.exchange(&mut self.model, &mut self.scheduler)?;
             }
-            let drafting = self.speculator.draft(&mut self.model, &mut self.scheduler)?;
+            let drafting = self.speculator.draft(&mut self.model, &mut self.scheduler, pending.on_device)?;
             self.scheduler.schedule(&mut output);
             if let Some(disk) = &mut self.disk {
                 disk.request(&mut self.scheduler);
@@ -151,7 +152,11 @@ impl<M: Model> Worker<M> {
         if !pending.on_device {
             self.prepare_sampling(output);
         }
-        let forwarded = catch_unwind(AssertUnwindSafe(|| self.model.forward(&output.batch)));
+        let forward = || self.speculator.forward(&mut self.model, &self.scheduler, output);
+        let forwarded = match catch_unwind(AssertUnwindSafe(forward)) {
+            Ok(outcome) => Ok(outcome?),
+            Err(panic) => Err(panic),
+        };
         if pending.on_device {
             // Masks and penalties need the last step's tokens. The device has this step to work on meanwhile.
             self.deliver(pending)?;

@@ -1,4 +1,4 @@
-//! A small model that guesses for another.
+//! Guesses from a small model, and from earlier replies.
 
 use std::num::NonZeroUsize;
 
@@ -97,4 +97,18 @@ fn a_draft_with_another_vocabulary_is_refused() {
     assert_fails(with_draft(&model, other, Options::default()), "it has another vocabulary than the model");
     let off = Options { speculate: Some(0), ..Options::default() };
     assert_fails(with_draft(&model, similar(&model, 0.0), off), "`speculate` is 0");
+}
+
+#[tokio::test]
+async fn an_earlier_reply_is_guessed_from_only_under_its_own_salt() {
+    let engine = crate::engine();
+    let job = Job { sampler: Sampler { temperature: 5.0, ..Sampler::GREEDY }, ..job(1, 20, 100) };
+    let mut replies = Vec::new();
+    let mut confirmed = Vec::new();
+    for salt in ["one", "another", "one"] {
+        replies.push(run(&engine, &Job { cache_salt: salt.into(), ..job.clone() }).await.tokens);
+        confirmed.push(engine.current_load().unwrap().confirmed);
+    }
+    assert!(confirmed[1] == 0 && confirmed[2] > 75, "{confirmed:?}");
+    assert_eq!(replies[2], replies[0]);
 }

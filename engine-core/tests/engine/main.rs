@@ -8,6 +8,7 @@ mod encoders;
 mod families;
 mod formula;
 mod gguf;
+mod heads;
 mod images;
 mod llamacpp;
 mod loading;

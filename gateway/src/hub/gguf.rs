@@ -8,6 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 /// Without a tag, the first of these that there is.
 const PREFERRED: [&str; 3] = ["Q4_K_M", "Q4_0", "Q8_0"];
 const PREFERRED_PROJECTORS: [&str; 3] = ["BF16", "F16", "F32"];
+const PREFERRED_HEADS: [&str; 3] = ["Q8_0", "Q4_K_M", "Q4_0"];
 const SEPARATORS: [char; 3] = ['-', '.', '_'];
 
 /// A file's name without its extension or the number of its part, and how many parts there are.
@@ -32,19 +33,38 @@ fn base_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
 
-fn is_projector(file: &str) -> bool {
-    stem(file).is_some() && base_name(file).to_lowercase().contains("mmproj")
+/// A GGUF file that goes with a model, and is none.
+#[derive(Clone, Copy)]
+pub enum Sidecar {
+    /// The vision tower.
+    Projector,
+    DraftHead,
 }
 
-/// The file with the vision tower. Of several, it is the one whose type runs fastest with no loss.
-pub(super) fn projector(files: &[String]) -> Option<&String> {
-    let rank = |file: &&String| {
-        let rank = PREFERRED_PROJECTORS
-            .iter()
-            .position(|kind| stem(file).is_some_and(|(stem, _)| mentions(stem, kind)));
-        (rank.unwrap_or(PREFERRED_PROJECTORS.len()), (*file).clone())
-    };
-    files.iter().filter(|file| is_projector(file)).min_by_key(rank)
+impl Sidecar {
+    fn is(self, file: &str) -> bool {
+        let name = base_name(file).to_lowercase();
+        stem(file).is_some()
+            && match self {
+                Self::Projector => name.contains("mmproj"),
+                Self::DraftHead => name.starts_with("mtp-"),
+            }
+    }
+
+    /// Of several, a tower is the one whose type runs fastest with no loss. A head is read for each guess, so it is a
+    /// smaller one.
+    pub(super) fn among(self, files: &[String]) -> Option<&String> {
+        let preferred = match self {
+            Self::Projector => PREFERRED_PROJECTORS,
+            Self::DraftHead => PREFERRED_HEADS,
+        };
+        let rank = |file: &&String| {
+            let rank =
+                preferred.iter().position(|kind| stem(file).is_some_and(|(stem, _)| mentions(stem, kind)));
+            (rank.unwrap_or(preferred.len()), (*file).clone())
+        };
+        files.iter().filter(|file| self.is(file)).min_by_key(rank)
+    }
 }
 
 /// By stem: any one file of each model.
@@ -52,7 +72,10 @@ fn models(files: &[String]) -> BTreeMap<&str, &str> {
     // These go with a model, and are none.
     let is_model = |file: &&String| {
         let name = base_name(file).to_lowercase();
-        !is_projector(file) && !name.starts_with("imatrix") && !name.ends_with("imatrix.gguf")
+        !Sidecar::Projector.is(file)
+            && !Sidecar::DraftHead.is(file)
+            && !name.starts_with("imatrix")
+            && !name.ends_with("imatrix.gguf")
     };
     files.iter().filter(is_model).filter_map(|file| Some((stem(file)?.0, file.as_str()))).collect()
 }
@@ -182,9 +205,9 @@ mod tests {
         ] {
             assert_eq!(chosen(&files, tag), expected);
         }
-        assert_eq!(projector(&files), Some(&files[1]));
+        assert_eq!(Sidecar::Projector.among(&files), Some(&files[1]));
         let projectors = ["mmproj-m-Q8_0.gguf", "mmproj-m-f32.gguf", "m.mmproj-bf16.gguf"].map(str::to_owned);
-        assert_eq!(projector(&projectors), Some(&projectors[2]));
+        assert_eq!(Sidecar::Projector.among(&projectors), Some(&projectors[2]));
         assert!(chosen(&files, Some("1.5B-F16.gguf")).contains("has no GGUF file for"));
         assert_eq!(chosen(&files[..3], None), "m-1.5B-BF16.gguf");
         assert_eq!(chosen(&files[..4], None), "it has several GGUF files; choose among BF16, F16");

@@ -18,6 +18,7 @@ use anyhow::{Context, Result, ensure};
 use hf_hub::HFClient;
 use roundhouse_adapt::VOCABULARY_FILES;
 
+pub use self::gguf::Sidecar;
 #[cfg(feature = "native")]
 pub use self::gguf::name_of_file;
 use self::repository::Repository;
@@ -162,21 +163,46 @@ impl Source {
         repository.name_failure(fetched.await)
     }
 
-    /// Downloads the vision tower that goes with a GGUF model on the hub, if there is one that `supported` accepts.
+    /// Downloads a file that goes with a GGUF model on the hub, if there is one that `supported` accepts.
     #[cfg(feature = "native")]
-    pub async fn fetch_projector(&self, supported: fn(&Path) -> Result<()>) -> Result<()> {
+    pub async fn fetch_sidecar(&self, kind: Sidecar, supported: fn(&Path) -> Result<()>) -> Result<()> {
         let Self::Hub(repository) = self else { return Ok(()) };
-        repository.name_failure(repository.fetch_projector(supported).await)
+        repository.name_failure(repository.fetch_sidecar(kind, supported).await)
     }
 
-    /// The vision tower in a GGUF model's folder or cached repository. A file that is named by itself has none, since
+    /// Such a file in a GGUF model's folder or cached repository. A file that is named by itself has none, since
     /// the files beside it may be those of other models.
-    pub fn local_projector(&self) -> Option<PathBuf> {
+    pub fn local_sidecar(&self, kind: Sidecar) -> Option<PathBuf> {
         let folder = match self {
             Self::Local(path) => path.clone(),
             Self::Hub(repository) => repository.folder(),
         };
-        gguf::projector(&gguf::files_in(&folder)).map(|file| folder.join(file))
+        kind.among(&gguf::files_in(&folder)).map(|file| folder.join(file))
+    }
+
+    /// The folder or the repository whose name is this one's and `suffix`. `None` if there is no such folder.
+    pub fn with_suffix(&self, suffix: &str) -> Option<Self> {
+        match self {
+            Self::Local(path) => {
+                let mut name = path.file_name()?.to_owned();
+                name.push(suffix);
+                let folder = path.with_file_name(name);
+                folder.is_dir().then_some(Self::Local(folder))
+            }
+            Self::Hub(repository) => Some(Self::Hub(repository.with_suffix(suffix))),
+        }
+    }
+
+    /// Downloads a model that nobody has asked for by name, unless it is in the cache or the hub does not offer it.
+    #[cfg(feature = "native")]
+    pub async fn fetch_if_offered(self, supported: fn(&Path) -> Result<()>) -> Result<()> {
+        if let Self::Hub(repository) = &self
+            && self.cached_model()?.is_none()
+            && repository.exists().await
+        {
+            self.model(supported, |_| Ok(())).await?;
+        }
+        Ok(())
     }
 
     /// Downloads `files`, unless this is local or they are in the cache.

@@ -147,22 +147,41 @@ impl Repository {
         }
     }
 
-    /// Downloads the repository's `mmproj` file, if it has one whose header `supported` accepts.
+    /// Downloads the repository's file of this kind, if it has one whose header `supported` accepts.
     #[cfg(feature = "native")]
-    pub(super) async fn fetch_projector(&self, supported: fn(&std::path::Path) -> Result<()>) -> Result<()> {
-        if gguf::projector(&gguf::files_in(&self.folder())).is_some() {
+    pub(super) async fn fetch_sidecar(
+        &self,
+        kind: gguf::Sidecar,
+        supported: fn(&std::path::Path) -> Result<()>,
+    ) -> Result<()> {
+        if kind.among(&gguf::files_in(&self.folder())).is_some() {
             return Ok(());
         }
         // The model is in the cache by now, and must start without the hub.
         let Ok(all) = self.list(TIMEOUT_WHEN_CACHED).await else { return Ok(()) };
-        let Some(file) = gguf::projector(&all).map(std::slice::from_ref) else { return Ok(()) };
+        let Some(file) = kind.among(&all).map(std::slice::from_ref) else { return Ok(()) };
         if let Some(headers) = self.without_weights(file).await?
             && let Err(error) = supported(&headers.path().join(&file[0]))
         {
-            tracing::warn!("the model takes no images: {}", error.root_cause());
+            let loss = match kind {
+                gguf::Sidecar::Projector => "the model takes no images",
+                gguf::Sidecar::DraftHead => "the model's draft head is left out",
+            };
+            tracing::warn!("{loss}: {}", error.root_cause());
             return Ok(());
         }
         self.download(file).await.map(drop)
+    }
+
+    /// The same owner's repository whose name is this one's and `suffix`.
+    pub(super) fn with_suffix(&self, suffix: &str) -> Self {
+        Self { id: format!("{}{suffix}", self.id), revision: "main".into(), tag: None }
+    }
+
+    /// Whether the hub says at once that it has this repository.
+    #[cfg(feature = "native")]
+    pub(super) async fn exists(&self) -> bool {
+        self.list(TIMEOUT_WHEN_CACHED).await.is_ok()
     }
 
     async fn list(&self, drain_timeout: Duration) -> Result<Vec<String>> {

@@ -15,7 +15,7 @@ use crate::startup::assert_fails;
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 const LISTING: &str = "the list of files";
 
-/// Offers one gated model, `owner/tiny`.
+/// Offers one gated model, `owner/tiny`, and `owner/tiny-assistant` if there is a folder `m-assistant` beside its files.
 struct Hub {
     url: String,
     downloads: Arc<Mutex<Vec<String>>>,
@@ -42,11 +42,15 @@ impl Hub {
         write(&files);
         let url = Fake::listen(move |head, _, socket| {
             let path = head.split(' ').nth(1).unwrap();
+            let files =
+                if path.contains("-assistant") { files.with_file_name("m-assistant") } else { files.clone() };
+            let path = path.replacen("-assistant", "", 1);
             let name = path.splitn(6, '/').last().unwrap();
             let etag = name.replace('/', "-");
             let is_listing = path.starts_with("/api/models/owner/tiny");
-            let allowed =
-                (is_listing || path.starts_with("/owner/tiny/resolve/")) && head.contains("Bearer hf_secret");
+            let allowed = (is_listing || path.starts_with("/owner/tiny/resolve/"))
+                && head.contains("Bearer hf_secret")
+                && files.exists();
             let (status, body) = match std::fs::read(files.join(name)) {
                 _ if !allowed => (401, vec![]),
                 _ if is_listing => (200, listing(&files)),
@@ -188,6 +192,29 @@ fn a_gguf_model_comes_with_its_vision_tower_unless_that_cannot_be_run() {
         }
         let snapshot = hub.home.path().join("cache/models--owner--tiny/snapshots").join(COMMIT);
         assert_eq!(snapshot.join("mmproj-F16.gguf").exists(), sees);
+    }
+}
+
+#[test]
+fn a_model_comes_with_the_draft_head_that_is_published_beside_it() {
+    for (is_offered, flags, guesses) in
+        [(true, &[][..], 2.0), (true, &["--speculate", "0"], 0.0), (false, &[], 0.0)]
+    {
+        let hub = Hub::offering(|files| {
+            heads::write("gemma4_small", files.parent().unwrap());
+            std::fs::rename(files.with_file_name("m"), files).unwrap();
+            if !is_offered {
+                std::fs::remove_dir_all(files.with_file_name("m-assistant")).unwrap();
+            }
+        });
+        for offline in ["0", "1"] {
+            let mut command = hub.serve("hf_secret");
+            command.args(flags).args(["--name", "m"]).env("HF_HUB_OFFLINE", offline);
+            let server = Server::spawn(command, tempfile::tempdir().unwrap());
+            server.complete(heads::first_round("gemma4_small")).ok();
+            assert_eq!(server.metric("backend_confirmed_tokens_total", ""), guesses, "{}", server.log());
+        }
+        assert_eq!(hub.home.path().join("cache/models--owner--tiny-assistant").exists(), guesses > 0.0);
     }
 }
 

@@ -18,7 +18,7 @@ use serde::{Deserialize, Deserializer};
 
 use self::succession::DeviceClaim;
 use super::{DeviceUse, DevicesInUse, Driver, OpenedBackend, load_model};
-use crate::hub::Source;
+use crate::hub::{Sidecar, Source};
 use crate::syntax::{Text, parsed};
 
 #[derive(Args, Clone, Default, Deserialize, JsonSchema, PartialEq)]
@@ -84,13 +84,15 @@ pub struct NativeSettings {
     #[arg(long, value_name = "N")]
     #[schemars(description = "Sequences that may wait beyond those")]
     max_queued: Option<usize>,
-    /// Draft up to this many tokens, and verify them in one step [default: 8; on a GPU without --draft, 0]
+    /// Draft up to this many tokens, and verify them in one step [default: 8; on a GPU without --draft or a draft head, 0]
     #[arg(long, value_name = "N")]
     #[schemars(description = "Tokens to draft in one step")]
     speculate: Option<usize>,
-    /// A small model with the same vocabulary, to draft tokens with: a folder, a GGUF file or a Hugging Face id
+    /// A small model with the same vocabulary, or a draft head, to draft tokens with: a folder, a GGUF file or a Hugging Face id
     #[arg(long, value_name = "MODEL")]
-    #[schemars(description = "A small model with the same vocabulary, to draft tokens with")]
+    #[schemars(
+        description = "A small model with the same vocabulary, or a draft head, to draft tokens with"
+    )]
     draft: Option<String>,
     /// The most tokens that one image takes; 0 serves the model without its vision tower [default: the model's]
     #[arg(long, value_name = "N")]
@@ -183,6 +185,7 @@ impl NativeSettings {
             adapters: &[],
             projector: projector.as_deref(),
             draft: draft.as_deref(),
+            found_head: None,
             kv_cache_dir: self.kv_cache_dir.as_deref(),
         };
         self.options().check(path.as_deref(), companions)?;
@@ -201,7 +204,7 @@ impl NativeSettings {
         self.fetch_adapters(base).await?;
         if let Some(draft) = &self.draft {
             let fetched =
-                async { Source::find(draft, base)?.model(roundhouse_native::check_config, |_| Ok(())).await };
+                async { Source::find(draft, base)?.model(roundhouse_native::check_draft, |_| Ok(())).await };
             fetched.await.context("the `draft`")?;
         }
         let check_tokenizer = move |path: &Path| match settings {
@@ -210,9 +213,39 @@ impl NativeSettings {
         };
         let path = source.model(roundhouse_native::check_config, check_tokenizer).await?;
         if path.is_file() && self.finds_its_projector() {
-            self.source(base)?.fetch_projector(roundhouse_native::check_projector).await?;
+            self.source(base)?.fetch_sidecar(Sidecar::Projector, roundhouse_native::check_projector).await?;
+        }
+        if self.finds_its_head()
+            && let Err(error) = self.fetch_head(base, &path).await
+        {
+            tracing::warn!("the model's draft head is left out: {error:#}");
         }
         Ok(path)
+    }
+
+    /// Downloads the draft head that is published beside the model at `path`, if there is one.
+    async fn fetch_head(&self, base: &Path, path: &Path) -> Result<()> {
+        let source = self.source(base)?;
+        if path.is_file() {
+            return source.fetch_sidecar(Sidecar::DraftHead, roundhouse_native::check_draft).await;
+        }
+        match roundhouse_native::head_suffix(path).and_then(|suffix| source.with_suffix(suffix)) {
+            Some(head) => head.fetch_if_offered(roundhouse_native::check_draft).await,
+            None => Ok(()),
+        }
+    }
+
+    /// That head, if it is on this machine.
+    fn local_head(&self, base: &Path, path: &Path) -> Option<PathBuf> {
+        let source = self.source(base).ok()?;
+        if path.is_file() {
+            return source.local_sidecar(Sidecar::DraftHead);
+        }
+        source.with_suffix(roundhouse_native::head_suffix(path)?)?.cached_model().ok()?
+    }
+
+    fn finds_its_head(&self) -> bool {
+        self.draft.is_none() && self.speculate != Some(0)
     }
 
     /// Loads the model in `folder`. This blocks.
@@ -222,16 +255,20 @@ impl NativeSettings {
         let draft = self.local_draft(base)?;
         ensure!(draft.is_some() == self.draft.is_some(), "the `draft` has not been fetched");
         let adapters = &self.local_adapters(base)?;
+        let found_head = self.local_head(base, folder);
         let kv_cache_dir = self.kv_cache_dir.as_ref().map(|folder| base.join(folder));
         let companions = Companions {
             adapters,
             projector: projector.as_deref(),
             draft: draft.as_deref(),
+            found_head: found_head.as_deref(),
             kv_cache_dir: kv_cache_dir.as_deref(),
         };
         let load = |companions| roundhouse_native::load(folder, self.options(), companions);
-        let found =
-            self.source(base)?.local_projector().filter(|_| folder.is_file() && self.finds_its_projector());
+        let found = self
+            .source(base)?
+            .local_sidecar(Sidecar::Projector)
+            .filter(|_| folder.is_file() && self.finds_its_projector());
         let (backend, device) = match &found {
             // A tower that was not asked for must not keep the model from starting.
             Some(found) => load(Companions { projector: Some(found), ..companions }).or_else(|error| {
