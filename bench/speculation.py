@@ -39,7 +39,7 @@ def guesses(server: Server) -> list[int]:
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--model", default=SMOL)
-    parser.add_argument("--speculate", default="8")
+    parser.add_argument("--speculate", default="16")
     parser.add_argument("--tokens", type=int, default=160)
     parser.add_argument("--rounds", type=int, default=5, help="each server's best counts")
     options = parser.parse_args()

@@ -19,7 +19,7 @@ use crate::worker::ImageInputs;
 use crate::{Companions, Engine, Limits, Options, Placement, PreviousDevice};
 
 /// The most tokens that are drafted in a step, where drafting is on unasked.
-const USUAL_DRAFT: usize = 8;
+const USUAL_DRAFT: usize = 16;
 
 /// The type of a GPU's activations for a model.
 fn gpu_dtype(config: &Config, weights: &Weights) -> Dtype {

@@ -23,7 +23,10 @@ pub(super) struct Bars {
 pub(super) struct StepCosts {
     rows: f64,
     time: f64,
-    /// The variance of the rows, and their covariance with the time.
+    /// The rows and the time of the last step.
+    last: (f64, f64),
+    /// From each step to the next: the square of the change in rows, and its product with the change in time. Unlike
+    /// the steps' own times, these changes hardly depend on how fast the machine is at the moment.
     variance: f64,
     covariance: f64,
     /// The tokens that came of a step, and the time for its drafts.
@@ -46,11 +49,13 @@ impl StepCosts {
     pub(super) fn record_step(&mut self, rows: usize, tokens: usize, time: Duration) {
         let time = seconds(time, self.time);
         if self.time == 0.0 {
-            *self = Self { rows: rows as f64, time, tokens: tokens as f64, ..*self };
+            *self =
+                Self { rows: rows as f64, time, tokens: tokens as f64, last: (rows as f64, time), ..*self };
         }
-        let more_rows = rows as f64 - self.rows;
+        let (last_rows, last_time) = std::mem::replace(&mut self.last, (rows as f64, time));
+        let more_rows = rows as f64 - last_rows;
         blend(&mut self.variance, more_rows * more_rows);
-        blend(&mut self.covariance, more_rows * (time - self.time));
+        blend(&mut self.covariance, more_rows * (time - last_time));
         blend(&mut self.rows, rows as f64);
         blend(&mut self.time, time);
         blend(&mut self.tokens, tokens as f64);
@@ -80,7 +85,7 @@ impl StepCosts {
         let row_time = (self.covariance + assumed) / (self.variance + 1.0);
         let rate = self.tokens / (self.time + self.drafting);
         // The bounds keep noise in the times from stopping all guesses, or from letting any through.
-        let row = (rate * row_time).clamp(batch / (batch + 16.0), batch / (batch + 0.5));
+        let row = (rate * row_time).clamp(batch / (batch + 32.0), batch / (batch + 0.5));
         Bars {
             row: row as f32,
             guess: (row + rate * self.draft_step / batch.max(1.0)) as f32,
@@ -101,6 +106,18 @@ mod tests {
             costs.record_step(rows, 2, Duration::from_secs_f64((10.0 + row_ms * rows as f64) / 1e3));
         }
         costs.bars(1)
+    }
+
+    #[test]
+    fn a_machine_that_slows_down_as_drafts_get_shorter_does_not_make_rows_look_free() {
+        let mut costs = StepCosts::default();
+        for step in 0..400 {
+            let (fixed_ms, fewest_rows) = if step / 50 % 2 == 0 { (10, 5) } else { (20, 1) };
+            let rows = fewest_rows + step % 4;
+            costs.record_step(rows, 2, Duration::from_millis(fixed_ms + rows as u64));
+        }
+        let Bars { row, rate, .. } = costs.bars(1);
+        assert!((0.0008..0.0016).contains(&(row / rate)), "{}", row / rate);
     }
 
     #[test]

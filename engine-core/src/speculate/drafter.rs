@@ -44,6 +44,8 @@ pub(crate) struct DraftState {
     /// The last guesses, each with its class of confidence, and the position of the first.
     guesses: Vec<(u32, usize)>,
     guessed_from: usize,
+    /// The chance from which a guess paid when those were made.
+    bar: f32,
     /// The rate of hits in each class, and over all.
     hits: [f32; CONFIDENCES.len() + 1],
     all_hits: f32,
@@ -60,6 +62,7 @@ impl Default for DraftState {
             paused_until: 0,
             guesses: Vec::new(),
             guessed_from: 0,
+            bar: 0.0,
             hits: [0.4, 0.65, 0.85, 0.97],
             all_hits: 0.75,
             scored: ASSUMED_GUESSES,
@@ -126,15 +129,15 @@ impl Drafter {
     }
 
     /// Scores a sequence's last guesses, and starts or ends its trial.
-    pub(super) fn review(&mut self, state: &mut DraftState, tokens: &[u32], bars: Bars) {
+    pub(super) fn review(&mut self, state: &mut DraftState, tokens: &[u32]) {
         if !state.guesses.is_empty() && tokens.len() > state.guessed_from {
             self.credit += state.score(tokens) as f32;
-            if state.all_hits < bars.guess {
+            if state.all_hits < state.bar {
                 state.is_on_trial = false;
                 state.ended_trials += 1;
                 state.paused_until = tokens.len() + PAUSE_TOKENS * state.ended_trials.pow(2);
                 // The next trial is then a short one, unless the guesses have got better.
-                state.all_hits = (2.0 * bars.guess).min(1.0);
+                state.all_hits = (2.0 * state.bar).min(1.0);
                 state.scored = ASSUMED_GUESSES;
             }
         }
@@ -262,6 +265,7 @@ impl Drafter {
         state.guesses.truncate(round.guesses.len());
         state.guesses.push((sampled.token, class));
         state.guessed_from = len;
+        state.bar = bars.guess;
         round.chance *= state.hits[class];
         if round.chance < bars.row {
             return false;

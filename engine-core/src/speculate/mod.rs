@@ -127,7 +127,7 @@ impl Speculator {
             let root = slot.root();
             let (sequence, tokens) = slot.parts();
             if let Some(drafter) = &mut self.drafter {
-                drafter.review(&mut sequence.draft_state, tokens, bars);
+                drafter.review(&mut sequence.draft_state, tokens);
             }
             drafting |= are_few && ends_prompt && sequence.draft_state.is_on_trial();
             if may_draft {

@@ -84,7 +84,7 @@ pub struct NativeSettings {
     #[arg(long, value_name = "N")]
     #[schemars(description = "Sequences that may wait beyond those")]
     max_queued: Option<usize>,
-    /// Draft up to this many tokens, and verify them in one step [default: 8; on a GPU without --draft or a draft head, 0]
+    /// Draft up to this many tokens, and verify them in one step [default: 16; on a GPU without --draft or a draft head, 0]
     #[arg(long, value_name = "N")]
     #[schemars(description = "Tokens to draft in one step")]
     speculate: Option<usize>,
