@@ -63,15 +63,16 @@ def speeds(servers: list[Server], turns: list[list[str]], temperature: float, to
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("model")
-    parser.add_argument("draft")
+    parser.add_argument("draft", nargs="?", help="without one, the model's own head drafts")
     parser.add_argument("--llama-server", type=Path, help="the model and the draft must then be GGUF files")
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--speculate", default="16")
     parser.add_argument("--rows", nargs="+", default=["greedy", "sampled", "missing", "streams"])
     options = parser.parse_args()
+    draft = ["--draft", options.draft] if options.draft else []
     commands = {
         "plain": roundhouse(options, options.model),
-        "drafting": roundhouse(options, options.model, "--draft", options.draft, "--speculate", options.speculate),
+        "drafting": roundhouse(options, options.model, *draft, "--speculate", options.speculate),
     }
     if options.llama_server:
         peer = [str(options.llama_server), "-m", options.model, "-t", str(options.threads), "-c", "2048", "-np", "1"]

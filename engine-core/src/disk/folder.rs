@@ -5,7 +5,8 @@
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt, PermissionsExt};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -34,6 +35,11 @@ fn time_of(priority: u64) -> SystemTime {
     UNIX_EPOCH + Duration::from_micros(priority)
 }
 
+/// The standard library tells a process's user only as the owner of something that the process has made.
+fn own_user() -> io::Result<u32> {
+    Ok(File::from(OwnedFd::from(io::pipe()?.0)).metadata()?.uid())
+}
+
 /// It depends on the key, so that a file under another's name is damaged too.
 fn checksum(key: Key, contents: &[u8]) -> blake3::Hash {
     blake3::keyed_hash(key.as_bytes(), contents)
@@ -50,6 +56,10 @@ impl Folder {
     /// Makes the folder again if it has been deleted.
     fn usage_file(&self) -> io::Result<File> {
         DirBuilder::new().recursive(true).mode(0o700).create(&self.path)?;
+        // In a folder that all can write to, another user may have put something of this name.
+        if fs::symlink_metadata(&self.path)?.uid() != own_user()? {
+            return Err(io::Error::other(format!("{} belongs to another user", self.path.display())));
+        }
         fs::set_permissions(&self.path, Permissions::from_mode(0o700))?;
         File::options()
             .read(true)

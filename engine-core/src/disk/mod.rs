@@ -233,3 +233,42 @@ impl DiskCache {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use roundhouse_kernels::{Batch, SampleRequest, SampledToken};
+
+    use super::*;
+    use crate::scheduler::{Prompt, SchedulerConfig};
+
+    struct Cacheless;
+
+    impl Model for Cacheless {
+        fn forward(&mut self, _: &Batch) {}
+        fn sample(&mut self, _: &[SampleRequest], _: &mut [Option<SampledToken>]) -> Result<()> {
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn while_the_disk_is_silent_prompts_are_computed_and_once_it_answers_they_wait_for_it_again() {
+        let folder = tempfile::tempdir().unwrap();
+        let config =
+            DiskConfig { path: folder.path().into(), limit: 1 << 20, model: vec![], adapters: vec![] };
+        let mut disk = config.start(&Cacheless, "").unwrap();
+        let mut scheduler =
+            Scheduler::new(SchedulerConfig { has_second_tier: true, ..SchedulerConfig::default() });
+        let add = |disk: &mut DiskCache, scheduler: &mut Scheduler<()>| {
+            scheduler.add(Prompt { tokens: vec![1; 40], images: vec![] }, 39, [0; 32], [0; 32], ());
+            disk.look_up_newest(scheduler);
+            disk.request(scheduler);
+            scheduler.backlog()
+        };
+        assert_eq!(add(&mut disk, &mut scheduler), 0);
+        disk.last_answer -= DISK_TIMEOUT;
+        assert_eq!(add(&mut disk, &mut scheduler), 80);
+        let late = disk.threads.replies.recv().unwrap();
+        disk.accept(late, &mut Cacheless, &mut scheduler).unwrap();
+        assert_eq!(add(&mut disk, &mut scheduler), 80);
+    }
+}

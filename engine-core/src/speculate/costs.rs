@@ -61,16 +61,18 @@ impl StepCosts {
         blend(&mut self.tokens, tokens as f64);
     }
 
-    /// The draft model has taken so many `steps` of guessing.
-    pub(super) fn record_drafting(&mut self, steps: usize, time: Duration) {
+    /// The drafter has taken so many `steps` of guessing. Returns the time that those usually take.
+    pub(super) fn record_drafting(&mut self, steps: usize, time: Duration) -> Duration {
         if steps > 0 {
             let step = seconds(time / steps as u32, self.draft_step);
-            if self.draft_step == 0.0 {
+            // The first steps are slow, since they touch fresh memory. Nothing makes a step faster than usual.
+            if self.draft_step == 0.0 || self.draft_step > 2.0 * step {
                 self.draft_step = step;
             }
             blend(&mut self.draft_step, step);
         }
         blend(&mut self.drafting, steps as f64 * self.draft_step);
+        Duration::from_secs_f64(steps as f64 * self.draft_step)
     }
 
     /// A guess pays if it yields tokens faster than the engine now does. The step has `batch` sure tokens.
@@ -118,6 +120,13 @@ mod tests {
         }
         let Bars { row, rate, .. } = costs.bars(1);
         assert!((0.0008..0.0016).contains(&(row / rate)), "{}", row / rate);
+    }
+
+    #[test]
+    fn a_slow_first_draft_step_is_forgotten_at_once() {
+        let mut costs = StepCosts::default();
+        costs.record_drafting(1, Duration::from_millis(500));
+        assert_eq!(costs.record_drafting(2, Duration::from_millis(10)).as_millis(), 10);
     }
 
     #[test]

@@ -149,8 +149,9 @@ impl Speculator {
             let started = Instant::now();
             let work = drafter.draft(model, scheduler, &for_drafter, bars)?;
             let time = started.elapsed();
-            self.costs.record_drafting(if work.has_read { 0 } else { work.steps }, time);
-            drafter.account(decoding, time.as_secs_f32() * bars.rate);
+            let usual = self.costs.record_drafting(if work.has_read { 0 } else { work.steps }, time);
+            let spent = if work.has_read { time } else { usual };
+            drafter.account(decoding, spent.as_secs_f32() * bars.rate);
         }
         Ok(drafting)
     }

@@ -208,6 +208,9 @@ mod tests {
         assert_eq!(Sidecar::Projector.among(&files), Some(&files[1]));
         let projectors = ["mmproj-m-Q8_0.gguf", "mmproj-m-f32.gguf", "m.mmproj-bf16.gguf"].map(str::to_owned);
         assert_eq!(Sidecar::Projector.among(&projectors), Some(&projectors[2]));
+        let with_heads = ["m-Q8_0.gguf", "mtp-m-BF16.gguf", "MTP/mtp-m-Q8_0.gguf"].map(str::to_owned);
+        assert_eq!(Sidecar::DraftHead.among(&with_heads), Some(&with_heads[2]));
+        assert_eq!(chosen(&with_heads, Some("Q8_0")), with_heads[0]);
         assert!(chosen(&files, Some("1.5B-F16.gguf")).contains("has no GGUF file for"));
         assert_eq!(chosen(&files[..3], None), "m-1.5B-BF16.gguf");
         assert_eq!(chosen(&files[..4], None), "it has several GGUF files; choose among BF16, F16");
