@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""What many tenants cost: a request and a report on a full store, a revocation, and `kill -9`.
+"""What many tenants cost: a request among them, a revocation, and `kill -9`.
 
-It needs `pip install blake3`, and 2 GB of disk. The engine is a stand-in that answers at once.
+It needs `pip install blake3`. The engine is a stand-in that answers at once. For reports, see company.py.
 """
 
 import argparse
@@ -19,31 +19,26 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from blake3 import blake3  # type: ignore[import-not-found, unused-ignore]
 
 ROOT = Path(__file__).resolve().parent.parent
-TENANTS, KEYS, RECORDS, MODELS = 10_000, 100_000, 10_000_000, 3
+TENANTS, KEYS, MODELS = 10_000, 100_000, 3
 CALLERS = 8
-DAY_MS = 86_400_000
-MONTH_END = datetime.now(UTC).replace(day=1, hour=0, minute=0, second=0, microsecond=0)
-MONTH = (MONTH_END - timedelta(days=1)).replace(day=1)
 LIMITS = """requests_per_minute = 9_000_000
 tokens_per_minute = 900_000_000
 max_concurrent = 100
 tokens_per_day = 9_000_000_000
 cost_per_month = 1_000_000"""
-SUMS = "sum(requests), sum(prompt_tokens), sum(cached_tokens), sum(output_tokens), sum(cost)"
 
 
 def secret(key: int) -> str:
     return f"rh-{key:048x}"
 
 
-def configure(folder: Path, tenants: int, engine: int, tokenizer: str) -> None:
-    parts = [f'[backends.e]\ndriver = "llamacpp"\nurl = "http://127.0.0.1:{engine}"']
+def configure(folder: Path, tenants: int, engine: int, tokenizer: str, top: str = "") -> None:
+    parts = [top, f'[backends.e]\ndriver = "llamacpp"\nurl = "http://127.0.0.1:{engine}"']
     for model in range(MODELS):
         parts.append(f'[models.m{model}]\nbackends = ["e"]\ntokenizer = "{tokenizer}"')
         parts.append("price = { input = 0.5, output = 1.5 }")
@@ -56,11 +51,10 @@ def run(binary: Path, folder: Path, arguments: str) -> str:
     return subprocess.run([binary, *arguments.split()], cwd=folder, check=True, capture_output=True, text=True).stdout
 
 
-def fill(binary: Path, folder: Path, keys: int, records: int) -> None:
-    """Ten keys to a tenant, and last month's records spread evenly over them."""
+def fill(binary: Path, folder: Path, keys: int) -> None:
+    """Ten keys to a tenant."""
     if json.loads(run(binary, folder, "keys list --tenant t0 --json"))["data"]:
         return
-    start, end = (int(moment.timestamp() * 1000) for moment in (MONTH, MONTH_END))
     with closing(sqlite3.connect(folder / "roundhouse.db")) as store, store:
         store.execute("PRAGMA journal_mode = delete")
         store.executemany(
@@ -68,18 +62,6 @@ def fill(binary: Path, folder: Path, keys: int, records: int) -> None:
             ((f"key_{k:016x}", blake3(secret(k).encode()).hexdigest(), f"t{k // 10}", k + 1) for k in range(keys)),
         )
         store.execute("UPDATE roundhouse_schema SET key_revision = ?", (keys,))
-        store.execute(f"""
-            WITH RECURSIVE n(i) AS (SELECT 0 UNION ALL SELECT i + 1 FROM n LIMIT {records})
-            INSERT INTO roundhouse_requests SELECT {start} + i * {end - start} / {RECORDS}, printf('%032x', i),
-                't' || (i % {keys} / 10), printf('key_%016x', i % {keys}), NULL, 'm' || (i % {keys} % {MODELS}), 'e',
-                200, 0, 50, 175000, 20, 500, 'done' FROM n""")
-        store.execute(f"""
-            INSERT INTO roundhouse_totals SELECT 0, time / {DAY_MS}, tenant, key, model,
-                {SUMS.replace("sum(requests)", "count(*)")} FROM roundhouse_requests GROUP BY 2, 3, 4, 5""")
-        for grain, source, day, key in [(1, 0, "day", "''"), (2, 0, start // DAY_MS, "key"), (3, 2, "day", "''")]:
-            store.execute(f"""
-                INSERT INTO roundhouse_totals SELECT {grain}, {day}, tenant, {key}, model, {SUMS}
-                FROM roundhouse_totals WHERE grain = {source} GROUP BY 2, 3, 4, 5""")
 
 
 async def read_message(reader: asyncio.StreamReader) -> tuple[bytes, bytes]:
@@ -141,6 +123,16 @@ def serve(binary: Path, folder: Path) -> Iterator[Server]:
             process.terminate()
 
 
+def request_cost(server: Server, keys: int, requests: int) -> tuple[float, float]:
+    """The server's processor time for a request with one of so many keys, and the median latency."""
+    log: list[tuple[float, float]] = []
+    before = server.processor_seconds()
+    asyncio.run(server.load(iter(random.choices(range(keys), k=requests)), log))
+    # The ledger's last batch counts too.
+    time.sleep(0.6)
+    return (server.processor_seconds() - before) / requests, statistics.median(end - began for began, end in log)
+
+
 def compare_requests(binary: Path, one: Path, many: Path, requests: int, rounds: int) -> None:
     with serve(binary, one) as first, serve(binary, many) as second:
         # Every tenant's first request reads its spending, and makes its metrics.
@@ -149,30 +141,10 @@ def compare_requests(binary: Path, one: Path, many: Path, requests: int, rounds:
         results: list[list[tuple[float, float]]] = [[], []]
         for _ in range(rounds):
             for server, keys, result in zip((first, second), (1, KEYS), results, strict=True):
-                log: list[tuple[float, float]] = []
-                before = server.processor_seconds()
-                asyncio.run(server.load(iter(random.choices(range(keys), k=requests)), log))
-                # The ledger's last batch counts too.
-                time.sleep(0.6)
-                processor = (server.processor_seconds() - before) / requests
-                result.append((processor, statistics.median(end - began for began, end in log)))
+                result.append(request_cost(server, keys, requests))
     for index, name in enumerate(["processor time of a request", "median latency"]):
         alone, among = (statistics.median(round[index] for round in result) * 1e6 for result in results)
         print(f"{name}: {alone:.0f} µs with one tenant, {among:.0f} µs with {TENANTS}: {among / alone:.2f}")
-
-
-def time_reports(binary: Path, many: Path) -> None:
-    for question in ["", "--by model", "--by day", "--by tenant,model", "--by key", "--by day,key --tenant t7"]:
-        seconds = []
-        for _ in range(3):
-            began = time.time()
-            report = run(binary, many, f"usage --store sqlite://roundhouse.db --month {MONTH:%Y-%m} --csv {question}")
-            seconds.append(time.time() - began)
-        counts = [int(line.split(",")[-5]) for line in report.splitlines()[1:]]
-        print(f"usage {question}: {statistics.median(seconds):.2f} s for {len(counts)} rows of {sum(counts)} requests")
-    began = time.time()
-    run(binary, many, f"usage --month {MONTH:%Y-%m}")
-    print(f"usage, reading the config of {TENANTS} tenants first: {time.time() - began:.2f} s")
 
 
 async def kill(binary: Path, folder: Path, server: Server) -> float:
@@ -200,7 +172,6 @@ async def revoke(binary: Path, folder: Path, server: Server, key: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--binary", type=Path, help="default: build a release")
-    parser.add_argument("--folder", type=Path, help="keep the full store here, for the next run")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--requests", type=int, default=20_000, help="in each round")
     parser.add_argument("--rounds", type=int, default=5)
@@ -213,12 +184,11 @@ def main() -> None:
     threading.Thread(target=loop.run_forever, daemon=True).start()
 
     with tempfile.TemporaryDirectory() as scratch:
-        one, many = Path(scratch, "one"), options.folder or Path(scratch, "many")
-        for folder, tenants, keys, records in [(one, 1, 10, 0), (many, TENANTS, KEYS, RECORDS)]:
+        one, many = Path(scratch, "one"), Path(scratch, "many")
+        for folder, tenants, keys in [(one, 1, 10), (many, TENANTS, KEYS)]:
             configure(folder, tenants, port, options.tokenizer)
-            fill(binary, folder, keys, records)
+            fill(binary, folder, keys)
         compare_requests(binary, one, many, options.requests, options.rounds)
-        time_reports(binary, many)
         lost, late = [], []
         for key in range(1, 6):
             with serve(binary, one) as server:

@@ -42,7 +42,7 @@ pub async fn check(path: &Path, is_offline: bool) -> Result<()> {
         ensure!(path.parent().is_some_and(Path::is_dir), "the folder of {} does not exist", path.display());
     }
     println!("{} is valid", path.display());
-    if config.tenants.is_empty() && !config.listen.0.ip().is_loopback() {
+    if !config.requires_keys() && !config.is_managed() && !config.listen.0.ip().is_loopback() {
         println!("warning: there are no tenants, so {} is served only with --no-auth", config.listen.0);
     }
 

@@ -5,9 +5,10 @@ use std::path::PathBuf;
 use clap::{Parser, Subcommand};
 use tracing::Level;
 
-use crate::accounts::{Keys, Usage};
+use crate::accounts::{Audit, Backup, Keys, Story, Tenants, Usage};
 #[cfg(feature = "native")]
 use crate::hardware::{Bench, Doctor};
+use crate::import::Import;
 use crate::launch::Serve;
 use crate::logs::LogFormat;
 
@@ -53,10 +54,21 @@ pub enum Command {
         #[arg(long)]
         offline: bool,
     },
-    /// Create, list and revoke keys
-    Keys(Keys),
+    /// Create, list, change and remove tenants in the store
+    Tenants(Box<Tenants>),
+    /// Create, list, change and revoke keys
+    Keys(Box<Keys>),
     /// Report requests, tokens and cost
-    Usage(Usage),
+    Usage(Box<Usage>),
+    /// Tell what happened to one request
+    Request(Story),
+    /// List who has changed what, newest first
+    Audit(Box<Audit>),
+    /// Copy a SQLite store to a file, also while it is in use
+    Backup(Backup),
+    /// Print a config that does what another gateway's does
+    #[command(subcommand)]
+    Import(Import),
     /// Print a script that completes these commands in a shell
     Completions { shell: clap_complete::Shell },
     /// Print the config file's JSON Schema, for editors
@@ -66,5 +78,5 @@ pub enum Command {
     Doctor(Doctor),
     /// Time the steps of a model with random weights, beside the least that the hardware allows
     #[cfg(feature = "native")]
-    Bench(Bench),
+    Bench(Box<Bench>),
 }

@@ -12,6 +12,7 @@ mod drivers;
 mod hardware;
 #[cfg_attr(not(feature = "native"), expect(dead_code, reason = "only the engine downloads weights"))]
 mod hub;
+mod import;
 mod launch;
 mod logs;
 mod memory;
@@ -46,8 +47,13 @@ fn run(cli: Cli) -> Result<()> {
         match cli.command {
             Command::Serve(arguments) => serve::serve(arguments.config()?, arguments.options).await,
             Command::Check { config, offline } => check::check(&config, offline).await,
+            Command::Tenants(arguments) => arguments.run().await,
             Command::Keys(arguments) => arguments.run().await,
             Command::Usage(arguments) => arguments.run().await,
+            Command::Request(arguments) => arguments.run().await,
+            Command::Audit(arguments) => arguments.run().await,
+            Command::Backup(arguments) => arguments.run().await,
+            Command::Import(arguments) => arguments.run(),
             Command::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Cli::command(), "roundhouse", &mut script);

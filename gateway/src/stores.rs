@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 use roundhouse_policies::StoreUrl;
 use roundhouse_server::StoreSettings;
 
-use crate::config::Config;
+use crate::config::{Config, read_stored_tenant};
 
 const DEFAULT_STORE: &str = "roundhouse.db";
 
@@ -30,7 +30,7 @@ impl StoreChoice {
     /// Refuses tenants whose usage a restart would forget, unless the config asked for a store in memory.
     pub fn check(&self, config: &Config) -> Result<()> {
         if let Some(why) = &self.unwritable
-            && !config.tenants.is_empty()
+            && config.requires_keys()
         {
             bail!("{why}; tenants need a `store`, such as \"sqlite:///var/lib/roundhouse/roundhouse.db\"");
         }
@@ -43,6 +43,7 @@ impl StoreChoice {
             limits: config.limits.clone().unwrap_or_default().within(&config.folder),
             on_outage: config.on_store_outage.unwrap_or_default(),
             usage_retention_days: config.usage_retention_days.get(),
+            read_tenant: read_stored_tenant,
         }
     }
 }

@@ -23,16 +23,16 @@ impl Day {
         Self::of(now())
     }
 
-    pub(crate) fn of(milliseconds: i64) -> Self {
+    pub fn of(milliseconds: i64) -> Self {
         Self(milliseconds.div_euclid(DAY_MS))
     }
 
     /// In milliseconds since 1970.
-    pub(crate) fn start(self) -> i64 {
+    pub fn start(self) -> i64 {
         self.0.saturating_mul(DAY_MS)
     }
 
-    pub(crate) fn next(self) -> Self {
+    pub fn next(self) -> Self {
         Self(self.0 + 1)
     }
 

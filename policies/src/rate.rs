@@ -1,4 +1,5 @@
-//! Requests and tokens a minute, and sequences at once: for a tenant, a key, and a tenant's use of a model.
+//! Requests and tokens a minute, and sequences at once: for a tenant, a key, a member, an end user, and a
+//! tenant's use of a model.
 //!
 //! A rested caller may use a whole minute's worth at once. Output is charged as it comes, into debt if
 //! need be, so a rate refuses later requests and never cuts a reply.
@@ -12,6 +13,7 @@ use roundhouse_api::{Error, ErrorKind, Event, Rates, Request, RequestContext, Re
 
 use crate::limits::Lease;
 use crate::limits::claim::{Answer, Bucket, Claim, Counter, Verdict};
+use crate::tenant::stored_end_user;
 use crate::{Limits, Permit, Policy, SharedRules};
 
 /// A stream is charged whenever it has gained this many tokens.
@@ -56,11 +58,24 @@ impl Policy for RateLimiter {
         context: &mut RequestContext,
     ) -> Result<Option<Box<dyn Permit>>, Error> {
         let caller = &request.caller;
-        let tenant = self.rules.current().tenant(caller)?;
+        let tenant = self.rules.current().tenant(caller)?.clone();
+        let end_user = request.end_user.as_deref();
         let of_model = tenant.per_model.get(&request.model).copied().unwrap_or_default();
         let scopes = [
             (tenant.rates, "tenant", "", ""),
-            (caller.rates, "key", &*caller.key, " for this key"),
+            (tenant.quota_of_key(caller).rates(), "key", &*caller.key, " for this key"),
+            (
+                tenant.quota_of_member(caller).rates(),
+                "member",
+                caller.owner().map_or("", |owner| owner),
+                " for this key's owner",
+            ),
+            (
+                tenant.quota_of_end_user(end_user).rates(),
+                "end_user",
+                end_user.map_or("", stored_end_user),
+                " for this end user",
+            ),
             (of_model, "model", &*request.model, " for this model"),
         ];
         let limits = |prefix: &str, size: fn(Rates) -> Option<NonZeroU32>| {
@@ -94,7 +109,7 @@ impl Policy for RateLimiter {
         if let Err(refusal) = permit.check(&claim, &answer, context) {
             // Nothing was granted, so the store need not hear of it again.
             permit.is_held = false;
-            drop(permit.lease.release(Claim::default()));
+            drop(permit.lease.release(Claim::default(), drop));
             return Err(refusal);
         }
         if !permit.concurrency.is_empty() {
@@ -199,7 +214,7 @@ impl RatePermit {
         }
         self.is_held = false;
         let last = Claim { counters: self.concurrency_counters(), ..self.charge() };
-        Some(self.lease.release(last))
+        Some(self.lease.release(last, drop))
     }
 }
 

@@ -112,7 +112,7 @@ impl Server {
         }
         let agent = ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build().new_agent();
         let response = match method {
-            "POST" => agent.run(request.body(body.into()).unwrap()),
+            "POST" | "PATCH" => agent.run(request.body(body.into()).unwrap()),
             _ => agent.run(request.body(()).unwrap()),
         };
         let (head, mut body) = response.unwrap().into_parts();

@@ -1,13 +1,23 @@
 //! What the stages learn about a request. The caller's own wishes are in [`crate::Request`].
 
+use std::sync::Arc;
 use std::time::Duration;
 
+use crate::{Delays, Error};
+
 /// Passed from each stage to the next, until a backend accepts the request or a stage refuses it.
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub struct RequestContext {
-    /// When the request began, in milliseconds since 1970. The first policy that needs the time sets it,
-    /// so that all agree on the day.
+    /// When the request began, in milliseconds since 1970. It is read only once, so that all policies agree on
+    /// the day.
     pub began: Option<i64>,
+    /// The path that the request came by, which decides the status of its errors.
+    pub route: &'static str,
+    pub is_streamed: bool,
+    /// The caller's own `x-request-id`.
+    pub client_request_id: Option<String>,
+    /// The request's record, once the ledger has opened one.
+    pub story: Option<Arc<dyn StoryLog>>,
     /// The only backend to use, for an operator who tries it.
     pub pinned_backend: Option<String>,
     /// The model's fallbacks that this caller may not use.
@@ -18,6 +28,22 @@ pub struct RequestContext {
     pub affordable_output_tokens: Option<usize>,
     /// What is left of the caller's limits. The response's headers show it, even after a refusal.
     pub limit_status: RateLimitStatus,
+}
+
+/// Takes what only the router sees of a request. A request that its first backend accepts never calls it.
+pub trait StoryLog: Send + Sync {
+    fn attempt(&self, backend: &Arc<str>, end: AttemptEnd);
+    /// The time that was spent on a request which no backend has accepted.
+    fn delays(&self, delays: Delays);
+}
+
+/// What came of a backend's turn with a request.
+#[derive(Clone, Copy)]
+pub enum AttemptEnd<'a> {
+    Accepted,
+    Failed(&'a Error),
+    /// It was not asked, for this reason.
+    Skipped(&'static str),
 }
 
 /// How many tokens a request may use, as counted for the backends that could serve it.

@@ -25,6 +25,7 @@ pub struct Encoding {
     /// Fields unknown to the gateway, which the operator has it pass on.
     pub forwarded: serde_json::Map<String, serde_json::Value>,
     pub trace: Option<Arc<crate::Trace>>,
+    pub id: Option<crate::JobId>,
 }
 
 /// One text to embed, or to score against a query.

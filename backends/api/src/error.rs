@@ -16,6 +16,8 @@ pub enum ErrorKind {
     UnknownRoute,
     NotFound,
     WrongMethod,
+    /// The name is taken, or the thing cannot be changed here.
+    Conflict,
     TooLarge,
     /// A tenant's own limit.
     RateLimited,
@@ -60,6 +62,8 @@ pub enum Cause {
     Template,
     /// The engine's stream ended without a finish reason.
     ClosedEarly,
+    /// The budget of a key, a member or an end user, and not their tenant's.
+    InnerBudget,
 }
 
 /// The message is shown to the caller. It never holds a key or a backend's address.
@@ -118,6 +122,21 @@ impl Error {
             Some((own, _)) if self.quotes => own,
             _ => &self.message,
         }
+    }
+
+    /// What may be stored of it. An error about a request or a reply may quote either, after a colon or in quotes.
+    pub fn without_callers_text(&self) -> &str {
+        let message = self.unquoted();
+        if !matches!(self.kind, ErrorKind::Invalid | ErrorKind::Unsupported | ErrorKind::InvalidOutput) {
+            return message;
+        }
+        let after_param = self
+            .param
+            .as_ref()
+            .and_then(|param| message.strip_prefix('`')?.strip_prefix(param.as_str())?.strip_prefix('`'));
+        let rest = after_param.unwrap_or(message);
+        let quoted = rest.find([':', '`', '"']).into_iter().chain(rest.find(" '")).min();
+        message[..message.len() - rest.len() + quoted.unwrap_or(rest.len())].trim_end()
     }
 
     pub fn about(self, param: &str) -> Self {

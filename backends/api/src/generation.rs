@@ -61,6 +61,7 @@ pub struct Generation {
     /// False if an engine without cache salts may have another caller's prompt cached, and is not to use that.
     pub may_use_cache: bool,
     pub trace: Option<Arc<crate::Trace>>,
+    pub id: Option<crate::JobId>,
     pub forwarded: Arc<Map<String, Value>>,
 }
 
@@ -89,6 +90,7 @@ impl Generation {
             cache_salt: "".into(),
             may_use_cache: true,
             trace: None,
+            id: None,
             forwarded: Arc::default(),
         }
     }

@@ -13,7 +13,9 @@ mod event;
 mod generation;
 mod grammar;
 mod images;
+mod quota;
 mod request;
+mod request_id;
 mod sampling;
 pub mod schema;
 mod shared_limit;
@@ -22,7 +24,9 @@ mod trace;
 pub mod work;
 
 pub use backend::{Backend, Capabilities, EngineDefaults, KvLoad, Level, Load, RenderedPrompt, Status};
-pub use context::{Headroom, PromptCount, RateLimitStatus, RequestContext, RequestSize};
+pub use context::{
+    AttemptEnd, Headroom, PromptCount, RateLimitStatus, RequestContext, RequestSize, StoryLog,
+};
 pub use conversation::{Conversation, Image, Message, PromptEnd, Role, Signature, ToolCall, ToolChoice};
 pub use encoding::{Encoding, Passage, Task, Vectors};
 pub use error::{Cause, Error, ErrorKind};
@@ -33,7 +37,9 @@ pub use event::{
 pub use generation::{Alternative, Counts, Generation, Input, Output, Outputs, Scores, Token, ToolCallDelta};
 pub use grammar::{Constraint, Grammar, Vocabulary};
 pub use images::{ImageLayout, ImageReader, PromptImage};
+pub use quota::{KeyProfile, Money, Quota};
 pub use request::{Caller, Prompt, Rates, Request, RequestKind};
+pub use request_id::{JobId, RequestId};
 pub use sampling::{Sampling, SamplingOverrides};
 pub use shared_limit::{SharedLimit, SharedPermit};
 pub use trace::Trace;

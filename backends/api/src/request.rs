@@ -4,10 +4,10 @@ use std::num::NonZeroU32;
 use std::sync::Arc;
 
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::{Constraint, Conversation, Sampling, SamplingOverrides, Task, Trace};
+use crate::{Constraint, Conversation, KeyProfile, Sampling, SamplingOverrides, Task, Trace};
 
 /// Who is asking.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -17,12 +17,19 @@ pub struct Caller {
     pub cache_salt: Arc<str>,
     /// What the ledger calls the key. It is no secret, and is empty for a caller without one.
     pub key: Arc<str>,
-    /// The limits of the key, which apply beside the tenant's.
-    pub rates: Rates,
+    /// The key's owner and its own limits, if it has either.
+    pub profile: Option<Arc<KeyProfile>>,
+}
+
+impl Caller {
+    /// The person whose key it is.
+    pub fn owner(&self) -> Option<&Arc<str>> {
+        self.profile.as_ref()?.owner.as_ref()
+    }
 }
 
 /// Limits on requests and tokens a minute, and on sequences at once. `None` is no limit.
-#[derive(Clone, Copy, Debug, Default, Deserialize, JsonSchema, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize, JsonSchema, PartialEq)]
 #[serde(deny_unknown_fields)]
 pub struct Rates {
     /// Requests in a minute

@@ -13,7 +13,7 @@ use serde_json::json;
 use tokio::time::timeout;
 
 use crate::dialect::body::BodyWriter;
-use crate::dialect::client::Client;
+use crate::dialect::client::{Client, Origin};
 use crate::dialect::hosts::Host;
 use crate::dialect::probe::{self, ModelCard};
 use crate::dialect::{Dialect, FieldNames, encode, enforcement, stream, with_model};
@@ -158,7 +158,11 @@ impl Backend for Remote {
         let route = writer.names.route;
         let lines = self
             .client
-            .lines(&with_model(route.path, &job.capabilities.model), writer.body()?, job.trace.as_deref())
+            .lines(
+                &with_model(route.path, &job.capabilities.model),
+                writer.body()?,
+                Origin { id: job.id, trace: job.trace.as_deref() },
+            )
             .await?;
         match self.client.dialect.grammar_advice {
             Some(advice) if job.constraint.is_some() => {

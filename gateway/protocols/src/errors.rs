@@ -158,6 +158,7 @@ fn openai(kind: ErrorKind) -> (StatusCode, &'static str, &'static str) {
         ErrorKind::UnknownRoute => (StatusCode::NOT_FOUND, REQUEST, "unknown_url"),
         ErrorKind::NotFound => (StatusCode::NOT_FOUND, REQUEST, "not_found"),
         ErrorKind::WrongMethod => (StatusCode::METHOD_NOT_ALLOWED, REQUEST, "method_not_allowed"),
+        ErrorKind::Conflict => (StatusCode::CONFLICT, REQUEST, "conflict"),
         ErrorKind::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, REQUEST, "request_too_large"),
         ErrorKind::RateLimited => (StatusCode::TOO_MANY_REQUESTS, "rate_limit_error", "rate_limit_exceeded"),
         ErrorKind::BudgetSpent => (StatusCode::TOO_MANY_REQUESTS, "insufficient_quota", "insufficient_quota"),

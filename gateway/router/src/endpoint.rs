@@ -203,16 +203,16 @@ impl Endpoint {
     /// The sequences that it runs at once, if the config or the engine says, or that has been found.
     pub fn capacity(&self) -> Option<usize> {
         let found = || self.with_finder(|finder| finder.has_found_it().then(|| finder.limit()));
-        self.stated_capacity().or_else(|| found().filter(|_| self.queue.has_several_tenants()))
+        self.stated_capacity().or_else(|| found().filter(|_| self.queue.has_several_callers()))
     }
 
     pub(crate) fn stated_capacity(&self) -> Option<usize> {
         self.limits.max_concurrent.or_else(|| lock(&self.state).capabilities.as_ref()?.slots)
     }
 
-    /// Whether its limit comes from the [`CapacityFinder`]. With one tenant, the engine's own queue is as good.
+    /// Whether its limit comes from the [`CapacityFinder`]. With one caller, the engine's own queue is as good.
     pub(crate) fn is_limited_by_finder(&self) -> bool {
-        self.queue.has_several_tenants() && self.stated_capacity().is_none()
+        self.queue.has_several_callers() && self.stated_capacity().is_none()
     }
 
     pub(crate) fn with_finder<T>(&self, apply: impl FnOnce(&mut CapacityFinder) -> T) -> T {
@@ -223,7 +223,7 @@ impl Endpoint {
         let limit = match self.stated_capacity() {
             Some(slots) if self.limits.is_remote && self.queue.shares_slots() => slots.min(self.share()),
             Some(slots) => slots,
-            None if self.queue.has_several_tenants() => self.with_finder(|finder| finder.limit()),
+            None if self.queue.has_several_callers() => self.with_finder(|finder| finder.limit()),
             None => usize::MAX,
         };
         limit.saturating_sub(self.in_flight())

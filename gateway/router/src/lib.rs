@@ -80,13 +80,18 @@ impl Router {
         pool
     }
 
-    /// Puts these limits and this router's queues in force. Waiting requests then find their new queues.
-    pub fn activate(&self, tenants: HashMap<Arc<str>, QueueConfig>, max_queued_bytes: usize) {
-        self.queue.configure(self.pools.len(), max_queued_bytes, tenants);
+    /// Puts this limit and this router's queues in force. Waiting requests then find their new queues.
+    pub fn activate(&self, max_queued_bytes: usize) {
+        self.queue.configure(self.pools.len(), max_queued_bytes);
         for (name, index) in self.queue_indices() {
             self.pools[name].queue_index.store(index, SeqCst);
         }
         self.changed.notify_waiters();
+    }
+
+    /// Replaces the tenants' shares and limits, for this router and for those before and after it.
+    pub fn set_tenants(&self, tenants: HashMap<Arc<str>, QueueConfig>) {
+        self.queue.set_tenants(tenants);
     }
 
     /// Gives one number to each group of backends that models connect. Tenants compete only within a group.

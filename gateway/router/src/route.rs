@@ -162,6 +162,10 @@ impl Route {
         self.backends.iter().any(|backend| Arc::ptr_eq(&backend.pool, &target.pool))
     }
 
+    pub(crate) fn backends(&self) -> &[Target] {
+        &self.backends
+    }
+
     pub(crate) fn targets(&self) -> impl Iterator<Item = &Target> {
         let on_trial =
             self.canary.iter().map(|(target, _)| target).chain(self.shadow.iter().map(|(target, _)| target));
@@ -233,6 +237,12 @@ impl Route {
     /// Whether `target` is known to have the weights of the backends. Another model's vectors would not fit theirs.
     fn is_alike(&self, target: &Target) -> bool {
         target.has_same_weights && Arc::ptr_eq(&target.model, &self.backends[0].model)
+    }
+
+    /// The backend of a canary that has been withdrawn.
+    pub fn withdrawn_canary(&self) -> Option<&str> {
+        let (target, canary) = self.canary.as_ref()?;
+        canary.is_withdrawn().then_some(&target.pool.name)
     }
 
     /// `None` if there is no canary.

@@ -1,21 +1,23 @@
 //! What all listeners share, and the part of it that a reload replaces.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::{Arc, PoisonError, RwLock, Weak};
 use std::time::Duration;
 
 use anyhow::Result;
 use roundhouse_api::{Error, ErrorKind};
+use roundhouse_policies::AuditRecord;
 use roundhouse_router::Router;
 use tokio::sync::watch;
 
-use crate::audit_log::open_audit_log;
+use crate::admin::AdminLimits;
+use crate::audit_log::{open_audit_log, write_audit_line};
 use crate::bodies::Bodies;
 use crate::gateway::{Gateway, Shared};
 use crate::guesses::Guesses;
 use crate::replicas::keep_sharing_slots;
 use crate::tls::Certificate;
-use crate::{GatewaySettings, HttpSettings, PolicyState, TlsFiles, TraceSettings};
+use crate::{GatewaySettings, HttpSettings, PolicyState, TlsFiles, TraceSettings, outages};
 
 /// The state of the whole server, which lasts as long as the process.
 pub struct App {
@@ -24,8 +26,9 @@ pub struct App {
     pub(crate) shared: Arc<Shared>,
     pub(crate) certificate: Arc<Certificate>,
     pub(crate) guesses: Guesses,
-    /// There are no keys, so only callers on this machine are served.
-    pub(crate) local_only: bool,
+    pub(crate) admin_limits: AdminLimits,
+    /// While there are no keys, only callers on this machine are served.
+    local_only: bool,
     /// Each open request holds a receiver, and ends when this is true.
     pub(crate) open_requests: watch::Sender<bool>,
     is_draining: AtomicBool,
@@ -66,6 +69,7 @@ impl App {
         certificate.set(http.tls.as_ref().map(TlsFiles::read).transpose()?);
         let app = Arc::new(Self {
             guesses: Guesses::new(),
+            admin_limits: AdminLimits::default(),
             snapshot: RwLock::new(Arc::new(ConfigSnapshot::new(http)?)),
             shared: Arc::new(Shared::new(traces, &policy_state)?),
             open_requests: watch::Sender::new(false),
@@ -78,8 +82,31 @@ impl App {
         if app.policy_state.limits.is_shared() {
             tokio::spawn(keep_sharing_slots(weak.clone()));
         }
+        tokio::spawn(outages::keep_watching(weak.clone()));
+        tokio::spawn(follow_tenants(weak.clone(), app.policy_state.tenants.changes()));
         app.policy_state.orders.on_change(move || weak.upgrade().iter().for_each(|app| app.apply_drains()));
         Ok(app)
+    }
+
+    /// Whether everybody is served, without a key.
+    pub fn is_open(&self) -> bool {
+        self.policy_state.is_open()
+    }
+
+    pub(crate) fn is_local_only(&self) -> bool {
+        self.local_only && self.is_open()
+    }
+
+    /// Tells the queue of the tenants that there are now.
+    pub(crate) fn apply_tenants(&self) {
+        if let Ok(gateway) = self.snapshot().gateway() {
+            gateway.apply_tenants(&self.policy_state.rules);
+        }
+    }
+
+    /// Adds a line to the audit trail.
+    pub fn audit(&self, record: AuditRecord) {
+        write_audit_line(record, self.snapshot().http.audit_log.as_deref(), &self.policy_state.audit);
     }
 
     /// Drains the backends that the operator's orders name, and no others.
@@ -103,8 +130,9 @@ impl App {
         let mut snapshot = Arc::new(snapshot);
         // The old one may unload a model as it is dropped, which is not to happen under the lock.
         std::mem::swap(&mut snapshot, &mut self.snapshot.write().unwrap_or_else(PoisonError::into_inner));
-        // An order may have come while the new gateway was being made.
+        // An order or a tenant may have come while the new gateway was being made.
         self.apply_drains();
+        self.apply_tenants();
         Ok(())
     }
 
@@ -148,5 +176,13 @@ impl App {
     pub async fn close(&self) -> Result<()> {
         let (closed, ()) = tokio::join!(self.policy_state.close(), self.shared.telemetry.traces.flush());
         closed
+    }
+}
+
+async fn follow_tenants(app: Weak<App>, mut changes: watch::Receiver<()>) {
+    while changes.changed().await.is_ok()
+        && let Some(app) = app.upgrade()
+    {
+        app.apply_tenants();
     }
 }

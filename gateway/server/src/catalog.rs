@@ -16,15 +16,16 @@ pub(crate) struct CallerCatalog<'a> {
 
 impl Catalog for CallerCatalog<'_> {
     fn allowed_models(&self) -> Vec<String> {
-        self.gateway.access.models(self.caller)
+        self.gateway.access.models(self.caller, None)
     }
 
     fn find(&self, name: &str) -> Option<Arc<dyn ServedModel>> {
-        self.gateway.router.routes.get(name).cloned().map(served_model)
+        self.gateway.router.routes.get(self.gateway.model_name(name)).cloned().map(served_model)
     }
 
     fn authorize(&self, name: &str) -> Result<Arc<dyn ServedModel>, Error> {
-        self.gateway.access.check(self.caller, name)?;
+        let name = self.gateway.model_name(name);
+        self.gateway.access.check(self.caller, None, name)?;
         Ok(served_model(self.gateway.router.routes[name].clone()))
     }
 

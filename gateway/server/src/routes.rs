@@ -8,6 +8,7 @@ use http::request::Parts;
 use http::{HeaderMap, Method};
 use percent_encoding::percent_decode_str;
 use roundhouse_api::{Caller, Error, ErrorKind, Trace};
+use roundhouse_policies::Rejection;
 use roundhouse_protocols::{
     ApiFamily, Body, GetHandler, PostRoute, Response, canonical_path, get_handler, get_model,
 };
@@ -17,10 +18,11 @@ use crate::admin::{AdminRoute, Call};
 use crate::app::ConfigSnapshot;
 use crate::catalog::CallerCatalog;
 use crate::credentials::Credentials;
+use crate::sign_in::SignIn;
 use crate::stages::{self, Incoming};
 use crate::telemetry::capture::Traffic;
 use crate::telemetry::metrics;
-use crate::{App, browser, ui};
+use crate::{App, browser, budgets, ui};
 
 /// Which routes a listener serves.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -38,16 +40,29 @@ pub(crate) enum HttpRoute {
     Fixed(Response),
     Get(Caller, GetHandler),
     Model(Caller, String),
-    Post(Caller, PostRoute, Option<Arc<Trace>>, Traffic),
-    Admin(AdminRoute),
+    Post(Caller, PostHead),
+    Admin(Box<AdminRoute>),
+    SignIn(Box<SignIn>),
+}
+
+/// What the head of a request for a model says, beside its key.
+pub(crate) struct PostHead {
+    route: PostRoute,
+    trace: Option<Arc<Trace>>,
+    traffic: Traffic,
+    client_request_id: Option<String>,
 }
 
 impl HttpRoute {
-    /// The tenant whose room the body takes, if the route has a body. The operator's name is empty.
+    pub(crate) fn caller(&self) -> Option<&Caller> {
+        if let Self::Post(caller, _) = self { Some(caller) } else { None }
+    }
+
+    /// The tenant whose room the body takes, if the route has a body.
     pub(crate) fn body_owner(&self) -> Option<Arc<str>> {
         match self {
             Self::Post(caller, ..) => Some(caller.tenant.clone()),
-            Self::Admin(admin) if admin.has_body() => Some(Arc::default()),
+            Self::Admin(admin) => admin.body_owner(),
             _ => None,
         }
     }
@@ -64,14 +79,15 @@ impl App {
         snapshot: &ConfigSnapshot,
         request: &Parts,
         scope: Scope,
+        id: &str,
     ) -> Result<HttpRoute, Error> {
         let path = &*canonical_path(request.uri.path());
         let key = key(&request.headers);
         let key = key.as_deref();
         let identity = &self.policy_state.identity;
         let method = if request.method == Method::HEAD { &Method::GET } else { &request.method };
-        let has_admin = || self.local_only || identity.has_admin_key();
-        if self.local_only && scope == Scope::Everything {
+        let has_admin = || self.is_local_only() || identity.has_admin_key() || identity.has_sign_in();
+        if self.is_local_only() && scope == Scope::Everything {
             browser::require_local(request)?;
         }
         let is_allowed_origin = snapshot.http.cors.allowed_origin(&request.headers).is_some();
@@ -83,6 +99,14 @@ impl App {
             ("/metrics", Scope::Metrics) => (Method::GET, HttpRoute::Metrics),
             (_, Scope::Metrics) => return Err(unknown(request)),
             ("/metrics", _) => (Method::GET, identity.operator(key).map(|()| HttpRoute::Metrics)?),
+            ("/ui/ways-in", _) if has_admin() => {
+                let ways = json!({"admin_key": identity.has_admin_key(), "oidc": identity.has_sign_in()});
+                (Method::GET, HttpRoute::Fixed(Response::json(&ways).with("cache-control", "no-store")))
+            }
+            ("/ui/sign-in" | "/ui/callback", _) if identity.has_sign_in() => {
+                let step = SignIn::new(self, request, snapshot.http.tls.is_some(), path == "/ui/callback");
+                (Method::GET, HttpRoute::SignIn(Box::new(step)))
+            }
             _ if let Some(file) = ui::file(path)
                 && has_admin() =>
             {
@@ -90,20 +114,18 @@ impl App {
             }
             _ if path.starts_with("/admin/") && has_admin() => {
                 browser::require_own_origin(request)?;
-                if identity.has_admin_key() {
-                    identity.admin(key)?;
-                }
-                let found = AdminRoute::route(method, path, request.uri.query());
-                found
-                    .map(|(expected, route)| (expected, HttpRoute::Admin(route)))
-                    .ok_or_else(|| unknown(request))?
+                let route = Box::pin(AdminRoute::authorize(self, request, method, path, key)).await?;
+                return Ok(HttpRoute::Admin(Box::new(route)));
             }
             _ if method == Method::OPTIONS && is_allowed_origin => {
                 (Method::OPTIONS, HttpRoute::Fixed(browser::preflight(&request.headers)))
             }
             _ => {
                 let credentials = Credentials { key, head: request, is_allowed_origin };
-                let caller = stages::identify(self, credentials).await?;
+                let caller = stages::identify(self, credentials).await.map_err(|(error, caller)| {
+                    self.reject(id, request, caller.as_ref(), &error);
+                    error
+                })?;
                 tenants_route(caller, method, path, request).ok_or_else(|| unknown(request))?
             }
         };
@@ -111,6 +133,22 @@ impl App {
             Ok(route)
         } else {
             Err(Error::new(ErrorKind::WrongMethod, format!("{:.200} takes {expected}", request.uri.path())))
+        }
+    }
+
+    /// Gives a story to a request for a model that is refused before its body has been read.
+    pub(crate) fn reject(&self, id: &str, request: &Parts, caller: Option<&Caller>, error: &Error) {
+        let route = canonical_path(request.uri.path());
+        if request.method == Method::POST && PostRoute::at(&route).is_some() {
+            let client_request_id = client_request_id(&request.headers);
+            let client_request_id = client_request_id.as_deref();
+            self.policy_state.ledger.reject(Rejection {
+                id,
+                client_request_id,
+                route: &route,
+                caller,
+                error,
+            });
         }
     }
 
@@ -136,7 +174,8 @@ impl App {
                 },
             )),
             HttpRoute::Metrics => {
-                let text = metrics::render(&gateway?.router, &self.shared.telemetry, true).await?;
+                let text = metrics::render(&gateway?.router, &self.shared.telemetry, true).await?
+                    + &Box::pin(budgets::metrics(&self.policy_state)).await;
                 Ok(Response::new(metrics::CONTENT_TYPE, Body::Whole(text.into())))
             }
             HttpRoute::Get(caller, get) => {
@@ -147,11 +186,23 @@ impl App {
             }
             // Rare, and large: it is not to be part of every request's state.
             HttpRoute::Admin(route) => Box::pin(route.respond(self, call)).await,
-            HttpRoute::Post(caller, route, trace, traffic) => {
+            HttpRoute::SignIn(step) => Ok(Box::pin(step.respond(self, &call)).await),
+            HttpRoute::Post(caller, PostHead { route, trace, traffic, client_request_id }) => {
+                let gateway = gateway.inspect_err(|error| {
+                    let client_request_id = client_request_id.as_deref();
+                    let rejection = Rejection {
+                        id: call.id,
+                        client_request_id,
+                        route: route.path(),
+                        caller: Some(&caller),
+                        error,
+                    };
+                    self.policy_state.ledger.reject(rejection);
+                })?;
                 let incoming = Incoming {
                     route,
                     id: call.id,
-                    caller,
+                    client_request_id,
                     trace,
                     traffic,
                     pinned_backend: None,
@@ -159,7 +210,7 @@ impl App {
                     bodies: &call.snapshot.bodies,
                     body_permit: call.body_permit,
                 };
-                Ok(stages::serve(gateway?, settings, incoming).await)
+                Ok(stages::serve(gateway, settings, &caller, incoming).await)
             }
         }
     }
@@ -177,18 +228,27 @@ fn tenants_route(
         "" if method == Method::GET => (Method::GET, HttpRoute::Ready(ApiFamily::Tgi)),
         _ if let Some(post) = PostRoute::at(path) => {
             let trace = header("traceparent").and_then(|parent| Trace::parse(parent, header("tracestate")));
-            (
-                Method::POST,
-                HttpRoute::Post(caller, post, trace.map(Arc::new), Traffic::of(header("user-agent"))),
-            )
+            let head = PostHead {
+                route: post,
+                trace: trace.map(Arc::new),
+                traffic: Traffic::of(header("user-agent")),
+                client_request_id: client_request_id(&request.headers).map(Cow::into_owned),
+            };
+            (Method::POST, HttpRoute::Post(caller, head))
         }
         _ if let Some(get) = get_handler(path) => (Method::GET, HttpRoute::Get(caller, get)),
-        "/v1/usage" => (Method::GET, HttpRoute::Admin(AdminRoute::own_usage(&caller, request.uri.query()))),
+        "/v1/usage" => {
+            (Method::GET, HttpRoute::Admin(Box::new(AdminRoute::own_usage(&caller, request.uri.query()))))
+        }
         _ => {
             let id = percent_decode_str(path.strip_prefix("/v1/models/")?).decode_utf8_lossy();
             (Method::GET, HttpRoute::Model(caller, id.into_owned()))
         }
     })
+}
+
+fn client_request_id(headers: &HeaderMap) -> Option<Cow<'_, str>> {
+    headers.get("x-request-id").filter(|id| !id.is_empty()).map(|id| String::from_utf8_lossy(id.as_bytes()))
 }
 
 /// An empty key is none. One that is not text is still a key, and a wrong one.

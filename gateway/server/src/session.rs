@@ -13,7 +13,7 @@ use pingora_core::apps::{HttpPersistentSettings, HttpServerApp, HttpServerOption
 use pingora_core::protocols::http::ServerSession;
 use pingora_core::server::ShutdownWatch;
 use pingora_http::ResponseHeader;
-use roundhouse_api::{Error, ErrorKind, SharedPermit};
+use roundhouse_api::{Error, ErrorKind, RequestId, SharedPermit};
 use roundhouse_protocols::{ApiFamily, Body, Response};
 use tokio::sync::{SetOnce, watch};
 use tokio::time::{sleep, timeout};
@@ -83,7 +83,7 @@ impl Connection {
         session.set_write_timeout(Some(snapshot.http.write_timeout));
         session.set_total_drain_timeout(Some(DRAIN_TIMEOUT));
 
-        let id = format!("{:032x}", fastrand::u128(..));
+        let id = RequestId::new(fastrand::u128(..)).to_string();
         // On the heap, so that a stream does not keep all that it took to begin it.
         let answer = Box::pin(self.answer(&snapshot, session, &id)).await?;
         let mut response =
@@ -109,7 +109,7 @@ impl Connection {
         id: &str,
     ) -> Option<Result<Response, Error>> {
         let peer = session.client_addr().and_then(|peer| peer.as_inet()).copied();
-        let route = match self.app.route(snapshot, session.req_header(), self.scope).await {
+        let route = match self.app.route(snapshot, session.req_header(), self.scope, id).await {
             Ok(route) => route,
             Err(error) => {
                 if error.kind == ErrorKind::Unauthorized
@@ -125,7 +125,10 @@ impl Connection {
         let Some(owner) = route.body_owner() else { return Some(self.app.respond(route, call).await) };
         (call.body, call.body_permit) = match snapshot.bodies.read(session, &owner).await {
             Ok(read) => read,
-            Err(error) => return Some(Err(error)),
+            Err(error) => {
+                self.app.reject(id, session.req_header(), route.caller(), &error);
+                return Some(Err(error));
+            }
         };
         tokio::select! {
             biased;

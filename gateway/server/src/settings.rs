@@ -26,6 +26,8 @@ pub struct HttpSettings {
 pub struct GatewaySettings {
     pub rules: Rules,
     pub borrowed_fallbacks: BorrowedFallbacks,
+    /// The model that each alias stands for.
+    pub aliases: HashMap<String, String>,
     /// By tenant.
     pub captures: HashMap<String, CaptureSettings>,
     pub max_queued_bytes: usize,

@@ -16,9 +16,9 @@ use async_stream::try_stream;
 use futures::StreamExt;
 use roundhouse_api::{
     Caller, Delays, Error, ErrorKind, Event, Events, MeteredEvents, Reply, Request, RequestContext,
-    RequestKind, SharedPermit, Trace,
+    RequestId, RequestKind, SharedPermit, Trace,
 };
-use roundhouse_policies::{OrderKind, Permits, PolicyChain};
+use roundhouse_policies::{OrderKind, Permits, PolicyChain, Rejection};
 use roundhouse_protocols::{
     DecodeContext, Encoder, PostRoute, ProtocolSettings, ReplyMetadata, Response, header_text,
     resolve_model_name,
@@ -34,16 +34,23 @@ use crate::telemetry::Telemetry;
 use crate::telemetry::capture::Traffic;
 use crate::{App, PolicyState};
 
-/// The stages that need only a request's head. The body is read after them.
-pub(crate) async fn identify(app: &App, credentials: Credentials<'_>) -> Result<Caller, Error> {
+/// The stages that need only a request's head. The body is read after them. A refusal comes with the caller, if
+/// that is known by then.
+pub(crate) async fn identify(
+    app: &App,
+    credentials: Credentials<'_>,
+) -> Result<Caller, (Error, Option<Caller>)> {
     // Identity: find the tenant that the key stands for.
-    let caller = app.policy_state.identity.caller(credentials.key).await?;
-    if credentials.key.is_none() && app.policy_state.rules.has_tenant(&caller.tenant) {
-        credentials.check_anonymous_use()?;
+    let caller = app.policy_state.identity.caller(credentials.key).await.map_err(|error| (error, None))?;
+    if credentials.key.is_none() && !app.policy_state.rules.is_open() {
+        credentials.check_anonymous_use().map_err(|error| (error, None))?;
     }
     // Suspension: refuse a tenant that the operator has suspended.
     if app.policy_state.orders.is_on(OrderKind::Suspend, &caller.tenant) {
-        return Err(Error::new(ErrorKind::Forbidden, "the operator has suspended this tenant"));
+        return Err((
+            Error::new(ErrorKind::Forbidden, "the operator has suspended this tenant"),
+            Some(caller),
+        ));
     }
     Ok(caller)
 }
@@ -59,20 +66,20 @@ pub(crate) fn policies(state: &PolicyState, telemetry: &Telemetry) -> PolicyChai
         telemetry.tgi.clone(),
         // Remember it if a limit refuses it, for the dashboard.
         telemetry.refusals.clone(),
-        // Record what it used, and what that cost.
+        // Record what it used, what that cost, and what happened to it.
         state.ledger.clone(),
-        // Enforce the tenant's concurrency limit, and its request and token rates.
+        // Enforce the concurrency limits and the request and token rates: the tenant's, and those inside it.
         state.rate_limiter.clone(),
-        // Pass on only the tokens that the tenant's budgets cover.
+        // Pass on only the tokens that the budgets cover.
         state.budgets.clone(),
     ])
 }
 
-/// A request whose caller is known, and whose body has been read.
+/// A request whose body has been read.
 pub(crate) struct Incoming<'a> {
     pub(crate) route: PostRoute,
     pub(crate) id: &'a str,
-    pub(crate) caller: Caller,
+    pub(crate) client_request_id: Option<String>,
     pub(crate) trace: Option<Arc<Trace>>,
     pub(crate) traffic: Traffic,
     /// The backend that the operator is trying. The operator is no tenant, so no policy applies.
@@ -86,11 +93,32 @@ pub(crate) struct Incoming<'a> {
 pub(crate) async fn serve(
     gateway: &Gateway,
     settings: &ProtocolSettings,
-    incoming: Incoming<'_>,
+    caller: &Caller,
+    mut incoming: Incoming<'_>,
 ) -> Response {
     let mut decoding = DecodeContext::new(settings, incoming.route.family());
-    let mut context = RequestContext::default();
-    let outcome = decode_to_encode(gateway, incoming, &mut decoding, &mut context).await;
+    let id = incoming.id;
+    let mut context = RequestContext {
+        began: RequestId::parse(id).map(RequestId::time),
+        route: incoming.route.path(),
+        client_request_id: incoming.client_request_id.take(),
+        pinned_backend: incoming.pinned_backend.take(),
+        ..RequestContext::default()
+    };
+    let outcome = decode_to_encode(gateway, caller, incoming, &mut decoding, &mut context).await;
+    if let Err(error) = &outcome
+        && context.story.is_none()
+        && context.pinned_backend.is_none()
+    {
+        let client_request_id = context.client_request_id.as_deref();
+        gateway.shared.ledger.reject(Rejection {
+            id,
+            client_request_id,
+            route: context.route,
+            caller: Some(caller),
+            error,
+        });
+    }
     let mut response = outcome.unwrap_or_else(|error| decoding.family.refusal(&error));
     if let Some(ignored) = decoding.ignored_header() {
         gateway.shared.telemetry.requests.ignored_fields.inc();
@@ -101,23 +129,24 @@ pub(crate) async fn serve(
 
 async fn decode_to_encode(
     gateway: &Gateway,
+    caller: &Caller,
     incoming: Incoming<'_>,
     decoding: &mut DecodeContext<'_>,
     context: &mut RequestContext,
 ) -> Result<Response, Error> {
-    let Incoming { route, id, caller, trace, traffic, pinned_backend, body, bodies, body_permit } = incoming;
+    let Incoming { route, id, trace, traffic, body, bodies, body_permit, .. } = incoming;
     let telemetry = &gateway.shared.telemetry;
     let sample = telemetry.captures.sample(route, traffic, &caller.tenant, &body);
     let began = Instant::now();
-    context.pinned_backend = pinned_backend;
 
     // Decode: turn the body into the one request type, and choose the encoder of its reply.
     let decoded = bodies.decode(&caller.tenant, body.len(), || route.decode(body, decoding)).await;
     let (request, encoder) = decoded.inspect_err(|_| telemetry.tgi.count_invalid())?;
-    let mut request = Request { id: id.to_owned(), caller, trace, ..request };
+    let mut request = Request { id: id.to_owned(), caller: caller.clone(), trace, ..request };
+    context.is_streamed = matches!(encoder, Encoder::Stream(_));
 
     // Access: settle which model the request means, and that its caller may use it.
-    let model_route = access(gateway, &mut request, context)?;
+    let model_route = access(gateway, caller, &mut request, context)?;
     let model = served_model(model_route.clone());
     decoding.apply(&*model, &mut request)?;
     let mut metadata = ReplyMetadata::new(&request, model, began);
@@ -139,6 +168,7 @@ async fn decode_to_encode(
 
 fn access(
     gateway: &Gateway,
+    caller: &Caller,
     request: &mut Request,
     context: &mut RequestContext,
 ) -> Result<Arc<Route>, Error> {
@@ -147,10 +177,14 @@ fn access(
         let route = routes.get(&request.model).filter(|route| route.uses(backend)).cloned();
         return route.ok_or_else(|| Error::invalid("model", format!("must be one that uses `{backend}`")));
     }
-    let caller = request.caller.clone();
-    resolve_model_name(&CallerCatalog { gateway, caller: &caller }, request)?;
-    gateway.access.check(&caller, &request.model)?;
-    context.barred_backends = gateway.access.barred_fallbacks(&caller, &request.model)?;
+    resolve_model_name(&CallerCatalog { gateway, caller }, request)?;
+    if let Some(model) = gateway.aliases.get(&request.model) {
+        request.model = model.clone();
+    }
+    request.end_user.take_if(|name| name.is_empty());
+    let end_user = request.end_user.as_deref();
+    gateway.access.check(caller, end_user, &request.model)?;
+    context.barred_backends = gateway.access.barred_fallbacks(caller, end_user, &request.model)?;
     Ok(routes[&request.model].clone())
 }
 

@@ -2,34 +2,53 @@
 
 use roundhouse_protocols::{Body, Response};
 
-const SCRIPT: &str = "text/javascript; charset=utf-8";
-const FILES: [(&str, &str, &str); 20] = [
+macro_rules! script {
+    ($name:literal) => {
+        (concat!("/ui/", $name), "text/javascript; charset=utf-8", include_str!(concat!("../ui/", $name)))
+    };
+}
+
+const FILES: &[(&str, &str, &str)] = &[
     ("/ui", "text/html; charset=utf-8", include_str!("../ui/index.html")),
-    ("/ui/actions.js", SCRIPT, include_str!("../ui/actions.js")),
-    ("/ui/api.js", SCRIPT, include_str!("../ui/api.js")),
-    ("/ui/backends.js", SCRIPT, include_str!("../ui/backends.js")),
-    ("/ui/dom.js", SCRIPT, include_str!("../ui/dom.js")),
-    ("/ui/format.js", SCRIPT, include_str!("../ui/format.js")),
-    ("/ui/history.js", SCRIPT, include_str!("../ui/history.js")),
     ("/ui/icon.svg", "image/svg+xml", include_str!("../ui/icon.svg")),
-    ("/ui/keys.js", SCRIPT, include_str!("../ui/keys.js")),
-    ("/ui/main.js", SCRIPT, include_str!("../ui/main.js")),
-    ("/ui/metrics.js", SCRIPT, include_str!("../ui/metrics.js")),
-    ("/ui/playground.js", SCRIPT, include_str!("../ui/playground.js")),
-    ("/ui/plot.js", SCRIPT, include_str!("../ui/plot.js")),
-    ("/ui/requests.js", SCRIPT, include_str!("../ui/requests.js")),
     ("/ui/style.css", "text/css; charset=utf-8", include_str!("../ui/style.css")),
-    ("/ui/table.js", SCRIPT, include_str!("../ui/table.js")),
-    ("/ui/tenants.js", SCRIPT, include_str!("../ui/tenants.js")),
-    ("/ui/traffic.js", SCRIPT, include_str!("../ui/traffic.js")),
-    ("/ui/trials.js", SCRIPT, include_str!("../ui/trials.js")),
-    ("/ui/widgets.js", SCRIPT, include_str!("../ui/widgets.js")),
+    script!("actions.js"),
+    script!("api.js"),
+    script!("audit.js"),
+    script!("backends.js"),
+    script!("bars.js"),
+    script!("dom.js"),
+    script!("format.js"),
+    script!("history.js"),
+    script!("key-form.js"),
+    script!("keys.js"),
+    script!("main.js"),
+    script!("metrics.js"),
+    script!("playground.js"),
+    script!("plot.js"),
+    script!("quota.js"),
+    script!("records.js"),
+    script!("requests.js"),
+    script!("sign-in.js"),
+    script!("start.js"),
+    script!("story.js"),
+    script!("table.js"),
+    script!("tenant-form.js"),
+    script!("tenants.js"),
+    script!("traffic.js"),
+    script!("trials.js"),
+    script!("usage.js"),
+    script!("user.js"),
+    script!("widgets.js"),
 ];
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; \
     connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
 
 pub(crate) fn file(path: &str) -> Option<Response> {
-    let (_, kind, text) = FILES.into_iter().find(|(known, ..)| *known == path)?;
+    if !path.starts_with("/ui") {
+        return None;
+    }
+    let (_, kind, text) = *FILES.iter().find(|(known, ..)| *known == path)?;
     let response = Response::new(kind, Body::Whole(text.into())).with("content-security-policy", POLICY);
     Some(response.with("x-content-type-options", "nosniff").with("cache-control", "no-cache"))
 }

@@ -24,6 +24,33 @@ function confirmed(verb, subject, effect) {
   return new Promise((resolve) => (dialog.onclose = () => resolve(dialog.returnValue === "yes")));
 }
 
+/** A button that opens something. `subject` must tell its row from all others. */
+export const opener = (verb, subject, open) =>
+  html("button", { "aria-label": `${verb} ${subject}`, "data-subject": `${verb} ${subject}`, click: open }, verb);
+
+/** Has a dialog's form call `save`. The dialog stays open, and shows the error, if that fails. */
+export function savedBy(dialog, save) {
+  const form = dialog.querySelector("form");
+  const problem = dialog.querySelector(".problem");
+  let isSaving = false;
+  form.addEventListener("submit", async (event) => {
+    event.preventDefault();
+    if (isSaving) return;
+    isSaving = true;
+    try {
+      await save(form);
+      dialog.close();
+      refresh();
+    } catch (error) {
+      problem.textContent = error.message;
+      problem.scrollIntoView({ block: "nearest" });
+    }
+    isSaving = false;
+  });
+  dialog.querySelector(".back").addEventListener("click", () => dialog.close());
+  dialog.addEventListener("close", () => (problem.textContent = ""));
+}
+
 /** `subject` must tell its row from all others. With an `effect` to warn of, the button asks before it acts. */
 export function action(verb, subject, method, path, effect) {
   async function click(event) {

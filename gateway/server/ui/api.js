@@ -1,4 +1,4 @@
-// Calls the admin API, with the key that this tab was given.
+// Calls the admin API, with the key that this tab was given, or else with the cookie of a sign-in.
 
 const STORED = "roundhouse-admin-key";
 const TIMEOUT_MS = 15_000;
@@ -7,7 +7,7 @@ let key = remembered((storage) => storage.getItem(STORED));
 let clockSkew = 0;
 
 /** A browser may forbid storage. The key then lasts until the page is reloaded. */
-function remembered(use) {
+export function remembered(use) {
   try {
     return use(sessionStorage);
   } catch {
@@ -28,6 +28,7 @@ export const now = () => new Date(Date.now() + clockSkew);
 /** Resolves to a successful response. An error has the gateway's message, and its `status` if it answered. */
 export async function call(method, path, body, signal = AbortSignal.timeout(TIMEOUT_MS)) {
   const headers = {
+    "x-requested-with": "dashboard",
     ...(key && { authorization: `Bearer ${key}` }),
     ...(body && { "content-type": "application/json" }),
   };
@@ -41,7 +42,15 @@ export async function call(method, path, body, signal = AbortSignal.timeout(TIME
   throw Object.assign(new Error(message), { status: response.status });
 }
 
-export const list = async (path) => (await (await call("GET", path)).json()).data;
+/** Adds the parameters that have a value. */
+export function withQuery(path, parameters) {
+  const query = new URLSearchParams(Object.entries(parameters).filter(([, value]) => value || value === 0));
+  return query.size ? `${path}?${query}` : path;
+}
+
+export const get = async (path) => (await call("GET", path)).json();
+
+export const list = async (path) => (await get(path)).data;
 
 /** Yields the chunks of one backend's chat reply. */
 export async function* chat(backend, request, signal) {

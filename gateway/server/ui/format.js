@@ -40,3 +40,5 @@ export function fromNow(seconds) {
   const [unit, length] = UNITS.find(([, length]) => seconds >= 1.5 * length) ?? UNITS.at(-1);
   return new Intl.RelativeTimeFormat("en").format(Math.round(seconds / length), unit);
 }
+
+export const second = (text) => `${text.slice(0, 10)} ${text.slice(11, 19)} UTC`;

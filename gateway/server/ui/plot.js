@@ -5,7 +5,7 @@ import { html, svg } from "./dom.js";
 export const SPAN_SECONDS = 120;
 
 /** A round number at or over `most`. */
-function ceiling(most) {
+export function ceiling(most) {
   const power = 10 ** Math.floor(Math.log10(most));
   return power * [1, 1.5, 2, 3, 4, 6, 8, 10].find((step) => step * power >= most * 0.999);
 }

@@ -4,7 +4,9 @@ import { action, refresh } from "./actions.js";
 import { list } from "./api.js";
 import { $, html } from "./dom.js";
 import { count, duration } from "./format.js";
+import { loadRecords } from "./records.js";
 import { contains, table } from "./table.js";
+import { me } from "./user.js";
 import { name, note } from "./widgets.js";
 
 /** A reply's own id is the request's, after one of these. */
@@ -32,6 +34,9 @@ const listing = table($("#request-list"), {
   },
 });
 
-export const loadRequests = async () => listing.fill(await list("running").catch(listing.fail));
+export async function loadRequests() {
+  $("#open-requests").hidden = !me.operator;
+  await Promise.all([loadRecords(), me.operator && list("running").catch(listing.fail).then(listing.fill)]);
+}
 
 $("#look-again").addEventListener("click", refresh);

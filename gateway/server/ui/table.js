@@ -9,10 +9,11 @@ const PAGE_ROWS = 50;
 const FILTER_FROM = 8;
 
 /**
- * Makes a table in `parent`. `columns` maps each heading to what draws an item's cell, the last of which holds
- * the row's action. `id` tells an item from the others, and `matches` whether the filter's text finds it.
+ * Makes a table in `parent`. `columns` maps each heading to what draws an item's cell, and that of
+ * `Action` holds the row's buttons. `id` tells an item from the others, and `matches` whether the filter's text finds it.
+ * `columns` may be a function that returns them. `search` is told each new text of the filter.
  */
-export function table(parent, { noun, none, columns, id, matches }) {
+export function table(parent, { noun, none, columns, id, matches, search }) {
   /** As they were last given, and as they are drawn. */
   let [latest, items] = [[], []];
   let page = 0;
@@ -20,15 +21,21 @@ export function table(parent, { noun, none, columns, id, matches }) {
     type: "search",
     placeholder: `Filter ${noun}`,
     "aria-label": `Filter ${noun}`,
-    input: () => turnTo(0),
+    input: () => (turnTo(0), search?.(filter.value.trim())),
   });
   const card = html("div", { class: "card flush", pointerleave: () => items !== latest && fill(latest, false) });
   card.append(empty("Loading…"));
   filter.hidden = true;
   parent.append(filter, card);
 
+  /** A column whose cell is not a function is left out. */
+  function currentColumns() {
+    const all = Object.entries(typeof columns === "function" ? columns() : columns);
+    return Object.fromEntries(all.filter(([, cell]) => typeof cell === "function"));
+  }
+
   function row(item) {
-    const cells = Object.entries(columns).map(([heading, cell], index) =>
+    const cells = Object.entries(currentColumns()).map(([heading, cell], index) =>
       index ? html("td", { "data-heading": heading }, cell(item)) : html("th", { scope: "row" }, cell(item)),
     );
     return html("tr", {}, cells);
@@ -68,7 +75,7 @@ export function table(parent, { noun, none, columns, id, matches }) {
       html(
         "tr",
         {},
-        Object.keys(columns).map((it) => html("th", { scope: "col" }, it)),
+        Object.keys(currentColumns()).map((it) => html("th", { scope: "col", "data-column": it }, it)),
       ),
     );
     const rows = found.slice(page * PAGE_ROWS, (page + 1) * PAGE_ROWS).map(row);

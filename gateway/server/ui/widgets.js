@@ -27,11 +27,12 @@ export function bar(...parts) {
 export const shareOf = (used, limit) => (limit === 0 ? 1 : used / limit);
 
 /** What is used of a limit, which may be `null`. */
-export function gauge(used, limit, format) {
+export function gauge(used, limit, format, unit) {
   if (limit === null) return html("div", { class: "gauge" }, format(used));
   const share = shareOf(used, limit);
   const tone = share >= 1 ? "bad" : share >= 0.8 ? "warn" : "";
-  return html("div", { class: "gauge" }, `${format(used)} `, html("span", {}, `of ${format(limit)}`), bar([share, tone]));
+  const whole = html("span", {}, `of ${format(limit)}`, unit && ` ${unit}`);
+  return html("div", { class: "gauge" }, `${format(used)} `, whole, bar([share, tone]));
 }
 
 /** The rates of a tenant or a key. */
@@ -43,3 +44,19 @@ export function rates(holder, none) {
   ].filter(([limit]) => limit);
   return limits.length ? limits.map(([limit, unit]) => note(`${count(limit)} ${unit}`)) : note(none);
 }
+
+/** Its name in the API, what it is called, and whether it is money. */
+export const BUDGETS = [
+  ["tokens_per_day", "tokens a day", false],
+  ["tokens_per_month", "tokens a month", false],
+  ["cost_per_day", "a day", true],
+  ["cost_per_month", "a month", true],
+];
+
+/** A list of terms, each with what it stands for. Pairs without a value are left out. */
+export const facts = (pairs) =>
+  html(
+    "dl",
+    { class: "facts" },
+    pairs.filter(([, value]) => value).map(([term, value]) => html("div", {}, html("dt", {}, term), html("dd", {}, value))),
+  );

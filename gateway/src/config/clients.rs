@@ -50,7 +50,7 @@ impl TgiEntry {
 #[derive(Clone, Copy, Deserialize, JsonSchema)]
 #[serde(try_from = "usize")]
 #[schemars(extend("minimum" = LEAST, "maximum" = MOST))]
-pub struct Within<const LEAST: usize, const MOST: usize>(usize);
+pub struct Within<const LEAST: usize, const MOST: usize>(pub usize);
 
 impl<const LEAST: usize, const MOST: usize> TryFrom<usize> for Within<LEAST, MOST> {
     type Error = String;

@@ -3,16 +3,20 @@
 mod changes;
 mod clients;
 mod discovery;
+mod keys;
 mod models;
+mod oidc;
 mod operation;
+mod rules;
 mod schema;
 mod server;
+mod stored_tenant;
 mod tenants;
 #[cfg(all(test, feature = "native"))]
 mod tests;
 mod validate;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::{Path, PathBuf};
 
@@ -26,10 +30,14 @@ use toml::de::{DeTable, DeValue, Deserializer, ValueDeserializer};
 pub use self::changes::Digests;
 use self::clients::{ImageHostEntry, TgiEntry};
 pub use self::discovery::{UnknownEngine, UrlFlags};
+use self::keys::AdminKeys;
 pub use self::models::ModelEntry;
+use self::oidc::OidcEntry;
+use self::operation::AlertsEntry;
 pub use self::operation::{TlsEntry, TracesEntry};
 pub use self::schema::schema;
-use self::tenants::{AdminKeys, OidcEntry, TenantEntry};
+pub use self::stored_tenant::read_stored_tenant;
+use self::tenants::TenantEntry;
 use crate::drivers::Driver;
 use crate::syntax::{self, Address, ConfigError, Text, parsed};
 
@@ -48,6 +56,8 @@ pub struct Config {
     pub h2c: bool,
     /// Sends OpenTelemetry spans
     pub traces: Option<TracesEntry>,
+    /// Tells a webhook of budgets and outages
+    alerts: Option<AlertsEntry>,
     /// A file of what is done through the admin API
     pub audit_log: Option<Text>,
     /// Opens the admin API and the dashboard; a list while one key replaces another
@@ -91,7 +101,7 @@ pub struct Config {
     /// The tenant of callers without a key
     #[schemars(with = "Option<String>")]
     anonymous_tenant: Option<Spanned<String>>,
-    /// Takes an issuer's tokens as keys
+    /// Takes an issuer's tokens as keys, and signs people in
     #[schemars(with = "Option<OidcEntry>")]
     oidc: Option<Spanned<OidcEntry>>,
     /// Engines, by name
@@ -104,6 +114,9 @@ pub struct Config {
     /// Tenants, by name
     #[schemars(with = "BTreeMap<String, TenantEntry>")]
     pub tenants: BTreeMap<String, Spanned<TenantEntry>>,
+    /// The `price` of each backend that has one. It is no setting of its driver.
+    #[serde(skip)]
+    backend_prices: HashMap<String, Price>,
     /// What relative paths start from.
     #[serde(skip)]
     pub folder: PathBuf,
@@ -128,6 +141,8 @@ impl Default for Config {
             tls: None,
             h2c: false,
             traces: None,
+            alerts: None,
+            backend_prices: HashMap::new(),
             audit_log: None,
             admin_key: None,
             unknown_fields: None,
@@ -194,6 +209,11 @@ impl Config {
                 .remove("driver")
                 .ok_or_else(|| ConfigError::at(name, format!("the backend `{name}` has no `driver`")))?;
             let driver = Spanned::<String>::deserialize(ValueDeserializer::from(driver))?;
+            if let Some(price) = table.remove("price") {
+                let price = Price::deserialize(ValueDeserializer::from(price))?;
+                rules::validate_price(Some(price), name, &format!("the backend `{name}`"))?;
+                config.backend_prices.insert(name.get_ref().to_string(), price);
+            }
             let settings = ValueDeserializer::from(Spanned::new(entry.span(), DeValue::Table(table)));
             config.backends.insert(name.get_ref().to_string(), Driver::from_config(&driver, settings)?);
         }
@@ -205,9 +225,10 @@ impl Config {
 
 fn without_tenants_and_prices(mut written: toml::Table) -> toml::Table {
     written.remove("tenants");
-    let models = written.get_mut("models").and_then(toml::Value::as_table_mut);
-    for (_, model) in models.into_iter().flatten() {
-        model.as_table_mut().map(|model| model.remove("price"));
+    for kind in ["models", "backends"] {
+        for (_, entry) in written.get_mut(kind).and_then(toml::Value::as_table_mut).into_iter().flatten() {
+            entry.as_table_mut().map(|entry| entry.remove("price"));
+        }
     }
     written
 }

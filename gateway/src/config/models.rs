@@ -1,6 +1,6 @@
 //! `[models.NAME]`: a name that clients ask for, and the backends behind it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::Path;
 
@@ -11,6 +11,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use toml::Spanned;
 
+use super::rules::validate_price;
 use super::validate::look_up;
 use super::{Config, ConfigError, Text, UnknownEngine, parsed};
 #[cfg(feature = "native")]
@@ -22,6 +23,9 @@ const MAX_RETRIES: u32 = 100;
 #[serde(default, deny_unknown_fields)]
 #[schemars(description = "A name that clients ask for", extend("required" = ["backends"]))]
 pub struct ModelEntry {
+    /// Other names that clients may ask for it by
+    #[schemars(with = "Vec<String>")]
+    pub aliases: Vec<Spanned<String>>,
     /// They share the load
     #[schemars(with = "Vec<String>")]
     pub backends: Vec<Spanned<String>>,
@@ -183,10 +187,19 @@ impl Config {
                 "there is no model; add [models.NAME] with `backends = [\"...\"]`".into(),
             ));
         }
+        let mut names = HashSet::<&String>::from_iter(self.models.keys());
         for (name, entry) in &self.models {
             self.validate_model(name, entry)?;
+            validate_price(entry.get_ref().price, entry, &format!("the model `{name}`"))?;
+            for alias in &entry.get_ref().aliases {
+                if alias.get_ref().is_empty() || !names.insert(alias.get_ref()) {
+                    let problem = format!(
+                        "the alias `{alias}` is empty, or is already the name of a model or an alias"
+                    );
+                    return Err(ConfigError::at(alias, problem));
+                }
+            }
         }
-
         Ok(())
     }
 

@@ -28,7 +28,8 @@ impl Config {
             tls: self.tls_files(),
             bodies: BodyLimits {
                 max_body_bytes: self.max_body_bytes.get(),
-                max_tenant_bytes: (!self.tenants.is_empty()).then(|| self.max_tenant_bytes.get()),
+                max_tenant_bytes: (self.requires_keys() || self.is_managed())
+                    .then(|| self.max_tenant_bytes.get()),
             },
             write_timeout: Duration::from_secs(self.write_timeout_seconds.get().into()),
             drain_timeout: Duration::from_secs(self.drain_seconds.into()),
@@ -51,9 +52,15 @@ impl Config {
             };
             captures.insert(name.clone(), settings);
         }
+        let mut aliases = HashMap::new();
+        for (name, model) in &self.models {
+            aliases
+                .extend(model.get_ref().aliases.iter().map(|alias| (alias.get_ref().clone(), name.clone())));
+        }
         GatewaySettings {
             rules: self.rules(),
             borrowed_fallbacks: self.borrowed_fallbacks(),
+            aliases,
             captures,
             max_queued_bytes: self.max_queued_bytes.get(),
         }

@@ -1,19 +1,22 @@
-//! `[tenants.NAME]` and `[oidc]`: who may call, and how much.
+//! `[tenants.NAME]`: a team's keys, models and limits. The store's tenants are read and checked by this too.
 
-use std::borrow::Cow;
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::num::NonZeroU32;
 
-use roundhouse_api::Rates;
-use roundhouse_policies::{BorrowedFallbacks, Budget, Key, Money, OidcSettings, OnBudgetEnd, Rules, Tenant};
-use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
-use serde::de::Error;
-use serde::{Deserialize, Deserializer};
+use roundhouse_api::{Quota, Rates};
+use roundhouse_policies::{Budget, Key, Money, OnBudgetEnd, Tenant};
+use schemars::JsonSchema;
+use serde::Deserialize;
 use toml::Spanned;
 
+use super::keys::KeyEntry;
 use super::models::Fraction;
 use super::validate::look_up;
-use super::{Address, Config, ConfigError, Text, parsed};
+use super::{Config, ConfigError, Text, parsed};
+
+const MAX_LABELS: usize = 32;
+const MAX_LABEL_NAME_BYTES: usize = 64;
+const MAX_LABEL_BYTES: usize = 256;
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -21,7 +24,7 @@ use super::{Address, Config, ConfigError, Text, parsed};
 pub struct TenantEntry {
     /// Literal, or ${NAME} from the environment
     #[schemars(with = "Vec<KeyEntry>")]
-    keys: Vec<Spanned<KeyEntry>>,
+    pub(super) keys: Vec<Spanned<KeyEntry>>,
     /// Those that it may use; all by default
     #[schemars(with = "Option<Vec<String>>")]
     models: Option<Vec<Spanned<String>>>,
@@ -34,8 +37,17 @@ pub struct TenantEntry {
     tokens_per_minute: Option<NonZeroU32>,
     /// Requests open at once
     max_concurrent: Option<NonZeroU32>,
-    /// Rates for each of the tenant's keys on its own
-    per_key: Rates,
+    /// Limits for each of the tenant's keys that sets none of its own
+    per_key: Quota,
+    /// Limits for all keys of one person together
+    per_member: Quota,
+    /// Limits for each end user, as a request's `user` names them
+    per_end_user: Quota,
+    /// Other limits for single end users
+    end_users: BTreeMap<String, Quota>,
+    /// What reports can group it by, such as a cost centre
+    #[schemars(with = "BTreeMap<String, String>")]
+    labels: BTreeMap<String, Spanned<String>>,
     /// Rates for one model
     #[schemars(with = "BTreeMap<String, Rates>")]
     per_model: BTreeMap<Spanned<String>, Rates>,
@@ -77,107 +89,8 @@ pub struct CaptureEntry {
     pub max_bytes: Option<u64>,
 }
 
-/// A key with its own name and rates
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-struct NamedKey {
-    /// The secret
-    key: Text,
-    /// What reports call it
-    name: Option<String>,
-    /// Requests in a minute
-    requests_per_minute: Option<NonZeroU32>,
-    /// Prompt and output tokens in a minute
-    tokens_per_minute: Option<NonZeroU32>,
-    /// Requests open at once
-    max_concurrent: Option<NonZeroU32>,
-}
-
-/// The key alone, or a table with its name and its own rates.
-struct KeyEntry(Key);
-
-impl JsonSchema for KeyEntry {
-    fn schema_name() -> Cow<'static, str> {
-        "KeyEntry".into()
-    }
-
-    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
-        json_schema!({"anyOf": [{"type": "string"}, generator.subschema_for::<NamedKey>()]})
-    }
-}
-
-impl<'de> Deserialize<'de> for KeyEntry {
-    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        let table = match toml::Value::deserialize(input)? {
-            toml::Value::Table(table) => table,
-            key => toml::Table::from_iter([("key".to_owned(), key)]),
-        };
-        let NamedKey { key, name, requests_per_minute, tokens_per_minute, max_concurrent } =
-            table.try_into().map_err(|error| D::Error::custom(ConfigError::from(error).1))?;
-        Ok(Self(Key {
-            secret: key.0,
-            name,
-            rates: Rates { requests_per_minute, tokens_per_minute, max_concurrent },
-        }))
-    }
-}
-
-/// One key, or a list of them.
-pub(super) struct AdminKeys(Vec<String>);
-
-impl JsonSchema for AdminKeys {
-    fn schema_name() -> Cow<'static, str> {
-        "AdminKeys".into()
-    }
-
-    fn json_schema(_: &mut SchemaGenerator) -> Schema {
-        json_schema!({"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "string"}, "minItems": 1}]})
-    }
-}
-
-impl<'de> Deserialize<'de> for AdminKeys {
-    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        let keys = match toml::Value::deserialize(input)? {
-            toml::Value::Array(keys) if keys.is_empty() => {
-                return Err(D::Error::custom("the list has no key"));
-            }
-            toml::Value::Array(keys) => keys,
-            key => vec![key],
-        };
-        let read = |key: toml::Value| match key.try_into::<Text>() {
-            Ok(key) => Ok(key.0),
-            Err(error) => Err(D::Error::custom(ConfigError::from(error).1)),
-        };
-        keys.into_iter().map(read).collect::<Result<_, _>>().map(Self)
-    }
-}
-
-const MIN_KEY_CHARACTERS: usize = 16;
-/// Random hexadecimal digits have more, except once in a hundred thousand keys of the least length.
-const MIN_DIFFERENT_CHARACTERS: usize = 5;
-
-fn can_be_guessed(key: &str) -> bool {
-    key.len() < MIN_KEY_CHARACTERS || HashSet::<u8>::from_iter(key.bytes()).len() < MIN_DIFFERENT_CHARACTERS
-}
-
-/// An OpenID Connect provider whose tokens are taken as keys
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub(super) struct OidcEntry {
-    /// Its URL
-    #[schemars(with = "String")]
-    issuer: Spanned<Text>,
-    /// What tokens must be for
-    audience: Text,
-    /// The claim that names the tenant
-    tenant_claim: Option<String>,
-    /// Where its keys are
-    #[schemars(with = "Option<String>")]
-    jwks_url: Option<Spanned<Text>>,
-}
-
 impl TenantEntry {
-    fn tenant(&self, name: &str) -> Tenant {
+    pub(super) fn tenant(&self, name: &str) -> Tenant {
         let Self { requests_per_minute, tokens_per_minute, max_concurrent, .. } = *self;
         let Self { tokens_per_day, tokens_per_month, cost_per_day, cost_per_month, .. } = *self;
         let plain = |name: &Spanned<String>| name.get_ref().clone();
@@ -188,7 +101,12 @@ impl TenantEntry {
             models: self.models.as_ref().map(|models| models.iter().map(plain).collect()),
             default_model: self.default_model.as_ref().map(plain),
             rates: Rates { requests_per_minute, tokens_per_minute, max_concurrent },
-            per_key: self.per_key,
+            per_key: self.per_key.clone(),
+            per_member: self.per_member.clone(),
+            per_end_user: self.per_end_user.clone(),
+            end_users: self.end_users.clone(),
+            labels: self.labels.iter().map(|(label, text)| (label.clone(), plain(text))).collect(),
+            is_stored: false,
             per_model: self.per_model.iter().map(|(model, rates)| (plain(model), *rates)).collect(),
             budget: Budget { tokens_per_day, tokens_per_month, cost_per_day, cost_per_month, on_end },
             cache_group: self.cache_group.clone(),
@@ -202,7 +120,7 @@ impl TenantEntry {
 impl Config {
     /// One with a key, and no limits.
     pub fn add_tenant(&mut self, name: &str, secret: String) {
-        let key = KeyEntry(Key { secret, name: None, rates: Rates::default() });
+        let key = KeyEntry(Key { secret, name: None, quota: Quota::default() });
         let entry = TenantEntry { keys: vec![Spanned::new(0..0, key)], ..TenantEntry::default() };
         self.tenants.insert(name.into(), Spanned::new(0..0, entry));
     }
@@ -210,124 +128,62 @@ impl Config {
     pub fn tenants(&self) -> Vec<Tenant> {
         self.tenants.iter().map(|(name, entry)| entry.get_ref().tenant(name)).collect()
     }
+}
 
-    pub fn rules(&self) -> Rules {
-        let text = |text: &Spanned<Text>| text.get_ref().0.clone();
-        let oidc = self.oidc.as_ref().map(Spanned::get_ref).map(|entry| OidcSettings {
-            issuer: text(&entry.issuer),
-            audience: entry.audience.0.clone(),
-            tenant_claim: entry.tenant_claim.clone().unwrap_or("tenant".into()),
-            jwks_url: entry.jwks_url.as_ref().map(text),
-        });
-        let prices =
-            self.models.iter().filter_map(|(name, model)| Some((name.clone(), model.get_ref().price?)));
-        Rules {
-            tenants: self.tenants(),
-            admin_keys: self.admin_key.iter().flat_map(|keys| keys.get_ref().0.clone()).collect(),
-            anonymous: self.anonymous_tenant.as_ref().map(|name| name.get_ref().clone()),
-            oidc,
-            prices: prices.collect(),
+/// `models` are all that there are, each with whether it has a price.
+pub(super) fn validate(
+    name: &str,
+    place: &Spanned<TenantEntry>,
+    models: &BTreeMap<String, bool>,
+) -> Result<(), ConfigError> {
+    let entry = place.get_ref();
+    let tenant = entry.tenant(name);
+    for model in entry.models.iter().flatten().chain(&entry.default_model).chain(entry.per_model.keys()) {
+        look_up("model", model, models)?;
+        if !tenant.may_use(model.get_ref()) {
+            return Err(ConfigError::at(model, format!("`{model}` is not among the tenant's `models`")));
         }
     }
-
-    /// For each model, its fallbacks outside `same_model` that also back other models, with those models' names.
-    pub fn borrowed_fallbacks(&self) -> BorrowedFallbacks {
-        let borrowed = |fallback: &Spanned<String>| {
-            let owners = self.models.iter().filter(|(_, model)| model.get_ref().backends.contains(fallback));
-            let owners = Vec::from_iter(owners.map(|(name, _)| name.clone()));
-            (!owners.is_empty()).then(|| (fallback.get_ref().clone(), owners))
-        };
-        let models = self.models.iter();
-        models
-            .map(|(name, model)| {
-                let model = model.get_ref();
-                let others = model.fallbacks.iter().filter(|fallback| !model.same_model.contains(fallback));
-                (name.clone(), others.filter_map(borrowed).collect())
-            })
-            .collect()
+    if tenant.budget.has_money()
+        && let Some((model, _)) =
+            models.iter().find(|(model, has_price)| tenant.may_use(model) && !**has_price)
+    {
+        let problem =
+            format!("`{name}` has a budget of money, but its model `{model}` has no `price`; it may be 0");
+        return Err(ConfigError::at(place, problem));
     }
-
-    /// Refuses a key that could be guessed, if other machines can reach the address that is listened on.
-    pub fn check_keys(&self, Address(listen): Address) -> anyhow::Result<()> {
-        if listen.ip().is_loopback() {
-            return Ok(());
-        }
-        let is_weak = |keys: &Spanned<AdminKeys>| keys.get_ref().0.iter().any(|key| can_be_guessed(key));
-        let has_weak =
-            |tenant: &TenantEntry| tenant.keys.iter().any(|key| can_be_guessed(&key.get_ref().0.secret));
-        // The anonymous tenant's keys are only the placeholders that clients send.
-        let anonymous = self.anonymous_tenant.as_ref().map(Spanned::get_ref);
-        let mut needing_a_key = self.tenants.iter().filter(|(name, _)| anonymous != Some(*name));
-        let which = match needing_a_key.find(|(_, tenant)| has_weak(tenant.get_ref())) {
-            _ if self.admin_key.as_ref().is_some_and(is_weak) => "`admin_key`".to_owned(),
-            Some((name, _)) => format!("a key of the tenant `{name}`"),
-            None => return Ok(()),
-        };
-        anyhow::bail!(
-            "{which} could be guessed, and other machines can reach {listen}; use at least {MIN_KEY_CHARACTERS} \
-             varied characters, such as `openssl rand -hex 16` prints"
-        )
+    for key in &entry.keys {
+        let checked = tenant.check_quota(&key.get_ref().0.quota, models);
+        checked.map_err(|error| ConfigError::at(key, format!("in this key, {error}")))?;
     }
-
-    pub(super) fn validate_tenants(&self) -> Result<(), ConfigError> {
-        let mut seen = HashSet::new();
-        let keys = self.tenants.values().flat_map(|tenant| &tenant.get_ref().keys);
-        let keys = keys.map(|key| (key.span(), &key.get_ref().0.secret));
-        let admin_keys =
-            self.admin_key.iter().flat_map(|keys| keys.get_ref().0.iter().map(|key| (keys.span(), key)));
-        for (place, key) in admin_keys.chain(keys) {
-            if !key.bytes().all(|byte| byte.is_ascii_graphic()) {
-                return Err(ConfigError(Some(place), "a key must be printable ASCII, without spaces".into()));
-            }
-            if !seen.insert(key) {
-                return Err(ConfigError(
-                    Some(place),
-                    "this key is used twice; each must name one caller".into(),
-                ));
-            }
+    let defaults = [
+        ("per_key", &entry.per_key),
+        ("per_member", &entry.per_member),
+        ("per_end_user", &entry.per_end_user),
+    ];
+    for (setting, quota) in
+        defaults.into_iter().chain(entry.end_users.values().map(|quota| ("end_users", quota)))
+    {
+        let checked = tenant.check_quota(quota, models);
+        checked.map_err(|error| ConfigError::at(place, format!("in `{setting}` of `{name}`, {error}")))?;
+    }
+    if entry.labels.len() > MAX_LABELS {
+        return Err(ConfigError::at(place, format!("`{name}` may have at most {MAX_LABELS} `labels`")));
+    }
+    for (label, text) in &entry.labels {
+        let is_word = label.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte));
+        if !is_word || !(1..=MAX_LABEL_NAME_BYTES).contains(&label.len()) {
+            let problem = format!(
+                "a label's name must be 1 to {MAX_LABEL_NAME_BYTES} ASCII letters, digits, `_` or `-`"
+            );
+            return Err(ConfigError::at(text, problem));
         }
-        for (name, model) in &self.models {
-            if model.get_ref().price.is_some_and(|price| price.cached_input > Some(price.input)) {
-                return Err(ConfigError::at(
-                    model,
-                    format!("the model `{name}` has a `cached_input` above its `input`"),
-                ));
-            }
-        }
-        self.tenants.iter().try_for_each(|(name, entry)| self.validate_tenant(name, entry))?;
-        self.anonymous_tenant.iter().try_for_each(|name| look_up("tenant", name, &self.tenants))?;
-
-        let Some(oidc) = &self.oidc else { return Ok(()) };
-        let source = oidc.get_ref().jwks_url.as_ref().unwrap_or(&oidc.get_ref().issuer);
-        if self.tenants.is_empty() {
-            Err(ConfigError::at(oidc, "`oidc` needs tenants, for its tokens to name"))
-        } else if !OidcSettings::is_safe_source(&source.get_ref().0) {
-            Err(ConfigError::at(
-                source,
-                "the issuer's keys must come from an https:// URL, or from this machine",
-            ))
-        } else {
-            Ok(())
+        if text.get_ref().len() > MAX_LABEL_BYTES || text.get_ref().contains(char::is_control) {
+            return Err(ConfigError::at(
+                text,
+                format!("a label must be one line of at most {MAX_LABEL_BYTES} bytes"),
+            ));
         }
     }
-
-    fn validate_tenant(&self, name: &str, place: &Spanned<TenantEntry>) -> Result<(), ConfigError> {
-        let entry = place.get_ref();
-        let tenant = place.get_ref().tenant(name);
-        for model in entry.models.iter().flatten().chain(&entry.default_model).chain(entry.per_model.keys()) {
-            look_up("model", model, &self.models)?;
-            if !tenant.may_use(model.get_ref()) {
-                return Err(ConfigError::at(model, format!("`{model}` is not among the tenant's `models`")));
-            }
-        }
-        tenant.unpriced(self.models.keys(), |model| self.models[model].get_ref().price.is_some()).map_or(
-            Ok(()),
-            |model| {
-                let problem = format!(
-                    "`{name}` has a budget of money, but its model `{model}` has no `price`; it may be 0"
-                );
-                Err(ConfigError::at(place, problem))
-            },
-        )
-    }
+    Ok(())
 }

@@ -143,7 +143,20 @@ fn a_fault_in_the_teams_settings_is_named_with_its_line_and_without_any_secret()
         ("cost_per_month = 100", "models = []", 16, "not among the tenant's `models`"),
         ("cost_per_month = 100", "tokens_per_day = -1", 17, "invalid value"),
         ("WARN", "cut", 18, "\"truncate\""),
-        ("requests_per_minute", "tokens_per_day", 19, "unknown field `tokens_per_day`"),
+        ("requests_per_minute", "weight", 19, "unknown field `weight`"),
+        (
+            "requests_per_minute = 30",
+            "cost_per_month = 101",
+            14,
+            "in `per_key` of `search`, `cost_per_month` is above",
+        ),
+        ("max_concurrent = 2", "models = ['code']", 15, "in this key, `models` has `code`"),
+        ("audience = \"llm\"", "audience = 'a'\noperator_role = 'ops'", 5, "needs `client_id`"),
+        ("audience = \"llm\"", "client_id = 'a'\nadmin_role = 'admins'", 8, "`{tenant}`"),
+        ("audience = \"llm\"", "client_id = 'a'\nredirect_url = 'https://llm/'", 8, "/ui/callback"),
+        ("anonymous_tenant = \"search\"", "alerts.webhook = 'hooks.example/secret'", 4, "https://"),
+        ("model = \"owner/name\"", "model = 'a/b'\nprice = { input = 1 }", 11, "missing field `output`"),
+        ("backends = [", "aliases = ['chat']\nbackends = [", 12, "already the name"),
         ("per_model.chat", "per_model.code", 20, "no model `code`"),
     ] {
         let error = Config::parse(&TEAMS.replacen(from, to, 1)).err().expect(to).to_string();

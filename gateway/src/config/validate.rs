@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use toml::Spanned;
 
-use super::{Config, ConfigError};
+use super::{Config, ConfigError, oidc, tenants};
 
 const MAX_LISTED: usize = 100;
 
@@ -20,9 +20,19 @@ impl Config {
     }
 
     fn validate_access(&self) -> Result<(), ConfigError> {
-        self.validate_tenants()?;
+        self.validate_keys()?;
+        let models =
+            self.models.iter().map(|(name, model)| (name.clone(), model.get_ref().price.is_some())).collect();
+        self.tenants.iter().try_for_each(|(name, entry)| tenants::validate(name, entry, &models))?;
+        self.anonymous_tenant.iter().try_for_each(|name| look_up("tenant", name, &self.tenants))?;
+        if let Some(entry) = &self.oidc {
+            oidc::validate(entry)?;
+            if self.tenants.is_empty() && !self.is_managed() {
+                return Err(ConfigError::at(entry, "`oidc` needs tenants, for its tokens to name"));
+            }
+        }
         match self.cors_origins.first() {
-            Some(origin) if self.tenants.is_empty() => Err(ConfigError::at(
+            Some(origin) if !self.requires_keys() => Err(ConfigError::at(
                 origin,
                 "`cors_origins` needs tenants: without keys, those sites could use the models freely",
             )),

@@ -17,6 +17,7 @@ use roundhouse_adapt::{Deadlines, Model, Settings};
 use roundhouse_api::{Backend, Level};
 #[cfg(feature = "native")]
 pub use roundhouse_native::MAX_STEP_TOKENS;
+use roundhouse_policies::Price;
 use roundhouse_remote::{DIALECTS, Dialect};
 use roundhouse_router::{BackendFactory, PoolSettings};
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
@@ -63,6 +64,12 @@ impl JsonSchema for Driver {
             with_driver_key(generator.subschema_for::<RemoteSettings>(), dialects),
             with_driver_key(generator.subschema_for::<PluginSettings>(), json!({"const": "plugin"})),
         ];
+        let mut price = generator.subschema_for::<Price>().to_value();
+        price["description"] = "What a million tokens cost us, for `backend_cost` in reports".into();
+        let drivers = drivers.map(|mut driver| {
+            driver["properties"]["price"] = price.clone();
+            driver
+        });
         json_schema!({"anyOf": drivers})
     }
 }

@@ -37,10 +37,12 @@ pub struct ServeOptions {
 }
 
 pub async fn serve(config: Config, ServeOptions { no_auth, no_watch }: ServeOptions) -> Result<()> {
-    let open = config.tenants.is_empty();
+    let is_exposed = !config.listen.0.ip().is_loopback() && !no_auth;
+    // With an admin key, it serves nobody until the store has a tenant.
+    let open = !(config.requires_keys() || (is_exposed && config.is_managed()));
     ensure!(open || !no_auth, "--no-auth contradicts the config's tenants");
     ensure!(
-        !open || no_auth || config.listen.0.ip().is_loopback(),
+        !open || !is_exposed,
         "{} can be reached from other machines, and there are no keys; add tenants in a config file, or pass {}--no-auth",
         config.listen.0,
         if config.file.is_some() { "" } else { "--api-key or " }
@@ -57,7 +59,7 @@ pub async fn serve(config: Config, ServeOptions { no_auth, no_watch }: ServeOpti
         Some(handoff) => Some(Deployment::load(&config, None, handoff.devices_in_use()).await?),
         None => None,
     };
-    let server = RunningServer::open(&config, open && !no_auth).await?;
+    let server = RunningServer::open(&config, open, no_auth).await?;
     let app = &server.app;
     if let Some(deployment) = loaded {
         server.apply(deployment, &config)?;
@@ -91,7 +93,7 @@ pub async fn serve(config: Config, ServeOptions { no_auth, no_watch }: ServeOpti
             let _ = writeln!(
                 std::io::stdout(),
                 "{}",
-                greeting::greeting(scheme, address, &deployment.router, open)
+                greeting::greeting(scheme, address, &deployment.router, app.is_open())
             );
         }
         reloads.follow(&config, &server).await

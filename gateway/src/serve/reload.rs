@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use roundhouse_server::AuditLine;
+use roundhouse_policies::AuditRecord;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::block_in_place;
 use tokio::time::sleep;
@@ -72,13 +72,13 @@ impl Reloads {
                     tracing::info!("reloaded the config");
                     let changes = config.digests.changes_since(&self.digests);
                     if !changes.is_empty() {
-                        let line = AuditLine {
+                        server.app.audit(AuditRecord {
+                            actor: "config".into(),
                             action: "reload",
-                            subject: &changes,
+                            subject: changes,
                             result: "done",
-                            ..AuditLine::default()
-                        };
-                        line.write(config.audit_file().as_deref());
+                            ..AuditRecord::default()
+                        });
                     }
                     self.digests = config.digests.clone();
                     self.files = files(&config);

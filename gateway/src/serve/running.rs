@@ -2,7 +2,8 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use roundhouse_policies::Rules;
 use roundhouse_server::{App, PolicyState};
 
 use crate::config::Config;
@@ -18,9 +19,15 @@ pub(super) struct RunningServer {
 
 impl RunningServer {
     /// Opens the stores. No model is served until [`Self::apply`].
-    pub(super) async fn open(config: &Config, local_only: bool) -> Result<Self> {
+    pub(super) async fn open(config: &Config, may_be_open: bool, no_auth: bool) -> Result<Self> {
         let store = StoreChoice::new(config)?;
-        let policy_state = PolicyState::open(config.rules(), store.settings(config)).await?;
+        let rules = Rules { requires_keys: !may_be_open, ..config.rules() };
+        let policy_state = PolicyState::open(rules, store.settings(config)).await?;
+        ensure!(
+            policy_state.is_open() || !no_auth,
+            "--no-auth contradicts the store, which has or has had tenants"
+        );
+        let local_only = may_be_open && !no_auth;
         let app = App::new(config.http_settings(), config.trace_settings()?, policy_state, local_only)?;
         Ok(Self { app, store, deployment: Mutex::default() })
     }

@@ -41,10 +41,10 @@ def new(cleanup):
 def serve(tmp_path, cleanup, old, new):
     """Starts a gateway. In its config, `OLD` and `NEW` stand for the keys of a backend on that engine."""
 
-    def serve(config):
+    def serve(config, address="127.0.0.1:0", folder="."):
         for word, engine in ("OLD", old), ("NEW", new):
             config = config.replace(word, f'driver = "openai", url = "{engine.url}", probe_seconds = 1')
-        gateway = Gateway(tmp_path, config)
+        gateway = Gateway(tmp_path / folder, config, address)
         cleanup(gateway.stop)
         return gateway
 
@@ -52,12 +52,10 @@ def serve(tmp_path, cleanup, old, new):
 
 
 @pytest.fixture
-def page(browser, serve):
-    """Fails its test after a script error, a breach of the content security policy, or a request to another origin."""
-    page = browser.new_page(viewport={"width": 1280, "height": 900})
-    faults, urls = [], []
-    page.on("pageerror", lambda error: faults.append(str(error)))
-    page.on("request", lambda request: urls.append(request.url))
+def new_page(browser, serve):
+    """Opens pages that share no cookie. A script error, a breach of the content security policy, or a request of
+    the dashboard to another origin fails the test."""
+    pages, faults = [], []
 
     def logged(message):
         # Chromium logs every refusal by the admin API, which the page handles.
@@ -67,8 +65,25 @@ def page(browser, serve):
         if message.type in ("error", "warning") and not is_refusal and not is_icon:
             faults.append(f"{message.text} ({message.location['url']})")
 
-    page.on("console", logged)
-    yield page
-    page.close()
+    def new_page():
+        page = browser.new_page(viewport={"width": 1280, "height": 900})
+
+        def requested(request):
+            if not request.is_navigation_request() and request.url.split("/")[2] != page.url.split("/")[2]:
+                faults.append(request.url)
+
+        page.on("pageerror", lambda error: faults.append(str(error)))
+        page.on("request", requested)
+        page.on("console", logged)
+        pages.append(page)
+        return page
+
+    yield new_page
+    for page in pages:
+        page.close()
     assert faults == []
-    assert len({url.split("/")[2] for url in urls}) == 1
+
+
+@pytest.fixture
+def page(new_page):
+    return new_page()

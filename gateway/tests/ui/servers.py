@@ -1,15 +1,17 @@
-"""The gateway under test, and a fake engine to put behind it."""
+"""The gateway under test, a fake engine to put behind it, an OIDC provider, and a webhook."""
 
 import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import threading
 from contextlib import suppress
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from queue import Queue
 
 BINARY = Path(os.environ.get("ROUNDHOUSE", Path(__file__).parents[3] / "target/debug/roundhouse")).resolve()
 PROMPT_TOKENS = 98
@@ -83,11 +85,50 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(f"data: {json.dumps(chunk)}\n\n".encode())
 
 
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return f"127.0.0.1:{listener.getsockname()[1]}"
+
+
+class Provider:
+    """An OpenID Connect provider that sends people back to gateways at these addresses."""
+
+    def __init__(self, addresses, claims_in_id_token=False):
+        urls = [f"http://{address}/ui/callback" for address in addresses]
+        environment = {**os.environ, "CLAIMS_IN_ID_TOKEN": "1" if claims_in_id_token else ""}
+        command = ["node", Path(__file__).with_name("provider.cjs"), *urls]
+        self.process = subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
+        self.url = next(line for line in self.process.stdout if line.startswith("issuer ")).split()[1]
+
+    def stop(self):
+        self.process.kill()
+        self.process.communicate()
+
+
+class Webhook(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), WebhookHandler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.alerts = Queue()
+        threading.Thread(target=self.serve_forever, args=[0.01]).start()
+
+    def stop(self):
+        self.shutdown()
+        self.server_close()
+
+
+class WebhookHandler(Handler):
+    def do_POST(self):
+        self.server.alerts.put(json.loads(self.rfile.read(int(self.headers["content-length"]))))
+        self.begin(200, "text/plain")
+
+
 class Gateway:
-    def __init__(self, folder, config):
+    def __init__(self, folder, config, address="127.0.0.1:0"):
+        folder.mkdir(exist_ok=True)
         self.config = folder / "roundhouse.toml"
         self.config.write_text(config)
-        self.address = "127.0.0.1:0"
+        self.address = address
         self.start()
 
     def start(self):
@@ -118,6 +159,12 @@ class Gateway:
             text = response.read().decode()
             assert response.status < 300, text
             return text
+
+    def status(self, method, path, headers):
+        connection = HTTPConnection(self.address, timeout=30)
+        connection.request(method, path, headers={**headers, "connection": "close"})
+        with connection.getresponse() as response:
+            return response.status
 
     def open(self, key, prompt, **fields):
         """A chat response whose body has not been read."""

@@ -131,6 +131,7 @@ def test_a_key_works_from_when_it_is_made_until_it_is_revoked(page, serve):
     gateway = serve(TEAM)
     visit(page, gateway, "keys")
     form = page.get_by_role("form", name="New key")
+    form.get_by_text("Limits of its own").click()
     for label, text in ("Tenant", "nobody"), ("Name", "website"), ("Expires", "90d"), ("Open at once", "3"):
         form.get_by_label(label).fill(text)
     press(form, "Make key")
@@ -244,6 +245,13 @@ def test_hostile_names_and_output_stay_text_and_fit_a_phone(page, serve, old):
     with gateway.open("key", "hold", model=HOSTILE, stream=True):
         go(page, "Requests")
         check("#request-list")
+    check("#record-list")
+    page.get_by_role("button", name="Story").last.click()
+    check("#story")
+    press(page, "Close")
+    for name, scope in ("Usage", "#usage-list"), ("Audit", "#audit-list"):
+        go(page, name)
+        check(scope)
     go(page, "Tenants")
     press(row(page, HOSTILE), "Suspend")
     check("#question")

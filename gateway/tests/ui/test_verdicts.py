@@ -194,7 +194,7 @@ def test_a_request_is_found_by_the_id_of_its_reply(page, serve, cleanup):
     reply = json.loads(response.readline().removeprefix(b"data: "))["id"]
     request = response.headers["x-request-id"]
     visit(page, gateway, "requests")
-    for text in reply, reply[:20], f"msg_{request}", f"fc_{request}_0":
+    for text in reply, reply[:30], f"msg_{request}", f"fc_{request}_0":
         page.get_by_label("Filter requests").fill(text)
         expect(page.locator("#request-list th code")).to_have_text([request])
 

@@ -3,11 +3,14 @@
 use std::sync::{Arc, Mutex};
 
 use foldhash::{HashMap, HashSet};
-use roundhouse_api::Error;
+use roundhouse_api::{Error, ErrorKind};
+use serde_json::{Value, json};
 
+use super::Holder;
+use super::notices::Notices;
 use crate::limits::claim::{Claim, Counter, OwnSpending};
 use crate::store::Spending;
-use crate::{Budget, Day, Money, OnOutage, Store, locked};
+use crate::{Alerts, BUDGETS, Budget, BudgetKind, Day, Money, OnOutage, Store, locked};
 
 /// The day or the month over which a budget is counted.
 #[derive(Clone, Copy, Hash, PartialEq, Eq)]
@@ -27,46 +30,54 @@ impl Period {
     }
 }
 
-/// One of a tenant's budgets, in one period.
+/// One budget of a tenant or of somebody inside it, in one period.
 pub(super) struct BudgetLimit {
-    pub(super) setting: &'static str,
+    pub(super) kind: BudgetKind,
+    pub(super) holder: Holder,
+    /// The holder's name in the stores.
+    account: Arc<str>,
     pub(super) period: Period,
     pub(super) name: Arc<str>,
     pub(super) limit: i64,
-    is_money: bool,
 }
 
 impl BudgetLimit {
-    pub(super) fn all(tenant: &str, budget: &Budget, day: Day) -> Vec<Self> {
-        let (day, month) = (Period::Day(day), Period::Month(day.first_of_month()));
-        let tokens = |limit: Option<u64>| limit.map(|limit| limit.min(i64::MAX as u64) as i64);
-        let budgets = [
-            ("tokens_per_month", month, tokens(budget.tokens_per_month), false),
-            ("cost_per_month", month, budget.cost_per_month.map(|limit| limit.0), true),
-            ("tokens_per_day", day, tokens(budget.tokens_per_day), false),
-            ("cost_per_day", day, budget.cost_per_day.map(|limit| limit.0), true),
-        ];
-        Vec::from_iter(budgets.into_iter().filter_map(|(setting, period, limit, is_money)| {
-            let name = |_| format!("{setting}:{}:{tenant}", period.days().0).into();
-            Some(Self { setting, period, name: limit.map(name)?, limit: limit?, is_money })
-        }))
+    pub(super) fn all(
+        tenant: &Arc<str>,
+        holder: Holder,
+        budget: &Budget,
+        day: Day,
+    ) -> impl Iterator<Item = Self> {
+        BUDGETS.into_iter().zip(budget.amounts()).filter_map(move |(kind, limit)| {
+            let limit = limit?;
+            let first_day = if kind.is_monthly { day.first_of_month() } else { day };
+            let period = if kind.is_monthly { Period::Month(first_day) } else { Period::Day(day) };
+            let account = holder.account(tenant);
+            let name = format!("{}:{first_day}:{account}", kind.setting).into();
+            Some(Self { kind, holder: holder.clone(), account, period, name, limit })
+        })
     }
 
     /// The part of `spending` that this budget counts.
     pub(super) fn of(&self, spending: Spending) -> i64 {
-        if self.is_money { spending.cost } else { spending.tokens }
+        if self.kind.is_money { spending.cost } else { spending.tokens }
     }
 
     pub(super) fn format_amount(&self, amount: i64) -> String {
-        if self.is_money { Money(amount).to_string() } else { format!("{amount} tokens") }
+        if self.kind.is_money { Money(amount).to_string() } else { format!("{amount} tokens") }
+    }
+
+    pub(super) fn number(&self, amount: i64) -> Value {
+        if self.kind.is_money { json!(Money(amount)) } else { json!(amount) }
     }
 }
 
-/// Tracks each tenant's spending in the current day and month.
+/// Tracks the spending of the current day and month: each tenant's, and that of whoever has a budget inside one.
 pub(super) struct Accounts {
     store: Arc<Store>,
     on_outage: OnOutage,
     books: Mutex<Books>,
+    pub(super) notices: Notices,
 }
 
 /// The part of [`Accounts`] that changes, under its lock.
@@ -76,19 +87,47 @@ struct Books {
     version: i64,
     /// The latest day that a request began on.
     today: Option<Day>,
-    /// Budgets that have been logged as spent today.
-    reported: HashSet<Arc<str>>,
+    /// The end users that have had a budget, by tenant and month.
+    end_users: HashMap<(Arc<str>, Day), HashSet<Arc<str>>>,
 }
 
 /// A period's figures are kept for this many days after it, for the replies that outlast it.
 const GRACE_DAYS: i64 = 2;
+/// Callers name their end users, and each takes memory here and in the limits store until its month has ended.
+const MAX_END_USERS: usize = if cfg!(test) { 50 } else { 100_000 };
+
+impl Books {
+    /// Returns the account's totals for the day and for the month.
+    fn add(&mut self, account: &Arc<str>, periods: [Period; 2], more: Spending) -> [Spending; 2] {
+        periods.map(|period| {
+            let spent = self.spent.entry((account.clone(), period)).or_default();
+            *spent += more;
+            *spent
+        })
+    }
+}
 
 impl Accounts {
-    pub(super) fn new(store: Arc<Store>, on_outage: OnOutage) -> Self {
-        Self { store, on_outage, books: Mutex::default() }
+    pub(super) fn new(store: Arc<Store>, alerts: Arc<Alerts>, on_outage: OnOutage) -> Self {
+        Self { store, on_outage, books: Mutex::default(), notices: Notices::new(alerts) }
     }
 
-    /// Adds `more`, and returns a counter for each budget_limit that tells the store the new total.
+    /// Refuses a new end user of a tenant that has too many.
+    pub(super) fn admit_end_user(&self, tenant: &Arc<str>, name: &Arc<str>, day: Day) -> Result<(), Error> {
+        let mut books = locked(&self.books);
+        let known = books.end_users.entry((tenant.clone(), day.first_of_month())).or_default();
+        if known.len() >= MAX_END_USERS && !known.contains(name) {
+            let message = format!(
+                "the tenant has had {MAX_END_USERS} end users with budgets this month, which is the limit"
+            );
+            return Err(Error::new(ErrorKind::BudgetSpent, message).about("user"));
+        }
+        known.insert(name.clone());
+        Ok(())
+    }
+
+    /// Adds `more`, and returns a counter for each budget that tells the store the new total. The budgets of one
+    /// holder stand together, and the tenant's come first.
     pub(super) fn book(
         &self,
         tenant: &Arc<str>,
@@ -97,60 +136,58 @@ impl Accounts {
         budgets: &[BudgetLimit],
     ) -> Vec<Counter> {
         let periods = [Period::Day(day), Period::Month(day.first_of_month())];
+        let mut counters = Vec::with_capacity(budgets.len());
         let mut books = locked(&self.books);
         if books.today < Some(day) {
             books.today = Some(day);
             books.spent.retain(|(_, period), _| period.days().1.0 + GRACE_DAYS >= day.0);
-            books.reported.clear();
+            books.end_users.retain(|(_, month), _| *month == day.first_of_month());
         }
         books.version += 1;
         let version = books.version;
-        let [daily, monthly] = periods.map(|period| {
-            let spent = books.spent.entry((tenant.clone(), period)).or_default();
-            *spent += more;
-            *spent
-        });
-        drop(books);
-        let counter = |budget_limit: &BudgetLimit| {
-            let (spent, days) = if budget_limit.period == periods[0] { (daily, 1) } else { (monthly, 31) };
-            Counter {
-                name: budget_limit.name.clone(),
-                limit: budget_limit.limit,
-                life: (days + GRACE_DAYS as u32) * 86_400,
-                own: Some(OwnSpending { spent: budget_limit.of(spent), version }),
-                ..Counter::default()
+        let mut holder = &Holder::Tenant;
+        let mut totals = books.add(tenant, periods, more);
+        for budget in budgets {
+            if budget.holder != *holder {
+                holder = &budget.holder;
+                totals = books.add(&budget.account, periods, more);
             }
-        };
-        budgets.iter().map(counter).collect()
+            let (spent, days) = if budget.kind.is_monthly { (totals[1], 31) } else { (totals[0], 1) };
+            counters.push(Counter {
+                name: budget.name.clone(),
+                limit: budget.limit,
+                life: (days + GRACE_DAYS as u32) * 86_400,
+                own: Some(OwnSpending { spent: budget.of(spent), version }),
+                ..Counter::default()
+            });
+        }
+        counters
     }
 
     /// Adds the ledger's figures to a claim on `budgets`.
     pub(super) async fn seed(
         &self,
-        tenant: &str,
+        tenant: &Arc<str>,
         day: Day,
         budgets: &[BudgetLimit],
         claim: &mut Claim,
     ) -> Result<(), Error> {
         claim.unseeded = true;
-        let Some(others) = self.store.spent_by_others(tenant, day).await else {
-            return self.on_outage.tolerate("usage");
-        };
-        for (budget_limit, counter) in budgets.iter().zip(&mut claim.counters) {
-            let seed = others.iter().map(|(process, daily, monthly)| {
-                (
-                    process.clone(),
-                    budget_limit.of(if let Period::Day(_) = budget_limit.period { *daily } else { *monthly }),
-                )
-            });
-            counter.seed = Some(seed.filter(|(_, spent)| *spent > 0).collect());
+        let mut counters = claim.counters.iter_mut();
+        for of_holder in budgets.chunk_by(|a, b| a.holder == b.holder) {
+            let Some(others) = self.store.spent_by_others(tenant, &of_holder[0].holder, day).await else {
+                return self.on_outage.tolerate("usage");
+            };
+            for (budget, counter) in of_holder.iter().zip(&mut counters) {
+                let seed = others.iter().map(|other| {
+                    (
+                        other.process.clone(),
+                        budget.of(if budget.kind.is_monthly { other.monthly } else { other.daily }),
+                    )
+                });
+                counter.seed = Some(seed.filter(|(_, spent)| *spent > 0).collect());
+            }
         }
         Ok(())
-    }
-
-    pub(super) fn report_spent(&self, tenant: &str, budget_limit: &BudgetLimit) {
-        if locked(&self.books).reported.insert(budget_limit.name.clone()) {
-            tracing::warn!(tenant, "the budget `{}` has run out", budget_limit.setting);
-        }
     }
 }

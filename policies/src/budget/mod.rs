@@ -4,18 +4,21 @@
 //! that was not reserved, and a huge `max_tokens` holds no more than a small one.
 
 mod accounts;
+mod holder;
+mod notices;
 mod permit;
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use roundhouse_api::{Error, Request, RequestContext};
+use roundhouse_api::{Error, ErrorKind, Request, RequestContext};
 
-use self::accounts::Accounts;
+use self::accounts::{Accounts, BudgetLimit};
+pub(crate) use self::holder::Holder;
 use self::permit::BudgetPermit;
-use crate::{Day, Limits, OnOutage, Permit, Policy, SharedRules, Store, calendar};
+use crate::{Alerts, Day, Limits, OnOutage, Permit, Policy, SharedRules, Store, calendar};
 
-/// The policy that keeps each tenant's tokens and cost within its daily and monthly budgets.
+/// The policy that keeps the tokens and cost of tenants, keys, members and end users within their budgets.
 pub struct Budgets {
     rules: SharedRules,
     limits: Arc<Limits>,
@@ -23,8 +26,14 @@ pub struct Budgets {
 }
 
 impl Budgets {
-    pub fn new(rules: SharedRules, limits: Arc<Limits>, store: Arc<Store>, on_outage: OnOutage) -> Self {
-        Self { rules, limits, accounts: Arc::new(Accounts::new(store, on_outage)) }
+    pub fn new(
+        rules: SharedRules,
+        limits: Arc<Limits>,
+        store: Arc<Store>,
+        alerts: Arc<Alerts>,
+        on_outage: OnOutage,
+    ) -> Self {
+        Self { rules, limits, accounts: Arc::new(Accounts::new(store, alerts, on_outage)) }
     }
 }
 
@@ -38,8 +47,25 @@ impl Policy for Budgets {
     ) -> Result<Option<Box<dyn Permit>>, Error> {
         let rules = self.rules.current();
         let tenant = rules.tenant(&request.caller)?;
-        let price = rules.price(&request.model);
         let day = Day::of(*context.began.get_or_insert_with(calendar::now));
-        Ok(Some(Box::new(BudgetPermit::new(&tenant, price, day, self.accounts.clone(), &self.limits))))
+        let mut budgets = Vec::from_iter(BudgetLimit::all(&tenant.name, Holder::Tenant, &tenant.budget, day));
+        let mut key = None;
+        for (holder, budget) in tenant.inner_budgets(&request.caller, request.end_user.as_deref()) {
+            if let Holder::EndUser(name) = &holder {
+                self.accounts.admit_end_user(&tenant.name, name, day)?;
+            }
+            budgets.extend(BudgetLimit::all(&tenant.name, holder, &budget, day));
+            key = request.caller.profile.clone();
+        }
+        let price = rules.price(&request.model);
+        // A reload may have added the model since a stored tenant or key was given its budget.
+        if price.is_none() && budgets.iter().any(|budget| budget.kind.is_money) {
+            let message =
+                format!("there is a budget of money, and the model `{}` has no `price`", request.model);
+            return Err(Error::new(ErrorKind::Forbidden, message).about("model"));
+        }
+        let price = price.unwrap_or_default();
+        let accounts = self.accounts.clone();
+        Ok(Some(Box::new(BudgetPermit::new(tenant, key, budgets, price, day, accounts, &self.limits))))
     }
 }

@@ -1,13 +1,17 @@
-//! Reserves what one request may spend of its tenant's budgets, and ends its reply where they end.
+//! Reserves what one request may spend of its budgets, and ends its reply where they end.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use roundhouse_api::{Error, ErrorKind, Event, FinishReason, RequestContext, RequestSize, Usage};
+use roundhouse_api::{
+    Cause, Error, ErrorKind, Event, FinishReason, KeyProfile, RequestContext, RequestSize, Usage,
+};
 use tokio::time::{Instant, sleep};
 
+use super::Holder;
 use super::accounts::{Accounts, BudgetLimit};
+use super::notices::Level;
 use crate::limits::Lease;
 use crate::limits::claim::{Answer, Claim, Verdict};
 use crate::store::Spending;
@@ -19,16 +23,18 @@ const MAX_RESERVED_TOKENS: usize = 1024;
 /// How long a request waits for the rest of a budget that others hold, and may yet give back.
 const RESERVE_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// One request's reservation on its tenant's budgets. What it has used is booked when it is dropped.
+/// One request's reservation on its budgets. What it has used is booked when it is dropped.
 pub(super) struct BudgetPermit {
     tenant: Arc<str>,
+    /// By which an alert names the key or its owner.
+    key: Option<Arc<KeyProfile>>,
     /// A request belongs to the day on which it began.
     day: Day,
     price: Price,
     on_end: OnBudgetEnd,
     budgets: Vec<BudgetLimit>,
     accounts: Arc<Accounts>,
-    /// `None` if the tenant has no budget.
+    /// `None` if no budget applies.
     lease: Option<Arc<Lease>>,
     size: RequestSize,
     usage: Usage,
@@ -46,14 +52,16 @@ pub(super) struct BudgetPermit {
 impl BudgetPermit {
     pub(super) fn new(
         tenant: &Tenant,
+        key: Option<Arc<KeyProfile>>,
+        budgets: Vec<BudgetLimit>,
         price: Price,
         day: Day,
         accounts: Arc<Accounts>,
         limits: &Arc<Limits>,
     ) -> Self {
-        let budgets = BudgetLimit::all(&tenant.name, &tenant.budget, day);
         Self {
             tenant: tenant.name.clone(),
+            key,
             day,
             price,
             on_end: tenant.budget.on_end,
@@ -77,7 +85,30 @@ impl BudgetPermit {
         }
         self.is_settled = true;
         let last = self.book();
-        self.lease.as_ref().map(|lease| lease.release(last))
+        let lease = self.lease.as_ref()?;
+        let budgets = std::mem::take(&mut self.budgets);
+        let tenant = self.tenant.clone();
+        let key = self.key.take();
+        let accounts = self.accounts.clone();
+        Some(lease.release(last, move |answer| {
+            for (budget, level) in budgets.iter().zip(answer.counters) {
+                accounts.notices.note_spending(Level {
+                    tenant: &tenant,
+                    key: key.as_deref(),
+                    budget,
+                    spent: level.spent,
+                });
+            }
+        }))
+    }
+
+    fn note_end(&self, budget: &BudgetLimit, spent: i64) {
+        self.accounts.notices.note_end(Level {
+            tenant: &self.tenant,
+            key: self.key.as_deref(),
+            budget,
+            spent,
+        });
     }
 
     /// Moves what has been used into the accounts, and returns a claim that says so and holds nothing.
@@ -130,7 +161,7 @@ impl BudgetPermit {
                     self.covered = output + tokens as usize;
                     return Ok(());
                 }
-                Ok(answer) => self.refusal(&claim, &answer),
+                Ok(answer) => self.refusal(&claim, &answer, Instant::now() >= deadline),
                 // A reply that has begun is worth waiting out a short outage for.
                 Err(outage) if output > 0 => outage,
                 Err(outage) => return Err(outage),
@@ -143,33 +174,39 @@ impl BudgetPermit {
         }
     }
 
-    fn refusal(&self, claim: &Claim, answer: &Answer) -> Error {
+    /// `is_last` says that the request will wait no longer for what others hold.
+    fn refusal(&self, claim: &Claim, answer: &Answer, is_last: bool) -> Error {
         let budgets = || self.budgets.iter().zip(&claim.counters).zip(&answer.counters);
         let Some(((budget, counter), level)) =
             budgets().find(|((_, counter), level)| !counter.fits(claim.least, level.spent))
         else {
             let held =
                 budgets().find(|((_, counter), level)| !counter.fits(claim.least, level.spent + level.held));
-            let setting = held.map_or("", |((budget, _), _)| budget.setting);
-            let message =
-                format!("open requests have reserved the rest of the budget (`{setting}`); try again in 1 s");
+            if is_last && let Some(((budget, _), level)) = held {
+                self.note_end(budget, level.spent);
+            }
+            let (setting, whose) =
+                held.map_or(("", ""), |((budget, _), _)| (budget.kind.setting, budget.holder.whose()));
+            let message = format!(
+                "open requests have reserved the rest of the budget{whose} (`{setting}`); try again in 1 s"
+            );
             return Error::new(ErrorKind::RateLimited, message).retry_after(Duration::from_secs(1));
         };
         let left = (budget.limit - level.spent).max(0);
         let renewal = budget.period.days().1.next();
-        if left < counter.each.max(1) {
-            self.accounts.report_spent(&self.tenant, budget);
-        }
+        self.note_end(budget, level.spent);
         let advice = if self.on_end == OnBudgetEnd::Refuse { ", counting all of `max_tokens`" } else { "" };
         let message = format!(
-            "the budget of {} (`{}`) has {} left, and this request needs {}{advice}; it is renewed on {renewal} at 00:00 UTC",
+            "the budget of {}{} (`{}`) has {} left, and this request needs {}{advice}; it is renewed on {renewal} at 00:00 UTC",
             budget.format_amount(budget.limit),
-            budget.setting,
+            budget.holder.whose(),
+            budget.kind.setting,
             budget.format_amount(left),
             budget.format_amount(counter.amount(claim.least)),
         );
         let wait = Duration::from_millis((renewal.start() - calendar::now()).max(0) as u64);
-        Error::new(ErrorKind::BudgetSpent, message).retry_after(wait)
+        let refusal = Error::new(ErrorKind::BudgetSpent, message).retry_after(wait);
+        if budget.holder == Holder::Tenant { refusal } else { refusal.caused_by(Cause::InnerBudget) }
     }
 
     async fn warn_if_spent(&mut self, context: &mut RequestContext) {
@@ -177,9 +214,9 @@ impl BudgetPermit {
         let mut claim = self.book();
         let Ok(answer) = self.claim(&lease, &mut claim).await else { return };
         let mut levels = self.budgets.iter().zip(answer.counters);
-        if let Some((budget, _)) = levels.find(|(budget, level)| level.spent >= budget.limit) {
-            context.limit_status.spent_budget = Some(budget.setting);
-            self.accounts.report_spent(&self.tenant, budget);
+        if let Some((budget, level)) = levels.find(|(budget, level)| level.spent >= budget.limit) {
+            context.limit_status.spent_budget = Some(budget.kind.setting);
+            self.note_end(budget, level.spent);
         }
     }
 }

@@ -7,22 +7,19 @@ use anyhow::{Context, ensure};
 use jsonwebtoken::errors::ErrorKind as Flaw;
 use jsonwebtoken::jwk::{AlgorithmParameters, Jwk, PublicKeyUse};
 use jsonwebtoken::{DecodingKey, Validation};
-use roundhouse_api::{Caller, Error, ErrorKind};
+use reqwest::Method;
+use roundhouse_api::{Error, ErrorKind};
 use serde_json::Value;
 
 use super::refused;
-use crate::rules::RulesSnapshot;
-use crate::{OidcSettings, locked};
+use crate::{OidcSettings, http_client, locked};
 
 /// The keys are fetched again when they are this old, or when a token names another; but not more
 /// often than the gap. If that fails, they serve for the longest life.
 const FRESH: Duration = Duration::from_secs(300);
 const FETCH_GAP: Duration = Duration::from_secs(3);
 const LONGEST_LIFE: Duration = Duration::from_secs(86_400);
-const FETCH_TIMEOUT: Duration = Duration::from_secs(5);
-const MAX_DOCUMENT_BYTES: usize = 1 << 20;
 const MAX_TOKEN_BYTES: usize = 32 << 10;
-const MAX_SUBJECT_BYTES: usize = 255;
 
 /// Verifies tokens, and caches their provider's signing keys.
 #[derive(Default)]
@@ -33,8 +30,10 @@ pub(super) struct Oidc {
 }
 
 /// A provider's signing keys, as they were last fetched.
-struct Published {
+pub(super) struct Published {
     settings: OidcSettings,
+    /// Its discovery document, unless nothing of that is needed.
+    pub(super) description: Value,
     keys: Vec<(Option<String>, DecodingKey)>,
     at: Instant,
 }
@@ -46,12 +45,13 @@ impl Published {
 }
 
 impl Oidc {
-    pub(super) async fn caller(
+    /// Returns the claims of a token that the provider has signed for `audience`.
+    pub(super) async fn claims(
         &self,
         token: &str,
+        audience: &str,
         settings: &OidcSettings,
-        rules: &RulesSnapshot,
-    ) -> Result<Caller, Error> {
+    ) -> Result<Value, Error> {
         let flawed = |flaw: &str| refused(format!("the token was not accepted: {flaw}"));
         let header =
             if token.len() <= MAX_TOKEN_BYTES { jsonwebtoken::decode_header(token).ok() } else { None };
@@ -64,7 +64,7 @@ impl Oidc {
             // The key decides which algorithms may be used; the token does not.
             let mut validation = Validation::new_for_family(key.family());
             validation.set_issuer(&[issuer, &format!("{issuer}/")]);
-            validation.set_audience(&[&settings.audience]);
+            validation.set_audience(&[audience]);
             validation.set_required_spec_claims(&["exp", "iss", "aud"]);
             validation.validate_nbf = true;
             claims = jsonwebtoken::decode::<Value>(token, key, &validation)
@@ -73,27 +73,14 @@ impl Oidc {
                 break;
             }
         }
-        let claims = claims?.claims;
-
-        let subject = claims["sub"].as_str().unwrap_or_default();
-        if subject.len() > MAX_SUBJECT_BYTES || subject.contains(char::is_control) {
-            return Err(flawed("its `sub` is too long, or not text"));
-        }
-        let name = &settings.tenant_claim;
-        let claim =
-            claims.get(name).unwrap_or_else(|| name.split('.').fold(&claims, |value, part| &value[part]));
-        let named = claim.as_array().map_or(std::slice::from_ref(claim), Vec::as_slice);
-        let mut tenants = named.iter().filter_map(|name| rules.tenants.get(name.as_str()?));
-        let forbidden =
-            |problem| Error::new(ErrorKind::Forbidden, format!("the token's claim `{name}` names {problem}"));
-        let tenant = tenants.next().ok_or_else(|| forbidden("no tenant"))?;
-        if tenants.any(|other| other.name != tenant.name) {
-            return Err(forbidden("more than one tenant"));
-        }
-        Ok(tenant.caller(format!("oidc:{subject}").into(), Default::default()))
+        Ok(claims?.claims)
     }
 
-    async fn published(&self, settings: &OidcSettings, id: &Option<String>) -> Result<Arc<Published>, Error> {
+    pub(super) async fn published(
+        &self,
+        settings: &OidcSettings,
+        id: &Option<String>,
+    ) -> Result<Arc<Published>, Error> {
         let cached = || {
             let is_usable =
                 |known: &Arc<Published>| known.settings == *settings && known.at.elapsed() < LONGEST_LIFE;
@@ -112,7 +99,7 @@ impl Oidc {
             }
             *fetched = Some(Instant::now());
         }
-        let message = "the token cannot be checked, since its issuer's keys cannot be fetched";
+        let message = "the OIDC issuer's keys cannot be fetched; the gateway's log says why";
         cached().ok_or_else(|| Error::new(ErrorKind::Unavailable, message).retry_after(FETCH_GAP))
     }
 }
@@ -129,17 +116,14 @@ fn explain(flaw: &Flaw) -> String {
 }
 
 async fn fetch(settings: &OidcSettings) -> anyhow::Result<Published> {
-    let url = match &settings.jwks_url {
-        Some(url) => url.clone(),
-        None => {
-            let discovery =
-                format!("{}/.well-known/openid-configuration", settings.issuer.trim_end_matches('/'));
-            get(&discovery).await?["jwks_uri"]
-                .as_str()
-                .context("its description has no `jwks_uri`")?
-                .to_owned()
-        }
-    };
+    let mut description = Value::Null;
+    if settings.jwks_url.is_none() || settings.sign_in.is_some() {
+        description =
+            get(&format!("{}/.well-known/openid-configuration", settings.issuer.trim_end_matches('/')))
+                .await?;
+    }
+    let url = settings.jwks_url.as_deref().or(description["jwks_uri"].as_str());
+    let url = url.context("its description has no `jwks_uri`")?;
     // One key of a kind that is unknown here must not hide the others. A published secret is no secret.
     let usable = |key: &Value| {
         let key: Jwk = serde_json::from_value(key.clone()).ok()?;
@@ -151,26 +135,16 @@ async fn fetch(settings: &OidcSettings) -> anyhow::Result<Published> {
         }
         Some((key.common.key_id.clone(), DecodingKey::from_jwk(&key).ok()?))
     };
-    let keys = get(&url).await?["keys"]
+    let keys = get(url).await?["keys"]
         .as_array()
         .context("its key set has no `keys`")?
         .iter()
         .filter_map(usable)
         .collect();
-    Ok(Published { settings: settings.clone(), keys, at: Instant::now() })
+    Ok(Published { settings: settings.clone(), description, keys, at: Instant::now() })
 }
 
 async fn get(url: &str) -> anyhow::Result<Value> {
     ensure!(OidcSettings::is_safe_source(url), "its keys are not at an https:// URL");
-    let client =
-        reqwest::Client::builder().timeout(FETCH_TIMEOUT).redirect(reqwest::redirect::Policy::none());
-    let client = if url.starts_with("http:") { client.no_proxy() } else { client }.build()?;
-    let mut response = client.get(url).send().await.map_err(reqwest::Error::without_url)?;
-    ensure!(response.status().is_success(), "it answered {}", response.status());
-    let mut body = Vec::new();
-    while let Some(part) = response.chunk().await.map_err(reqwest::Error::without_url)? {
-        body.extend_from_slice(&part);
-        ensure!(body.len() <= MAX_DOCUMENT_BYTES, "its answer is over {MAX_DOCUMENT_BYTES} bytes");
-    }
-    Ok(serde_json::from_slice(&body)?)
+    Ok(serde_json::from_slice(&http_client::send(http_client::request(Method::GET, url)?).await?)?)
 }

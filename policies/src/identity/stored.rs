@@ -59,10 +59,9 @@ impl StoredKeys {
             Some(key) if key.expires.is_some_and(|expiry| expiry <= calendar::now()) => {
                 Err(refused("the key has expired"))
             }
-            key => {
-                Ok(key
-                    .and_then(|key| Some(rules.tenants.get(&*key.tenant)?.caller(key.id.clone(), key.rates))))
-            }
+            key => Ok(key.and_then(|key| {
+                Some(rules.tenants.get(&*key.tenant)?.caller(key.id.clone(), Some(key.profile.clone())))
+            })),
         }
     }
 
@@ -104,7 +103,7 @@ impl StoredKeys {
     }
 
     async fn catch_up(&self, known: i64) -> anyhow::Result<i64> {
-        let revision = self.store.key_revision().await?;
+        let revision = self.store.revision().await?;
         if revision > known {
             let changed = self.store.keys_after(known).await?;
             locked(&self.keys).extend(changed);

@@ -1,33 +1,66 @@
 //! One record for each request, however it ends. Requests only note it in memory; a task writes it.
 
+mod costs;
+mod open_record;
 mod writer;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
 
 use async_trait::async_trait;
+use foldhash::HashMap;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
-use roundhouse_api::{Error, Event, Reply, Request, RequestContext, Usage};
+use roundhouse_api::{Caller, Error, Event, Reply, Request, RequestContext, RequestId, Usage};
 
-use crate::store::{Batch, Record, Totals, TotalsKey};
+use self::costs::CostMetrics;
+use self::open_record::{OpenRecord, SharedRecord, failure};
+use crate::rules::RulesSnapshot;
+use crate::store::{Batch, Failures, Record, Spending, Totals, TotalsKey};
+use crate::tenant::stored_end_user;
 use crate::tenant_metrics::{CANCELLED, outcome};
-use crate::{Day, OnOutage, Permit, Policy, Price, SharedRules, Store, calendar, locked};
+use crate::{Day, OnOutage, PerMinute, Permit, Policy, SharedRules, Store, calendar, locked};
 
 /// Records that may wait for the store. Beyond that, a request is added to the totals alone.
 pub(crate) const MAX_WAITING: usize = if cfg!(test) { 6000 } else { 200_000 };
-const MAX_END_USER_CHARACTERS: usize = 256;
+/// The refusals of one tenant that get a record, and as many of the requests without a valid key.
+pub(crate) const REFUSALS_PER_MINUTE: u32 = 1000;
+/// Rejections that may wait for the store.
+const MAX_WAITING_REJECTIONS: usize = 10_000;
 /// The outcome of a request that is open, or was when its replica died.
 const UNFINISHED: &str = "unfinished";
 
-/// The policy that records what each request used, and what that cost.
+/// Gives the HTTP status and the code of an error on a route.
+type DescribeError = fn(&str, &Error) -> (u16, &'static str);
+
+/// What the ledger is told once.
+pub struct LedgerSettings {
+    pub on_outage: OnOutage,
+    /// Records are deleted once they are older.
+    pub retention_days: u32,
+    /// What stories call this process.
+    pub replica: String,
+    pub describe_error: DescribeError,
+}
+
+/// A request for a model that was refused before it reached the policies.
+pub struct Rejection<'a> {
+    pub id: &'a str,
+    pub client_request_id: Option<&'a str>,
+    pub route: &'a str,
+    /// `None` if its key was not accepted.
+    pub caller: Option<&'a Caller>,
+    pub error: &'a Error,
+}
+
+/// The policy that records what each request used, what that cost, and what happened to it.
 pub struct Ledger {
     rules: SharedRules,
     store: Arc<Store>,
-    on_outage: OnOutage,
+    settings: LedgerSettings,
     pending: Arc<Mutex<Pending>>,
+    costs: CostMetrics,
     /// The last batch, with its contents until the store has confirmed it.
     batch: tokio::sync::Mutex<Batch>,
 }
@@ -35,42 +68,75 @@ pub struct Ledger {
 /// The records and totals that have not been written to the store.
 #[derive(Default)]
 struct Pending {
-    open: foldhash::HashMap<u64, Arc<Mutex<OpenRecord>>>,
+    open: HashMap<u64, Arc<SharedRecord>>,
     opened: u64,
     ended: VecDeque<Record>,
-    totals: BTreeMap<TotalsKey, Totals>,
+    rejections: Vec<Record>,
+    sums: Sums,
+    refusals: PerMinute,
     waiting: Gauge,
     dropped: Counter,
 }
 
-/// The record of a running request. The writer reads it too, so that a long reply's usage is stored as it
-/// grows.
-struct OpenRecord {
-    record: Record,
-    price: Price,
-    began: Instant,
-    /// The part of the record that has gone into totals.
-    added: Totals,
+/// What is to be added to the store's sums.
+#[derive(Default)]
+struct Sums {
+    totals: HashMap<TotalsKey, Totals>,
+    inner_spending: HashMap<(Arc<str>, Day), Spending>,
 }
 
 impl Ledger {
-    /// Starts writing. Records are deleted once they are over `retention_days` old.
-    pub fn open(
-        rules: SharedRules,
-        store: Arc<Store>,
-        on_outage: OnOutage,
-        retention_days: u32,
-    ) -> Arc<Self> {
-        let ledger =
-            Arc::new(Self { rules, store, on_outage, pending: Arc::default(), batch: Default::default() });
-        tokio::spawn(writer::keep_writing(Arc::downgrade(&ledger), retention_days));
+    /// Starts writing.
+    pub fn open(rules: SharedRules, store: Arc<Store>, settings: LedgerSettings) -> Arc<Self> {
+        let ledger = Arc::new(Self {
+            rules,
+            store,
+            settings,
+            pending: Arc::default(),
+            costs: CostMetrics::default(),
+            batch: Default::default(),
+        });
+        tokio::spawn(writer::keep_writing(Arc::downgrade(&ledger)));
         ledger
     }
 
     pub fn register(&self, registry: &mut Registry) {
         let Pending { waiting, dropped, .. } = &*locked(&self.pending);
         registry.register("ledger_waiting_records", "Records that wait to be written", waiting.clone());
-        registry.register("ledger_dropped_records", "Requests that are only in the totals", dropped.clone());
+        registry.register(
+            "ledger_dropped_records",
+            "Requests that got no record of their own",
+            dropped.clone(),
+        );
+        self.costs.register(registry);
+    }
+
+    pub fn reject(&self, Rejection { id, client_request_id, route, caller, error }: Rejection) {
+        let Caller { tenant, key, .. } = caller.cloned().unwrap_or_default();
+        {
+            let mut pending = locked(&self.pending);
+            if pending.rejections.len() >= MAX_WAITING_REJECTIONS
+                || !pending.refusals.allows(&tenant, REFUSALS_PER_MINUTE)
+            {
+                pending.dropped.inc();
+                return;
+            }
+        }
+        let (status, code) = (self.settings.describe_error)(route, error);
+        let time = RequestId::parse(id).map_or_else(calendar::now, RequestId::time);
+        let record = Record {
+            time,
+            id: id.into(),
+            client_request_id: client_request_id.map(|id| Record::stored_client_id(id).into()),
+            tenant,
+            key,
+            duration_ms: (calendar::now() - time).max(0),
+            outcome: Record::REJECTED,
+            status: Some(status),
+            failures: Some(Box::new(Failures { error: Some(failure(code, error)), attempts: Vec::new() })),
+            ..Record::default()
+        };
+        locked(&self.pending).rejections.push(record);
     }
 }
 
@@ -81,56 +147,46 @@ impl Policy for Ledger {
         request: &mut Request,
         context: &mut RequestContext,
     ) -> Result<Option<Box<dyn Permit>>, Error> {
+        let Request { caller, end_user, .. } = &*request;
+        let end_user = end_user.as_deref();
         let record = Record {
             time: *context.began.get_or_insert_with(calendar::now),
             id: request.id.clone(),
-            tenant: request.caller.tenant.clone(),
-            key: request.caller.key.clone(),
-            end_user: request
-                .end_user
-                .as_ref()
-                .map(|user| user.chars().take(MAX_END_USER_CHARACTERS).collect()),
+            client_request_id: context
+                .client_request_id
+                .as_deref()
+                .map(|id| Record::stored_client_id(id).into()),
+            tenant: caller.tenant.clone(),
+            key: caller.key.clone(),
+            end_user: end_user.map(|name| stored_end_user(name).replace('\0', "\u{fffd}").into()),
             model: request.model.as_str().into(),
             outcome: UNFINISHED,
             ..Record::default()
         };
-        let price = self.rules.current().price(&request.model);
-        let open_record = Arc::new(Mutex::new(OpenRecord {
-            record,
-            price,
-            began: Instant::now(),
-            added: Totals::default(),
-        }));
+        let rules = self.rules.current();
+        let budgets = rules.tenant(caller)?.inner_budgets(caller, end_user);
+        let accounts = budgets.iter().map(|(holder, _)| holder.account(&caller.tenant)).collect();
+        let price = rules.price(&request.model).unwrap_or_default();
+        let open = OpenRecord::new(record, price, accounts, context.route, self.settings.describe_error);
+        let open = Arc::new(SharedRecord(Mutex::new(open)));
         let mut pending = locked(&self.pending);
         if !self.store.is_up() || pending.ended.len() >= MAX_WAITING {
-            self.on_outage.tolerate("keys and usage")?;
+            self.settings.on_outage.tolerate("keys and usage")?;
         }
         pending.opened += 1;
         let number = pending.opened;
-        pending.open.insert(number, open_record.clone());
+        pending.open.insert(number, open.clone());
+        drop(pending);
+        context.story = Some(open.clone());
+        let is_streamed = context.is_streamed;
         Ok(Some(Box::new(LedgerPermit {
             pending: self.pending.clone(),
             number,
-            open_record,
+            open,
+            rules,
+            is_streamed,
             outcome: CANCELLED,
         })))
-    }
-}
-
-impl OpenRecord {
-    /// Brings the record up to date, and adds what is new in it to `totals`.
-    fn post(&mut self, totals: &mut BTreeMap<TotalsKey, Totals>) {
-        let record = &mut self.record;
-        record.cost = self.price.of(record.usage);
-        record.duration_ms = self.began.elapsed().as_millis() as i64;
-        let mut place =
-            (Day::of(record.time), record.tenant.clone(), record.key.clone(), record.model.clone());
-        // Tokens' subjects make keys without end; tenants and models are in the config.
-        if totals.len() >= MAX_WAITING && !totals.contains_key(&place) {
-            place.2 = "".into();
-        }
-        *totals.entry(place).or_default() +=
-            record.totals() - std::mem::replace(&mut self.added, record.totals());
     }
 }
 
@@ -138,38 +194,47 @@ impl OpenRecord {
 struct LedgerPermit {
     pending: Arc<Mutex<Pending>>,
     number: u64,
-    open_record: Arc<Mutex<OpenRecord>>,
+    open: Arc<SharedRecord>,
+    /// Those that admitted the request, for the price of its backend.
+    rules: Arc<RulesSnapshot>,
+    is_streamed: bool,
     outcome: &'static str,
 }
 
 #[async_trait]
 impl Permit for LedgerPermit {
     fn accepted(&mut self, reply: &Reply) {
-        locked(&self.open_record).record.backend = Some(reply.backend.clone());
+        let price = self.rules.backend_price(&reply.backend);
+        locked(&self.open.0).accepted(reply, price, self.is_streamed);
     }
 
     fn observe(&mut self, _: &Event, usage: Usage) {
-        let OpenRecord { record, began, .. } = &mut *locked(&self.open_record);
-        record.usage = usage;
-        if record.usage.output_tokens > 0 {
-            record.first_token_ms.get_or_insert_with(|| began.elapsed().as_millis() as i64);
-        }
+        locked(&self.open.0).observe(usage);
     }
 
     async fn end(&mut self, error: Option<&Error>) {
         self.outcome = outcome(error);
+        if let Some(error) = error {
+            locked(&self.open.0).failed(error);
+        }
     }
 }
 
 impl Drop for LedgerPermit {
     fn drop(&mut self) {
-        let mut pending = locked(&self.pending);
-        let mut open_record = locked(&self.open_record);
+        let pending = &mut *locked(&self.pending);
         pending.open.remove(&self.number);
-        open_record.record.outcome = self.outcome;
-        open_record.post(&mut pending.totals);
-        if pending.ended.len() < MAX_WAITING {
-            pending.ended.push_back(std::mem::take(&mut open_record.record));
+        let mut open = locked(&self.open.0);
+        // One that the store has as unfinished must be written again.
+        let is_in_store = open.has_been_posted();
+        let record = open.close(self.outcome, &mut pending.sums);
+        if record.is_refused()
+            && !is_in_store
+            && !pending.refusals.allows(&record.tenant, REFUSALS_PER_MINUTE)
+        {
+            pending.dropped.inc();
+        } else if pending.ended.len() < MAX_WAITING {
+            pending.ended.push_back(record);
             pending.waiting.inc();
         } else if pending.dropped.inc().is_multiple_of(MAX_WAITING as u64) {
             tracing::warn!(

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 use tokio::time::{Instant, MissedTickBehavior, interval};
 
-use super::{Ledger, Pending};
+use super::{Ledger, Pending, Sums};
 use crate::store::Batch;
 use crate::{Day, locked};
 
@@ -15,7 +15,7 @@ const TICK: Duration = Duration::from_millis(250);
 const BATCH_RECORDS: usize = 5000;
 const PRUNE_EVERY: Duration = Duration::from_secs(3600);
 
-pub(super) async fn keep_writing(ledger: Weak<Ledger>, retention_days: u32) {
+pub(super) async fn keep_writing(ledger: Weak<Ledger>) {
     let mut ticks = interval(TICK);
     let mut next_pruning = Instant::now();
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -23,7 +23,8 @@ pub(super) async fn keep_writing(ledger: Weak<Ledger>, retention_days: u32) {
         ticks.tick().await;
         let Some(ledger) = ledger.upgrade() else { return };
         if ledger.write(with_open).await.is_ok() && Instant::now() >= next_pruning {
-            let has_more = ledger.store.prune(Day(Day::today().0 - i64::from(retention_days))).await;
+            let has_more =
+                ledger.store.prune(Day(Day::today().0 - i64::from(ledger.settings.retention_days))).await;
             if !has_more
                 .inspect_err(|error| tracing::warn!("cannot delete old records: {error:#}"))
                 .unwrap_or(false)
@@ -45,6 +46,7 @@ impl Ledger {
         self.send(&mut batch).await?;
         loop {
             *batch = locked(&self.pending).take(batch.number + 1, std::mem::take(&mut with_open));
+            self.costs.count(&batch);
             let is_last = batch.records.len() < BATCH_RECORDS;
             self.send(&mut batch).await?;
             if is_last {
@@ -55,8 +57,8 @@ impl Ledger {
 
     /// A batch that fails stays as it is, since the store may have taken it after all.
     async fn send(&self, batch: &mut Batch) -> Result<()> {
-        if !batch.records.is_empty() || !batch.totals.is_empty() {
-            self.store.write(batch).await?;
+        if !batch.is_empty() {
+            self.store.write(batch, &self.settings.replica).await?;
             *batch = Batch { number: batch.number, ..Batch::default() };
         }
         Ok(())
@@ -68,14 +70,9 @@ impl Pending {
         let mut records = Vec::from_iter(self.ended.drain(..self.ended.len().min(BATCH_RECORDS)));
         self.waiting.set(self.ended.len() as i64);
         if with_open {
-            for line in self.open.values() {
-                let mut line = locked(line);
-                if line.record.totals() != line.added {
-                    line.post(&mut self.totals);
-                    records.push(line.record.clone());
-                }
-            }
+            records.extend(self.open.values().filter_map(|open| locked(&open.0).progress(&mut self.sums)));
         }
-        Batch { number, records, totals: std::mem::take(&mut self.totals) }
+        let Sums { totals, inner_spending } = std::mem::take(&mut self.sums);
+        Batch { number, records, rejections: std::mem::take(&mut self.rejections), totals, inner_spending }
     }
 }

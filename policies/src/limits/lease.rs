@@ -60,12 +60,19 @@ impl Lease {
     }
 
     /// Gives back what is held of `last`'s counters. That happens whether or not the result is awaited.
-    pub(crate) fn release(self: &Arc<Self>, mut last: Claim) -> impl Future<Output = ()> + use<> {
+    /// `then` gets the store's answer.
+    pub(crate) fn release<F: FnOnce(Answer) + Send + 'static>(
+        self: &Arc<Self>,
+        mut last: Claim,
+        then: F,
+    ) -> impl Future<Output = ()> + use<F> {
         let lease = self.clone();
         last.counters.iter_mut().for_each(|counter| (counter.fixed, counter.each) = (0, 0));
         detach(async move {
             *lease.held.lock().await = None;
-            drop(lease.limits.claim(lease.id, &Claim { forced: true, ..last }).await);
+            if let Ok(answer) = lease.limits.claim(lease.id, &Claim { forced: true, ..last }).await {
+                then(answer);
+            }
             locked(&lease.limits.leases).remove(&lease.id);
             lease.limits.open_leases.dec();
         })

@@ -114,6 +114,17 @@ impl Limits {
         }
     }
 
+    pub(crate) fn is_up(&self) -> bool {
+        self.up.get() == 1
+    }
+
+    /// Marks `name` for `life` from now, and returns whether no replica had marked it. Without a shared store that
+    /// answers, it is always true.
+    pub(crate) async fn is_first_to_mark(&self, name: &str, life: Duration) -> bool {
+        let Some(redis) = &self.shared else { return true };
+        redis.mark(name, life).await.unwrap_or(true)
+    }
+
     /// Returns when every lease has been given back.
     pub async fn settled(&self) {
         while self.open_leases.get() > 0 {

@@ -114,6 +114,15 @@ impl Redis {
         within(TIMEOUT, reported).await.inspect_err(|error| self.fail(error))
     }
 
+    /// Returns whether the mark is new.
+    pub(super) async fn mark(&self, name: &str, life: Duration) -> Result<bool> {
+        let mut connection = locked(&self.connection).clone().context("it is down")?;
+        let mut command = redis::cmd("SET");
+        command.arg(format!("roundhouse:{name}")).arg(1).arg("PX").arg(life.as_millis() as u64).arg("GET");
+        within(TIMEOUT, async { Ok(command.query_async::<Option<String>>(&mut connection).await?.is_none()) })
+            .await
+    }
+
     fn fail(&self, error: &anyhow::Error) {
         if locked(&self.connection).take().is_some() {
             tracing::warn!("the limits store is down: {error}");

@@ -1,24 +1,21 @@
-//! Keys that are made and revoked while the gateway runs. Only their digests are stored.
-//!
-//! Each change takes the next revision, under a row lock, so a replica that has read up to one has
-//! missed nothing before it.
+//! Keys that are made, changed and revoked while the gateway runs. Only their digests are stored.
 
 use std::num::NonZeroU32;
+use std::sync::Arc;
 
-use jiff::civil::DateTime;
-use jiff::tz::TimeZone;
-use jiff::{Span, Timestamp};
-use roundhouse_api::{Error, ErrorKind, Rates};
+use roundhouse_api::{Error, ErrorKind, KeyProfile, Money, Quota};
+use serde_json::json;
 
-use super::sql::{Lane, Row, Statement};
-use super::{Cell, ColumnType, Store, Table, random_hex, unavailable};
+use super::expiry::expiry;
+use super::sql::{Conditions, Lane, Row, Statement, column_names};
+use super::{Cell, ColumnType, NEXT_REVISION, REVISION, Store, Table, check_limit, random_hex, unavailable};
 use crate::calendar::now;
 use crate::digest::digest;
 
 const MAX_NAME_BYTES: usize = 256;
+const MAX_MODELS: usize = 1000;
 const PAGE: usize = 2000;
-const NEXT_REVISION: &str = "UPDATE roundhouse_schema SET key_revision = key_revision + 1";
-const COLUMNS: [(&str, ColumnType); 9] = [
+const COLUMNS: [(&str, ColumnType); 16] = [
     ("id", ColumnType::Text),
     ("tenant", ColumnType::Text),
     ("name", ColumnType::Text),
@@ -28,157 +25,302 @@ const COLUMNS: [(&str, ColumnType); 9] = [
     ("requests_per_minute", ColumnType::Count),
     ("tokens_per_minute", ColumnType::Count),
     ("max_concurrent", ColumnType::Count),
+    ("tokens_per_day", ColumnType::Count),
+    ("tokens_per_month", ColumnType::Count),
+    ("cost_per_day", ColumnType::Money),
+    ("cost_per_month", ColumnType::Money),
+    ("models", ColumnType::Json),
+    ("owner", ColumnType::Text),
+    ("owner_name", ColumnType::Text),
 ];
+/// Where the quota stands among the columns.
+const QUOTA: std::ops::Range<usize> = 6..14;
 
-/// What the operator says about a key that is to be created.
+/// A key that is to be created.
 #[derive(Default)]
 pub struct NewKey {
     pub tenant: String,
-    pub name: String,
-    /// A time, a date, or a span from now such as `90d`.
-    pub expires: Option<String>,
-    pub rates: Rates,
+    /// The person whose key it is: their OIDC subject, or any other name for them.
+    pub owner: Option<String>,
+    pub owner_name: Option<String>,
+    pub settings: KeySettings,
 }
 
-impl NewKey {
-    /// When a key that was made now with this `expires` would expire, in milliseconds since 1970.
-    pub fn expiry(expires: &str) -> Result<i64, Error> {
-        expiry(expires)
-    }
+/// What can be changed of a key.
+#[derive(Clone, Default)]
+pub struct KeySettings {
+    pub name: String,
+    /// In milliseconds since 1970.
+    pub expires: Option<i64>,
+    pub quota: Quota,
+}
+
+/// Which keys to list or revoke. A `None` matches any.
+#[derive(Clone, Default)]
+pub struct KeyFilter {
+    pub id: Option<String>,
+    pub tenant: Option<String>,
+    /// Exactly a key's `owner`.
+    pub member: Option<Arc<str>>,
+    /// A key's `owner`, or its `owner_name` in any letter case.
+    pub owner: Option<String>,
+    /// A part of its id, name, tenant or owner's name.
+    pub search: Option<String>,
+    pub only_live: bool,
 }
 
 /// What the store knows of a key, which is enough to identify its caller.
 pub(crate) struct StoredKey {
-    pub(crate) id: std::sync::Arc<str>,
+    pub(crate) id: Arc<str>,
     pub(crate) tenant: Box<str>,
     pub(crate) expires: Option<i64>,
     pub(crate) is_revoked: bool,
-    pub(crate) rates: Rates,
+    pub(crate) profile: Arc<KeyProfile>,
 }
 
 impl StoredKey {
     pub(crate) const PREFIX: &str = "rh-";
 }
 
+impl KeySettings {
+    /// Reads a time, a date, or a span from now such as `90d`.
+    pub fn expiry(text: &str) -> Result<i64, Error> {
+        expiry(text)
+    }
+
+    /// From a row of [`Store::keys`].
+    pub fn of(row: &[Cell]) -> Self {
+        let cells = &row[QUOTA];
+        let rate = |index: usize| NonZeroU32::new(cells[index].integer()?.try_into().ok()?);
+        let tokens = |index: usize| cells[index].integer().map(|tokens| tokens.max(0) as u64);
+        let quota = Quota {
+            requests_per_minute: rate(0),
+            tokens_per_minute: rate(1),
+            max_concurrent: rate(2),
+            tokens_per_day: tokens(3),
+            tokens_per_month: tokens(4),
+            cost_per_day: cells[5].integer().map(Money),
+            cost_per_month: cells[6].integer().map(Money),
+            // A list that cannot be read allows no model.
+            models: cells[7].optional_text().map(|models| serde_json::from_str(models).unwrap_or_default()),
+        };
+        Self { name: row[2].text().into(), expires: row[4].integer(), quota }
+    }
+
+    fn quota_cells(&self) -> Result<[Cell; 8], Error> {
+        check_name("name", &self.name)?;
+        let quota = &self.quota;
+        if quota.models.as_ref().is_some_and(|models| models.len() > MAX_MODELS) {
+            return Err(Error::invalid("models", format!("may have at most {MAX_MODELS} names")));
+        }
+        let rate = |rate: Option<NonZeroU32>| rate.map(|rate| i64::from(rate.get())).into();
+        let tokens = |tokens: Option<u64>| tokens.map(|tokens| tokens.min(i64::MAX as u64) as i64).into();
+        Ok([
+            rate(quota.requests_per_minute),
+            rate(quota.tokens_per_minute),
+            rate(quota.max_concurrent),
+            tokens(quota.tokens_per_day),
+            tokens(quota.tokens_per_month),
+            quota.cost_per_day.map(|money| money.0).into(),
+            quota.cost_per_month.map(|money| money.0).into(),
+            quota.models.as_ref().map(|models| json!(models).to_string()).as_deref().into(),
+        ])
+    }
+}
+
+fn check_name(param: &str, name: &str) -> Result<(), Error> {
+    if name.len() > MAX_NAME_BYTES || name.contains(char::is_control) {
+        return Err(Error::invalid(param, format!("must be one line of at most {MAX_NAME_BYTES} bytes")));
+    }
+    Ok(())
+}
+
+impl KeyFilter {
+    pub fn by_id(id: &str) -> Self {
+        Self { id: Some(id.into()), ..Self::default() }
+    }
+
+    fn conditions(&self) -> Conditions {
+        let mut conditions = Conditions::default();
+        conditions.with("id = ?", self.id.as_deref());
+        conditions.with("tenant = ?", self.tenant.as_deref());
+        conditions.with("owner = ?", self.member.as_deref());
+        // A person's name may have changed between one key and the next.
+        conditions.with(
+            "(owner = ? OR owner IN (SELECT owner FROM roundhouse_keys WHERE lower(owner_name) = lower(?)))",
+            self.owner.as_deref(),
+        );
+        let escaped =
+            |text: &String| format!("%{}%", text.replace('!', "!!").replace('%', "!%").replace('_', "!_"));
+        conditions.with(
+            "lower(id || ' ' || name || ' ' || tenant || ' ' || coalesce(owner_name, '')) LIKE lower(?) ESCAPE '!'",
+            self.search.as_ref().map(escaped).as_deref(),
+        );
+        if self.only_live {
+            conditions.add(format!("revoked IS NULL AND (expires IS NULL OR expires > {})", now()));
+        }
+        conditions
+    }
+}
+
 impl Store {
     /// One row, whose last column is the key itself. It cannot be had again.
-    pub async fn create_key(&self, NewKey { tenant, name, expires, rates }: NewKey) -> Result<Table, Error> {
-        if name.len() > MAX_NAME_BYTES || name.contains(char::is_control) {
-            return Err(Error::invalid(
-                "name",
-                format!("must be one line of at most {MAX_NAME_BYTES} bytes"),
-            ));
-        }
-        let expires = expires.as_deref().map(expiry).transpose()?;
+    pub async fn create_key(
+        &self,
+        NewKey { tenant, owner, owner_name, settings }: NewKey,
+    ) -> Result<Table, Error> {
+        owner.iter().chain(&owner_name).try_for_each(|name| check_name("owner", name))?;
         let random =
             |bytes| random_hex(bytes).map_err(|error| Error::new(ErrorKind::Internal, error.to_string()));
         let id = format!("key_{}", random(8)?);
         let secret = format!("{}{}", StoredKey::PREFIX, random(24)?);
-        let mut row: Row =
-            vec![(*id).into(), (*tenant).into(), (*name).into(), now().into(), expires.into(), Cell::Null];
-        let rates = [rates.requests_per_minute, rates.tokens_per_minute, rates.max_concurrent];
-        row.extend(rates.map(|rate| rate.map(|rate| i64::from(rate.get())).into()));
+        let mut row: Row = vec![(*id).into(), (*tenant).into(), (*settings.name).into()];
+        row.extend([now().into(), settings.expires.into(), Cell::Null]);
+        row.extend(settings.quota_cells()?);
+        row.extend([owner.as_deref().into(), owner_name.as_deref().into()]);
+        let places = Vec::from_iter((1..=row.len() + 1).map(|place| format!("${place}"))).join(", ");
         let insert = format!(
-            "INSERT INTO roundhouse_keys ({}, digest, revision)
-            VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, (SELECT key_revision FROM roundhouse_schema))",
-            column_names()
+            "INSERT INTO roundhouse_keys ({}, digest, revision) VALUES ({places}, {REVISION})",
+            column_names(&COLUMNS)
         );
         let with = |last: &str| [&row[..], &[last.into()]].concat();
         let insert = Statement::once(&insert, with(&digest(&secret).to_hex()));
         self.transact(vec![Statement::once(NEXT_REVISION, vec![]), insert]).await.map_err(unavailable)?;
-        Ok(Table {
-            columns: [&COLUMNS[..], &[("key", ColumnType::Text)]].concat(),
-            rows: vec![with(&secret)],
-        })
+        Ok(Table::new(&[&COLUMNS[..], &[("key", ColumnType::Text)]].concat(), vec![with(&secret)]))
+    }
+
+    /// Returns the key's row.
+    pub async fn change_key(&self, id: &str, settings: &KeySettings) -> Result<Table, Error> {
+        let mut values: Row = vec![id.into(), (*settings.name).into(), settings.expires.into()];
+        values.extend(settings.quota_cells()?);
+        let quota = COLUMNS[QUOTA].iter().zip(4..).map(|((name, _), place)| format!("{name} = ${place}"));
+        let change = format!(
+            "UPDATE roundhouse_keys SET name = $2, expires = $3, {}, revision = {REVISION} WHERE id = $1",
+            Vec::from_iter(quota).join(", ")
+        );
+        let statements = vec![Statement::once(NEXT_REVISION, vec![]), Statement::guard(&change, values)];
+        self.transact(statements).await.map_err(unavailable)?;
+        self.key(&KeyFilter::by_id(id)).await
     }
 
     /// The key's row. Revoking it again changes nothing.
     pub async fn revoke_key(&self, id: &str) -> Result<Table, Error> {
-        let revoke =
-            "UPDATE roundhouse_keys SET revoked = $1, revision = (SELECT key_revision FROM roundhouse_schema)
-            WHERE id = $2 AND revoked IS NULL";
-        let revoke = Statement::guard(revoke, vec![now().into(), id.into()]);
-        self.transact(vec![Statement::once(NEXT_REVISION, vec![]), revoke]).await.map_err(unavailable)?;
-        let table = self.select_keys(Some(("id", id))).await?;
-        // The id is not repeated, since the key itself may have been given for it.
-        let unknown = || Error::new(ErrorKind::NotFound, "no stored key has that id; ids start with `key_`");
-        Some(table).filter(|table| !table.rows.is_empty()).ok_or_else(unknown)
+        self.revoke_ids([id].into_iter()).await?;
+        self.key(&KeyFilter::by_id(id)).await
     }
 
-    pub async fn keys(&self, tenant: Option<&str>) -> Result<Table, Error> {
-        self.select_keys(tenant.map(|tenant| ("tenant", tenant))).await
+    /// Revokes a person's keys in one tenant, and returns their rows. Without a tenant, it revokes those in all, and
+    /// ends the person's sessions.
+    pub async fn revoke_keys_of(&self, owner: &str, tenant: Option<String>) -> Result<Table, Error> {
+        if tenant.is_none() {
+            self.end_sessions_of(owner).await?;
+        }
+        self.revoke_keys(&KeyFilter { owner: Some(owner.into()), tenant, ..KeyFilter::default() }).await
     }
 
-    async fn select_keys(&self, filter: Option<(&str, &str)>) -> Result<Table, Error> {
-        let condition = filter.map(|(column, _)| format!("WHERE {column} = $1")).unwrap_or_default();
-        let sql = format!("SELECT {} FROM roundhouse_keys {condition} ORDER BY created, id", column_names());
-        let rows =
-            self.query(Lane::Report, &sql, Vec::from_iter(filter.map(|(_, value)| value.into()))).await;
-        Ok(Table { columns: COLUMNS.into(), rows: rows.map_err(unavailable)? })
+    /// Revokes all keys that match, and returns the rows of those that were not revoked before.
+    pub(crate) async fn revoke_keys(&self, filter: &KeyFilter) -> Result<Table, Error> {
+        let mut keys = self.keys(filter, None).await?;
+        keys.rows.retain(|row| row[5] == Cell::Null);
+        let time = self.revoke_ids(keys.rows.iter().map(|row| row[0].text())).await?;
+        keys.rows.iter_mut().for_each(|row| row[5] = time.into());
+        Ok(keys)
     }
 
-    pub(crate) async fn key_revision(&self) -> anyhow::Result<i64> {
+    async fn revoke_ids(&self, ids: impl Iterator<Item = &str>) -> Result<i64, Error> {
+        let time = now();
+        let revoke = format!(
+            "UPDATE roundhouse_keys SET revoked = $1, revision = {REVISION} WHERE id = $2 AND revoked IS NULL"
+        );
+        let statements = ids.flat_map(|id| {
+            [Statement::once(NEXT_REVISION, vec![]), Statement::once(&revoke, vec![time.into(), id.into()])]
+        });
+        self.transact(statements.collect()).await.map_err(unavailable)?;
+        Ok(time)
+    }
+
+    /// The row of the key with the filter's `id`.
+    pub async fn key(&self, filter: &KeyFilter) -> Result<Table, Error> {
+        let table = self.keys(filter, None).await?;
+        if table.rows.is_empty() {
+            // The id is not repeated, since the key itself may have been given for it.
+            return Err(Error::new(ErrorKind::NotFound, "no stored key has that id; ids start with `key_`"));
+        }
+        Ok(table)
+    }
+
+    /// Oldest first. With a `limit`, those that are not revoked come first, and among them the newest.
+    pub async fn keys(&self, filter: &KeyFilter, limit: Option<usize>) -> Result<Table, Error> {
+        limit.map_or(Ok(()), check_limit)?;
+        let order = match limit {
+            Some(limit) => format!("revoked IS NOT NULL, created DESC, id LIMIT {limit}"),
+            None => "created, id".into(),
+        };
+        let conditions = filter.conditions();
+        let sql = format!(
+            "SELECT {} FROM roundhouse_keys {} ORDER BY {order}",
+            column_names(&COLUMNS),
+            conditions.clause()
+        );
+        Ok(Table::new(
+            &COLUMNS,
+            self.query(Lane::Report, &sql, conditions.values).await.map_err(unavailable)?,
+        ))
+    }
+
+    /// That of the latest change to a key or a tenant.
+    pub(crate) async fn revision(&self) -> anyhow::Result<i64> {
         let rows = self.read("SELECT key_revision FROM roundhouse_schema", vec![]).await?;
         Ok(rows.first().and_then(|row| row[0].integer()).unwrap_or(0))
     }
 
     /// Every key that has changed since `revision`.
-    pub(crate) async fn keys_after(
+    pub(crate) async fn keys_after(&self, revision: i64) -> anyhow::Result<Vec<(blake3::Hash, StoredKey)>> {
+        let columns = format!("{}, digest", column_names(&COLUMNS));
+        let rows = self.changed_rows("roundhouse_keys", &columns, revision).await?;
+        // A digest that is none opens nothing, and must not keep the other keys from being read.
+        Ok(rows
+            .iter()
+            .filter_map(|row| Some((row[COLUMNS.len()].text().parse().ok()?, stored_key(row))))
+            .collect())
+    }
+
+    /// The rows that have changed since `revision`, each with its own revision after the `columns`.
+    pub(super) async fn changed_rows(
         &self,
+        table: &str,
+        columns: &str,
         mut revision: i64,
-    ) -> anyhow::Result<Vec<(blake3::Hash, StoredKey)>> {
+    ) -> anyhow::Result<Vec<Row>> {
         let sql = format!(
-            "SELECT {}, digest, revision FROM roundhouse_keys WHERE revision > $1 ORDER BY revision LIMIT {PAGE}",
-            column_names()
+            "SELECT {columns}, revision FROM {table} WHERE revision > $1 ORDER BY revision LIMIT {PAGE}"
         );
-        let mut keys = Vec::new();
+        let mut rows = Vec::new();
         loop {
             let page = self.read(&sql, vec![revision.into()]).await?;
-            for row in &page {
-                let rate = |index: usize| NonZeroU32::new(row[index].integer()?.try_into().ok()?);
-                let key = StoredKey {
-                    id: row[0].text().into(),
-                    tenant: row[1].text().into(),
-                    expires: row[4].integer(),
-                    is_revoked: row[5].integer().is_some(),
-                    rates: Rates {
-                        requests_per_minute: rate(6),
-                        tokens_per_minute: rate(7),
-                        max_concurrent: rate(8),
-                    },
-                };
-                // A digest that is none opens nothing, and must not keep the other keys from being read.
-                keys.extend(row[9].text().parse().ok().map(|digest| (digest, key)));
-                revision = row[10].integer().unwrap_or(i64::MAX);
-            }
-            if page.len() < PAGE {
-                return Ok(keys);
+            let is_last = page.len() < PAGE;
+            revision = page.last().and_then(|row| row.last()?.integer()).unwrap_or(i64::MAX);
+            rows.extend(page);
+            if is_last {
+                return Ok(rows);
             }
         }
     }
 }
 
-fn column_names() -> String {
-    COLUMNS.map(|(name, _)| name).join(", ")
-}
-
-/// A date, or a time without an offset, is in UTC.
-fn expiry(text: &str) -> Result<i64, Error> {
-    let text = text.trim();
-    let now = Timestamp::now();
-    let time = text
-        .parse::<Timestamp>()
-        .or_else(|_| TimeZone::UTC.to_timestamp(text.parse::<DateTime>()?))
-        .or_else(|_| {
-            now.to_zoned_datetime(TimeZone::UTC)
-                .checked_add(text.to_lowercase().parse::<Span>()?)
-                .map(Into::into)
-        });
-    match time {
-        Ok(time) if time > now => Ok(time.as_millisecond()),
-        Ok(_) => Err(Error::invalid("expires", "is in the past")),
-        Err(_) => {
-            Err(Error::invalid("expires", "must be a span such as 90d or 12h, a date, or an RFC 3339 time"))
-        }
+fn stored_key(row: &Row) -> StoredKey {
+    let KeySettings { name, expires, quota } = KeySettings::of(row);
+    let profile = KeyProfile {
+        name: (!name.is_empty()).then_some(name),
+        owner: row[QUOTA.end].optional_text().map(Into::into),
+        owner_name: row[QUOTA.end + 1].optional_text().map(Into::into),
+        quota,
+    };
+    StoredKey {
+        id: row[0].text().into(),
+        tenant: row[1].text().into(),
+        expires,
+        is_revoked: row[5].integer().is_some(),
+        profile: Arc::new(profile),
     }
 }

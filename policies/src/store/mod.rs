@@ -1,14 +1,23 @@
 //! Where keys and usage are kept: memory, SQLite or PostgreSQL.
 
 mod address;
+mod alerts;
+mod audit;
 mod batch;
+mod expiry;
 mod keys;
 mod orders;
 mod postgres;
+mod pruning;
+mod records;
 mod reports;
 mod schema;
+mod sessions;
+mod spending;
 mod sql;
 mod sqlite;
+mod sums;
+mod tenants;
 #[cfg(test)]
 mod tests;
 
@@ -24,15 +33,26 @@ use tokio::time::timeout;
 
 pub use self::address::StoreUrl;
 pub(crate) use self::address::{ServerUrl, is_loopback};
-pub(crate) use self::batch::{Batch, Record, Spending, Totals, TotalsKey};
-pub use self::keys::NewKey;
+pub use self::audit::AuditFilter;
+pub(crate) use self::batch::Batch;
 pub(crate) use self::keys::StoredKey;
+pub use self::keys::{KeyFilter, KeySettings, NewKey};
 pub use self::orders::{Order, OrderKind};
 use self::postgres::Postgres;
-pub use self::reports::{Dimension, UsageFilter};
+pub use self::records::RecordFilter;
+pub(crate) use self::records::{Attempt, Failure, Failures, Record};
+pub use self::reports::{Dimension, UsageFilter, Viewer};
+pub(crate) use self::spending::Spending;
 pub use self::sql::{Cell, ColumnType, Table};
 use self::sql::{Lane, Row, Sql, Statement};
 use self::sqlite::Sqlite;
+pub(crate) use self::sums::{Totals, TotalsKey};
+
+/// Each change to a key or a tenant takes the next revision, under a row lock, so a replica that has read up to
+/// one has missed nothing before it.
+const NEXT_REVISION: &str = "UPDATE roundhouse_schema SET key_revision = key_revision + 1";
+const REVISION: &str = "(SELECT key_revision FROM roundhouse_schema)";
+const MAX_ROWS: usize = 500_000;
 
 /// What becomes of new requests while a store is down, slow or full.
 #[derive(Clone, Copy, Default, PartialEq, strum::EnumString)]
@@ -66,6 +86,8 @@ pub struct Store {
     /// Names this run of this replica.
     pub(crate) process: Arc<str>,
     is_memory: bool,
+    /// Held while a session is looked up, so that a flood of cookies is one query at a time.
+    session_turn: tokio::sync::Mutex<()>,
     /// Whether the last of the server's own reads went well, and the ledger's last write.
     reads: AtomicBool,
     writes: AtomicBool,
@@ -89,6 +111,7 @@ impl Store {
             sql: open.await.with_context(|| format!("cannot use the store at {url}"))?,
             process: random_hex(8)?.into(),
             is_memory: matches!(url, StoreUrl::Memory),
+            session_turn: Default::default(),
             reads: true.into(),
             writes: true.into(),
             up: Gauge::default(),
@@ -101,11 +124,16 @@ impl Store {
         registry.register("store_up", "Whether keys can be read and usage written", self.up.clone());
     }
 
+    /// Copies a SQLite store, while it is in use, to a file that is empty.
+    pub async fn back_up(&self, file: &str) -> Result<()> {
+        self.sql.back_up(file).await
+    }
+
     pub async fn close(&self) {
         self.sql.close().await;
     }
 
-    pub(crate) fn is_readable(&self) -> bool {
+    pub fn is_readable(&self) -> bool {
         self.reads.load(Relaxed)
     }
 
@@ -150,13 +178,21 @@ pub(crate) async fn within<T>(limit: Duration, work: impl Future<Output = Result
     Err(anyhow!("no answer within {} s", limit.as_secs()))
 }
 
+fn check_limit(limit: usize) -> Result<(), Error> {
+    if (1..=MAX_ROWS).contains(&limit) {
+        Ok(())
+    } else {
+        Err(Error::invalid("limit", format!("must be from 1 to {MAX_ROWS}")))
+    }
+}
+
 /// For an error that a caller will see, which must not describe the store.
-fn unavailable(error: anyhow::Error) -> Error {
+pub(crate) fn unavailable(error: anyhow::Error) -> Error {
     tracing::warn!("the store failed: {error:#}");
     outage("keys and usage")
 }
 
-fn random_hex(bytes: usize) -> Result<String> {
+pub(crate) fn random_hex(bytes: usize) -> Result<String> {
     let mut random = vec![0_u8; bytes];
     getrandom::fill(&mut random).map_err(|error| anyhow!("there is no source of randomness: {error}"))?;
     Ok(random.iter().map(|byte| format!("{byte:02x}")).collect())

@@ -5,8 +5,9 @@ use anyhow::{Context, Result, ensure};
 use super::sql::{Lane, Sql, Statement};
 
 /// Add to these, and never change one. Each is statements apart by semicolons. In an upgrade the release before
-/// still writes for a while, so a step adds tables, and no columns.
-pub(super) const MIGRATIONS: &[&str] = &[include_str!("migrations/1.sql"), include_str!("migrations/2.sql")];
+/// still writes for a while, so a step adds no column to a table whose writers do not name their columns.
+pub(super) const MIGRATIONS: &[&str] =
+    &[include_str!("migrations/1.sql"), include_str!("migrations/2.sql"), include_str!("migrations/3.sql")];
 pub(super) const VERSION: &str = "SELECT version FROM roundhouse_schema";
 
 const FOUNDATION: &str =
@@ -14,7 +15,9 @@ const FOUNDATION: &str =
     INSERT INTO roundhouse_schema SELECT 0, 0 WHERE NOT EXISTS (SELECT 1 FROM roundhouse_schema)";
 const EVERY_TABLE: &str =
     "SELECT roundhouse_keys.id FROM roundhouse_keys, roundhouse_requests, roundhouse_totals,
-    roundhouse_spending, roundhouse_batches, roundhouse_orders, roundhouse_refusals LIMIT 0";
+    roundhouse_spending, roundhouse_batches, roundhouse_orders, roundhouse_refusals, roundhouse_all_records,
+    roundhouse_all_sums, roundhouse_rejections, roundhouse_tenants, roundhouse_audit, roundhouse_sessions,
+    roundhouse_alerts LIMIT 0";
 
 pub(super) fn supported(version: i64) -> Result<()> {
     ensure!(version > 0, "it is corrupt: its schema has no version");

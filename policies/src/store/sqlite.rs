@@ -35,6 +35,7 @@ impl Sqlite {
         let connect = || {
             let connection = Connection::open(&path)?;
             connection.busy_timeout(BUSY)?;
+            connection.set_prepared_statement_cache_capacity(32);
             anyhow::Ok(connection)
         };
         let writer = connect()?;
@@ -131,6 +132,9 @@ impl Sql for Sqlite {
         let transact = |connection: &mut Connection| {
             let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
             for Statement { sql, rows, is_guard } in statements {
+                if rows.is_empty() {
+                    continue;
+                }
                 let mut statement = transaction.prepare_cached(&sql.replace('$', "?"))?;
                 for row in rows {
                     if statement.execute(params_from_iter(row))? == 0 && is_guard {
@@ -145,6 +149,10 @@ impl Sql for Sqlite {
 
     fn migration(&self, script: &str) -> String {
         script.replace("/* clustered */", "WITHOUT ROWID")
+    }
+
+    async fn back_up(&self, file: &str) -> Result<()> {
+        self.query(Lane::Report, "VACUUM INTO $1", vec![file.into()]).await.map(drop)
     }
 
     /// Leaves everything in the one file, unless another process is using it.

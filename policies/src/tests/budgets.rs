@@ -74,11 +74,13 @@ async fn money_is_charged_by_the_price_of_each_kind_of_token(stores: Stores) {
     // 0.1 for the prompt, and 0.02 for its cached part, leave 0.88.
     let (usage, reasons) = replica.ask(Request { seed: Some(200), ..request(300, 10_000) }).await.unwrap();
     assert_eq!((usage.output_tokens, reasons), (440, vec![Length]));
-    assert_eq!(replica.totals().await, [1, 300, 200, 440, 1_000_000_000, 0]);
+    assert_eq!(replica.totals().await, [1, 300, 200, 440, 1_000_000_000, 0, 300]);
     assert!(
         replica.ask(request(1, 1)).await.unwrap_err().message.contains("budget of 1.00 (`cost_per_month`)")
     );
     replica.ask(Request { model: "free".into(), ..request(100, 100) }).await.unwrap();
+    let unpriced = replica.ask(Request { model: "unpriced".into(), ..request(1, 1) }).await;
+    assert_eq!(unpriced.unwrap_err().kind, ErrorKind::Forbidden);
 }
 
 async fn refuse_wants_the_whole_reply_covered_and_warn_stops_nothing(stores: Stores) {

@@ -3,6 +3,7 @@
 mod budgets;
 mod claims;
 mod filters;
+mod inner_budgets;
 mod ledger;
 mod rates;
 
@@ -85,7 +86,21 @@ struct Replica {
 fn rules(tenant: Tenant) -> Rules {
     let tenants =
         vec![Tenant { name: "a".into(), ..tenant }, Tenant { name: "b".into(), ..Tenant::default() }];
-    Rules { tenants, prices: [("m".into(), PRICE)].into(), ..Rules::default() }
+    Rules {
+        tenants,
+        prices: [("m".into(), Some(PRICE)), ("free".into(), Some(Price::default()))].into(),
+        backend_prices: [("engine".into(), Price { input: Money(1_000_000), ..Price::default() })].into(),
+        ..Rules::default()
+    }
+}
+
+fn ledger_settings(on_outage: OnOutage) -> LedgerSettings {
+    LedgerSettings {
+        on_outage,
+        retention_days: 90,
+        replica: "here".into(),
+        describe_error: |_, _| (500, "code"),
+    }
 }
 
 impl Replica {
@@ -94,11 +109,12 @@ impl Replica {
         let (rules, store, on_outage) =
             (SharedRules::new(rules(tenant)), stores.open().await, OnOutage::Refuse);
         let limits = Limits::open(&stores.limits, &store, on_outage).await.unwrap();
-        let ledger = Ledger::open(rules.clone(), store.clone(), on_outage, 90);
+        let ledger = Ledger::open(rules.clone(), store.clone(), ledger_settings(on_outage));
+        let alerts = Alerts::open(rules.clone(), store.clone(), limits.clone());
         let chain = PolicyChain(vec![
             ledger.clone(),
             Arc::new(RateLimiter { rules: rules.clone(), limits: limits.clone() }),
-            Arc::new(Budgets::new(rules.clone(), limits.clone(), store.clone(), on_outage)),
+            Arc::new(Budgets::new(rules.clone(), limits.clone(), store.clone(), alerts, on_outage)),
         ]);
         Self { rules, store, limits, ledger, chain }
     }
@@ -129,10 +145,10 @@ impl Replica {
         }
     }
 
-    /// Requests, prompt, cached and output tokens, and cost.
+    /// Requests, prompt, cached and output tokens, cost, refusals, and the backend's cost.
     async fn totals(&self) -> Vec<i64> {
         self.ledger.flush().await.unwrap();
-        self.store.usage(&lately(), &[]).await.unwrap().rows[0]
+        self.store.usage(&lately(), &[], &Default::default()).await.unwrap().rows[0]
             .iter()
             .map(|sum| sum.integer().unwrap())
             .collect()
@@ -140,7 +156,11 @@ impl Replica {
 }
 
 pub(crate) fn lately() -> UsageFilter {
-    UsageFilter { from: Day(Day::today().0 - 1), to: Day::today(), tenant: None }
+    UsageFilter { from: Day(Day::today().0 - 1), to: Day::today(), viewer: Viewer::default() }
+}
+
+pub(crate) fn ever() -> RecordFilter {
+    RecordFilter { times: 0..i64::MAX, ..RecordFilter::default() }
 }
 
 /// Of "a" to "m", with no limit of its own, for a reply that stops after `output` tokens.

@@ -70,7 +70,7 @@ async fn a_key_and_a_model_have_their_own_rates_and_a_refusal_spends_none(stores
     let tenant = Tenant {
         name: "a".into(),
         rates: limited(3, 0, 0),
-        per_key: limited(1, 0, 0),
+        per_key: roundhouse_api::Quota { requests_per_minute: 1.try_into().ok(), ..Default::default() },
         per_model,
         ..Tenant::default()
     };
@@ -83,7 +83,7 @@ async fn a_key_and_a_model_have_their_own_rates_and_a_refusal_spends_none(stores
         ("3", "other", ""),
         ("4", "other", "of 3 requests a minute (`requests_per_minute`); try again in"),
     ] {
-        let caller = tenant.caller(key.into(), Rates::default());
+        let caller = tenant.caller(key.into(), None);
         let said = replica.ask(Request { caller, model: model.into(), ..request(1, 1) }).await.err();
         let said = said.map(|error| error.message).unwrap_or_default();
         assert!(said.contains(refusal) && said.is_empty() == refusal.is_empty(), "{key} {model}: {said}");

@@ -139,6 +139,7 @@ impl PoolingInputs {
             forwarded: request.forwarded.clone(),
             may_truncate: request.truncate.is_some(),
             trace: request.trace.clone(),
+            id: roundhouse_api::JobId::of(&request.id, 0),
         };
         Ok((encoding, prompt_tokens))
     }

@@ -10,8 +10,8 @@ use std::sync::Arc;
 
 use futures::{FutureExt, StreamExt, stream};
 use roundhouse_api::{
-    Backend, Capabilities, Error, ErrorKind, Event, FinishReason, Output, Outputs, Request, RequestKind,
-    Usage,
+    Backend, Capabilities, Error, ErrorKind, Event, FinishReason, JobId, Output, Outputs, Request,
+    RequestKind, Usage,
 };
 use serde_json::{Map, Value};
 
@@ -42,6 +42,7 @@ pub struct ResponseState {
     reported: Usage,
     /// An error to return once the events that are ready have been read.
     pending_error: Option<Error>,
+    jobs_sent: u32,
 }
 
 /// A prepared request that is running on one backend. Dropping it cancels the jobs.
@@ -112,6 +113,7 @@ impl ResponseState {
             pooling_inputs,
             constraints: constraints.into(),
             pending_error: None,
+            jobs_sent: 0,
             logit_bias: request.logit_bias.as_slice().into(),
             forwarded: request.forwarded.clone().into(),
             ready: VecDeque::new(),
@@ -225,7 +227,9 @@ impl ResponseState {
     }
 
     fn open_next(&mut self, attempt: &mut Attempt) {
-        let Some(job) = attempt.waiting.pop_front() else { return };
+        let Some(mut job) = attempt.waiting.pop_front() else { return };
+        job.generation.id = JobId::of(&self.request.id, self.jobs_sent);
+        self.jobs_sent += 1;
         let active = Box::new(self.choices[job.choice].begin(job));
         let backend = attempt.backend.clone();
         attempt.running.push(Box::pin(async move {

@@ -223,6 +223,7 @@ impl ResponseState {
         };
         let generation = Generation {
             trace: self.request.trace.clone(),
+            id: None,
             capabilities: capabilities.clone(),
             adapter: model.settings.adapter.clone(),
             images: if level == Level::Tokens { forms.images.clone() } else { Arc::default() },

@@ -9,7 +9,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::{Stream, StreamExt, TryStreamExt};
 use http::{HeaderMap, Method, Request, StatusCode};
-use roundhouse_api::{Error, ErrorKind, Trace};
+use roundhouse_api::{Error, ErrorKind, JobId, Trace};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::time::timeout;
@@ -23,6 +23,13 @@ use crate::{Dialect, Upstream};
 const QUERY_TIMEOUT: Duration = Duration::from_secs(5);
 /// For one event or one whole reply. An event may repeat the prompt.
 pub(super) const MAX_MESSAGE_BYTES: usize = 32 << 20;
+
+/// What tells an engine's logs and traces which request a job belongs to.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Origin<'a> {
+    pub(crate) id: Option<JobId>,
+    pub(crate) trace: Option<&'a Trace>,
+}
 
 /// Sends requests to one engine, and turns its failures into our errors.
 #[derive(Clone)]
@@ -64,7 +71,7 @@ impl Client {
         body: Option<&Value>,
     ) -> Result<(StatusCode, Bytes), Error> {
         let answer = async {
-            let (status, reply) = self.send(path, body, None).await?;
+            let (status, reply) = self.send(path, body, Origin::default()).await?;
             Ok((status, collect(reply).await?))
         };
         let wait = QUERY_TIMEOUT.max(self.upstream.connect_timeout);
@@ -77,9 +84,9 @@ impl Client {
         &self,
         path: &str,
         body: &Value,
-        trace: Option<&Trace>,
+        origin: Origin<'_>,
     ) -> Result<(StatusCode, Bytes), Error> {
-        let (status, reply) = self.send(path, Some(body), trace).await?;
+        let (status, reply) = self.send(path, Some(body), origin).await?;
         Ok((status, collect(reply).await?))
     }
 
@@ -88,9 +95,9 @@ impl Client {
         &self,
         path: &str,
         body: Value,
-        trace: Option<&Trace>,
+        origin: Origin<'_>,
     ) -> Result<impl Stream<Item = Result<String, Error>> + Unpin + use<>, Error> {
-        let (status, reply) = self.send(path, Some(&body), trace).await?;
+        let (status, reply) = self.send(path, Some(&body), origin).await?;
         if !status.is_success() {
             return Err(refusal(self, Some(status.as_u16()), &collect(reply).await?));
         }
@@ -111,7 +118,7 @@ impl Client {
         &self,
         path: &str,
         body: Option<&Value>,
-        trace: Option<&Trace>,
+        origin: Origin<'_>,
     ) -> Result<(StatusCode, Body), Error> {
         let mut request = Request::builder()
             .method(if body.is_some() { Method::POST } else { Method::GET })
@@ -119,7 +126,10 @@ impl Client {
             .body(())
             .map_err(|_| bad_backend("the model's name cannot be part of a URL"))?;
         *request.headers_mut() = self.upstream.headers.clone();
-        if let Some(trace) = trace {
+        if let Some(Ok(id)) = origin.id.map(|id| id.to_string().try_into()) {
+            request.headers_mut().entry("x-request-id").or_insert(id);
+        }
+        if let Some(trace) = origin.trace {
             add_trace_headers(trace, request.headers_mut());
         }
         let body = body.and_then(|body| serde_json::to_vec(body).ok()).unwrap_or_default();

@@ -5,7 +5,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::dialect::body::forward;
-use crate::dialect::client::{Client, parse};
+use crate::dialect::client::{Client, Origin, parse};
 use crate::dialect::refusal::{refusal, unexpected};
 
 /// The most texts in one request: within every engine's limit on a batch, and within ours on a reply's size.
@@ -83,7 +83,8 @@ async fn batch(client: &Client, job: &Encoding, passages: &[Passage]) -> Result<
     }
     forward(&job.forwarded, &mut body, "");
 
-    let (status, reply) = client.post_job(path, &body, job.trace.as_deref()).await?;
+    let (status, reply) =
+        client.post_job(path, &body, Origin { id: job.id, trace: job.trace.as_deref() }).await?;
     let reply = match status.as_u16() {
         200 if reply.trim_ascii_start().starts_with(b"[") => {
             Reply { data: parse(&reply)?, embeddings: vec![], usage: Value::Null, prompt_eval_count: None }

@@ -42,6 +42,8 @@ impl QueueConfig {
 pub(crate) struct AdmissionQueue {
     state: Mutex<State>,
     has_several_tenants: AtomicBool,
+    /// Requests have come with more than one key.
+    has_several_keys: AtomicBool,
     /// Other replicas of the gateway use the same engines.
     shares_slots: AtomicBool,
 }
@@ -57,12 +59,15 @@ struct State {
     /// The memory that all waiting requests hold.
     bytes: usize,
     max_bytes: usize,
+    first_key: Option<Arc<str>>,
 }
 
 /// A request for slots on any one of some endpoints.
 pub(crate) struct SlotRequest {
     pub(crate) tenant: Arc<str>,
-    /// Orders a tenant's requests. A request keeps it over all its attempts.
+    /// Whose turn it takes within the tenant: the key's owner, or else the key.
+    pub(crate) key: Arc<str>,
+    /// Orders a key's requests. A request keeps it over all its attempts.
     pub(crate) arrival: u64,
     /// There is at least one, and all use the same queue.
     pub(crate) candidates: Vec<WeightedEndpoint>,
@@ -118,14 +123,22 @@ impl AdmissionQueue {
     }
 
     /// Queues are never taken away, since a backend that a reload has removed may still have requests.
-    pub(crate) fn configure(&self, queues: usize, max_bytes: usize, tenants: HashMap<Arc<str>, QueueConfig>) {
+    pub(crate) fn configure(&self, queues: usize, max_bytes: usize) {
         let mut state = lock(&self.state);
         let queues = queues.max(state.queues.len());
         state.queues.resize_with(queues, FairQueue::default);
         state.crowded.resize_with(queues, Arc::default);
-        self.has_several_tenants.store(tenants.len() > 1, Relaxed);
-        state.tenants = tenants;
         state.max_bytes = max_bytes;
+    }
+
+    pub(crate) fn set_tenants(&self, tenants: HashMap<Arc<str>, QueueConfig>) {
+        self.has_several_tenants.store(tenants.len() > 1, Relaxed);
+        lock(&self.state).tenants = tenants;
+    }
+
+    /// Whether anybody is to take turns with anybody else.
+    pub(crate) fn has_several_callers(&self) -> bool {
+        self.has_several_tenants() || self.has_several_keys.load(Relaxed)
     }
 
     /// With fewer, nobody has to be protected from another.
@@ -155,6 +168,11 @@ impl AdmissionQueue {
     /// Takes a free slot on the endpoint that the balancer picks, or else a place in the queue.
     pub(crate) fn acquire(self: &Arc<Self>, request: SlotRequest) -> Result<Admission, Error> {
         let mut state = lock(&self.state);
+        if !self.has_several_callers()
+            && *state.first_key.get_or_insert_with(|| request.key.clone()) != request.key
+        {
+            self.has_several_keys.store(true, Relaxed);
+        }
         let queue_index = request.candidates[0].endpoint.queue_index();
         let QueueConfig { weight, max_queued, .. } = state.config(&request.tenant);
         let counter = state.queues[queue_index].arrive(&request.tenant, weight);
@@ -171,7 +189,16 @@ impl AdmissionQueue {
             let message = format!(
                 "the backends are full, and {max_queued} of your requests are waiting (`max_queued`)"
             );
-            return Err(Error::new(ErrorKind::RateLimited, message).retry_after(Duration::from_secs(1)));
+            let refusal = Error::new(ErrorKind::RateLimited, message).retry_after(Duration::from_secs(1));
+            // One key cannot keep the others out by filling its tenant's queue.
+            let may_go = |waiter: &Waiter| !waiter.request.is_running;
+            let displaced = state.queues.iter().enumerate().find_map(|(index, queue)| {
+                Some((index, queue.displaced_by(&request.tenant, &request.key, may_go)?))
+            });
+            match displaced.and_then(|(index, arrival)| state.remove(index, &request.tenant, arrival)) {
+                Some(waiter) => drop(waiter.answer.send(Err(refusal))),
+                None => return Err(refusal),
+            }
         }
 
         let candidates = &request.candidates;
@@ -180,12 +207,13 @@ impl AdmissionQueue {
         let least_queued = candidates.iter().min_by_key(|one| one.endpoint.queued());
         let counted_on = least_queued.unwrap_or(&candidates[0]).endpoint.clone();
         let tenant = request.tenant.clone();
+        let key = request.key.clone();
         let arrival = request.arrival;
         let (answer, answered) = oneshot::channel();
         counted_on.queued.fetch_add(request.queued_sequences(), Relaxed);
         state.bytes += request.bytes;
         let waiter = Waiter { request, counter, preferred, counted_on: counted_on.clone(), answer };
-        state.queues[queue_index].push(&tenant, arrival, waiter);
+        state.queues[queue_index].push(&tenant, &key, arrival, waiter);
         state.shed_excess(&counted_on);
         Ok(Admission::Later(QueueTicket {
             queue: self.clone(),

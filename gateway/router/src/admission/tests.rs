@@ -11,7 +11,7 @@ fn under_random_traffic_no_slot_is_overbooked_idle_or_leaked() {
         let mut rng = fastrand::Rng::with_seed(seed);
         let (queue, endpoints) =
             (Arc::<AdmissionQueue>::default(), [1, 2, 5].map(|slots| (endpoint(slots), slots)));
-        queue.configure(1, 2000, HashMap::new());
+        queue.configure(1, 2000);
         let (mut held, mut tickets) =
             (Vec::<SlotPermit>::new(), Vec::<(QueueTicket, Vec<WeightedEndpoint>)>::new());
         for arrival in 0..500 {
@@ -26,6 +26,7 @@ fn under_random_traffic_no_slot_is_overbooked_idle_or_leaked() {
                     let candidates = Vec::from_iter(able.map(candidate));
                     let request = SlotRequest {
                         tenant: rng.u8(0..3).to_string().into(),
+                        key: rng.u8(0..3).to_string().into(),
                         arrival,
                         candidates: candidates.clone(),
                         balancer: Arc::default(),

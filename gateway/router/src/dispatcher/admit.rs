@@ -1,5 +1,6 @@
 //! The stage that waits in the fair queue. The balancer picks the endpoint only when a slot is free.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use roundhouse_api::{Error, ErrorKind, Prompt, RequestContext, RequestKind};
@@ -36,9 +37,9 @@ impl Dispatcher {
             sleep(BACKOFF.mul_f64(1.0 + fastrand::f64())).await;
         }
         let slot_request = self.slot_request(&candidates);
-        let began = Instant::now();
+        self.story.waiting_since = Some(Instant::now());
         let waited = self.wait(slot_request, outdated).await;
-        self.delays.queueing += began.elapsed();
+        self.story.stop_waiting();
         let slot = match waited {
             // An engine's own queue is full, which is what fallbacks are for.
             Err(AttemptError::Fail(error)) if error.kind == ErrorKind::Overloaded => {
@@ -81,6 +82,7 @@ impl Dispatcher {
         let is_continuation = self.interrupted.is_some();
         SlotRequest {
             tenant: self.request.caller.tenant.clone(),
+            key: self.key_in_queue(),
             arrival: self.arrival,
             candidates: candidates.iter().map(weighted).collect(),
             balancer: self.route.balancer.clone(),
@@ -98,6 +100,7 @@ impl Dispatcher {
         let endpoint = candidate.endpoint.clone();
         SlotRequest {
             tenant: self.request.caller.tenant.clone(),
+            key: self.key_in_queue(),
             arrival: self.arrival,
             candidates: vec![WeightedEndpoint {
                 endpoint,
@@ -112,6 +115,12 @@ impl Dispatcher {
             is_running: true,
             is_brief: self.is_brief(),
         }
+    }
+
+    /// All keys of one person share their turns, or a member could get more by making more keys.
+    fn key_in_queue(&self) -> Arc<str> {
+        let caller = &self.request.caller;
+        caller.owner().unwrap_or(&caller.key).clone()
     }
 
     fn is_brief(&self) -> bool {

@@ -12,18 +12,22 @@
 mod admit;
 mod candidates;
 mod retry;
+mod story;
 mod stream;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use roundhouse_adapt::Attempt;
-use roundhouse_api::{Delays, Error, PromptCount, Request, RequestContext, RequestKind, RequestSize};
+use roundhouse_api::{
+    AttemptEnd, Delays, Error, PromptCount, Request, RequestContext, RequestKind, RequestSize,
+};
 use tokio::sync::futures::OwnedNotified;
 use tokio::time::Instant;
 
 use self::candidates::{Candidate, Candidates, Round};
 pub use self::retry::AttemptError;
+use self::story::Story;
 use self::stream::MoreSlots;
 use crate::admission::SlotPermit;
 use crate::affinity::Prefixes;
@@ -53,7 +57,7 @@ pub struct Dispatcher {
     retries_left: RetryLimits,
     /// While another engine is sought to go on with a reply: the one that failed, and its error.
     interrupted: Option<Box<(Candidate, Error)>>,
-    delays: Delays,
+    story: Story,
 }
 
 /// On whose behalf a request is sent.
@@ -95,7 +99,10 @@ impl Dispatcher {
         let tiers = route.tiers(&request, context);
         let traffic = if context.pinned_backend.is_some() { Traffic::Pinned } else { Traffic::Client };
         let max_sequences = context.max_sequences.unwrap_or(usize::MAX);
-        Self { max_sequences, ..Self::over(tiers, traffic, router, route, Arc::new(request)) }
+        let mut dispatcher =
+            Self { max_sequences, ..Self::over(tiers, traffic, router, route, Arc::new(request)) };
+        dispatcher.story.log = context.story.clone();
+        dispatcher
     }
 
     /// Returns a dispatcher that sends `copy`, which is made from this request, to `target` alone.
@@ -127,7 +134,7 @@ impl Dispatcher {
             affordable_output_tokens: None,
             retries_left: route.retries,
             interrupted: None,
-            delays: Delays::default(),
+            story: Story::default(),
             router,
             route,
             request,
@@ -149,7 +156,7 @@ impl Dispatcher {
 
     /// The time that all attempts so far have spent in preparing and in the queue.
     pub fn delays(&self) -> Delays {
-        self.delays
+        self.story.delays
     }
 
     /// Finds the best endpoints that are left, and prepares the request for them. It fails if none is left.
@@ -158,7 +165,7 @@ impl Dispatcher {
         let began = Instant::now();
         let interrupted = self.interrupted.as_deref().map(|(candidate, _)| candidate);
         let (round, candidates) = self.candidates.next(interrupted).await?;
-        self.delays.preparing += began.elapsed();
+        self.story.delays.preparing += began.elapsed();
         Ok(Prepared { candidates, round, outdated })
     }
 
@@ -175,11 +182,13 @@ impl Dispatcher {
     /// Sends the request to its endpoint, and returns once the engine has accepted it.
     pub async fn dispatch(&mut self, admitted: Admitted) -> Result<Accepted, AttemptError> {
         let Admitted { candidate, slot } = admitted;
+        self.note_skipped_backends(&candidate);
         let (_, response) = &mut self.candidates.responses[candidate.response_index];
         let backend = candidate.endpoint.backend.clone();
         match response.start(&candidate.prepared, backend, slot.count, self.affordable_output_tokens).await {
             Ok(attempt) => {
                 self.record_continuation(&candidate);
+                self.story.note(&candidate.endpoint.backend_name, AttemptEnd::Accepted);
                 Ok(Accepted { candidate, attempt, more: None, slot })
             }
             Err(error) => Err(self.after_failed_start(&candidate, error)),

@@ -1,6 +1,6 @@
 //! Decides, by an error's kind and the retries that are left, whether a request gets another attempt.
 
-use roundhouse_api::{Error, ErrorKind};
+use roundhouse_api::{AttemptEnd, Error, ErrorKind};
 
 use super::candidates::Candidate;
 use super::{Accepted, Dispatcher};
@@ -22,7 +22,7 @@ impl From<Error> for AttemptError {
 impl Dispatcher {
     /// An engine did not accept the request.
     pub(super) fn after_failed_start(&mut self, candidate: &Candidate, error: Error) -> AttemptError {
-        self.record_outcome(candidate, Some(&error));
+        self.record_failure(candidate, &error);
         if !error.kind.is_backend_specific() && !candidate.target.is_canary {
             return AttemptError::Fail(error);
         }
@@ -41,7 +41,7 @@ impl Dispatcher {
     /// engine of the same model for the rest of it.
     pub fn begin_continuation(&mut self, failed: Accepted, error: Error) -> Result<(), Error> {
         let Accepted { candidate, attempt, more, slot } = failed;
-        self.record_outcome(&candidate, Some(&error));
+        self.record_failure(&candidate, &error);
         drop(attempt);
         drop(more);
         drop(slot);
@@ -95,6 +95,11 @@ impl Dispatcher {
         let to = &*successor.endpoint.backend_name;
         tracing::info!(id = self.request.id, from, to, "a reply is being continued");
         self.router.metrics.continuation(&self.request.model);
+    }
+
+    fn record_failure(&mut self, candidate: &Candidate, error: &Error) {
+        self.story.note(&candidate.endpoint.backend_name, AttemptEnd::Failed(error));
+        self.record_outcome(candidate, Some(error));
     }
 
     /// Tells the metrics, the endpoint's health and the canary how an attempt has ended.

@@ -5,18 +5,19 @@
 //! tenant that starts to wait is lifted to the others' level, so time spent idle earns it nothing. There is
 //! no clock or I/O here: the router says when a slot is free.
 
+mod lanes;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use self::lanes::Lanes;
+
 /// What a token adds to the counter at a weight of 1. It is also the highest weight that makes a difference.
 const TOKEN: u64 = 1 << 16;
-/// How far into a tenant's requests a better fit is looked for, and how often one is passed over for it.
-const LOOKAHEAD: usize = 32;
 
 /// How a waiting request suits the slot that is free.
 #[derive(Clone, Copy, PartialEq)]
@@ -39,8 +40,7 @@ pub struct FairQueue<T> {
 /// One tenant's virtual token counter, and its waiting requests.
 struct Account<T> {
     counter: Arc<AtomicU64>,
-    /// By arrival, each with the times that it was passed over.
-    waiting: BTreeMap<u64, (T, usize)>,
+    waiting: Lanes<T>,
     last_turn: u64,
 }
 
@@ -88,15 +88,15 @@ impl<T> FairQueue<T> {
         self.account(tenant).last_turn = self.turns;
     }
 
-    /// `arrival` orders a tenant's requests, and names this one.
-    pub fn push(&mut self, tenant: &Arc<str>, arrival: u64, request: T) {
-        self.account(tenant).waiting.insert(arrival, (request, 0));
+    /// `arrival` orders a key's requests, and names this one.
+    pub fn push(&mut self, tenant: &Arc<str>, key: &Arc<str>, arrival: u64, request: T) {
+        self.account(tenant).waiting.push(key, arrival, request);
         self.backlogged.insert(tenant.clone());
     }
 
     pub fn remove(&mut self, tenant: &str, arrival: u64) -> Option<T> {
         let waiting = &mut self.accounts.get_mut(tenant)?.waiting;
-        let (request, _) = waiting.remove(&arrival)?;
+        let request = waiting.remove(arrival)?;
         if waiting.is_empty() {
             self.backlogged.remove(tenant);
         }
@@ -107,40 +107,40 @@ impl<T> FairQueue<T> {
         self.accounts.get(tenant).map_or(0, |account| account.waiting.len())
     }
 
+    /// A request that gives its place to one of `key`: the newest of the tenant's key that has most waiting, if that
+    /// would still have no fewer.
+    pub fn displaced_by(&self, tenant: &str, key: &str, may_go: impl Fn(&T) -> bool) -> Option<u64> {
+        let lanes = &self.accounts.get(tenant)?.waiting;
+        let (most, newest) = lanes.heaviest(|request| may_go(request).into())?;
+        (most > lanes.len_of(key) + 1).then_some(newest)
+    }
+
     /// The request whose turn it is, among those that fit.
     pub fn take(&mut self, fit: impl Fn(&T) -> Fit) -> Option<T> {
         let accounts = self.backlogged.iter().map(|tenant| (tenant, &self.accounts[tenant]));
-        let able = accounts
-            .filter(|(_, account)| account.waiting.values().any(|(request, _)| fit(request) != Fit::No));
+        let able =
+            accounts.filter(|(_, account)| account.waiting.requests().any(|request| fit(request) != Fit::No));
         let tenant =
             able.min_by_key(|(_, account)| (account.counter.load(Relaxed), account.last_turn))?.0.clone();
 
         self.had_turn(&tenant);
-        let account = self.accounts.get_mut(&tenant)?;
-        let able = account.waiting.iter_mut().filter(|(_, (request, _))| fit(request) != Fit::No);
-        let mut able = Vec::from_iter(able.take(LOOKAHEAD));
-        let place = able
-            .iter()
-            .position(|(_, (request, passed))| *passed >= LOOKAHEAD || fit(request) == Fit::Good)
-            .unwrap_or(0);
-        able[..place].iter_mut().for_each(|(_, (_, passed))| *passed += 1);
-        let arrival = *able[place].0;
+        let arrival = self.accounts.get_mut(&tenant)?.waiting.next(fit)?;
         self.remove(&tenant, arrival)
     }
 
-    /// What to shed: the total size of the tenant that has most, its name, and its newest request of any size.
+    /// What to shed: the total size of the tenant that has most, its name, and the newest request of any size
+    /// of its heaviest key.
     pub fn heaviest(&self, size: impl Fn(&T) -> usize) -> Option<(usize, Arc<str>, u64)> {
         let weigh = |tenant: &Arc<str>| {
-            let sizes =
-                self.accounts[tenant].waiting.iter().map(|(arrival, (request, _))| (*arrival, size(request)));
-            let (newest, _) = sizes.clone().rfind(|(_, size)| *size > 0)?;
-            Some((sizes.map(|(_, size)| size).sum(), tenant.clone(), newest))
+            let lanes = &self.accounts[tenant].waiting;
+            let (_, newest) = lanes.heaviest(&size)?;
+            Some((lanes.requests().map(&size).sum(), tenant.clone(), newest))
         };
         self.backlogged.iter().filter_map(weigh).max_by_key(|(total, _, newest)| (*total, *newest))
     }
 
     fn account(&mut self, tenant: &Arc<str>) -> &mut Account<T> {
-        let new = || Account { counter: Arc::default(), waiting: BTreeMap::new(), last_turn: 0 };
+        let new = || Account { counter: Arc::default(), waiting: Lanes::default(), last_turn: 0 };
         self.accounts.entry(tenant.clone()).or_insert_with(new)
     }
 }

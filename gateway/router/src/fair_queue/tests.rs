@@ -1,5 +1,8 @@
 //! Checks that waiting tenants are served in proportion to their weights.
 
+use std::collections::VecDeque;
+
+use super::lanes::LOOKAHEAD;
 use super::*;
 
 /// A request is its tenant's number, its size and its tab.
@@ -14,7 +17,7 @@ impl Simulation {
         let name = tenant.to_string().into();
         let tab = self.queue.arrive(&name, weight.try_into().unwrap());
         self.arrivals += 1;
-        self.queue.push(&name, self.arrivals, (tenant, size, tab));
+        self.queue.push(&name, &"".into(), self.arrivals, (tenant, size, tab));
     }
 
     fn serve(&mut self) -> (usize, usize) {
@@ -84,4 +87,32 @@ fn the_heaviest_tenants_newest_request_is_shed() {
     assert_eq!(simulation.queue.heaviest(|request| request.1), Some((10, "0".into(), 2)));
     simulation.queue.remove("0", 2);
     assert_eq!(simulation.queue.heaviest(|request| request.1), Some((9, "1".into(), 3)));
+}
+
+#[test]
+fn a_tenants_keys_take_turns_however_many_requests_each_has_waiting() {
+    for seed in 0..50 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let mut queue = FairQueue::default();
+        let tenant = "a".into();
+        let keys = rng.usize(2..6);
+        // For each key: what it has waiting, and the turns that others have had since its own.
+        let mut waiting = vec![VecDeque::new(); keys];
+        let mut passed = vec![0; keys];
+        for arrival in 0..1000 {
+            let key = if rng.u8(0..4) == 0 { rng.usize(1..keys) } else { 0 };
+            queue.push(&tenant, &key.to_string().into(), arrival, (key, arrival));
+            waiting[key].push_back(arrival);
+            if rng.bool() {
+                let (served, arrival) = queue.take(|_| Fit::Good).unwrap();
+                assert_eq!(waiting[served].pop_front(), Some(arrival));
+                for key in 0..keys {
+                    passed[key] = if key == served || waiting[key].is_empty() { 0 } else { passed[key] + 1 };
+                    assert!(passed[key] < keys, "seed {seed}");
+                }
+            }
+        }
+        assert_eq!(queue.displaced_by("a", "1", |_| true), waiting[0].back().copied());
+        assert_eq!(queue.displaced_by("a", "0", |_| true), None);
+    }
 }

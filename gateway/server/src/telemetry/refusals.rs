@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
-use roundhouse_api::{Error, ErrorKind, Reply, Request, RequestContext};
+use roundhouse_api::{Cause, Error, ErrorKind, Reply, Request, RequestContext};
 use roundhouse_policies::{Budget, Permit, Policy, SharedRules, Tenant};
 use roundhouse_protocols::error_code;
 use serde_json::{Value, json};
@@ -72,6 +72,10 @@ impl Permit for RefusalPermit {
     async fn end(&mut self, error: Option<&Error>) {
         let Some(error) = error else { return };
         if !matches!(error.kind, ErrorKind::BudgetSpent | ErrorKind::RateLimited | ErrorKind::StoreDown) {
+            return;
+        }
+        // What a key, a member or an end user has run out of says nothing of the rest of the tenant.
+        if error.cause == Some(Cause::InnerBudget) {
             return;
         }
         let Some(budget) = self.refusals.rules.budget(&self.tenant) else { return };

@@ -17,11 +17,14 @@ fn schema() -> Value {
 }
 
 /// What is wrong with a config. Nothing is contacted.
-fn faults(folder: &TempDir, config: &str) -> String {
+pub(super) fn faults(folder: &TempDir, config: &str) -> String {
     std::fs::write(folder.path().join("roundhouse.toml"), config).unwrap();
     let mut command = roundhouse(folder);
     for (place, piece) in config.split("${").skip(1).enumerate() {
-        command.env(piece.split('}').next().unwrap(), format!("a-long-enough-secret-{place}"));
+        let name = piece.split('}').next().unwrap();
+        let host =
+            if name.ends_with("_URL") || name.ends_with("_BASE") { "https://host.example/" } else { "" };
+        command.env(name, format!("{host}a-long-enough-secret-{place}"));
     }
     let output = command.args(["check", "--config", "roundhouse.toml", "--offline"]).output().unwrap();
     String::from_utf8(output.stderr).unwrap()
@@ -74,6 +77,7 @@ fn the_schema_has_exactly_the_keys_that_are_read() {
         (within("", "traces"), "traces."),
         (within("", "tgi"), "tgi."),
         (within("", "oidc"), "oidc."),
+        (within("", "alerts"), "alerts."),
         (format!("{backend}/anyOf/0"), "[backends.a]\ndriver = 'native'\n"),
         (format!("{backend}/anyOf/1"), "[backends.a]\ndriver = 'vllm'\n"),
         (format!("{backend}/anyOf/2"), "[backends.a]\ndriver = 'plugin'\n"),
@@ -90,8 +94,10 @@ fn the_schema_has_exactly_the_keys_that_are_read() {
         let listed = said.lines().find_map(|line| line.split_once("expected")).expect(&said).1;
         let mut read = Vec::from_iter(listed.split('`').skip(1).step_by(2));
         let described = schema.pointer(&pointer).unwrap()["properties"].as_object().unwrap();
-        let mut described =
-            Vec::from_iter(described.keys().map(String::as_str).filter(|key| *key != "driver"));
+        // A backend's driver reads all its keys but these.
+        let is_the_drivers =
+            |key: &&str| !start.starts_with("[backends") || !["driver", "price"].contains(key);
+        let mut described = Vec::from_iter(described.keys().map(String::as_str).filter(is_the_drivers));
         read.sort_unstable();
         described.sort_unstable();
         assert_eq!(read, described, "{pointer}");

@@ -2,6 +2,7 @@
 
 pub mod changes;
 mod examples;
+mod import;
 mod incidents;
 mod limits;
 mod telemetry;

@@ -1,18 +1,25 @@
 //! Sharing one endpoint: identity, rates, budgets, the ledger, reloads, and replicas.
 
+mod alerts;
+mod backup;
 mod budgets;
+mod chargeback;
 mod defaults;
 mod engine;
 mod estimates;
 mod fairness;
 mod incidents;
+mod key_limits;
 mod keys;
 mod load;
 mod oidc;
 mod on_store_servers;
 mod rates;
 mod reload;
+mod roles;
+mod stored_tenants;
 mod stores;
+mod stories;
 mod usage;
 
 use std::io::{BufRead, BufReader};
@@ -96,6 +103,10 @@ trait TeamsClient {
     /// An empty key is none.
     fn with(&self, key: &str, method: &str, path: &str, body: Value) -> Reply;
     fn admin(&self, path: &str) -> Reply;
+    /// The rows of a list of the admin API.
+    fn list(&self, path: &str) -> Vec<Value>;
+    /// Makes a key as the operator, and returns its id and its secret.
+    fn new_key(&self, settings: Value) -> [String; 2];
     /// Ten tokens of prompt, for a reply that stops by itself after `output`.
     fn ask(&self, key: &str, output: u32, fields: Value) -> Reply;
     /// Sends a request for a stream, and reads nothing.
@@ -117,6 +128,17 @@ impl TeamsClient for Server {
 
     fn admin(&self, path: &str) -> Reply {
         self.with("admin", "GET", path, Value::Null)
+    }
+
+    #[track_caller]
+    fn list(&self, path: &str) -> Vec<Value> {
+        self.admin(path).ok().json()["data"].as_array().unwrap().clone()
+    }
+
+    #[track_caller]
+    fn new_key(&self, settings: Value) -> [String; 2] {
+        let made = self.with("admin", "POST", "/admin/keys", settings);
+        ["id", "key"].map(|field| made.json()[field].as_str().expect(&made.text).to_owned())
     }
 
     fn ask(&self, key: &str, output: u32, fields: Value) -> Reply {

@@ -10,10 +10,10 @@ use jsonwebtoken::{Algorithm, EncodingKey, Header, get_current_timestamp};
 
 use super::*;
 
-struct Signer(Header, EncodingKey);
+pub(super) struct Signer(Header, EncodingKey);
 
 impl Signer {
-    fn new(id: &str, algorithm: Algorithm) -> Self {
+    pub(super) fn new(id: &str, algorithm: Algorithm) -> Self {
         let key = match algorithm {
             Algorithm::ES256 => {
                 let pair = EcdsaKeyPair::generate(&ECDSA_P256_SHA256_FIXED_SIGNING).unwrap();
@@ -33,20 +33,20 @@ impl Signer {
         Self(Header { kid: Some(id.into()), ..Header::new(algorithm) }, key)
     }
 
-    fn public(&self) -> Value {
+    pub(super) fn public(&self) -> Value {
         merged(json!(Jwk::from_encoding_key(&self.1, self.0.alg).unwrap()), json!({"kid": self.0.kid}))
     }
 }
 
-struct Issuer {
-    url: String,
+pub(super) struct Issuer {
+    pub(super) url: String,
     /// `null` while it is down.
     keys: Arc<Mutex<Value>>,
     fetches: Arc<AtomicUsize>,
 }
 
 impl Issuer {
-    fn start(keys: Value) -> Self {
+    pub(super) fn start(keys: Value) -> Self {
         let (keys, fetches) = (Arc::new(Mutex::new(keys)), Arc::new(AtomicUsize::new(0)));
         let (published, counter) = (keys.clone(), fetches.clone());
         let url = Fake::listen(move |head, _, socket| {
@@ -69,7 +69,7 @@ impl Issuer {
         Site::new(&format!("{oidc}\ntenants.a.per_key.requests_per_minute = 1000\ntenants.b = {{}}"))
     }
 
-    fn token(&self, signer: &Signer, claims: Value) -> String {
+    pub(super) fn token(&self, signer: &Signer, claims: Value) -> String {
         let usual = json!({
             "iss": self.url, "aud": ["other", "llm"], "sub": "job-7", "exp": get_current_timestamp() + 600,
             "org": {"teams": ["staff", "a"]},

@@ -220,3 +220,63 @@ fn tls_checks_each_servers_certificate_and_name() {
         assert_fails(&mut site.command("serve --config roundhouse.toml --listen 127.0.0.1:0"), "certificate");
     }
 }
+
+#[test]
+#[ignore = "needs PostgreSQL and Redis"]
+fn three_replicas_and_two_hundred_callers_spend_one_keys_budget_and_no_more() {
+    for (budget, longest) in [(3000, 20), (10_000, 200), (20_000, 600)] {
+        let site = Site::new(&(empty_stores() + "tenants.a.tokens_per_day = 1_000_000"));
+        let replicas = at_once(3, |_| site.serve());
+        let [_, key] = replicas[0].new_key(json!({"tenant": "a", "tokens_per_day": budget}));
+        let received = at_once(200, |caller| {
+            let output = fastrand::Rng::with_seed(caller as u64).u32(1..longest);
+            let reply = replicas[caller % 3].ask(&key, output, json!({}));
+            if reply.status == 429 { 0 } else { reply.usage()[0] + reply.usage()[2] }
+        });
+        replicas.into_iter().for_each(|replica| assert!(replica.stop("-TERM").success()));
+        let [requests, prompt, output] = site.totals();
+        println!("{} of a key's {budget} tokens were spent", prompt + output);
+        assert_eq!((requests, prompt + output), (200, received.iter().sum()));
+        assert!((budget * 95 / 100..=budget).contains(&(prompt + output)));
+    }
+}
+
+#[test]
+#[ignore = "needs PostgreSQL, PgBouncer and Redis"]
+fn stored_tenants_reach_every_replica() {
+    let pooled = stores(&empty_postgres_through_a_pooler(), &empty_redis(), "refuse");
+    stored_tenants::a_tenant_is_made_changed_and_removed_on_every_replica(&Site::new(
+        &(pooled + "tenants.a = {}"),
+    ));
+}
+
+#[test]
+#[ignore = "needs PostgreSQL and Redis"]
+fn a_budgets_alerts_come_once() {
+    alerts::a_budget_is_told_once_over_replicas_and_restarts(&empty_stores());
+}
+
+#[test]
+#[ignore = "needs PostgreSQL and Redis"]
+fn each_stores_outage_is_told_once_through_the_other() {
+    let webhook = alerts::Webhook::start();
+    let (store, limits) = (Relay::to(&empty_postgres()), Relay::to(&empty_redis()));
+    let site = Site::new(&(stores(&store.url, &limits.url, "serve") + &webhook.setting + BUDGET));
+    let replicas = at_once(2, |_| site.serve());
+    store.set(Line::Down);
+    webhook.until("The store of keys and usage is down");
+    store.set(Line::Up);
+    eventually("the store is back", || replicas.iter().all(|replica| replica.gauge("store_up") == 1.0));
+    limits.set(Line::Down);
+    webhook.until("The limits store");
+    replicas[0].ask("key-a", 1, json!({"prompt": vec![9; 1001]})).error(429, "budget");
+    let all = webhook.until("The tenant a");
+    assert_eq!(all.iter().filter(|alert| alert["kind"] == "store_down").count(), 2, "{all:?}");
+}
+
+#[test]
+#[ignore = "needs PostgreSQL and Redis"]
+fn a_database_is_backed_up_and_restored() {
+    let url = empty_postgres();
+    backup::the_guide_is_followed("PostgreSQL", &stores(&url, &empty_redis(), "refuse"), &url);
+}

@@ -28,6 +28,7 @@ fn a_record_has_all_but_the_text_and_a_callers_words_stay_text() {
     let expected = json!({
         "request_id": reply.header("x-request-id"), "tenant": "a", "key": "web", "end_user": user, "model": "m",
         "backend": "old", "prompt_tokens": 10, "cached_tokens": 0, "output_tokens": 3, "cost": 0.016, "outcome": "done",
+        "backend_cost": 0.0, "status": 200, "error_code": null, "client_request_id": null,
     });
     assert_eq!(record, expected);
     assert!(site.run("usage --requests --csv").contains(",web,\"'=1+1,\"\"a\"\"\n"));
@@ -42,15 +43,15 @@ fn usage_is_grouped_as_asked_and_a_tenant_sees_only_its_own() {
     for (key, model, output) in [("key-a", "m", 5), ("key-a", "other", 7), ("key-b", "m", 100)] {
         server.ask(key, output, json!({"model": model})).ok();
     }
-    let table = "tenant  requests  prompt_tokens  cached_tokens  output_tokens  cost  refused\n\
-                 a              2             20              0             12  0.02        0\n\
-                 b              1             10              0            100  0.21        0";
+    let table = "tenant  requests  prompt_tokens  cached_tokens  output_tokens  cost  refused  backend_cost\n\
+                 a              2             20              0             12  0.02        0          0.00\n\
+                 b              1             10              0            100  0.21        0          0.00";
     assert_eq!(server.admin("/admin/usage?format=table").text.trim_end(), table);
     assert_eq!(site.run("usage"), table);
     assert_eq!(site.run("usage --store sqlite://roundhouse.db --format TABLE"), table);
     assert_eq!(
         site.run("usage --by Model,key --tenant a --csv"),
-        "model,key,key_name,requests,prompt_tokens,cached_tokens,output_tokens,cost,refused\nm,web,,1,10,0,5,0.02,0\nother,web,,1,10,0,7,0.00,0"
+        "model,key,key_name,requests,prompt_tokens,cached_tokens,output_tokens,cost,refused,backend_cost\nm,web,,1,10,0,5,0.02,0,0.00\nother,web,,1,10,0,7,0.00,0,0.00"
     );
     let day = site.rows("usage --by day").remove(0)["day"].as_str().unwrap().to_owned();
     for period in [format!("--from {day} --to {day}"), format!("--month {}", &day[..7])] {
@@ -59,7 +60,9 @@ fn usage_is_grouped_as_asked_and_a_tenant_sees_only_its_own() {
     assert!(site.rows("usage --month 2020-02").is_empty());
 
     let own = |query: &str| server.with("key-b", "GET", &format!("/v1/usage{query}"), Value::Null);
-    assert_eq!(own("").json()["data"], json!(site.rows("usage --tenant b")));
+    let mut of_b = site.rows("usage --tenant b");
+    of_b[0].as_object_mut().unwrap().remove("backend_cost");
+    assert_eq!(own("").json()["data"], json!(of_b));
     own("?tenant=a").error(403, "only its own");
     server.get("/v1/usage").error(401, "no key");
     for (query, cause) in [
