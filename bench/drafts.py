@@ -4,6 +4,7 @@
 The servers take turns. No server gets a question twice, since it would guess the reply from the earlier one.
 """
 
+import statistics
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -44,9 +45,9 @@ def chat(server: Server, settings: Json, question: str) -> str:
     return str(server.post("/v1/chat/completions", body)["choices"][0]["message"]["content"])
 
 
-def speeds(servers: list[Server], turns: list[list[str]], temperature: float, tokens: int) -> list[float]:
-    """The questions of a turn are asked at once. The first two servers must give the same replies."""
-    seconds = dict.fromkeys(servers, 0.0)
+def time_turns(servers: list[Server], turns: list[list[str]], temperature: float, tokens: int) -> list[list[float]]:
+    """Each server's seconds for each turn, whose questions are asked at once. The first two must reply alike."""
+    seconds: dict[Server, list[float]] = {server: [] for server in servers}
     for number, questions in enumerate(turns):
         replies = {}
         for server in reversed(servers) if number % 2 else servers:
@@ -54,10 +55,10 @@ def speeds(servers: list[Server], turns: list[list[str]], temperature: float, to
             start = time.perf_counter()
             with ThreadPoolExecutor(len(questions)) as pool:
                 replies[server] = list(pool.map(ask, questions))
-            seconds[server] += time.perf_counter() - start
+            seconds[server].append(time.perf_counter() - start)
         if replies[servers[0]] != replies[servers[1]]:
             sys.exit(f"the draft has changed a reply: {replies}")
-    return [sum(map(len, turns)) * tokens / taken for taken in seconds.values()]
+    return list(seconds.values())
 
 
 def main() -> None:
@@ -82,14 +83,15 @@ def main() -> None:
             "llama.cpp, drafting": [*peer, "-md", options.draft, "--spec-type", "draft-simple"],
         }
     alone = [[question] for question in GREEDY + SAMPLED]
-    crowds = [[f"{turn}{stream}. {alone[stream][0]}" for stream in range(STREAMS)] for turn in "ABCD"]
+    crowds = [[f"{turn}{stream}. {alone[stream][0]}" for stream in range(STREAMS)] for turn in "ABCDEFGH"]
     rows = {
         "greedy": ("one stream, greedy", alone[: len(GREEDY)], 0.0, options.tokens),
         "sampled": ("one stream, at temperature 0.7", alone[len(GREEDY) :], 0.7, options.tokens),
         "missing": ("one stream, at temperature 2, where guesses miss", alone[::2], 2.0, options.tokens),
         "streams": (f"{STREAMS} streams", crowds, 0.0, STREAM_TOKENS),
     }
-    print(f"| tokens a second | ratio | guesses right | {' | '.join(commands)} |\n{'|---' * (len(commands) + 3)}|")
+    columns = ["tokens a second", "ratio", "that of the median turn", "guesses right", *commands]
+    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     with ExitStack() as stack:
         servers = [stack.enter_context(serving(command)) for command in commands.values()]
         for server in servers:
@@ -98,10 +100,13 @@ def main() -> None:
         for row in options.rows:
             name, turns, temperature, tokens = rows[row]
             before = guesses(servers[1])
-            measured = speeds(servers if row == "greedy" else servers[:2], turns, temperature, tokens)
+            seconds = time_turns(servers if row == "greedy" else servers[:2], turns, temperature, tokens)
+            measured = [sum(map(len, turns)) * tokens / sum(taken) for taken in seconds]
+            median = statistics.median(plain / drafting for plain, drafting in zip(*seconds[:2], strict=True))
+            ratios = f"{measured[1] / measured[0]:.3f} | {median:.3f}"
             right, made = (now - then for now, then in zip(guesses(servers[1]), before, strict=True))
             cells = " | ".join(f"{speed:.1f}" for speed in measured)
-            print(f"| {name} | {measured[1] / measured[0]:.3f} | {right} of {made} | {cells} |", flush=True)
+            print(f"| {name} | {ratios} | {right} of {made} | {cells} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -39,6 +39,12 @@ pub(crate) fn drafter_step_tokens(read_tokens: usize) -> usize {
     read_tokens.max(FULL_BATCH * (MAX_DRAFT + 1))
 }
 
+/// Whether the steps will have room for guesses, once the prompts have been read.
+fn has_few_sequences(scheduler: &Scheduler<Sequence>) -> bool {
+    let wanting = scheduler.slots.iter().filter(|slot| slot.backlog() > 0).count();
+    wanting.min(scheduler.config.sequences) <= FULL_BATCH
+}
+
 /// Whether a drafter can guess for a sequence.
 #[derive(Clone, Copy, PartialEq)]
 enum Readiness {
@@ -88,7 +94,7 @@ impl Speculator {
         scheduler: &Scheduler<Sequence>,
         output: &SchedulerOutput,
     ) -> Result<()> {
-        let may_draft = output.scheduled.len() <= FULL_BATCH;
+        let may_draft = has_few_sequences(scheduler);
         if let Some(drafter) = &mut self.drafter
             && let Some(kept) = drafter.follow(scheduler, output, may_draft)
         {
@@ -115,7 +121,7 @@ impl Speculator {
         let bars = self.costs.bars(batch);
         let mut drafting = false;
         let mut decoding = 0;
-        let are_few = scheduler.slots.len() <= FULL_BATCH;
+        let are_few = has_few_sequences(scheduler);
         let step_tokens = scheduler.config.step_tokens;
         let mut for_drafter = Vec::new();
         for (index, slot) in scheduler.slots.iter_mut().enumerate() {
