@@ -189,6 +189,7 @@ fn main() -> Result<()> {
     for dtype in [Dtype::Bf16, Dtype::FP8_G64].into_iter().chain(Dtype::QUANTISED) {
         bench.matmul(dtype, 2048, 8192)?;
     }
+    bench.matmul(Dtype::Bf16, 16384, 2048)?;
     bench.matmul(Dtype::Q8_0, 16384, 2048)?;
     bench.matmul(Dtype::Q8_0, 960, 576)?;
     bench.attention(false)?;

@@ -67,7 +67,7 @@ async fn logprobs_follow_the_formulas_on_every_instruction_set_here() {
         let reply =
             run(&start(&model, Options { isa: Some(isa), ..Options::default() }).unwrap(), &job).await;
         let expected = logprobs(&model, &[job.prompt.clone(), reply.ids()].concat());
-        let tolerance = if isa == Isa::Avx512Bf16 { 0.1 } else { 0.01 };
+        let tolerance = if isa.rounds_to_bf16() { 0.1 } else { 0.01 };
         assert_eq!((reply.scores.len(), reply.tokens.len()), (36, 8));
         for (drawn, expected) in reply.scores.iter().chain(&reply.tokens).zip(expected) {
             for (token, logprob) in drawn.top.iter().copied().chain([(drawn.token, drawn.logprob.unwrap())]) {

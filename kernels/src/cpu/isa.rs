@@ -14,17 +14,20 @@ pub enum Isa {
     Avx512Vnni,
     /// Rounds activations to bfloat16 where the weights are bfloat16.
     Avx512Bf16,
+    /// Intel's matrix instructions, for weights of bfloat16 or in blocks. It rounds as `Avx512Bf16` does.
+    Amx,
     Neon,
 }
 
 impl Isa {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::Scalar,
         Self::Avx2,
         Self::Avx2Vnni,
         Self::Avx512,
         Self::Avx512Vnni,
         Self::Avx512Bf16,
+        Self::Amx,
         Self::Neon,
     ];
 
@@ -33,6 +36,11 @@ impl Isa {
         // The bfloat16 dot product doubles AMD's arithmetic, but is no faster than two FMAs on Intel.
         let pays = |isa: &Self| *isa != Self::Avx512Bf16 || is_amd();
         Self::ALL.into_iter().filter(pays).rfind(|isa| isa.is_available()).unwrap_or(Self::Scalar)
+    }
+
+    /// Whether activations are rounded to bfloat16 where the weights are bfloat16.
+    pub fn rounds_to_bf16(self) -> bool {
+        matches!(self, Self::Avx512Bf16 | Self::Amx)
     }
 
     pub fn is_available(self) -> bool {
@@ -46,6 +54,7 @@ impl Isa {
                 Self::Avx512 => Self::Avx2.is_available() && has!("avx512f") && has!("avx512bw"),
                 Self::Avx512Vnni => Self::Avx512.is_available() && has!("avx512vnni"),
                 Self::Avx512Bf16 => Self::Avx512Vnni.is_available() && has!("avx512bf16"),
+                Self::Amx => Self::Avx512Bf16.is_available() && super::simd::amx::request_permission(),
                 Self::Neon => false,
             }
         }
@@ -81,7 +90,7 @@ impl Supported {
     }
 
     pub(super) fn without_rounding(self) -> Self {
-        if self.0 == Isa::Avx512Bf16 { Self(Isa::Avx512Vnni) } else { self }
+        if self.0.rounds_to_bf16() { Self(Isa::Avx512Vnni) } else { self }
     }
 
     pub(super) fn get(self) -> Isa {

@@ -66,8 +66,14 @@ pub fn multiply(cpu: &mut Cpu, x: &[f32], parts: &[&dyn Tensor]) -> Vec<f32> {
 }
 
 pub fn matmul_agrees_for_awkward_shapes(isa: Isa) {
-    let shapes =
-        (1..=13).map(|rows| (rows, 37, 70)).chain([(1, 1, 1), (25, 129, 17), (3, 64, 128), (14, 1200, 131)]);
+    let shapes = (1..=13).map(|rows| (rows, 37, 70)).chain([
+        (1, 1, 1),
+        (25, 129, 17),
+        (3, 64, 128),
+        (14, 1200, 131),
+        (17, 96, 33),
+        (67, 160, 70),
+    ]);
     for (dtype, (rows, inputs, outputs)) in shapes.flat_map(|shape| DTYPES.map(|dtype| (dtype, shape))) {
         // Values that bfloat16 holds exactly, so that rounding them changes nothing.
         let x: Vec<f32> = noise(1, rows * inputs).into_iter().map(|x| bf16::from_f32(x).to_f32()).collect();
@@ -82,13 +88,14 @@ pub fn matmul_agrees_for_awkward_shapes(isa: Isa) {
 }
 
 pub fn matmul_gives_a_row_the_same_bits_in_any_batch(isa: Isa) {
-    let (inputs, outputs) = (75, 100);
-    for dtype in DTYPES {
-        let (x, weights) = (noise(2, 27 * inputs), Stored::random(dtype, outputs, inputs));
+    let outputs = 100;
+    // AMX takes only widths that are whole vectors of pairs.
+    for (dtype, inputs) in DTYPES.map(|dtype| (dtype, 75)).into_iter().chain([(Dtype::Bf16, 96)]) {
+        let (x, weights) = (noise(2, 35 * inputs), Stored::random(dtype, outputs, inputs));
         let alone: Vec<f32> =
             x.chunks(inputs).flat_map(|x| multiply(&mut cpu(isa, 1), x, &[&weights])).collect();
         let mut cpu = cpu(isa, 3);
-        for rows in 2..=27 {
+        for rows in 2..=35 {
             assert_eq!(multiply(&mut cpu, &x[..rows * inputs], &[&weights]), alone[..rows * outputs]);
         }
     }

@@ -10,14 +10,31 @@ use super::layout_of;
 use super::prefetcher::Prefetcher;
 use super::strips::{QUADS, STRIP, locate_field};
 use crate::blocks::{BlockLayout, FLOAT8_UNIT};
+use crate::cpu::isa::Supported;
 use crate::cpu::simd::{Ints, LANES, with_integers};
 
 /// Rows whose dot products run side by side, which hides the latency of each.
 const BAND: usize = 4;
+/// Where there are registers for so many, they are some percent faster.
+const WIDE_BAND: usize = 6;
+
+/// `x` has, for each run of inputs, every row's run.
+pub(super) fn multiply_strip<const F: usize>(
+    isa: Supported,
+    weights: &[u32],
+    x: &[Run],
+    sums: &mut [[f32; STRIP]],
+    prefetcher: Prefetcher,
+) {
+    #[cfg(target_arch = "x86_64")]
+    if const { layout_of(F).group_values() == RUN } && super::amx::pays(isa, sums.len()) {
+        return super::amx::multiply_strip::<F>(isa, weights, x, sums, prefetcher);
+    }
+    multiply_vectors::<F>(isa, weights, x, sums, prefetcher)
+}
 
 with_integers! {
-    /// `x` has, for each run of inputs, every row's run.
-    pub(super) fn multiply_strip<S, const F: usize>(weights: &[u32], x: &[Run], sums: &mut [[f32; STRIP]], prefetcher: Prefetcher) {
+    fn multiply_vectors<S, const F: usize>(weights: &[u32], x: &[Run], sums: &mut [[f32; STRIP]], prefetcher: Prefetcher) {
         if const { S::REGISTERS >= 32 } {
             multiply_by::<S, F, 2>(weights, x, sums, prefetcher)
         } else {
@@ -57,11 +74,11 @@ fn multiply_by<S: Ints, const F: usize, const P: usize>(
 }
 
 /// Weights that share their scales, for `P` panels from `lane` on.
-struct Group<S, const F: usize, const P: usize> {
+pub(super) struct Group<S, const F: usize, const P: usize> {
     lane: usize,
     /// Which of its run's groups this is.
     index: usize,
-    levels: [[S; P]; QUADS],
+    pub(super) levels: [[S; P]; QUADS],
     scales: [S; P],
     mins: [S; P],
 }
@@ -73,7 +90,7 @@ impl<S: Ints, const F: usize, const P: usize> Group<S, F, P> {
     const CENTRED: bool = S::SIGNED_BYTES && Self::ENCODING.level_bits() == 8;
 
     #[inline(always)]
-    fn unpack(block: &[u32], run: usize, index: usize, lane: usize) -> Self {
+    pub(super) fn unpack(block: &[u32], run: usize, index: usize, lane: usize) -> Self {
         let (encoding, zeros) = (Self::ENCODING, [S::word(0); P]);
         let mut group = Self { lane, index, levels: [zeros; QUADS], scales: zeros, mins: zeros };
         for p in 0..P {
@@ -127,27 +144,43 @@ impl<S: Ints, const F: usize, const P: usize> Group<S, F, P> {
 
     /// Adds the group's products to the sums of every row.
     #[inline(always)]
-    fn pass(&self, x: &[Run], sums: &mut [[f32; STRIP]], prefetcher: &mut Prefetcher) {
-        let (bands, rest) = x.as_chunks::<BAND>();
-        let (band_sums, rest_sums) = sums.as_chunks_mut::<BAND>();
-        for (x, sums) in bands.iter().zip(band_sums) {
-            prefetcher.step();
-            self.add(x, sums);
+    pub(super) fn pass<'a>(
+        &self,
+        mut x: &'a [Run],
+        mut sums: &'a mut [[f32; STRIP]],
+        prefetcher: &mut Prefetcher,
+    ) {
+        if const { S::REGISTERS >= 32 && S::DOT_BYTES } {
+            (x, sums) = self.add_bands::<WIDE_BAND>(x, sums, prefetcher);
         }
+        let (rest, rest_sums) = self.add_bands::<BAND>(x, sums, prefetcher);
         for (x, sums) in rest.iter().zip(rest_sums) {
             self.add(std::array::from_ref(x), std::array::from_mut(sums));
         }
     }
 
+    /// Returns the rows that are left over.
+    #[inline(always)]
+    fn add_bands<'a, const R: usize>(
+        &self,
+        x: &'a [Run],
+        sums: &'a mut [[f32; STRIP]],
+        prefetcher: &mut Prefetcher,
+    ) -> (&'a [Run], &'a mut [[f32; STRIP]]) {
+        let (bands, rest) = x.as_chunks::<R>();
+        let (band_sums, rest_sums) = sums.as_chunks_mut::<R>();
+        for (x, sums) in bands.iter().zip(band_sums) {
+            prefetcher.step();
+            self.add(x, sums);
+        }
+        (rest, rest_sums)
+    }
+
     #[inline(always)]
     fn add<const R: usize>(&self, x: &[Run; R], sums: &mut [[f32; STRIP]; R]) {
-        let (encoding, mut dots) = (Self::ENCODING, [[S::word(0); P]; R]);
+        let mut dots = [[S::word(0); P]; R];
         for r in 0..R {
-            if encoding.has_offset() && encoding.is_coarse() {
-                dots[r] = [S::splat(x[r].scale); P];
-            } else if !encoding.has_offset() && !Self::CENTRED {
-                dots[r] = [S::word(x[r].terms[self.index]); P];
-            }
+            dots[r] = [self.start(&x[r]); P];
         }
         if S::DOT_BYTES || Self::CENTRED {
             for quad in 0..Self::QUADS {
@@ -162,19 +195,35 @@ impl<S: Ints, const F: usize, const P: usize> Group<S, F, P> {
             self.dot_in_shorts(x, &mut dots);
         }
         for r in 0..R {
-            for p in 0..P {
-                let out = &mut sums[r][self.lane + p * LANES..][..LANES];
-                let scale = S::splat(x[r].scale);
-                let mut sum = if encoding.is_coarse() {
-                    S::read(out, 0.0).fma(dots[r][p].sub(scale), self.scales[p])
-                } else {
-                    S::read(out, 0.0).fma(dots[r][p].to_floats(), self.scales[p].mul(scale))
-                };
-                if encoding.has_offset() {
-                    sum = sum.fma(self.mins[p], S::word(x[r].terms[self.index]));
-                }
-                sum.write(out);
+            self.finish(&x[r], dots[r], &mut sums[r]);
+        }
+    }
+
+    /// The words that a row's dot products start from.
+    #[inline(always)]
+    pub(super) fn start(&self, x: &Run) -> S {
+        match Self::ENCODING.has_offset() {
+            true if Self::ENCODING.is_coarse() => S::splat(x.scale),
+            false if !Self::CENTRED => S::word(x.terms[self.index]),
+            _ => S::word(0),
+        }
+    }
+
+    /// Scales a row's dot products, and adds them to its sums.
+    #[inline(always)]
+    pub(super) fn finish(&self, x: &Run, dots: [S; P], sums: &mut [f32; STRIP]) {
+        for p in 0..P {
+            let out = &mut sums[self.lane + p * LANES..][..LANES];
+            let scale = S::splat(x.scale);
+            let mut sum = if Self::ENCODING.is_coarse() {
+                S::read(out, 0.0).fma(dots[p].sub(scale), self.scales[p])
+            } else {
+                S::read(out, 0.0).fma(dots[p].to_floats(), self.scales[p].mul(scale))
+            };
+            if Self::ENCODING.has_offset() {
+                sum = sum.fma(self.mins[p], S::word(x.terms[self.index]));
             }
+            sum.write(out);
         }
     }
 

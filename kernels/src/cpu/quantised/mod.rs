@@ -17,6 +17,8 @@ macro_rules! with_format {
 }
 
 mod activations;
+#[cfg(target_arch = "x86_64")]
+mod amx;
 pub(super) mod float8;
 mod kernel;
 mod prefetcher;

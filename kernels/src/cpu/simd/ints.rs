@@ -107,7 +107,7 @@ macro_rules! with_integers {
                     Isa::Avx2 => return unsafe { avx2::<$($N)?>($($arg),*) },
                     Isa::Avx2Vnni => return unsafe { avx2_vnni::<$($N)?>($($arg),*) },
                     Isa::Avx512 => return unsafe { avx512::<$($N)?>($($arg),*) },
-                    Isa::Avx512Vnni | Isa::Avx512Bf16 => return unsafe { avx512_vnni::<$($N)?>($($arg),*) },
+                    Isa::Avx512Vnni | Isa::Avx512Bf16 | Isa::Amx => return unsafe { avx512_vnni::<$($N)?>($($arg),*) },
                     Isa::Scalar | Isa::Neon => {}
                 }
             }

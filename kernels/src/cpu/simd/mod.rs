@@ -1,6 +1,8 @@
 //! Kernels are written once, over vectors of sixteen floats, and compiled for each instruction set.
 
 #[cfg(target_arch = "x86_64")]
+pub(super) mod amx;
+#[cfg(target_arch = "x86_64")]
 pub(super) mod avx2;
 #[cfg(target_arch = "x86_64")]
 pub(super) mod avx512;
@@ -215,7 +217,7 @@ macro_rules! vectorised {
                 match isa.get() {
                     Isa::Avx2 | Isa::Avx2Vnni => return unsafe { avx2($($arg),*) },
                     Isa::Avx512 | Isa::Avx512Vnni => return unsafe { avx512($($arg),*) },
-                    Isa::Avx512Bf16 => return unsafe { avx512_bf16($($arg),*) },
+                    Isa::Avx512Bf16 | Isa::Amx => return unsafe { avx512_bf16($($arg),*) },
                     Isa::Scalar | Isa::Neon => {}
                 }
             }

@@ -3,6 +3,9 @@
 //! Each output is one running sum over the inputs in order, in its own lane. So a row's result has
 //! the same bits whatever the other rows, the tile shape or the number of threads.
 
+#[cfg(target_arch = "x86_64")]
+mod amx;
+
 use std::ops::Range;
 
 use super::isa::Supported;
@@ -18,6 +21,9 @@ use crate::Dtype;
 const SLAB_BYTES: usize = 64 << 10;
 /// How far ahead of a lone tile its weights are fetched, over all its panels.
 const STREAM_AHEAD_BYTES: usize = 1536;
+/// AMX's eight registers hold two by two blocks of sums, and their operands.
+const AMX_TILE_ROWS: usize = 32;
+const AMX_PANELS: usize = 2;
 /// The outputs of the widest strip that a kernel takes.
 pub(super) const FLOAT_STRIP: usize = PANEL_GROUP * LANES;
 
@@ -30,8 +36,14 @@ pub(super) struct Tiles {
 
 impl Tiles {
     /// As few as the kernel for floats allows.
-    fn of_floats(isa: Supported, rows: usize) -> Self {
-        Self { rows, count: rows.div_ceil(tile_rows_of(isa)) }
+    fn of_floats(isa: Supported, shape: Shape, rows: usize) -> Self {
+        let height = if uses_amx(isa, shape) { AMX_TILE_ROWS } else { tile_rows_of(isa) };
+        Self { rows, count: rows.div_ceil(height) }
+    }
+
+    /// The rows of the last tile. No other has more.
+    fn height(self) -> usize {
+        self.rows.div_ceil(self.count)
     }
 
     #[inline(always)]
@@ -43,7 +55,8 @@ impl Tiles {
 /// The operands of one thread's part of a matrix product.
 #[derive(Clone, Copy)]
 struct Product<'a> {
-    /// Tile after tile; within one, for each pair of inputs, every row's pair.
+    /// Tile after tile; within one, for each pair of inputs, every row's pair. For AMX, read sixteen pairs for
+    /// a pair.
     x: &'a [f32],
     tiles: Tiles,
     shape: Shape,
@@ -101,7 +114,7 @@ pub(super) fn matmul(cpu: &mut Cpu, isa: Supported, x: &Rows, matrix: &Matrix, o
 fn multiply_floats(cpu: &mut Cpu, isa: Supported, x: &Rows, matrix: &Part, out: &Target) {
     let shape = matrix.shape.multiplied();
     let Cpu { pool, packed, packer, buffers, .. } = cpu;
-    let tiles = Tiles::of_floats(isa, x.len);
+    let tiles = Tiles::of_floats(isa, shape, x.len);
     let row_len = packed_row_len(isa, shape);
     let packed = super::scratch(packed, x.len * row_len);
     let target = Disjoint::new(packed);
@@ -113,7 +126,7 @@ fn multiply_floats(cpu: &mut Cpu, isa: Supported, x: &Rows, matrix: &Part, out: 
         }
     });
 
-    let panels = panels_of(isa, tiles.rows.div_ceil(tiles.count));
+    let panels = panels_of(isa, shape, tiles);
     let product = Product { x: packed, tiles, shape, weights: &[], first_panel: 0, panels, out };
     if let Some(weights) = matrix.packed().filter(|_| !matrix.shape.is_widened()) {
         let strips = shape.outputs.div_ceil(panels * LANES);
@@ -139,7 +152,7 @@ pub(super) fn gather(
     shape: Shape,
     tiles: &mut [f32],
 ) {
-    let split = Tiles::of_floats(isa, rows.len());
+    let split = Tiles::of_floats(isa, shape, rows.len());
     let row_len = packed_row_len(isa, shape);
     for own in (0..split.count).map(|tile| split.range(tile)) {
         let rows = rows.by_ref().take(own.len()).map(|row| &x.row(row)[..shape.inputs]);
@@ -150,8 +163,8 @@ pub(super) fn gather(
 /// Multiplies such rows by the panels of one [`FLOAT_STRIP`], of which `shape` has the outputs that are wanted. `sums`
 /// has a strip's outputs for each row.
 pub(super) fn multiply_gathered(isa: Supported, x: &[f32], shape: Shape, weights: &[u32], sums: &mut [f32]) {
-    let tiles = Tiles::of_floats(isa, sums.len() / FLOAT_STRIP);
-    let panels = panels_of(isa, tiles.rows.div_ceil(tiles.count));
+    let tiles = Tiles::of_floats(isa, shape, sums.len() / FLOAT_STRIP);
+    let panels = panels_of(isa, shape, tiles);
     let out = &Target { values: Disjoint::new(sums), width: FLOAT_STRIP };
     let shape = Shape { first_output: 0, ..shape };
     let product = Product { x, tiles, shape, weights, first_panel: 0, panels, out };
@@ -159,7 +172,12 @@ pub(super) fn multiply_gathered(isa: Supported, x: &[f32], shape: Shape, weights
 }
 
 fn is_rounded(isa: Supported, shape: Shape) -> bool {
-    isa.get() == Isa::Avx512Bf16 && shape.dtype == Dtype::Bf16
+    isa.get().rounds_to_bf16() && shape.dtype == Dtype::Bf16
+}
+
+/// It must not depend on the rows, since AMX adds up in another order.
+fn uses_amx(isa: Supported, shape: Shape) -> bool {
+    isa.get() == Isa::Amx && shape.dtype == Dtype::Bf16 && shape.inputs.is_multiple_of(2 * LANES)
 }
 
 /// The floats that one row takes in a tile.
@@ -170,7 +188,11 @@ fn packed_row_len(isa: Supported, shape: Shape) -> usize {
 fn pack<'a>(isa: Supported, shape: Shape, rows: impl ExactSizeIterator<Item = &'a [f32]>, tile: &mut [f32]) {
     if is_rounded(isa, shape) {
         let height = rows.len();
-        rows.enumerate().for_each(|(place, row)| round_row(isa, row, &mut tile[place..], height));
+        // AMX takes sixteen pairs of a row at once.
+        let (row_stride, pair_stride) = if uses_amx(isa, shape) { (LANES, 1) } else { (1, height) };
+        for (place, row) in rows.enumerate() {
+            round_row(isa, row, &mut tile[place * row_stride..], height, pair_stride);
+        }
     } else {
         pack_pairs(rows, tile);
     }
@@ -191,9 +213,10 @@ fn pack_pairs<'a>(rows: impl ExactSizeIterator<Item = &'a [f32]>, tile: &mut [f3
 }
 
 vectorised! {
-    /// Writes each two values as bfloat16, in the bits of every `stride`th float of `out`.
-    fn round_row<S>(row: &[f32], out: &mut [f32], stride: usize) {
-        for (values, out) in row.chunks(2 * LANES).zip(out.chunks_mut(LANES * stride)) {
+    /// Writes each two values as bfloat16, in the bits of every `stride`th float of `out`. Each sixteen such pairs
+    /// begin `height` vectors after the last.
+    fn round_row<S>(row: &[f32], out: &mut [f32], height: usize, stride: usize) {
+        for (values, out) in row.chunks(2 * LANES).zip(out.chunks_mut(LANES * height)) {
             let (first, second) = values.split_at(values.len().min(LANES));
             let pairs = S::read(first, 0.0).round_to_bf16(S::read(second, 0.0)).array();
             out.iter_mut().step_by(stride).zip(pairs).for_each(|(out, pair)| *out = pair);
@@ -211,15 +234,27 @@ const fn panels_for<S: Simd>(rows: usize) -> usize {
     }
 }
 
+fn panels_of(isa: Supported, shape: Shape, tiles: Tiles) -> usize {
+    if uses_amx(isa, shape) { AMX_PANELS } else { vector_panels(isa, tiles.height()) }
+}
+
 vectorised! {
-    fn panels_of<S>(rows: usize) -> usize {
+    fn vector_panels<S>(rows: usize) -> usize {
         panels_for::<S>(rows)
     }
 }
 
+/// Computes all rows for some strips, each of `product.panels` panels.
+fn multiply(isa: Supported, product: &Product, strips: Range<usize>) {
+    #[cfg(target_arch = "x86_64")]
+    if uses_amx(isa, product.shape) {
+        return amx::multiply(isa, product, strips);
+    }
+    multiply_vectors(isa, product, strips)
+}
+
 vectorised! {
-    /// Computes all rows for some strips, each of `product.panels` panels.
-    fn multiply<S>(product: &Product, strips: Range<usize>) {
+    fn multiply_vectors<S>(product: &Product, strips: Range<usize>) {
         match product.shape.dtype {
             Dtype::Bf16 => multiply_as::<S, Bf16>(product, strips),
             Dtype::F16 => multiply_as::<S, F16>(product, strips),
