@@ -38,12 +38,13 @@ events {{ worker_connections 4096; }}
 http {{
   access_log off; keepalive_requests 100000000; client_max_body_size 0; client_body_buffer_size 8m;
   upstream engine {{ server 127.0.0.1:{engine}; keepalive 64; keepalive_requests 100000000; }}
-  server {{ listen 127.0.0.1:{port}; {locations} }}
+  server {{
+    listen 127.0.0.1:{port};
+    location / {{ proxy_pass http://engine; proxy_http_version 1.1; proxy_set_header Connection ""; }}
+  }}
 }}"""
-RELAY = 'location / { proxy_pass http://engine; proxy_http_version 1.1; proxy_set_header Connection ""; }'
-# An engine that takes ids, and answers at once.
-TOKENS = """location / { return 200 '{"data":[{"id":"m","max_model_len":2000000}]}'; }
-location /v1/completions { return 200 'data: {"choices":[{"token_ids":[100],"finish_reason":"length"}]}\\n\\n'; }"""
+# The manual has prose, code and tables, as an agent's prompts do.
+CORPUS = "\n".join(page.read_text() for page in sorted((ROOT / "docs").glob("*.md")))
 
 
 def words(size: int) -> str:
@@ -70,27 +71,30 @@ class Bench(ExitStack):
         super().__init__()
         self.binary, self.tokenizer = binary, tokenizer
 
-    def instant_engine(self) -> Server:
+    def instant_engine(self, tokens: int = 1) -> Server:
         program = ROOT / "target/instant_engine"
         if not program.exists():
             source = ROOT / "../shared/bench/instant_engine.rs"
             subprocess.run(["rustc", "-O", "--edition", "2021", source, "-o", program], check=True)
-        return self.enter_context(serving([str(program), "{port}"]))
+        return self.enter_context(serving([str(program), "{port}", str(tokens)]))
 
     def slow_engine(self, tokens: int, pause: float, slots: int) -> Server:
         settings = f"[{{port}}, {tokens}, {pause}, {slots}]"
         return self.enter_context(serving([sys.executable, __file__, "--engine", settings]))
 
-    def nginx(self, locations: str, engine: int = 1) -> Server:
-        config = NGINX.format(port="{port}", engine=engine, locations=locations)
+    def nginx(self, engine: Server) -> Server:
+        config = NGINX.format(port="{port}", engine=engine.port)
         return self.enter_context(serving(["nginx", "-e", "stderr", "-c", "{config}"], config))
 
-    def gateway(self, engine: Server, backend: str = 'driver = "openai"', model: str = "", more: str = "") -> Server:
-        config = CONFIG.format(port="{port}", engine=engine.port, backend=backend, model=model, key=KEY) + more
+    def gateway(
+        self, engine: Server, backend: str = 'driver = "openai"', model: str = "", more: str = "", top: str = ""
+    ) -> Server:
+        """`top` goes before the config, and `more` after it."""
+        config = top + CONFIG.format(port="{port}", engine=engine.port, backend=backend, model=model, key=KEY) + more
         return self.enter_context(serving([str(self.binary), "serve", "--config", "{config}"], config))
 
-    def token_gateway(self, more: str = "") -> Server:
-        return self.gateway(self.nginx(TOKENS), 'driver = "vllm"', f'tokenizer = "{self.tokenizer}"', more)
+    def token_gateway(self, engine: Server, more: str = "") -> Server:
+        return self.gateway(engine, 'driver = "vllm", context = 2_000_000', f'tokenizer = "{self.tokenizer}"', more)
 
 
 async def run_engine(port: int, tokens: int, pause: float, slots: int) -> None:
@@ -112,14 +116,26 @@ async def run_engine(port: int, tokens: int, pause: float, slots: int) -> None:
     await (await asyncio.start_server(serve, "127.0.0.1", port, backlog=4096)).serve_forever()
 
 
-def flood(server: Server, seconds: int) -> tuple[int, float]:
+def passage(size: int) -> str:
+    """It spells no control token, and cannot end a string of Lua."""
+    start = random.randrange(len(CORPUS) - size)
+    return CORPUS[start : start + size].replace("<|", "< ").replace("]==]", "")
+
+
+def conversation(new_turns: list[int], known_turns: list[int], **fields: object) -> str:
+    """A request with turns of these sizes. `flood` puts a fresh number where a new turn has `@NEW@`."""
+    texts = [passage(size) for size in known_turns] + [f"@NEW@ {passage(size)}" for size in new_turns]
+    messages = [{"role": ["user", "assistant"][index % 2], "content": text} for index, text in enumerate(texts)]
+    return json.dumps({"model": "m", "messages": messages, **fields}, ensure_ascii=False)
+
+
+def flood(server: Server, seconds: int, body: str) -> tuple[int, float]:
     """The requests that wrk completed, and the server's microseconds for each."""
     with tempfile.NamedTemporaryFile("w") as script:
         script.write(f'wrk.method = "POST"; wrk.headers.authorization = "Bearer {KEY}"\n')
-        # Each has a number of its own, or its ids would come from the cache.
-        before_text, after_text = chat(950).decode().split(" the ", 1)
-        body = f"[==[{before_text} ]==] .. {random.randrange(10**4)} .. n .. [==[ {after_text}]==]"
-        script.write(f"n = 0; request = function() n = n + 1; return wrk.format(nil, nil, nil, {body}) end")
+        parts = ", ".join(f"[==[{part}]==]" for part in body.split("@NEW@"))
+        script.write(f"n = {random.randrange(10**4)}000000; parts = {{ {parts} }}\n")
+        script.write("request = function() n = n + 1; return wrk.format(nil, nil, nil, table.concat(parts, n)) end")
         script.flush()
         command = ["wrk", "-t1", "-c32", f"-d{seconds}", "-s", script.name, f"http://127.0.0.1:{server.port}{PATH}"]
         before, said = (
@@ -151,18 +167,27 @@ def paced(server: Server, messages: list[bytes], every: float) -> list[float]:
 
 
 def processor(bench: Bench) -> None:
-    engine = bench.instant_engine()
-    servers = {"nginx": bench.nginx(RELAY, engine.port), "chat": bench.gateway(engine), "tokens": bench.token_gateway()}
-    rounds = [{name: flood(server, 3) for name, server in servers.items()} for _ in range(3)]
-    best = {name: min((one[name] for one in rounds), key=lambda run: run[1]) for name in servers}
-    for name, (count, each) in best.items():
-        print(f"{name}: {each:.1f} µs a request, {each / best['nginx'][1]:.2f} times nginx, {count // 3} a second")
+    cases = [
+        ("1 KB, one token", 1, conversation([950], [])),
+        ("100 KB of new text, 256 streamed tokens", 256, conversation([5000] * 20 + [1000], [], stream=True)),
+        ("the same, as 20 known turns and a new one", 256, conversation([1000], [5000] * 20, stream=True)),
+    ]
+    for case, tokens, body in cases:
+        with Bench(bench.binary, bench.tokenizer) as own:
+            engine = own.instant_engine(tokens)
+            servers = {"nginx": own.nginx(engine), "chat": own.gateway(engine), "tokens": own.token_gateway(engine)}
+            rounds = [{name: flood(server, 2, body)[1] for name, server in servers.items()} for _ in range(3)]
+        best = {name: min(one[name] for one in rounds) for name in servers}
+        print(
+            f"{case}: "
+            + ", ".join(f"{name} {each:.1f} µs ({each / best['nginx']:.1f}×)" for name, each in best.items())
+        )
 
 
 def latency(bench: Bench) -> None:
     engine, messages = bench.instant_engine(), [request(chat(960)) for _ in range(8500)]
-    servers = {"direct": engine, "nginx": bench.nginx(RELAY, engine.port), "chat": bench.gateway(engine)}
-    for name, server in {**servers, "tokens": bench.token_gateway()}.items():
+    servers = {"direct": engine, "nginx": bench.nginx(engine), "chat": bench.gateway(engine)}
+    for name, server in {**servers, "tokens": bench.token_gateway(engine)}.items():
         paced(server, messages[:500], 0.001)
         times = paced(server, messages[500:], 0.001)
         print(f"{name}: p50 {times[4000]:.3f} ms, p99 {times[7920]:.3f} ms, peak {server.peak_mib():.0f} MiB")
@@ -171,7 +196,7 @@ def latency(bench: Bench) -> None:
 def memory(bench: Bench) -> None:
     server, total = bench.gateway(bench.instant_engine()), 0
     while total < 1_000_000:
-        total += flood(server, 8)[0]
+        total += flood(server, 8, conversation([950], []))[0]
         print(f"{total} requests: {server.mib():.0f} MiB, peak {server.peak_mib():.0f}")
 
 
@@ -222,23 +247,7 @@ def prompts(bench: Bench) -> None:
     other = (
         f'[backends.slow]\ndriver = "openai"\nurl = "http://127.0.0.1:{slow.port}"\n[models.slow]\nbackends = ["slow"]'
     )
-    asyncio.run(measure(bench.token_gateway(other)))
-
-
-def turns(bench: Bench) -> None:
-    """100 KB at tokens level: all new, or as 20 known turns and a new one of 1 KB."""
-
-    def conversation(texts: list[str]) -> bytes:
-        messages = [{"role": ["user", "assistant"][index % 2], "content": text} for index, text in enumerate(texts)]
-        return request(json.dumps({"model": "m", "messages": messages}).encode())
-
-    server, known = bench.token_gateway(), [words(5000) for _ in range(20)]
-    for name, count in [("new text", 100), ("the next turn", 1000)]:
-        histories = (known if count > 100 else [words(5000) for _ in known] for _ in range(count))
-        messages = [conversation([*history, words(1000)]) for history in histories]
-        before = server.processor_seconds()
-        paced(server, messages, 0)
-        print(f"{name}: {(server.processor_seconds() - before) / count * 1e3:.2f} ms of processor time a request")
+    asyncio.run(measure(bench.token_gateway(bench.instant_engine(), other)))
 
 
 def overload(bench: Bench) -> None:
@@ -271,9 +280,7 @@ def overload(bench: Bench) -> None:
 
 
 def main() -> None:
-    measurements = {
-        measure.__name__: measure for measure in [processor, latency, memory, streams, prompts, turns, overload]
-    }
+    measurements = {measure.__name__: measure for measure in [processor, latency, memory, streams, prompts, overload]}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="|".join(measurements))
     parser.add_argument("--binary", type=Path, default=ROOT / "target/dist/roundhouse")

@@ -41,9 +41,8 @@ class Server:
             return dict(json.load(response))
 
     def processor_seconds(self) -> float:
-        """User and system."""
-        fields = Path(f"/proc/{self.pid}/stat").read_text().rsplit(")", 1)[1].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+        """User and system. This is the number of the clock that `clock_getcpuclockid` gives on Linux."""
+        return time.clock_gettime(~self.pid << 3 | 2)
 
     def mib(self, field: str = "VmRSS") -> float:
         return int(Path(f"/proc/{self.pid}/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
