@@ -2,15 +2,15 @@
 //! has hung may well go on sending keep-alive comments.
 
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Duration;
 
-use async_stream::try_stream;
 use async_trait::async_trait;
-use futures::StreamExt;
+use futures::{FutureExt, StreamExt, stream};
 use roundhouse_api::{
     Backend, Capabilities, Encoding, EngineDefaults, Error, Generation, Output, Outputs, Status, Vectors,
 };
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 /// Wraps a backend, and fails a job whose first or next token takes too long.
 pub struct Deadlines {
@@ -38,21 +38,28 @@ impl Backend for Deadlines {
             .map_err(|_| Error::silent(first_token))??;
         let mut limit = first_token;
         let mut left = first_token.saturating_sub(asked.elapsed());
-        Ok(Box::pin(try_stream! {
-            // The clock runs only while this is polled, so a slow client never counts against the engine.
-            while let Some(output) = timeout(left, outputs.next()).await.map_err(|_| Error::silent(limit))? {
-                let output = output?;
-                match output {
-                    Output::Prefilled { .. } | Output::Counted(_) => {}
-                    Output::Progress => left = limit,
-                    _ => {
-                        limit = next_token;
-                        left = next_token;
-                    }
+        // One timer serves all waits, since putting it off takes no lock.
+        let mut timer = Box::pin(sleep(left));
+        let mut is_waiting = false;
+        Ok(Box::pin(stream::poll_fn(move |context| {
+            let Poll::Ready(output) = outputs.poll_next_unpin(context) else {
+                // The clock runs only from here, so a slow client never counts against the engine.
+                if !std::mem::replace(&mut is_waiting, true) {
+                    timer.as_mut().reset(Instant::now() + left);
                 }
-                yield output;
+                return timer.poll_unpin(context).map(|()| Some(Err(Error::silent(limit))));
+            };
+            is_waiting = false;
+            match &output {
+                Some(Ok(Output::Prefilled { .. } | Output::Counted(_))) => {}
+                Some(Ok(Output::Progress)) => left = limit,
+                _ => {
+                    limit = next_token;
+                    left = next_token;
+                }
             }
-        }))
+            Poll::Ready(output)
+        })))
     }
 
     async fn encode(&self, job: Encoding) -> Result<Vectors, Error> {

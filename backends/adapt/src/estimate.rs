@@ -8,6 +8,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use roundhouse_api::{Prompt, Role};
 
+use crate::census::{Census, WORD_LETTERS};
+
 /// Something that a prompt or a reply consists of.
 #[derive(Clone, Copy)]
 enum Kind {
@@ -34,9 +36,7 @@ const KINDS: usize = Kind::Template as usize + 1;
 const USUAL: [f64; KINDS] = [1.0, 1.0, 0.8, 0.6, 1.4, 2.5, 1.0, 5.0, 1000.0, 5.0];
 const LEAST: [f64; KINDS] = [0.85, 0.25, 0.4, 0.2, 0.5, 1.0, 0.5, 2.0, 100.0, 1.0];
 const MOST: [f64; KINDS] = [40.0, 8.0, 8.0, 8.0, 8.0, 8.0, 16.0, 50.0, 50_000.0, 2000.0];
-const LETTERS_OF_A_TOKEN: f64 = 5.0;
-/// A longer run of letters is no word, and takes twice as many tokens.
-const LONGEST_WORD: usize = 24;
+const SPACES_OF_A_TOKEN: f64 = 8.0;
 const SHORT_CHUNK_TOKENS: f64 = 3.0;
 /// About how many reports a ratio is averaged over.
 const MEMORY: f64 = 8.0;
@@ -53,7 +53,8 @@ impl Measure {
             Prompt::Text(text) => measure.add_text(text),
             Prompt::Chat(chat) => {
                 chat.texts().for_each(|text| measure.add_text(text));
-                chat.values().for_each(|value| measure.add_text(&value.to_string()));
+                chat.values()
+                    .for_each(|value| measure.add_text(&serde_json::to_string(value).unwrap_or_default()));
                 for message in &chat.messages {
                     // A result is wrapped twice: in its own markers, and in those of a turn.
                     measure.add(Kind::Message, if message.role == Role::Tool { 2.0 } else { 1.0 });
@@ -66,38 +67,27 @@ impl Measure {
     }
 
     pub(crate) fn add_text(&mut self, text: &str) {
-        let mut counts = [0_usize; KINDS];
-        let mut letters = 0.0;
-        for run in text.as_bytes().chunk_by(|a, b| a.is_ascii_alphabetic() == b.is_ascii_alphabetic()) {
-            if run[0].is_ascii_alphabetic() {
-                let tokens = (run.len() as f64 / LETTERS_OF_A_TOKEN).max(1.0);
-                letters += if run.len() > LONGEST_WORD { 2.0 * tokens } else { tokens };
-                continue;
-            }
-            let mut spaces = 0;
-            for byte in run {
-                spaces = if *byte == b' ' { spaces + 1 } else { 0 };
-                let kind = match byte {
-                    // One space belongs to the word after it, and a token holds several more.
-                    b' ' if spaces % 8 != 2 => continue,
-                    b'0'..=b'9' => Kind::Digit,
-                    0x80..0xc0 => continue,
-                    0xc0..0xe0 => Kind::TwoBytes,
-                    0xe0..0xf0 => Kind::ThreeBytes,
-                    0xf0.. => Kind::FourBytes,
-                    _ => Kind::Sign,
-                };
-                counts[kind as usize] += 1;
-            }
+        let census = Census::of(text);
+        // A word has one token for its first letters, and a share of one for each further letter.
+        let usual = census.words as f64 + census.later_letters as f64 / WORD_LETTERS as f64;
+        self.add(Kind::Letters, usual + census.letters_of_long_runs as f64 / WORD_LETTERS as f64);
+        self.add(Kind::Digit, census.digits as f64);
+        // One space belongs to the word after it, and a token holds several more.
+        let blanks = census.runs_of_spaces as f64 + census.later_spaces as f64 / SPACES_OF_A_TOKEN;
+        self.add(Kind::Sign, census.signs as f64 + blanks);
+        for (kind, count) in [Kind::TwoBytes, Kind::ThreeBytes, Kind::FourBytes].into_iter().zip(census.wide)
+        {
+            self.add(kind, count as f64);
         }
-        self.add(Kind::Letters, letters);
-        self.0.iter_mut().zip(counts).for_each(|(amount, count)| *amount += count as f64);
     }
 
     /// Adds one chunk of a reply. Most engines send a token in each, but some send many.
     pub(crate) fn add_chunk(&mut self, text: &str) {
         let mut chunk = Self::default();
-        chunk.add_text(text);
+        // Most are one short word, and need no measuring.
+        if text.len() > 2 * WORD_LETTERS || !text.bytes().skip(1).all(|byte| byte.is_ascii_alphabetic()) {
+            chunk.add_text(text);
+        }
         if chunk.tokens(&USUAL) < SHORT_CHUNK_TOKENS {
             self.add(Kind::ShortChunk, 1.0);
         } else {

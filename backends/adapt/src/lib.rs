@@ -9,6 +9,7 @@
 //!   [`PreparedRequest`] for any backend that can write the reply, or the rest of it after a failure, and
 //!   runs that as an [`Attempt`].
 
+mod census;
 mod deadlines;
 mod estimate;
 mod format;

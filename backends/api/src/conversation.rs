@@ -1,5 +1,7 @@
 //! A chat in one form, so that templates and drivers need not know which API it came by.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -8,7 +10,7 @@ use serde_json::{Map, Value};
 pub struct Conversation {
     pub messages: Vec<Message>,
     /// Definitions in OpenAI's form, which is the one that chat templates read.
-    pub tools: Vec<Value>,
+    pub tools: Arc<[Value]>,
     pub tool_choice: ToolChoice,
     /// At most one call in a reply.
     pub single_call: bool,
@@ -90,8 +92,18 @@ impl Conversation {
     pub(crate) fn weight(&self) -> usize {
         let images = self.messages.iter().flat_map(|message| &message.images).map(|image| image.url.len());
         // Even an empty string costs a template some work.
-        let values = self.values().map(|value| value.to_string().len());
+        let values = self.values().map(written_bytes);
         self.texts().map(str::len).chain(values).chain(images).map(|size| 64 + size).sum()
+    }
+}
+
+/// About the length of a value's JSON.
+fn written_bytes(value: &Value) -> usize {
+    4 + match value {
+        Value::String(text) => text.len(),
+        Value::Array(items) => items.iter().map(written_bytes).sum(),
+        Value::Object(members) => members.iter().map(|(key, item)| key.len() + written_bytes(item)).sum(),
+        _ => 0,
     }
 }
 

@@ -255,7 +255,7 @@ mod tests {
             let parameters = with_patterns(5, r"\p{L}{100}");
             let tools = vec![json!({"function": {"strict": strict, "parameters": parameters}}); 10];
             Request {
-                prompts: vec![Prompt::Chat(Conversation { tools, ..Default::default() })],
+                prompts: vec![Prompt::Chat(Conversation { tools: tools.into(), ..Default::default() })],
                 ..Request::default()
             }
         };

@@ -72,9 +72,11 @@ pub enum RequestKind {
     Embed,
     /// Score each against this query.
     Rerank(Arc<str>),
-    /// Tell the text and the ids of the one prompt. No engine is asked.
+    /// Tell the ids of the one prompt. No engine is asked.
     Tokenize {
         adds_special: bool,
+        /// Without this, only the ids are told, which takes far less time.
+        shows_text: bool,
     },
 }
 

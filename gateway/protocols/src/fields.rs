@@ -159,6 +159,15 @@ impl Field {
         Ok(self.integer(0..=u32::MAX.into())? as u32)
     }
 
+    pub(crate) fn token_ids(self, range: RangeInclusive<usize>) -> Result<Vec<u32>, Error> {
+        // Naming each item takes far longer than reading it, and only an error needs the name.
+        let items = self.value.as_array().filter(|items| range.contains(&items.len()));
+        match items.and_then(|items| items.iter().map(|item| item.as_u64()?.try_into().ok()).collect()) {
+            Some(ids) => Ok(ids),
+            None => self.list(range, Self::token_id),
+        }
+    }
+
     /// Reads each item of a list whose length is in `range`.
     pub(crate) fn list<T>(
         self,

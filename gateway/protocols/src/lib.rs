@@ -20,6 +20,7 @@ mod responses;
 mod routes;
 mod settings;
 mod signature;
+mod stencil;
 mod tgi;
 mod tokens;
 mod tools;

@@ -1,10 +1,10 @@
 //! What all encoders share. A whole reply is a fold of the same events as a streamed one.
 
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
-use async_stream::stream;
-use futures::StreamExt;
+use futures::{StreamExt, stream};
 use roundhouse_api::{
     Delays, Error, ErrorKind, Event, FinishReason, MeteredEvent, MeteredEvents, Request, RequestKind,
     TokenLogprobs, Tokenized, Usage,
@@ -17,6 +17,8 @@ use crate::{ServedModel, signature};
 
 /// A reply with more numbers than this is written off the threads that serve streams.
 const MANY_NUMBERS: usize = 32 << 10;
+/// A piece of a streamed body takes no more events once it has this size.
+const PIECE_BYTES: usize = 64 << 10;
 
 /// Turns one request's events into its response. The request's decoder chooses it.
 pub enum Encoder {
@@ -112,8 +114,9 @@ impl ReplyMetadata {
         }
     }
 
-    async fn next(&mut self, events: &mut MeteredEvents) -> Result<Event, Error> {
-        let Some(metered) = events.next().await else {
+    /// Takes note of the next item of a reply's events, and returns its event.
+    fn count(&mut self, next: Option<Result<MeteredEvent, Error>>) -> Result<Event, Error> {
+        let Some(metered) = next else {
             return Err(Error::new(ErrorKind::Internal, "the reply broke off"));
         };
         let MeteredEvent { mut event, usage } = metered?;
@@ -215,11 +218,7 @@ impl Encoder {
         Self::whole(|metadata, whole| Ok(Response::json(&encode(metadata, whole))))
     }
 
-    pub async fn encode(
-        self,
-        mut metadata: ReplyMetadata,
-        mut events: MeteredEvents,
-    ) -> Result<Response, Error> {
+    pub async fn encode(self, mut metadata: ReplyMetadata, events: MeteredEvents) -> Result<Response, Error> {
         let mut frames = match self {
             Self::Immediate(answer) => return Ok(answer(&metadata)),
             Self::Stream(frames) => frames,
@@ -231,21 +230,30 @@ impl Encoder {
             }
         };
         let response = frames.headers(&metadata);
-        let body = stream! {
-            let last = loop {
-                match metadata.next(&mut events).await {
-                    Ok(Event::Done) => break frames.event(&metadata, Event::Done),
-                    Ok(event) => match frames.event(&metadata, event) {
-                        text if text.is_empty() => {}
-                        text => yield text,
-                    },
-                    Err(error) => break frames.failure(&metadata, &error),
+        let mut events = Some(events);
+        // All the events that are ready make one piece of the body, and so one write.
+        let body = stream::poll_fn(move |context| {
+            let mut piece = String::new();
+            while piece.len() < PIECE_BYTES
+                && let Some(Poll::Ready(next)) = events.as_mut().map(|events| events.poll_next_unpin(context))
+            {
+                let next = metadata.count(next);
+                // What the request held is free before the client can know that it has ended.
+                if matches!(next, Ok(Event::Done) | Err(_)) {
+                    events = None;
                 }
-            };
-            // What the request held is free before the client can know that it has ended.
-            drop(events);
-            yield last;
-        };
+                let text = match next {
+                    Ok(event) => frames.event(&metadata, event),
+                    Err(error) => frames.failure(&metadata, &error),
+                };
+                if piece.is_empty() { piece = text } else { piece += &text }
+            }
+            match events {
+                _ if !piece.is_empty() => Poll::Ready(Some(piece)),
+                Some(_) => Poll::Pending,
+                None => Poll::Ready(None),
+            }
+        });
         Ok(Response { body: Body::Events(Box::pin(body)), ..response })
     }
 }
@@ -254,7 +262,7 @@ async fn fold(metadata: &mut ReplyMetadata, mut events: MeteredEvents) -> Result
     let mut whole =
         FoldedReply { choices: vec![ChoiceOutput::default(); metadata.choices], ..FoldedReply::default() };
     loop {
-        match metadata.next(&mut events).await? {
+        match metadata.count(events.next().await)? {
             Event::Done => {
                 whole.choices.iter_mut().for_each(ChoiceOutput::drop_cut_call);
                 return Ok(whole);

@@ -19,7 +19,7 @@ pub struct Response {
 /// A response's body: all its bytes, or a stream of framed events.
 pub enum Body {
     Whole(Bytes),
-    /// Server-sent events or lines, each already framed.
+    /// Each item is one or more server-sent events or lines, already framed.
     Events(BoxStream<'static, String>),
 }
 

@@ -131,7 +131,7 @@ fn shared(fields: &mut Fields) -> Result<Request, Error> {
 pub(crate) fn inputs(field: Field) -> Result<Vec<Prompt>, Error> {
     let input = |field: Field| match field.value {
         Value::String(text) => Ok(Prompt::Text(text)),
-        Value::Array(_) => field.list(1..=MAX_VALUES, Field::token_id).map(Prompt::Tokens),
+        Value::Array(_) => field.token_ids(1..=MAX_VALUES).map(Prompt::Tokens),
         _ => Err(field.wrong("a string, or a list of strings")),
     };
     let is_many = field.value.as_array().is_some_and(|list| !list.first().is_some_and(Value::is_number));

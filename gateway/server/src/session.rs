@@ -1,5 +1,6 @@
 //! One request and its response on a pingora connection.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -181,7 +182,7 @@ async fn write(session: &mut ServerSession, Response { status, headers, body }: 
             }
             return session.finish_body().await.ok();
         }
-        Body::Events(events) => events.ready_chunks(32),
+        Body::Events(events) => events,
     };
     if session.req_header().version == Version::HTTP_11 {
         head.insert_header(TRANSFER_ENCODING, "chunked").ok()?;
@@ -192,17 +193,19 @@ async fn write(session: &mut ServerSession, Response { status, headers, body }: 
     head.insert_header("x-accel-buffering", "no").ok()?;
     session.write_response_header(Box::new(head)).await.ok()?;
     let mut reading = ReadingWatch::new();
+    let mut heartbeat = pin!(sleep(HEARTBEAT));
     loop {
         let text = tokio::select! {
-            ready = events.next() => ready.map(|events| events.concat()),
+            text = events.next() => text,
             _ = session.read_body_or_idle(true) => return None,
-            () = sleep(HEARTBEAT), if has_comments => Some(":\n\n".to_owned()),
+            () = &mut heartbeat, if has_comments => Some(":\n\n".to_owned()),
         };
         let Some(text) = text else { break };
         session.write_response_body(Bytes::from(text), false).await.ok()?;
         if reading.stalled_for(session) >= session.get_write_timeout().unwrap_or(Duration::MAX) {
             return None;
         }
+        heartbeat.as_mut().reset(tokio::time::Instant::now() + HEARTBEAT);
     }
     session.finish_body().await.ok()
 }

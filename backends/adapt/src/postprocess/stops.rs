@@ -82,6 +82,9 @@ impl StopMatcher {
     }
 
     fn push_answer(&mut self, text: &str, armed: bool) -> (String, Option<usize>) {
+        if self.stops.is_empty() {
+            return (text.into(), None);
+        }
         let old = self.held.len();
         self.held.push_str(text);
         let held = &self.held;

@@ -1,13 +1,17 @@
 //! Compiles what a request demands of its output, once for all attempts: a format, and tool calls.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use roundhouse_api::work;
-use roundhouse_api::{Constraint, Error, Grammar, Prompt, PromptEnd, Request, ToolChoice};
+use roundhouse_api::{Constraint, Conversation, Error, Grammar, Prompt, PromptEnd, Request, ToolChoice};
 use serde_json::{Value, json};
 
 use crate::format::parse::ToolSchema;
+use crate::preprocess::tenant_cache::TenantCache;
 use crate::preprocess::validator::OutputValidator;
+
+/// The memory that the copies of a schema take, over the length of its JSON.
+const BYTES_PER_WRITTEN_BYTE: usize = 32;
 
 /// A grammar for the engine to enforce, and the validator that checks that it did.
 pub(crate) struct CompiledConstraint {
@@ -46,18 +50,38 @@ impl OutputConstraints {
         request.format.is_some() || request.prompts.iter().any(is_bound)
     }
 
-    pub(crate) fn new(request: &Request) -> Result<Self, Error> {
-        let compiled = |constraint: &Constraint| {
-            OutputValidator::new(constraint)
-                .map(|validator| CompiledConstraint { constraint: constraint.clone(), validator })
-        };
-        let mut constraints =
-            Self { format: request.format.as_ref().map(compiled).transpose()?, ..Self::default() };
+    /// Takes them from a cache if the tenant has asked for the same before.
+    pub(crate) fn new(request: &Request) -> Result<Arc<Self>, Error> {
+        static CACHE: LazyLock<TenantCache<Arc<OutputConstraints>>> = LazyLock::new(TenantCache::default);
         let chat = request
             .prompts
             .iter()
             .find_map(|prompt| if let Prompt::Chat(chat) = prompt { Some(chat) } else { None });
-        if let Some(chat) = chat.filter(|chat| chat.may_call()) {
+        let with_tools = chat.filter(|chat| chat.may_call());
+        let tenant = &request.caller.cache_salt;
+        let key = cache_key(request.format.as_ref(), with_tools);
+        let constraints = match key.as_ref().and_then(|key| CACHE.get(tenant, key)) {
+            Some(known) => known,
+            None => {
+                let compiled = Arc::new(Self::compile(request.format.as_ref(), with_tools)?);
+                if let Some(key) = key {
+                    let bytes = request.grammar_bytes()? + BYTES_PER_WRITTEN_BYTE * key.len();
+                    CACHE.put(tenant, key.into(), compiled.clone(), bytes);
+                }
+                compiled
+            }
+        };
+        constraints.check_conflicts(request, chat)?;
+        Ok(constraints)
+    }
+
+    fn compile(format: Option<&Constraint>, with_tools: Option<&Conversation>) -> Result<Self, Error> {
+        let compiled = |constraint: &Constraint| {
+            OutputValidator::new(constraint)
+                .map(|validator| CompiledConstraint { constraint: constraint.clone(), validator })
+        };
+        let mut constraints = Self { format: format.map(compiled).transpose()?, ..Self::default() };
+        if let Some(chat) = with_tools {
             let named = if let ToolChoice::Named(name) = &chat.tool_choice { Some(name) } else { None };
             let tool = |tool: &Value| {
                 let name = tool["function"]["name"].as_str().unwrap_or_default().to_owned();
@@ -70,7 +94,7 @@ impl OutputConstraints {
                 Ok(Tool { name, is_strict, compiled })
             };
             constraints.tools = chat.tools.iter().map(tool).collect::<Result<_, Error>>()?;
-            let schemas = constraints.tools.iter().zip(&chat.tools).map(|(tool, given)| ToolSchema {
+            let schemas = constraints.tools.iter().zip(&*chat.tools).map(|(tool, given)| ToolSchema {
                 name: tool.name.clone(),
                 parameters: given["function"]["parameters"].clone(),
             });
@@ -85,11 +109,14 @@ impl OutputConstraints {
             constraints.tool_name_grammar =
                 chat.must_call().then(|| Constraint::new(Grammar::Schema(tool_name_grammar), "tool_choice"));
         }
+        Ok(constraints)
+    }
 
-        let Some(Constraint { param, .. }) = constraints.any_constraint() else { return Ok(constraints) };
+    fn check_conflicts(&self, request: &Request, chat: Option<&Conversation>) -> Result<(), Error> {
+        let Some(Constraint { param, .. }) = self.any_constraint() else { return Ok(()) };
         let has_prefill = chat
             .is_some_and(|chat| !chat.prefill.is_empty() || chat.prompt_end == PromptEnd::WithinLastMessage)
-            && constraints.constrain_the_answer();
+            && self.constrain_the_answer();
         let conflict = if request.ignore_eos {
             "`ignore_eos`"
         } else if request.min_tokens > 0 {
@@ -97,7 +124,7 @@ impl OutputConstraints {
         } else if has_prefill {
             "a last message of the assistant's"
         } else {
-            return Ok(constraints);
+            return Ok(());
         };
         Err(Error::invalid(param, format!("cannot be enforced together with {conflict}")))
     }
@@ -116,6 +143,21 @@ impl OutputConstraints {
     pub(crate) fn all_compiled(&self) -> impl Iterator<Item = &CompiledConstraint> {
         self.format.iter().chain(self.tools.iter().filter_map(|tool| tool.compiled.as_ref()))
     }
+}
+
+/// All that [`OutputConstraints::compile`] reads, as text. `None` for what is not worth keeping, and for what has a
+/// regex, whose memory grows as it is used.
+fn cache_key(format: Option<&Constraint>, with_tools: Option<&Conversation>) -> Option<String> {
+    let format = match format.map(|format| (format.param, &*format.grammar)) {
+        Some((param, Grammar::Schema(schema))) => Some((param, schema)),
+        None if with_tools.is_some() => None,
+        _ => return None,
+    };
+    let tools = with_tools.map(|chat| (format!("{:?}", chat.tool_choice), chat.single_call, &chat.tools));
+    let key = serde_json::to_string(&(format, tools)).ok()?;
+    // A property may have that name too, but its value is then no string.
+    let has_regex = key.contains(r#""pattern":""#) || key.contains(r#""patternProperties":"#);
+    (!has_regex).then_some(key)
 }
 
 fn is_strict(tool: &Value) -> bool {
@@ -137,4 +179,34 @@ fn arguments(parameters: &Value) -> Result<CompiledConstraint, Error> {
     }
     schema["type"] = "object".into();
     Ok(CompiledConstraint { constraint: Constraint::new(Grammar::Schema(schema), "tools"), validator })
+}
+
+#[cfg(test)]
+mod tests {
+    use roundhouse_api::Caller;
+
+    use super::*;
+
+    fn request(tenant: &str, parameters: Value, tool_choice: ToolChoice) -> Request {
+        let tools = vec![json!({"function": {"name": "save", "parameters": parameters}})];
+        let chat = Conversation { tools: tools.into(), tool_choice, ..Conversation::default() };
+        let caller = Caller { cache_salt: tenant.into(), ..Caller::default() };
+        Request { caller, prompts: vec![Prompt::Chat(chat)], ..Request::default() }
+    }
+
+    #[test]
+    fn only_the_same_tenants_same_demands_are_compiled_once_and_conflicts_are_still_found() {
+        let forced = |tenant, parameters| request(tenant, parameters, ToolChoice::Required);
+        let are_shared = |first: &Request, second: &Request| {
+            Arc::ptr_eq(&OutputConstraints::new(first).unwrap(), &OutputConstraints::new(second).unwrap())
+        };
+        let usual = forced("a", json!({}));
+        assert!(are_shared(&usual, &usual));
+        assert!(!are_shared(&usual, &forced("b", json!({}))));
+        assert!(!are_shared(&usual, &forced("a", json!({"required": ["path"]}))));
+        assert!(!are_shared(&usual, &request("a", json!({}), ToolChoice::Auto)));
+        let with_regex = forced("a", json!({"properties": {"path": {"pattern": "a"}}}));
+        assert!(!are_shared(&with_regex, &with_regex));
+        assert!(OutputConstraints::new(&Request { ignore_eos: true, ..usual }).is_err());
+    }
 }

@@ -17,7 +17,7 @@ pub(crate) fn detokenize(files: &ModelFiles, ids: &[u32]) -> Detokenized {
     let mut num_characters = 0;
     for id in ids {
         offsets.push(num_characters);
-        let piece = utf8.push(&files.tokenizer.bytes(*id));
+        let piece = utf8.push(files.tokenizer.bytes(*id));
         num_characters += piece.chars().count();
         text += &piece;
     }
@@ -33,6 +33,11 @@ pub(crate) struct Utf8Decoder {
 
 impl Utf8Decoder {
     pub(crate) fn push(&mut self, bytes: &[u8]) -> String {
+        if self.held.is_empty()
+            && let Ok(text) = str::from_utf8(bytes)
+        {
+            return text.into();
+        }
         self.held.extend_from_slice(bytes);
         let tail = self.held.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
         let unfinished = str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());

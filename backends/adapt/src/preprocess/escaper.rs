@@ -3,27 +3,34 @@
 //! Before the template runs, a mark is put inside anything in the conversation that spells a control
 //! token. The tokenizer then finds only the template's own, and takes the marks out of what is left.
 
+use std::borrow::Cow;
 use std::cell::Cell;
+use std::sync::LazyLock;
 
 use aho_corasick::AhoCorasick;
+use memchr::memmem::Finder;
 use roundhouse_api::{Conversation, Message, ToolCall};
 use serde_json::{Map, Value};
 
 /// A Unicode noncharacter. One that the text has already is doubled, and so survives.
-pub(crate) const MARK: char = '\u{fdd0}';
+const MARK: &str = "\u{fdd0}";
 
 /// Marks text that spells a control token, so that the tokenizer reads it as ordinary text.
 pub(crate) struct SpecialTokenEscaper {
     /// Sorted.
     tokens: Vec<String>,
     finder: AhoCorasick,
+    /// For each byte, whether a token begins with it.
+    is_first_byte: [bool; 256],
 }
 
 impl SpecialTokenEscaper {
     pub(crate) fn new(mut tokens: Vec<String>) -> anyhow::Result<Self> {
         tokens.retain(|token| token.chars().count() > 1);
         tokens.sort_unstable();
-        Ok(Self { finder: AhoCorasick::new(&tokens)?, tokens })
+        let mut is_first_byte = [false; 256];
+        tokens.iter().for_each(|token| is_first_byte[usize::from(token.as_bytes()[0])] = true);
+        Ok(Self { finder: AhoCorasick::new(&tokens)?, is_first_byte, tokens })
     }
 
     /// Whether `text` spells a control token.
@@ -69,19 +76,26 @@ impl SpecialTokenEscaper {
     }
 
     /// Marks every string in `value`, keys included. `deleted` is what the template cuts out of strings.
-    pub(crate) fn protect(&self, value: Value, deleted: &[String]) -> Value {
+    pub(crate) fn protect(&self, value: &mut Value, deleted: &[String]) {
         match value {
-            Value::String(text) => self.mark(&text, deleted).into(),
-            Value::Array(items) => items.into_iter().map(|item| self.protect(item, deleted)).collect(),
-            Value::Object(map) => map
-                .into_iter()
-                .map(|(key, item)| (self.mark(&key, deleted), self.protect(item, deleted)))
-                .collect(),
-            other => other,
+            Value::String(text) => {
+                if let Cow::Owned(marked) = self.mark(text, deleted) {
+                    *text = marked;
+                }
+            }
+            Value::Array(items) => items.iter_mut().for_each(|item| self.protect(item, deleted)),
+            Value::Object(members) => {
+                members.values_mut().for_each(|item| self.protect(item, deleted));
+                if members.keys().any(|key| matches!(self.mark(key, deleted), Cow::Owned(_))) {
+                    let marked = |(key, item): (String, Value)| (self.mark(&key, deleted).into_owned(), item);
+                    *members = std::mem::take(members).into_iter().map(marked).collect();
+                }
+            }
+            _ => {}
         }
     }
 
-    pub(crate) fn mark(&self, text: &str, deleted: &[String]) -> String {
+    pub(crate) fn mark<'a>(&self, text: &'a str, deleted: &[String]) -> Cow<'a, str> {
         let mut starts: Vec<usize> =
             self.finder.find_overlapping_iter(text).map(|found| found.start()).collect();
         // The start of a token is completed if the template puts the rest beside it: from the next
@@ -89,19 +103,26 @@ impl SpecialTokenEscaper {
         let cuts = deleted.iter().flat_map(|part| text.match_indices(part.as_str()).map(|(at, _)| at));
         for end in cuts.chain([text.len()]) {
             let tail = (end.saturating_sub(self.finder.max_pattern_len())..end)
-                .filter(|at| text.is_char_boundary(*at));
+                .filter(|at| self.is_first_byte[usize::from(text.as_bytes()[*at])]);
             starts.extend(tail.filter(|at| self.begins_a_token(&text[*at..end])));
         }
-        starts.sort_unstable();
-
-        let mut marked = String::with_capacity(text.len());
-        for (at, c) in text.char_indices() {
-            marked.push(c);
-            if c == MARK || starts.binary_search(&at).is_ok() {
-                marked.push(MARK);
-            }
+        if is_marked(text) {
+            starts.extend(text.match_indices(MARK).map(|(at, _)| at));
         }
-        marked
+        if starts.is_empty() {
+            return text.into();
+        }
+        starts.sort_unstable();
+        starts.dedup();
+
+        let mut marked = String::with_capacity(text.len() + starts.len() * MARK.len());
+        let mut copied = 0;
+        for start in starts {
+            let after_first_character = text.ceil_char_boundary(start + 1);
+            marked.extend([&text[copied..after_first_character], MARK]);
+            copied = after_first_character;
+        }
+        (marked + &text[copied..]).into()
     }
 
     fn begins_a_token(&self, text: &str) -> bool {
@@ -110,11 +131,16 @@ impl SpecialTokenEscaper {
     }
 }
 
+pub(crate) fn is_marked(text: &str) -> bool {
+    static FINDER: LazyLock<Finder> = LazyLock::new(|| Finder::new(MARK));
+    FINDER.find(text.as_bytes()).is_some()
+}
+
 /// A filter over a text's characters, in order, that takes the marks out again.
 pub(crate) fn unmark() -> impl Fn(char) -> bool {
     let after_mark = Cell::new(false);
     move |c| {
-        let keep = c != MARK || after_mark.get();
+        let keep = !MARK.starts_with(c) || after_mark.get();
         after_mark.set(!keep);
         keep
     }

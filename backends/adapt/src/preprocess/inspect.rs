@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use roundhouse_api::{
-    Capabilities, Error, ImageReader, Level, Prompt, Request, RequestKind, Task, Tokenized,
+    Capabilities, Error, ErrorKind, ImageReader, Level, Prompt, Request, RequestKind, Task, Tokenized,
 };
 
 use crate::Model;
@@ -63,16 +63,23 @@ impl Model {
         image_reader: Option<Arc<dyn ImageReader>>,
     ) -> Result<Tokenized, Error> {
         let asked = request.clone();
-        off_thread(&request, false, move || {
+        off_thread(&request, 0, move || {
             let missing =
                 || Error::unsupported("model", "only a model with a `tokenizer` can show or count tokens");
             let (files, prompt) = self.files.as_ref().zip(asked.prompts.first()).ok_or_else(missing)?;
             let tokenizer = &files.tokenizer;
             let most = MAX_TOKENS.max(files.window.unwrap_or(0));
+            let RequestKind::Tokenize { adds_special, shows_text } = asked.kind else {
+                return Err(Error::new(ErrorKind::Internal, "the request asks for no tokens"));
+            };
+            let only_ids = |ids| Tokenized { ids, ..Tokenized::default() };
             let ids = match prompt {
                 Prompt::Text(text) => {
                     check_size(files, prompt.param(), text, most)?;
-                    return tokenizer.spans(text, asked.kind == RequestKind::Tokenize { adds_special: true });
+                    return match shows_text {
+                        true => tokenizer.spans(text, adds_special),
+                        false => tokenizer.encode(text, adds_special).map(only_ids),
+                    };
                 }
                 Prompt::Chat(chat) => {
                     let reader =
@@ -83,12 +90,15 @@ impl Model {
                     }
                     let (rendered, _) = self.render(files, &shown)?;
                     check_size(files, prompt.param(), &rendered, most)?;
-                    let keep = escaper::unmark();
-                    let text: String = rendered.chars().filter(|c| keep(*c)).collect();
                     let mut ids = tokenizer.encode_rendered(&rendered)?;
                     if let Some(reader) = reader {
                         (ids, _) = images::expand(reader, tokenizer, chat, &ids, most)?;
                     }
+                    if !shows_text {
+                        return Ok(only_ids(ids));
+                    }
+                    let keep = escaper::unmark();
+                    let text: String = rendered.chars().filter(|c| keep(*c)).collect();
                     let plain = tokenizer.spans(&text, false)?;
                     if plain.ids == ids {
                         return Ok(plain);
@@ -108,7 +118,7 @@ impl Model {
             let mut spans = Vec::with_capacity(ids.len());
             for id in &ids {
                 let start = text.len();
-                text += &utf8.push(&tokenizer.bytes(*id));
+                text += &utf8.push(tokenizer.bytes(*id));
                 spans.push(start..text.len());
             }
             Ok(Tokenized { text, ids, spans })

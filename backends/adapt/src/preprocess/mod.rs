@@ -16,6 +16,7 @@ pub(crate) mod prompts;
 mod ranked;
 mod reply_format;
 mod template;
+mod tenant_cache;
+mod token_bytes;
 pub(crate) mod tokenizer;
-mod turn_cache;
 pub(crate) mod validator;

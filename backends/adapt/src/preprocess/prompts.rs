@@ -19,6 +19,10 @@ use crate::preprocess::{escaper, images};
 /// Past either of these, preparing a request is heavy work.
 const HEAVY_PROMPT_BYTES: usize = 64 << 10;
 const HEAVY_GRAMMAR_BYTES: usize = 1 << 20;
+/// A prompt up to this size is rendered and tokenized in less time than another thread would take to wake.
+pub(crate) const TINY_PROMPT_BYTES: usize = 4 << 10;
+/// The same for a prompt that is only measured, since the model has no tokenizer.
+pub(crate) const SMALL_PROMPT_BYTES: usize = 256 << 10;
 /// Bounds the tokenizing where nobody says what the context is.
 pub(crate) const LARGEST_CONTEXT: usize = 16 << 20;
 
@@ -62,21 +66,22 @@ struct ReadContext<'a> {
     image_reader: Option<&'a dyn ImageReader>,
 }
 
-/// Runs `read` on a blocking thread, so that it holds up no stream. If it `is_quick` and the request is
-/// small, it runs in place.
+/// Runs `read` on a blocking thread, so that it holds up no stream. For prompts of fewer than
+/// `in_place_bytes`, it runs in place.
 pub(crate) async fn off_thread<T: Send + 'static>(
     request: &Request,
-    is_quick: bool,
+    in_place_bytes: usize,
     read: impl FnOnce() -> Result<T, Error> + Send + 'static,
 ) -> Result<T, Error> {
     let query = if let RequestKind::Rerank(query) = &request.kind { query.len() } else { 0 };
     let prompt_bytes: usize = request.prompts.iter().map(|prompt| query + prompt.weight()).sum();
     let has_images =
         request.prompts.iter().any(|prompt| matches!(prompt, Prompt::Chat(chat) if chat.has_images()));
-    if has_images || prompt_bytes > HEAVY_PROMPT_BYTES || request.grammar_bytes()? > HEAVY_GRAMMAR_BYTES {
-        work::run(&request.caller.tenant, Effort::Heavy, read).await
-    } else if is_quick {
+    let is_heavy = has_images || request.grammar_bytes()? > HEAVY_GRAMMAR_BYTES;
+    if prompt_bytes < in_place_bytes && !is_heavy {
         read()
+    } else if prompt_bytes > HEAVY_PROMPT_BYTES || is_heavy {
+        work::run(&request.caller.tenant, Effort::Heavy, read).await
     } else {
         work::run(&request.caller.tenant, Effort::Light, read).await
     }
@@ -137,7 +142,7 @@ impl Model {
         {
             text = half;
         }
-        let (ids, _) = tokenizer.encode_raw(text)?;
+        let ids = tokenizer.encode_raw(text)?;
         Ok((ids.len() > most).then(|| Prompt::Tokens(ids[ids.len() - most..].into())))
     }
 
@@ -203,8 +208,7 @@ impl Model {
                 let text = detokenize(files, body).text;
                 // SentencePiece puts a space before the first word.
                 let trimmed = text.strip_prefix(' ').map(str::to_owned);
-                let is_right =
-                    |text: &String| tokenizer.encode_raw(text).is_ok_and(|(again, _)| again == ids);
+                let is_right = |text: &String| tokenizer.encode_raw(text).is_ok_and(|again| again == ids);
                 let wrong = || {
                     Error::unsupported(
                         "prompt",
@@ -221,7 +225,7 @@ impl Model {
                 if text.len() == rendered.len() {
                     (plain, tokenizer.opening.len() + body.len())
                 } else {
-                    let (theirs, _) = tokenizer.encode_raw(&plain)?;
+                    let theirs = tokenizer.encode_raw(&plain)?;
                     if !theirs.ends_with(body) && !self.settings.allow_control_tokens {
                         let param = tokenizer.escaper.find_in_conversation(chat).unwrap_or("messages");
                         return Err(contains_control_token(param));
@@ -254,8 +258,11 @@ impl Model {
             }
             Prompt::Text(text) => {
                 check_size(files, prompt.param(), text, context)?;
-                let (ids, offsets) = tokenizer.encode_raw(text)?;
-                forms.echo = echo.then(|| Detokenized { text: text.clone(), ids: ids.clone(), offsets });
+                let ids = tokenizer.encode_raw(text)?;
+                if echo {
+                    let offsets = tokenizer.token_starts(text)?;
+                    forms.echo = Some(Detokenized { text: text.clone(), ids: ids.clone(), offsets });
+                }
                 (ids, String::new())
             }
             Prompt::Chat(conversation) => {

@@ -9,7 +9,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::preprocess::tokenizer::char_of;
+use crate::preprocess::token_bytes::char_of;
 
 /// Finding a token's merges takes time quadratic in its length.
 const MAX_TOKEN_BYTES: usize = 1024;

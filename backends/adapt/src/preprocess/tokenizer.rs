@@ -1,16 +1,21 @@
 //! Wraps Hugging Face's tokenizer, adding what a gateway needs: each token's raw bytes, escaped control
 //! tokens, and a cheap refusal of texts that are far too long.
+//!
+//! Two releases of that library are loaded. Release 1 is many times faster, but it only turns a text into ids.
+//! Release 0.21 also tells each token's place, and lets the marks of escaped tokens be taken out halfway.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use aho_corasick::{AhoCorasick, MatchKind};
 use anyhow::{Result, anyhow, bail};
 use roundhouse_api::{Error, ErrorKind, Passage, Tokenized, Vocabulary, work};
 use serde_json::Value;
-use tokenizers::{DecoderWrapper, Model, OffsetReferential, OffsetType, PreTokenizer, Token};
+use tokenizers::{EncodeOptions, Override};
+use tokenizers_0::{DecoderWrapper, Model, OffsetReferential, OffsetType, PreTokenizer, Token};
 
 use crate::preprocess::escaper::{self, SpecialTokenEscaper};
-use crate::preprocess::turn_cache::TurnCache;
+use crate::preprocess::tenant_cache::TenantCache;
+use crate::preprocess::token_bytes::{Spelling, TokenBytes, char_of};
 
 /// Text longer than this is first counted in pieces of this size, since tokenizing takes over a
 /// hundred times the text's size in memory.
@@ -22,10 +27,11 @@ const MIN_TURN_BYTES: usize = 64;
 
 /// A model's tokenizer. Models with the same `tokenizer.json` share one.
 pub(crate) struct Tokenizer {
-    inner: tokenizers::Tokenizer,
-    /// Byte-level tokens spell each byte as one character; the others are WordPiece's or SentencePiece's.
-    byte_level: bool,
-    word_pieces: bool,
+    inner: tokenizers_0::Tokenizer,
+    /// `None` for the few files that release 1 refuses, or for which the two releases can give different ids.
+    fast: Option<tokenizers::Tokenizer>,
+    spelling: Spelling,
+    token_bytes: TokenBytes,
     size: usize,
     /// What it puts before a raw prompt: a BOS token, or nothing.
     pub(crate) opening: Vec<u32>,
@@ -34,24 +40,34 @@ pub(crate) struct Tokenizer {
     added: AhoCorasick,
     /// For each pattern of `added`, whether a text can be cut just before it without changing any id.
     begins_a_turn: Vec<bool>,
-    turns: TurnCache,
+    /// The ids of turns that have been tokenized before.
+    turns: TenantCache<Arc<[u32]>>,
 }
 
 impl Tokenizer {
     pub(crate) fn parse(json: &str) -> Result<Self> {
-        let mut inner: tokenizers::Tokenizer = json.parse().map_err(|error| anyhow!("{error}"))?;
+        let (inner, fast) = std::thread::scope(|scope| {
+            let fast = scope.spawn(|| tokenizers::from_str(json).ok());
+            (json.parse::<tokenizers_0::Tokenizer>(), fast.join().ok().flatten())
+        });
+        let mut inner = inner.map_err(|error| anyhow!("{error}"))?;
         // Some files keep the settings of their training run, which would cut prompts in silence.
         inner.with_padding(None).with_truncation(None).map_err(|error| anyhow!("{error}"))?;
         let decoder =
             inner.get_decoder().map_or(Ok(Value::Null), serde_json::to_value::<&DecoderWrapper>)?.to_string();
-        let byte_level = decoder.contains("ByteLevel");
-        let word_pieces = decoder.contains("WordPiece");
-        if !byte_level && !word_pieces && !decoder.contains('▁') {
+        let kinds = [
+            ("ByteLevel", Spelling::ByteLevel),
+            ("WordPiece", Spelling::WordPiece),
+            ("▁", Spelling::SentencePiece),
+        ];
+        let Some((_, spelling)) = kinds.into_iter().find(|(sign, _)| decoder.contains(sign)) else {
             bail!(
                 "its decoder is not byte-level, SentencePiece's or WordPiece's, the kinds that are supported"
             );
-        }
+        };
         let added = inner.get_added_tokens_decoder();
+        // They disagree on a token that begins within one that must be a word of its own, and is not.
+        let fast = if added.values().any(|token| token.single_word) { None } else { fast };
         let size = added.keys().map(|id| *id as usize + 1).fold(inner.get_vocab_size(false), usize::max);
         let verbatim = Vec::from_iter(added.values().filter(|token| !token.normalized).cloned());
         let finder = AhoCorasick::builder()
@@ -70,10 +86,11 @@ impl Tokenizer {
             escaper: SpecialTokenEscaper::new(control.map(|token| token.content).collect())?,
             added: finder,
             begins_a_turn: begins_a_turn.collect(),
-            turns: TurnCache::default(),
+            turns: TenantCache::default(),
+            token_bytes: TokenBytes::new(&inner, spelling, size),
             inner,
-            byte_level,
-            word_pieces,
+            fast,
+            spelling,
             size,
         })
     }
@@ -86,8 +103,23 @@ impl Tokenizer {
         self.inner.token_to_id(token)
     }
 
-    /// A raw prompt's ids, with the tokenizer's usual BOS, and the character that each starts at.
-    pub(crate) fn encode_raw(&self, text: &str) -> Result<(Vec<u32>, Vec<usize>), Error> {
+    /// A raw prompt's ids, with the tokenizer's usual BOS.
+    pub(crate) fn encode_raw(&self, text: &str) -> Result<Vec<u32>, Error> {
+        self.encode(text, true)
+    }
+
+    /// A text's ids. Whatever spells a control token becomes one.
+    pub(crate) fn encode(&self, text: &str, adds_special: bool) -> Result<Vec<u32>, Error> {
+        let Some(fast) = &self.fast else {
+            return Ok(self.inner.encode_fast(text, adds_special).map_err(failure)?.get_ids().into());
+        };
+        let mut tokens = Vec::with_capacity(text.len() / 3);
+        fast.encode_into(text, &options(adds_special), &mut tokens).map_err(failure)?;
+        Ok(tokens.into_iter().map(u32::from).collect())
+    }
+
+    /// The character at which each token of a raw prompt starts.
+    pub(crate) fn token_starts(&self, text: &str) -> Result<Vec<usize>, Error> {
         let encoding = self.inner.encode_char_offsets(text, true).map_err(failure)?;
         let mut end = 0;
         let mut starts = Vec::with_capacity(encoding.len());
@@ -96,7 +128,7 @@ impl Tokenizer {
             starts.push(if offsets.1 == 0 { end } else { offsets.0.min(end) });
             end = end.max(offsets.1);
         }
-        Ok((encoding.get_ids().to_vec(), starts))
+        Ok(starts)
     }
 
     pub(crate) fn spans(&self, text: &str, adds_special: bool) -> Result<Tokenized, Error> {
@@ -118,14 +150,13 @@ impl Tokenizer {
 
     /// A template's output. It prints its own BOS, and what the [`SpecialTokenEscaper`] marked stays text.
     pub(crate) fn encode_rendered(&self, text: &str) -> Result<Vec<u32>, Error> {
-        self.encode_marked(text, text.contains(escaper::MARK))
+        if escaper::is_marked(text) { self.encode_marked(text) } else { self.encode(text, false) }
     }
 
     /// Gives the ids of [`Self::encode_rendered`], taking turns that the tenant has sent before from a cache.
     pub(crate) fn encode_conversation(&self, text: &str, tenant: &Arc<str>) -> Result<Vec<u32>, Error> {
-        let has_escapes = text.contains(escaper::MARK);
         let cuts = self.added.find_iter(text).filter(|found| self.begins_a_turn[found.pattern().as_usize()]);
-        let mut ids = Vec::new();
+        let mut ids = Vec::with_capacity(text.len() / 3);
         let mut start = 0;
         for end in cuts.map(|found| found.start()).chain([text.len()]) {
             if end - start < MIN_TURN_BYTES && end < text.len() {
@@ -133,36 +164,30 @@ impl Tokenizer {
             }
             let turn = &text[start..end];
             start = end;
-            let key = blake3::keyed_hash(&[has_escapes.into(); 32], turn.as_bytes()).into();
-            if let Some(known) = self.turns.get(tenant, &key) {
+            if let Some(known) = self.turns.get(tenant, turn) {
                 ids.extend_from_slice(&known);
                 continue;
             }
             work::check_cancelled()?;
-            let new = self.encode_marked(turn, has_escapes)?;
+            let new = self.encode_rendered(turn)?;
             ids.extend_from_slice(&new);
-            self.turns.put(tenant, key, new.into());
+            self.turns.put(tenant, turn.into(), new[..].into(), size_of_val(&new[..]));
         }
         Ok(ids)
     }
 
-    fn encode_marked(&self, text: &str, has_escapes: bool) -> Result<Vec<u32>, Error> {
+    fn encode_marked(&self, text: &str) -> Result<Vec<u32>, Error> {
         let encode = || {
             let mut splits =
                 self.inner.get_added_vocabulary().extract_and_normalize(self.inner.get_normalizer(), text);
-            if has_escapes {
-                splits.normalize(|split| {
-                    split.filter(escaper::unmark());
-                    Ok(())
-                })?;
-            }
+            splits.normalize(|split| {
+                split.filter(escaper::unmark());
+                Ok(())
+            })?;
             if let Some(pre_tokenizer) = self.inner.get_pre_tokenizer() {
                 pre_tokenizer.pre_tokenize(&mut splits)?;
             }
-            splits.tokenize(|word| match has_escapes {
-                true => self.tokenize_as_text(word.get()),
-                false => self.inner.get_model().tokenize(word.get()),
-            })?;
+            splits.tokenize(|word| self.tokenize_as_text(word.get()))?;
             let splits = splits.get_splits(OffsetReferential::Normalized, OffsetType::None);
             Ok(splits.into_iter().flat_map(|(.., tokens)| tokens).flatten().map(|token| token.id).collect())
         };
@@ -171,7 +196,7 @@ impl Tokenizer {
 
     /// Some vocabularies have their control tokens among the ordinary ones too. A word that spells one is
     /// tokenized in two parts, so that it stays text.
-    fn tokenize_as_text(&self, word: &str) -> tokenizers::Result<Vec<Token>> {
+    fn tokenize_as_text(&self, word: &str) -> tokenizers_0::Result<Vec<Token>> {
         let model = self.inner.get_model();
         let tokens = model.tokenize(word)?;
         let is_control = matches!(&tokens[..], [only] if only.value == word && self.is_added(only.id));
@@ -186,7 +211,7 @@ impl Tokenizer {
     /// The likeliest ids of a piece of output that an engine gave only as text.
     pub(crate) fn encode_piece(&self, bytes: &[u8]) -> Vec<u32> {
         let text = String::from_utf8_lossy(bytes);
-        let spelled: String = if self.byte_level {
+        let spelled: String = if self.spelling == Spelling::ByteLevel {
             bytes.iter().map(|byte| char_of(*byte)).collect()
         } else {
             text.replace(' ', "▁")
@@ -235,35 +260,21 @@ impl Tokenizer {
             .is_some_and(|token| token.special)
     }
 
-    /// What a token spells, which may be part of a character. The rows that pad a model's vocabulary
-    /// spell nothing.
-    pub(crate) fn bytes(&self, id: u32) -> Vec<u8> {
-        if let Some(added) = self.inner.get_added_vocabulary().get_added_tokens_decoder().get(&id) {
-            return if self.byte_level || added.special {
-                added.content.clone().into()
-            } else {
-                piece_bytes(&added.content)
-            };
-        }
-        let token = self.inner.get_model().id_to_token(id).unwrap_or_default();
-        if self.byte_level {
-            token.chars().map(byte_of).collect::<Option<_>>().unwrap_or_else(|| token.into_bytes())
-        } else if self.word_pieces {
-            token.strip_prefix("##").map_or_else(|| format!(" {token}"), str::to_owned).into()
-        } else {
-            piece_bytes(&token)
-        }
+    /// What a token spells, which may be part of a character.
+    pub(crate) fn bytes(&self, id: u32) -> &[u8] {
+        self.token_bytes.get(id)
     }
 }
 
 impl Vocabulary for Tokenizer {
     fn token_bytes(&self) -> Vec<Option<Vec<u8>>> {
-        let decode = |id| Some(self.bytes(id)).filter(|bytes| !bytes.is_empty() && !self.is_special(id));
+        let decode =
+            |id| Some(self.bytes(id).to_vec()).filter(|bytes| !bytes.is_empty() && !self.is_special(id));
         (0..self.size as u32).map(decode).collect()
     }
 
     fn bytes_of(&self, id: u32) -> Vec<u8> {
-        self.bytes(id)
+        self.bytes(id).to_vec()
     }
 
     fn ids(&self, text: &str) -> Vec<u32> {
@@ -277,40 +288,16 @@ impl std::fmt::Debug for Tokenizer {
     }
 }
 
+/// Some files keep the settings of their training run, which would cut prompts in silence.
+fn options(adds_special: bool) -> EncodeOptions {
+    EncodeOptions::default()
+        .with_add_special_tokens(adds_special)
+        .without_padding()
+        .with_truncation(Override::Off)
+}
+
 fn failure(error: tokenizers::Error) -> Error {
     Error::new(ErrorKind::Invalid, format!("the prompt cannot be tokenized: {error}"))
-}
-
-fn piece_bytes(piece: &str) -> Vec<u8> {
-    let hex = piece.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>'));
-    match hex.and_then(|hex| u8::from_str_radix(hex, 16).ok()) {
-        Some(byte) => vec![byte],
-        None => piece.replace('▁', " ").into_bytes(),
-    }
-}
-
-/// In a byte-level vocabulary a printable byte stands for itself, and the others, in order, for the
-/// characters from U+0100 on.
-fn byte_of(c: char) -> Option<u8> {
-    match u32::from(c) {
-        code @ ..=0xff => Some(code as u8),
-        code => unprintable().nth(code as usize - 0x100),
-    }
-}
-
-pub(super) fn char_of(byte: u8) -> char {
-    static CHARS: LazyLock<[char; 256]> = LazyLock::new(|| {
-        let mut chars = std::array::from_fn(|byte| char::from(byte as u8));
-        for (byte, stand_in) in unprintable().zip('\u{100}'..) {
-            chars[usize::from(byte)] = stand_in;
-        }
-        chars
-    });
-    CHARS[usize::from(byte)]
-}
-
-fn unprintable() -> impl Iterator<Item = u8> {
-    (0..=0x20).chain(0x7f..=0xa0).chain([0xad])
 }
 
 #[cfg(test)]
@@ -324,7 +311,7 @@ mod tests {
         let added = ["<s>", "<|a|>", "<|a|><|b|>", "[x]", "ab<s>", "<b>", "bb"].iter().zip(50..).map(
             |(token, id)| {
                 let [special, normalized, single_word, lstrip, rstrip] =
-                    [2, 5, 5, 5, 3].map(|odds| rng.u8(..odds) == 0);
+                    [2, 5, 15, 5, 3].map(|odds| rng.u8(..odds) == 0);
                 json!({"id": id, "content": token, "special": special, "normalized": normalized,
                 "single_word": single_word, "lstrip": lstrip, "rstrip": rstrip})
             },
@@ -350,21 +337,22 @@ mod tests {
         let mut rng = fastrand::Rng::with_seed(1);
         let tenant = Arc::from("a");
         let mut cached = 0;
+        let mut fast = 0;
         for _ in 0..150 {
             let tokenizer = tokenizer(&mut rng);
+            fast += usize::from(tokenizer.fast.is_some());
             let kinds = parts.len() - rng.usize(..2);
             let mut text = String::new();
             for _ in 0..5 {
                 text.extend((0..rng.usize(..60)).map(|_| parts[rng.usize(..kinds)]));
-                let whole = tokenizer.encode_rendered(&text).unwrap();
+                // This is release 0.21's work alone, and the conversation mostly that of release 1.
+                let whole = tokenizer.encode_marked(&text).unwrap();
                 assert_eq!(tokenizer.encode_conversation(&text, &tenant).unwrap(), whole, "{text:?}");
             }
-            let is_cached = |end: &usize| {
-                let key = blake3::keyed_hash(&[0; 32], &text.as_bytes()[..*end]).into();
-                tokenizer.turns.get(&tenant, &key).is_some()
-            };
+            let is_cached = |end: &usize| tokenizer.turns.get(&tenant, &text[..*end]).is_some();
             cached += tokenizer.added.find_iter(&text).map(|found| found.start()).filter(is_cached).count();
         }
         assert!(cached > 50, "only {cached} first turns were cached");
+        assert!(fast > 50, "only {fast} tokenizers used release 1");
     }
 }

@@ -6,23 +6,22 @@
 use std::future::poll_fn;
 use std::task::Poll;
 
-use futures::future::BoxFuture;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 
 /// Futures that are polled together, with a fast path for a single one.
-pub(crate) struct FutureSet<T> {
+pub(crate) struct FutureSet<F> {
     /// A future that was added when there was no other, so polling it first cannot starve the rest.
-    first: Option<BoxFuture<'static, T>>,
-    others: Option<FuturesUnordered<BoxFuture<'static, T>>>,
+    first: Option<F>,
+    others: Option<FuturesUnordered<F>>,
 }
 
-impl<T> FutureSet<T> {
+impl<F: Future + Unpin> FutureSet<F> {
     pub(crate) fn new() -> Self {
         Self { first: None, others: None }
     }
 
-    pub(crate) fn push(&mut self, future: BoxFuture<'static, T>) {
+    pub(crate) fn push(&mut self, future: F) {
         if self.first.is_none() && self.others.iter().all(FuturesUnordered::is_empty) {
             self.first = Some(future);
         } else {
@@ -31,7 +30,7 @@ impl<T> FutureSet<T> {
     }
 
     /// The output of one that has ended, or `None` if none is left.
-    pub(crate) fn next(&mut self) -> impl Future<Output = Option<T>> {
+    pub(crate) fn next(&mut self) -> impl Future<Output = Option<F::Output>> {
         poll_fn(|context| {
             if let Some(Poll::Ready(output)) = self.first.as_mut().map(|first| first.poll_unpin(context)) {
                 self.first = None;
@@ -61,9 +60,9 @@ mod tests {
                 panic!("nothing has happened");
             }
         }
-        let mut running = FutureSet::<()>::new();
+        let mut running = FutureSet::new();
         let waker = Waker::from(Arc::new(Unwanted));
-        running.push(pending().boxed());
+        running.push(pending::<()>());
         assert!(running.next().boxed().poll_unpin(&mut Context::from_waker(&waker)).is_pending());
     }
 

@@ -2,6 +2,7 @@
 //! retry and a continuation are the same call, on a state that has more or less output in it.
 
 mod future_set;
+mod job_step;
 mod prepare;
 mod resume;
 
@@ -10,8 +11,7 @@ use std::sync::Arc;
 
 use futures::{FutureExt, StreamExt, stream};
 use roundhouse_api::{
-    Backend, Capabilities, Error, ErrorKind, Event, FinishReason, JobId, Output, Outputs, Request,
-    RequestKind, Usage,
+    Backend, Capabilities, Error, ErrorKind, Event, FinishReason, JobId, Output, Request, RequestKind, Usage,
 };
 use serde_json::{Map, Value};
 
@@ -21,8 +21,9 @@ use crate::postprocess::choice::{ActiveJob, Choice};
 use crate::postprocess::job::Job;
 use crate::preprocess::constraints::OutputConstraints;
 use crate::preprocess::pooling::{self, PoolingInputs};
-use crate::preprocess::prompts::{PromptForms, off_thread};
+use crate::preprocess::prompts::{PromptForms, SMALL_PROMPT_BYTES, TINY_PROMPT_BYTES, off_thread};
 use crate::response::future_set::FutureSet;
+use crate::response::job_step::{NextStep, Step};
 
 /// A request's prepared prompts and all that has been generated for it, over any number of attempts.
 pub struct ResponseState {
@@ -49,7 +50,7 @@ pub struct ResponseState {
 pub struct Attempt {
     backend: Arc<dyn Backend>,
     waiting: VecDeque<Job>,
-    running: FutureSet<(Box<ActiveJob>, Step)>,
+    running: FutureSet<NextStep>,
     /// For each choice, whether the engine has produced anything for it.
     has_begun: Vec<bool>,
     progress: AttemptProgress,
@@ -74,12 +75,6 @@ impl Attempt {
     }
 }
 
-/// What a running job has just done: been accepted by the backend, or produced its next output.
-enum Step {
-    Opened(Result<Outputs, Error>),
-    Read(Option<Result<Output, Error>>, Outputs),
-}
-
 impl ResponseState {
     /// Reads the request's prompts for engines with these capabilities.
     pub async fn new(
@@ -94,24 +89,26 @@ impl ResponseState {
         };
         let choices =
             (0..if generates { request.prompts.len() * request.n } else { 0 }).map(choice).collect();
-        let is_quick = model.files.is_none() && !OutputConstraints::are_heavy(&request);
+        let in_place_bytes = match &model.files {
+            _ if OutputConstraints::are_heavy(&request) => 0,
+            Some(_) => TINY_PROMPT_BYTES,
+            None => SMALL_PROMPT_BYTES,
+        };
         let reader = model.clone();
         let asked = request.clone();
         let all_capabilities = all_capabilities.to_vec();
         let read = move || match generates {
             true => Ok((OutputConstraints::new(&asked)?, reader.read(&asked, &all_capabilities), None)),
-            false => Ok((
-                OutputConstraints::default(),
-                vec![],
-                Some(PoolingInputs::read(&reader, &asked, &all_capabilities)),
-            )),
+            false => {
+                Ok((Arc::default(), vec![], Some(PoolingInputs::read(&reader, &asked, &all_capabilities))))
+            }
         };
-        let (constraints, prompts, pooling_inputs) = off_thread(&request, is_quick, read).await?;
+        let (constraints, prompts, pooling_inputs) = off_thread(&request, in_place_bytes, read).await?;
         Ok(Self {
             choices,
             prompts,
             pooling_inputs,
-            constraints: constraints.into(),
+            constraints,
             pending_error: None,
             jobs_sent: 0,
             logit_bias: request.logit_bias.as_slice().into(),
@@ -232,7 +229,7 @@ impl ResponseState {
         self.jobs_sent += 1;
         let active = Box::new(self.choices[job.choice].begin(job));
         let backend = attempt.backend.clone();
-        attempt.running.push(Box::pin(async move {
+        attempt.running.push(NextStep::Opening(Box::pin(async move {
             let job = &active.job;
             let outputs = if job.room > 0 || job.generation.prompt_logprobs {
                 backend.generate(job.generation.clone()).await
@@ -244,7 +241,7 @@ impl ResponseState {
                 Ok(stream::iter(nothing.map(Ok)).boxed())
             };
             (active, Step::Opened(outputs))
-        }));
+        })));
     }
 
     /// Applies one step of a job to its choice, and then polls that job again or starts the choice's next.
@@ -275,7 +272,7 @@ impl ResponseState {
         }
         let choice = &mut self.choices[index];
         let echo = self.prompts[index / self.request.n].echo.as_ref();
-        let mut outputs = match step {
+        let outputs = match step {
             Step::Opened(outputs) => outputs?,
             Step::Read(Some(Ok(output)), outputs) => {
                 choice.advance(&mut active, output, echo, &mut self.ready)?;
@@ -308,9 +305,7 @@ impl ResponseState {
             attempt.progress.open -= 1;
             attempt.progress.streaming -= usize::from(attempt.has_begun[index]);
         } else {
-            attempt
-                .running
-                .push(Box::pin(async move { (active, Step::Read(outputs.next().await, outputs)) }));
+            attempt.running.push(NextStep::Reading(Some((active, outputs))));
         }
         Ok(())
     }

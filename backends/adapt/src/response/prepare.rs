@@ -126,7 +126,7 @@ impl ResponseState {
         if capabilities.reports_every_id {
             return Ok(());
         }
-        let is_partial = |id: &&u32| str::from_utf8(&tokenizer.bytes(**id)).is_err();
+        let is_partial = |id: &&u32| str::from_utf8(tokenizer.bytes(**id)).is_err();
         match request.stop_token_ids.iter().find(is_partial) {
             Some(id) => Err(Error::unsupported(
                 "stop_token_ids",

@@ -5,6 +5,8 @@ use roundhouse_api::{Conversation, Error, Generation, Grammar, Input, Level, Sam
 use serde_json::{Map, Value, json};
 
 use crate::dialect::FieldNames;
+use crate::dialect::client::written;
+use crate::dialect::ids::write_ids;
 
 /// The settings whose fields an operator may rename, or declare missing.
 pub const RENAMABLE: [&str; 20] = [
@@ -101,18 +103,26 @@ impl BodyWriter<'_> {
         (self.names.route.grammar)(&constraint).ok_or_else(unable)
     }
 
-    pub(crate) fn body(&self) -> Result<Value, Error> {
+    pub(crate) fn body(&self) -> Result<Vec<u8>, Error> {
         let route = self.names.route;
         let settings = self.settings()?;
         let mut body = Value::Object(Map::with_capacity(settings.len()));
         settings.into_iter().for_each(|Setting { name, value, .. }| self.set(&mut body, name, value));
         add(&mut body, self.grammar()?);
         match &self.job.input {
-            Input::Tokens(ids) => self.set(&mut body, "prompt", json!(ids)),
+            // The ids are written below. As a `Value`, each would take 72 bytes.
+            Input::Tokens(_) => self.set(&mut body, "prompt", json!([])),
             Input::Text(text) => self.set(&mut body, "prompt", json!(text)),
             Input::Chat(chat) => {
                 let messages = chat.messages.iter().map(|message| (route.message)(message, self.names));
                 self.set(&mut body, "messages", messages.collect());
+                if !chat.tools.is_empty() {
+                    self.set(
+                        &mut body,
+                        "tools",
+                        chat.tools.iter().map(|it| tool(it, chat.must_call())).collect(),
+                    );
+                }
             }
         }
         forward(&self.job.forwarded, &mut body, route.nest);
@@ -125,7 +135,17 @@ impl BodyWriter<'_> {
         if let Some(host) = self.names.host {
             (host.finish)(&mut body);
         }
-        Ok(body)
+        let Input::Tokens(ids) = &self.job.input else { return Ok(written(&body)) };
+        let name = self.names.get("prompt").map_or("prompt", |(theirs, _)| theirs);
+        if let Some(fields) = body.as_object_mut() {
+            fields.shift_remove(name);
+        }
+        let mut json = written(&body);
+        json.pop();
+        json.extend(format!(",\"{name}\":").bytes());
+        write_ids(ids, &mut json);
+        json.push(b'}');
+        Ok(json)
     }
 
     fn set(&self, body: &mut Value, name: &str, value: Value) {
@@ -216,7 +236,8 @@ impl BodyWriter<'_> {
         if let Input::Chat(chat) = &job.input {
             let Conversation { tools, reasoning_effort, template_variables, .. } = &**chat;
             if !tools.is_empty() {
-                want("tools", tools.iter().map(|it| tool(it, chat.must_call())).collect(), Some("tools"));
+                // They can be large, so they are copied only when the body is written.
+                want("tools", json!([]), Some("tools"));
                 let choice = match &chat.tool_choice {
                     ToolChoice::Auto => json!("auto"),
                     ToolChoice::None => json!("none"),

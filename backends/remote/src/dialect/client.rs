@@ -7,15 +7,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures::{Stream, StreamExt, TryStreamExt};
+use futures::TryStreamExt;
 use http::{HeaderMap, Method, Request, StatusCode};
 use roundhouse_api::{Error, ErrorKind, JobId, Trace};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::time::timeout;
-use tokio_util::codec::{FramedRead, LinesCodec, LinesCodecError};
-use tokio_util::io::StreamReader;
 
+use crate::dialect::lines::Lines;
 use crate::dialect::refusal::{bad_backend, refusal, unexpected};
 use crate::transport::{Body, SendError, Transport};
 use crate::{Dialect, Upstream};
@@ -71,7 +70,7 @@ impl Client {
         body: Option<&Value>,
     ) -> Result<(StatusCode, Bytes), Error> {
         let answer = async {
-            let (status, reply) = self.send(path, body, Origin::default()).await?;
+            let (status, reply) = self.send(path, body.map(written), Origin::default()).await?;
             Ok((status, collect(reply).await?))
         };
         let wait = QUERY_TIMEOUT.max(self.upstream.connect_timeout);
@@ -86,38 +85,23 @@ impl Client {
         body: &Value,
         origin: Origin<'_>,
     ) -> Result<(StatusCode, Bytes), Error> {
-        let (status, reply) = self.send(path, Some(body), origin).await?;
+        let (status, reply) = self.send(path, Some(written(body)), origin).await?;
         Ok((status, collect(reply).await?))
     }
 
     /// Posts `body`, and yields the lines that answer it. The caller bounds the waits.
-    pub(crate) async fn lines(
-        &self,
-        path: &str,
-        body: Value,
-        origin: Origin<'_>,
-    ) -> Result<impl Stream<Item = Result<String, Error>> + Unpin + use<>, Error> {
-        let (status, reply) = self.send(path, Some(&body), origin).await?;
+    pub(crate) async fn lines(&self, path: &str, body: Vec<u8>, origin: Origin<'_>) -> Result<Lines, Error> {
+        let (status, reply) = self.send(path, Some(body), origin).await?;
         if !status.is_success() {
             return Err(refusal(self, Some(status.as_u16()), &collect(reply).await?));
         }
-        let reader = StreamReader::new(reply.map_err(std::io::Error::other));
-        Ok(FramedRead::with_capacity(reader, LinesCodec::new_with_max_length(MAX_MESSAGE_BYTES), 512).map(
-            |line| {
-                line.map_err(|error| match error {
-                    LinesCodecError::MaxLineLengthExceeded => bad_backend("the engine sent an endless line"),
-                    LinesCodecError::Io(error) => {
-                        bad_backend(format!("the engine's stream broke off: {error}"))
-                    }
-                })
-            },
-        ))
+        Ok(Lines::new(reply))
     }
 
     async fn send(
         &self,
         path: &str,
-        body: Option<&Value>,
+        body: Option<Vec<u8>>,
         origin: Origin<'_>,
     ) -> Result<(StatusCode, Body), Error> {
         let mut request = Request::builder()
@@ -132,8 +116,7 @@ impl Client {
         if let Some(trace) = origin.trace {
             add_trace_headers(trace, request.headers_mut());
         }
-        let body = body.and_then(|body| serde_json::to_vec(body).ok()).unwrap_or_default();
-        self.transport.send(request, body).await.map_err(|error| {
+        self.transport.send(request, body.unwrap_or_default()).await.map_err(|error| {
             let (kind, error) = match error {
                 SendError::Connect(error) => (ErrorKind::Unreachable, error),
                 SendError::Exchange(error) => (ErrorKind::BadBackend, error),
@@ -142,6 +125,10 @@ impl Client {
             Error::new(kind, format!("the engine does not answer: {cause}"))
         })
     }
+}
+
+pub(super) fn written(body: &Value) -> Vec<u8> {
+    sonic_rs::to_vec(body).unwrap_or_default()
 }
 
 fn add_trace_headers(trace: &Trace, headers: &mut HeaderMap) {
@@ -168,5 +155,5 @@ async fn collect(mut body: Body) -> Result<Bytes, Error> {
 }
 
 pub(crate) fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T, Error> {
-    serde_json::from_slice(json).map_err(|_| unexpected())
+    sonic_rs::from_slice(json).map_err(|_| unexpected())
 }

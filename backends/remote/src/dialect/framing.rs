@@ -20,6 +20,10 @@ pub(super) struct Framer {
 }
 
 impl Framer {
+    pub(super) fn is_between_events(&self) -> bool {
+        self.event.is_empty()
+    }
+
     /// Takes a line, and returns the event that it completes.
     pub(super) fn push(&mut self, line: &str) -> Result<Option<String>, Error> {
         let line = line.trim_start_matches('\u{feff}');

@@ -8,10 +8,13 @@ pub(crate) mod enforcement;
 mod framing;
 pub(crate) mod grammar;
 pub(crate) mod hosts;
+mod ids;
+pub(crate) mod lines;
 pub(crate) mod llama_schema;
 pub(crate) mod message;
 pub(crate) mod probe;
 pub(crate) mod refusal;
+pub(crate) mod repeats;
 pub(crate) mod stream;
 
 use futures::future::BoxFuture;

@@ -3,14 +3,15 @@
 use std::time::Duration;
 
 use async_stream::try_stream;
-use futures::{Stream, StreamExt};
 use roundhouse_api::{Counts, Error, ErrorKind, FinishReason, Generation, Output, Outputs, Scores};
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::dialect::RouteSpec;
 use crate::dialect::client::Client;
 use crate::dialect::framing::{Framer, SurrogateJoiner};
+use crate::dialect::lines::Lines;
 use crate::dialect::refusal::{bad_backend, is_refusal, refusal};
+use crate::dialect::repeats::{Repeat, Varying};
 
 /// How long the counts may take that some engines send after the finish reason.
 const TRAILER: Duration = Duration::from_secs(2);
@@ -28,6 +29,8 @@ pub(crate) struct Chunk {
     pub(crate) finish: Option<FinishReason>,
     /// An error in a form of the engine's own, as the usual JSON.
     pub(crate) failure: Option<serde_json::Value>,
+    /// The fields in which the next event is likely to differ, if reading this one has changed no state.
+    pub(crate) varying: &'static [Varying],
 }
 
 /// What a dialect's reader remembers from one event to the next.
@@ -73,32 +76,76 @@ pub(crate) fn finish_reason(word: Option<&str>) -> Result<Option<FinishReason>, 
     }))
 }
 
-/// Parses the lines of one reply into chunks.
-struct Reader<L> {
+/// Reads the lines of one reply as chunks.
+struct Reader {
+    lines: Lines,
+    parser: LineParser,
+}
+
+/// Parses server-sent events and lines of JSON alike.
+struct LineParser {
     client: Client,
     route: &'static RouteSpec,
     job: Generation,
-    lines: L,
     framer: Framer,
     joiner: SurrogateJoiner,
     state: StreamState,
     text_bytes: usize,
+    repeat: Option<Repeat>,
+    /// The events that had to be parsed whole since the last that was a repeat.
+    misses: usize,
 }
 
-impl<L: Stream<Item = Result<String, Error>> + Unpin> Reader<L> {
-    /// Reads server-sent events and lines of JSON alike.
+/// What a line has brought.
+#[expect(clippy::large_enum_variant, reason = "nearly all are chunks")]
+enum Parsed {
+    Nothing,
+    Chunk(Chunk),
+    End,
+}
+
+impl Reader {
     async fn next(&mut self) -> Result<Option<Chunk>, Error> {
-        while let Some(line) = self.lines.next().await.transpose()? {
-            let Some(event) = self.framer.push(&line)? else { continue };
-            let event = self.joiner.mend(event);
-            let event = event.trim();
-            return match event {
-                "[DONE]" => Ok(None),
-                _ if is_refusal(event) => Err(refusal(&self.client, None, event.as_bytes())),
-                _ => self.read(event).map(Some),
-            };
+        loop {
+            match self.lines.buffered().map(|line| self.parser.push(line)).transpose()? {
+                Some(Parsed::Nothing) => {}
+                Some(Parsed::Chunk(chunk)) => return Ok(Some(chunk)),
+                None if self.lines.receive().await? => {}
+                Some(Parsed::End) | None => return Ok(None),
+            }
         }
-        Ok(None)
+    }
+}
+
+impl LineParser {
+    fn push(&mut self, line: &[u8]) -> Result<Parsed, Error> {
+        let starts_an_event = self.framer.is_between_events();
+        if starts_an_event && line.is_empty() {
+            return Ok(Parsed::Nothing);
+        }
+        if starts_an_event
+            && self.text_bytes < MAX_TEXT_BYTES
+            && let Some(output) = self.repeat.as_ref().and_then(|repeat| repeat.read(line))
+        {
+            self.state.events += 1;
+            self.text_bytes += text_bytes(&output);
+            self.misses = 0;
+            return Ok(Parsed::Chunk(Chunk { outputs: vec![output], ..Chunk::default() }));
+        }
+        let text = str::from_utf8(line).map_err(|_| bad_backend("the engine's stream is not UTF-8"))?;
+        let Some(event) = self.framer.push(text)? else { return Ok(Parsed::Nothing) };
+        let event = self.joiner.mend(event);
+        let chunk = match event.trim() {
+            "[DONE]" => return Ok(Parsed::End),
+            event if is_refusal(event) => return Err(refusal(&self.client, None, event.as_bytes())),
+            event => self.read(event)?,
+        };
+        self.misses += 1;
+        // Some hosts make every event unlike the others, so this is tried less and less often.
+        if starts_an_event && self.misses.is_power_of_two() {
+            self.repeat = Repeat::learn(line, &chunk).or(self.repeat.take());
+        }
+        Ok(Parsed::Chunk(chunk))
     }
 
     fn read(&mut self, event: &str) -> Result<Chunk, Error> {
@@ -109,14 +156,7 @@ impl<L: Stream<Item = Result<String, Error>> + Unpin> Reader<L> {
         if self.state.reasoning_details.len() > held {
             self.text_bytes += event.len();
         }
-        for output in &chunk.outputs {
-            self.text_bytes += match output {
-                Output::Text { text, .. } | Output::Reasoning(text) => text.len(),
-                Output::Call(piece) => 1 + piece.id.len() + piece.name.len() + piece.arguments.len(),
-                Output::Token(token) => token.bytes.as_ref().map_or(0, Vec::len),
-                _ => 0,
-            };
-        }
+        self.text_bytes += chunk.outputs.iter().map(text_bytes).sum::<usize>();
         match &chunk.failure {
             Some(failure) => Err(refusal(&self.client, None, failure.to_string().as_bytes())),
             None if self.text_bytes > MAX_TEXT_BYTES => Err(bad_backend("the engine's reply has no end")),
@@ -125,23 +165,34 @@ impl<L: Stream<Item = Result<String, Error>> + Unpin> Reader<L> {
     }
 }
 
+fn text_bytes(output: &Output) -> usize {
+    match output {
+        Output::Text { text, .. } | Output::Reasoning(text) => text.len(),
+        Output::Call(piece) => 1 + piece.id.len() + piece.name.len() + piece.arguments.len(),
+        Output::Token(token) => token.bytes.as_ref().map_or(0, Vec::len),
+        _ => 0,
+    }
+}
+
 /// Returns after the first event, since several engines refuse only inside a 200.
 pub(crate) async fn outputs(
     client: Client,
     route: &'static RouteSpec,
     job: Generation,
-    lines: impl Stream<Item = Result<String, Error>> + Unpin + Send + 'static,
+    lines: Lines,
 ) -> Result<Outputs, Error> {
-    let mut reader = Reader {
+    let parser = LineParser {
         client,
         route,
         job,
-        lines,
         framer: Framer::default(),
         joiner: SurrogateJoiner::default(),
         state: StreamState::default(),
         text_bytes: 0,
+        repeat: None,
+        misses: 0,
     };
+    let mut reader = Box::new(Reader { lines, parser });
     let mut chunk = reader.next().await?.ok_or_else(Error::closed_early)?;
     Ok(Box::pin(try_stream! {
         let cached_tokens = chunk.counts.cached.unwrap_or(0);
@@ -156,10 +207,7 @@ pub(crate) async fn outputs(
                 while let Ok(Ok(Some(trailer))) = timeout_at(deadline, reader.next()).await {
                     counts = newer(trailer.counts, counts);
                 }
-                let deadline = Instant::now() + CLOSING;
-                while let Ok(Some(Ok(line))) = timeout_at(deadline, reader.lines.next()).await
-                    && line.is_empty()
-                {}
+                let _ = timeout(CLOSING, reader.lines.skip_blank_rest()).await;
             }
             if counts != before {
                 yield Output::Counted(counts);
@@ -171,7 +219,7 @@ pub(crate) async fn outputs(
                 break Output::Finished(reason);
             }
             match reader.next().await {
-                Ok(None) if reader.state.may_give_up => break Output::Interrupted(None),
+                Ok(None) if reader.parser.state.may_give_up => break Output::Interrupted(None),
                 // The engine is well, but cannot deliver the next part of this reply. It may be asked for the rest.
                 Err(error) if error.kind == ErrorKind::Unsupported => break Output::Interrupted(Some(error)),
                 next => chunk = next?.ok_or_else(Error::closed_early)?,

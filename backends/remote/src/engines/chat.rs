@@ -1,14 +1,14 @@
 //! The events of `/v1/chat/completions`, with what hosted APIs add to OpenAI's form or write differently.
 
-use roundhouse_api::{
-    Alternative, Counts, Error, FinishReason, Generation, Output, Scores, Signature, ToolCallDelta,
-};
+use roundhouse_api::{Counts, Error, FinishReason, Generation, Output, Scores, Signature, ToolCallDelta};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
+use super::logprobs::{self, Entry};
 use crate::dialect::client::parse;
 use crate::dialect::refusal::unexpected;
+use crate::dialect::repeats::Varying;
 use crate::dialect::stream::{Chunk, StreamState, finish_reason};
 
 #[derive(Deserialize)]
@@ -32,9 +32,8 @@ struct Choice {
     delta: Option<Delta>,
     /// A server that cannot stream sends this instead. Perplexity sends both.
     message: Option<Delta>,
-    /// Together sends a number here, even unasked.
-    #[serde(default)]
-    logprobs: Value,
+    #[serde(default, deserialize_with = "logprobs::entries")]
+    logprobs: Vec<Entry>,
     finish_reason: Option<String>,
     /// Moonshot has it here.
     usage: Option<Usage>,
@@ -102,25 +101,6 @@ impl Call {
 }
 
 #[derive(Deserialize)]
-pub(super) struct Entry {
-    pub(super) token: String,
-    pub(super) logprob: Option<f32>,
-    bytes: Option<Vec<u8>>,
-    top_logprobs: Option<Vec<Entry>>,
-}
-
-impl Entry {
-    pub(super) fn scores(self) -> (Vec<u8>, Scores) {
-        let top = self.top_logprobs.into_iter().flatten().map(|other| {
-            let (bytes, Scores { logprob, .. }) = other.scores();
-            Alternative { id: None, bytes, logprob }
-        });
-        let logprob = self.logprob.unwrap_or(f32::NEG_INFINITY);
-        (self.bytes.unwrap_or_else(|| self.token.into()), Scores { logprob, top: top.collect() })
-    }
-}
-
-#[derive(Deserialize)]
 pub(super) struct Usage {
     prompt_tokens: Option<usize>,
     completion_tokens: Option<usize>,
@@ -176,8 +156,7 @@ pub(super) fn read(event: &[u8], _: &Generation, state: &mut StreamState) -> Res
     let named = [&delta.reasoning_content, &delta.reasoning, &delta.reasoning_text].map(text_of);
     let mut reasonings = named.into_iter().chain([details.iter().map(text_of).collect(), thought]);
     let reasoning = reasonings.find(|text| !text.is_empty());
-    let entries = Option::<Vec<Entry>>::deserialize(&choice.logprobs["content"]).map_err(|_| unexpected())?;
-    let mut scores = Vec::from_iter(entries.into_iter().flatten().map(Entry::scores));
+    let mut scores = Vec::from_iter(choice.logprobs.into_iter().map(Entry::scores));
     trim_end(&mut text, &mut scores, chunk.finish);
     let has_text = !text.is_empty() || (!scores.is_empty() && reasoning.is_none());
     chunk.outputs.extend(reasoning.map(Output::Reasoning));
@@ -185,6 +164,13 @@ pub(super) fn read(event: &[u8], _: &Generation, state: &mut StreamState) -> Res
         chunk.outputs.push(Output::Text { text, scores });
     }
 
+    chunk.varying = match &chunk.outputs[..] {
+        _ if !details.is_empty() || !state.reasoning_details.is_empty() => &[],
+        [Output::Reasoning(_)] if delta.reasoning_content.is_null() => &[Varying::Text(r#""reasoning":"#)],
+        [Output::Reasoning(_)] => &[Varying::Text(r#""reasoning_content":"#)],
+        [] => &[Varying::Text(r#""arguments":"#)],
+        _ => &[Varying::Text(r#""content":"#)],
+    };
     state
         .reasoning_details
         .extend(details.into_iter().filter(|entry| entry["type"] == "reasoning.encrypted"));

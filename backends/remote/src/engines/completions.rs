@@ -4,8 +4,10 @@ use roundhouse_api::{Alternative, Error, Generation, Input, Level, Output, Score
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::chat::{Entry, Usage, trim_end};
+use super::chat::{Usage, trim_end};
+use super::logprobs::Entry;
 use crate::dialect::client::parse;
+use crate::dialect::repeats::Varying;
 use crate::dialect::stream::{Chunk, StreamState, finish_reason};
 
 #[derive(Deserialize)]
@@ -93,9 +95,11 @@ pub(super) fn read(event: &[u8], job: &Generation, state: &mut StreamState) -> R
             let mut scores = scores.into_iter().map(|row| row.1);
             chunk.outputs =
                 ids.into_iter().map(|id| Output::Token(Token::of_id(id, scores.next()))).collect();
+            chunk.varying = &[Varying::Spelling(r#""text":"#), Varying::Id(r#""token_ids":"#)];
         }
         // An engine too old to give ids still gives their text.
         _ => {
+            chunk.varying = &[Varying::Text(r#""text":"#)];
             trim_end(&mut text, &mut scores, chunk.finish);
             if !text.is_empty() || !scores.is_empty() {
                 chunk.outputs.push(Output::Text { text, scores });

@@ -49,7 +49,7 @@ pub(super) fn read(event: &[u8], _: &Generation, state: &mut StreamState) -> Res
         prompt_scores: last(scored, meta.input_token_logprobs, meta.input_top_logprobs),
         counts: Counts { cached: meta.cached_tokens, ..Counts::default() },
         finish: finish_reason(reason["type"].as_str())?,
-        failure: None,
+        ..Chunk::default()
     })
 }
 

@@ -6,6 +6,7 @@ mod dynamo;
 mod generate;
 mod llamacpp;
 mod lmdeploy;
+mod logprobs;
 mod nim;
 mod ollama;
 mod openai;

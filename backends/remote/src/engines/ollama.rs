@@ -7,8 +7,9 @@ use roundhouse_api::{
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::chat::{Call, Entry};
+use super::chat::Call;
 use super::llamacpp::{defaults, fit_penalties_and_seed};
+use super::logprobs::Entry;
 use super::openai::ENGINE;
 use crate::dialect::body::add;
 use crate::dialect::client::{Client, parse};

@@ -8,6 +8,7 @@ use crate::reply::{
     Block, BlockKind, ChoiceOutput, Encoder, ReplyMetadata, StreamEncoder, merged, named_event,
 };
 use crate::response::Response;
+use crate::stencil::Stencil;
 
 pub(super) fn whole(stops: Vec<String>) -> Encoder {
     Encoder::whole(move |metadata, whole| {
@@ -30,7 +31,7 @@ pub(super) fn whole(stops: Vec<String>) -> Encoder {
 }
 
 pub(super) fn stream(stops: Vec<String>) -> Encoder {
-    Encoder::Stream(Box::new(Stream { stops, output: ChoiceOutput::default(), is_open: false }))
+    Encoder::Stream(Box::new(Stream { stops, output: ChoiceOutput::default(), is_open: false, delta: None }))
 }
 
 fn message(metadata: &ReplyMetadata, content: Vec<Value>) -> Value {
@@ -49,6 +50,15 @@ fn block(kind: &BlockKind, text: &str) -> Value {
             json!({"type": "tool_use", "id": id, "name": name, "input": {}, "caller": {"type": "direct"}})
         }
     }
+}
+
+fn delta(kind: &BlockKind, index: usize, text: &str) -> String {
+    let delta = match kind {
+        BlockKind::Reasoning => json!({"type": "thinking_delta", "thinking": text}),
+        BlockKind::Text => json!({"type": "text_delta", "text": text}),
+        BlockKind::Call { .. } => json!({"type": "input_json_delta", "partial_json": text}),
+    };
+    named_event(&json!({"type": "content_block_delta", "index": index, "delta": delta}))
 }
 
 fn ending(reason: Option<FinishReason>, stops: &[String]) -> Value {
@@ -80,6 +90,8 @@ struct Stream {
     stops: Vec<String>,
     output: ChoiceOutput,
     is_open: bool,
+    /// For the open block.
+    delta: Option<Stencil<1>>,
 }
 
 impl StreamEncoder for Stream {
@@ -88,35 +100,36 @@ impl StreamEncoder for Stream {
     }
 
     fn event(&mut self, metadata: &ReplyMetadata, event: Event) -> String {
-        let mut events = Vec::new();
+        let mut events = String::new();
         let before = self.output.blocks.len();
         let is_done = event == Event::Done;
         if !std::mem::replace(&mut self.is_open, true) {
-            events.push(json!({"type": "message_start", "message": message(metadata, vec![])}));
+            events += &named_event(&json!({"type": "message_start", "message": message(metadata, vec![])}));
         }
         let grown = self.output.add(event).zip(self.output.blocks.last());
         let is_new = self.output.blocks.len() > before;
         if before > 0 && (is_new || is_done) {
-            events.push(json!({"type": "content_block_stop", "index": before - 1}));
+            events += &named_event(&json!({"type": "content_block_stop", "index": before - 1}));
         }
         if let Some((start, Block { kind, text })) = grown {
             let index = self.output.blocks.len() - 1;
-            let text = &text[start..];
-            events.extend(is_new.then(
-                || json!({"type": "content_block_start", "index": index, "content_block": block(kind, "")}),
-            ));
-            let delta = match kind {
-                BlockKind::Reasoning => json!({"type": "thinking_delta", "thinking": text}),
-                BlockKind::Text => json!({"type": "text_delta", "text": text}),
-                BlockKind::Call { .. } => json!({"type": "input_json_delta", "partial_json": text}),
-            };
-            events.push(json!({"type": "content_block_delta", "index": index, "delta": delta}));
+            if is_new {
+                let opening =
+                    json!({"type": "content_block_start", "index": index, "content_block": block(kind, "")});
+                events += &named_event(&opening);
+                self.delta = None;
+            }
+            let stencil = self.delta.get_or_insert_with(|| Stencil::new(|text| delta(kind, index, text)));
+            events += &stencil.fill([text[start..].into()]);
         }
         if is_done {
-            events.push(json!({"type": "message_delta", "delta": ending(self.output.reason, &self.stops), "usage": usage(metadata.usage)}));
-            events.push(json!({"type": "message_stop"}));
+            let ending = ending(self.output.reason, &self.stops);
+            events += &named_event(
+                &json!({"type": "message_delta", "delta": ending, "usage": usage(metadata.usage)}),
+            );
+            events += &named_event(&json!({"type": "message_stop"}));
         }
-        events.iter().map(named_event).collect()
+        events
     }
 
     fn failure(&mut self, _: &ReplyMetadata, error: &Error) -> String {

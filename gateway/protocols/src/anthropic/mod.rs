@@ -20,7 +20,7 @@ pub(super) fn messages(fields: &mut Fields, context: &mut DecodeContext) -> Deco
 
 pub(super) fn count_tokens(fields: &mut Fields, context: &mut DecodeContext) -> Decoded {
     let encoder = Encoder::json(|_, whole| json!({"input_tokens": whole.tokenized.ids.len()}));
-    Ok((tokens::counting(request(fields, context)?), encoder))
+    Ok((tokens::counting(request(fields, context)?, false), encoder))
 }
 
 fn request(fields: &mut Fields, context: &mut DecodeContext) -> Result<Request, Error> {

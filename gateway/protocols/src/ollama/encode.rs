@@ -9,8 +9,9 @@ use serde_json::{Value, json};
 use crate::ApiFamily;
 use crate::fields::{Field, Fields};
 use crate::openai::token_entries;
-use crate::reply::{BlockKind, ChoiceOutput, Encoder, ReplyMetadata, StreamEncoder, merged};
+use crate::reply::{Block, BlockKind, ChoiceOutput, Encoder, ReplyMetadata, StreamEncoder, merged};
 use crate::response::Response;
+use crate::stencil::Stencil;
 
 /// Writes a reply of `/api/chat` or `/api/generate`, whole or streamed.
 pub(super) struct Writer {
@@ -20,6 +21,8 @@ pub(super) struct Writer {
     /// What has not been sent. A call is sent whole, since its arguments are an object here.
     output: ChoiceOutput,
     calls: usize,
+    /// A line of the answer, with its time and its text left out.
+    text_line: Option<Stencil<2>>,
 }
 
 impl Writer {
@@ -29,7 +32,7 @@ impl Writer {
         };
         let streams = fields.get("stream", Field::boolean)?.unwrap_or(true);
         let unloads = fields.take("keep_alive").is_some_and(is_zero);
-        Ok(Self { is_chat, streams, unloads, output: ChoiceOutput::default(), calls: 0 })
+        Ok(Self { is_chat, streams, unloads, output: ChoiceOutput::default(), calls: 0, text_line: None })
     }
 
     pub(super) fn encoder(mut self) -> Encoder {
@@ -73,12 +76,24 @@ impl Writer {
         if !calls.is_empty() {
             words["tool_calls"] = calls.into();
         }
-        let line = json!({"model": metadata.model, "created_at": jiff::Timestamp::now().to_string()});
+        let line = json!({"model": metadata.model, "created_at": now()});
         let mut line = merged(line, if self.is_chat { json!({"message": words}) } else { words });
         if !output.logprobs.is_empty() {
-            line["logprobs"] = token_entries(&output.logprobs);
+            line["logprobs"] = json!(token_entries(&output.logprobs));
         }
         merged(line, json!({"done": false}))
+    }
+
+    fn text_line(&mut self, metadata: &ReplyMetadata, text: &str) -> String {
+        let stencil = self.text_line.take().unwrap_or_else(|| {
+            Stencil::new(|hole| {
+                let blocks = vec![Block { kind: BlockKind::Text, text: hole.into() }];
+                let mut line = self.line(metadata, &ChoiceOutput { blocks, ..ChoiceOutput::default() });
+                line["created_at"] = hole.into();
+                format!("{line}\n")
+            })
+        });
+        self.text_line.insert(stencil).fill([now().into(), text.into()])
     }
 
     fn last(&mut self, metadata: &ReplyMetadata, output: &ChoiceOutput) -> Value {
@@ -97,6 +112,10 @@ impl Writer {
         });
         merged(self.line(metadata, output), ending)
     }
+}
+
+fn now() -> String {
+    jiff::Timestamp::now().to_string()
 }
 
 /// Clients divide by these.
@@ -123,6 +142,11 @@ impl StreamEncoder for Writer {
             ..ChoiceOutput::default()
         };
         let due = std::mem::replace(&mut self.output, rest);
+        if let ([Block { kind: BlockKind::Text, text }], [], false) =
+            (&due.blocks[..], &due.logprobs[..], is_done)
+        {
+            return self.text_line(metadata, text);
+        }
         let has_news = !due.blocks.is_empty() || !due.logprobs.is_empty();
         let news = has_news.then(|| self.line(metadata, &due));
         let last = is_done

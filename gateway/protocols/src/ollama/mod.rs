@@ -29,7 +29,7 @@ pub(super) fn chat(fields: &mut Fields, context: &mut DecodeContext) -> Decoded 
     }
     let last = messages.pop_if(|last| last.role == Role::Assistant && last.tool_calls.is_empty());
     let prefill = last.map(|last| last.content).unwrap_or_default();
-    let chat = Conversation { messages, tools, prefill, ..Conversation::default() };
+    let chat = Conversation { messages, tools: tools.into(), prefill, ..Conversation::default() };
     tools::check(&chat)?;
     Ok((content::chat_request(chat, request), writer.encoder()))
 }

@@ -148,7 +148,7 @@ pub(crate) fn chat_request(fields: &mut Fields, context: &mut DecodeContext) -> 
     }
     let chat = Conversation {
         messages,
-        tools,
+        tools: tools.into(),
         tool_choice,
         single_call: fields.get("parallel_tool_calls", Field::boolean)? == Some(false),
         prefill: String::new(),
@@ -174,7 +174,7 @@ fn prompt_end(fields: &mut Fields) -> Result<PromptEnd, Error> {
 fn prompt(field: Field) -> Result<Prompt, Error> {
     match field.value {
         Value::String(text) => Ok(Prompt::Text(text)),
-        Value::Array(_) => field.list(1..=MAX_VALUES, Field::token_id).map(Prompt::Tokens),
+        Value::Array(_) => field.token_ids(1..=MAX_VALUES).map(Prompt::Tokens),
         _ => Err(field.wrong("a string, a list of token ids, or a list of either")),
     }
 }

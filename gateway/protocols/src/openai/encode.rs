@@ -1,13 +1,18 @@
 //! Events into OpenAI's replies.
 
+use std::collections::BTreeMap;
+
 use roundhouse_api::{Error, Event, FinishReason, Signature, TokenLogprobs, Usage};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::logprobs::{columns, token_entries};
+use super::logprobs::{Entry, columns, token_entries};
 use crate::reply::{BlockKind, ChoiceOutput, Encoder, ReplyMetadata, StreamEncoder, merged};
 use crate::response::Response;
+use crate::stencil::Stencil;
 use crate::{ApiFamily, signature};
+
+const DONE: &str = "data: [DONE]\n\n";
 
 /// Which of OpenAI's two generation routes a reply is for.
 #[derive(Clone, Copy, PartialEq)]
@@ -42,18 +47,25 @@ struct Envelope<'a> {
     created: u64,
     model: &'a str,
     system_fingerprint: &'static str,
-    choices: &'a [Choice],
+    choices: &'a [Choice<'a>],
     #[serde(skip_serializing_if = "Option::is_none")]
     usage: Option<Option<Counts>>,
 }
 
 #[derive(Serialize)]
-struct Choice {
+struct Choice<'a> {
     index: usize,
     #[serde(flatten)]
     content: Content,
-    logprobs: Value,
+    logprobs: Option<Logprobs<'a>>,
     finish_reason: Option<&'static str>,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Logprobs<'a> {
+    Chat { content: Vec<Entry<'a>>, refusal: () },
+    Completion(Value),
 }
 
 /// A choice's text, under the key that its kind of reply uses.
@@ -92,14 +104,14 @@ impl Writer {
 
     pub(super) fn whole(self) -> Encoder {
         Encoder::whole(move |metadata, whole| {
-            let choice = |(index, output): (usize, &ChoiceOutput)| {
+            let choices = whole.choices.iter().enumerate().map(|(index, output)| {
                 let content = match self.api {
                     Api::Chat => Content::Message(message(output)),
                     Api::Completions => Content::Text(output.all(&BlockKind::Text).into()),
                 };
                 self.choice(index, content, self.logprobs.then_some(&output.logprobs[..]), output.reason)
-            };
-            let choices = Vec::from_iter(whole.choices.iter().enumerate().map(choice));
+            });
+            let choices = Vec::from_iter(choices);
             Ok(Response::json(&self.envelope(
                 metadata,
                 "chat.completion",
@@ -110,14 +122,19 @@ impl Writer {
     }
 
     pub(super) fn stream(self, include_usage: bool) -> Encoder {
-        Encoder::Stream(Box::new(Chunks { writer: self, include_usage, calls: Vec::new() }))
+        Encoder::Stream(Box::new(Chunks {
+            writer: self,
+            include_usage,
+            calls: Vec::new(),
+            stencils: BTreeMap::new(),
+        }))
     }
 
     fn envelope<'a>(
         &self,
         metadata: &'a ReplyMetadata,
         chat_object: &'static str,
-        choices: &'a [Choice],
+        choices: &'a [Choice<'a>],
         usage: Option<Option<Usage>>,
     ) -> Envelope<'a> {
         let (prefix, object) =
@@ -133,16 +150,16 @@ impl Writer {
         }
     }
 
-    fn choice(
+    fn choice<'a>(
         &self,
         index: usize,
         content: Content,
-        logprobs: Option<&[TokenLogprobs]>,
+        logprobs: Option<&'a [TokenLogprobs]>,
         reason: Option<FinishReason>,
-    ) -> Choice {
-        let logprobs = logprobs.map_or(Value::Null, |tokens| match self.api {
-            Api::Chat => Value::from_iter([("content", token_entries(tokens)), ("refusal", Value::Null)]),
-            Api::Completions => columns(tokens),
+    ) -> Choice<'a> {
+        let logprobs = logprobs.map(|tokens| match self.api {
+            Api::Chat => Logprobs::Chat { content: token_entries(tokens), refusal: () },
+            Api::Completions => Logprobs::Completion(columns(tokens)),
         });
         let finish_reason = reason.map(|reason| match reason {
             FinishReason::Stop | FinishReason::StopString(_) => "stop",
@@ -193,6 +210,16 @@ struct Chunks {
     include_usage: bool,
     /// The ids of each choice's calls. Empty until the choices have opened.
     calls: Vec<Vec<String>>,
+    /// By choice and kind. A choice's is dropped when it opens another call.
+    stencils: BTreeMap<(usize, TextKind), Stencil<1>>,
+}
+
+/// What a chunk's text is a part of.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum TextKind {
+    Content,
+    Reasoning,
+    Arguments,
 }
 
 impl Chunks {
@@ -224,54 +251,90 @@ impl Chunks {
         let logprobs = Some(logprobs).filter(|tokens| !tokens.is_empty());
         self.frame(metadata, &[self.writer.choice(index, content, logprobs, reason)], None)
     }
+
+    /// A chunk that has nothing but a text.
+    fn text_piece(&mut self, metadata: &ReplyMetadata, index: usize, kind: TextKind, text: String) -> String {
+        if !self.stencils.contains_key(&(index, kind)) {
+            let write =
+                |text: &str| self.piece(metadata, index, self.delta(metadata, index, kind, text), &[], None);
+            let stencil = Stencil::new(write);
+            self.stencils.insert((index, kind), stencil);
+        }
+        self.stencils[&(index, kind)].fill([text.into()])
+    }
+
+    fn delta(&self, metadata: &ReplyMetadata, index: usize, kind: TextKind, text: &str) -> Value {
+        match kind {
+            TextKind::Content => json!({"content": text}),
+            TextKind::Reasoning => json!({"content": "", "reasoning_content": text}),
+            TextKind::Arguments => {
+                let calls = &self.calls[index];
+                let mut piece = json!({"index": calls.len().saturating_sub(1)});
+                if self.writer.repeats_fields(metadata) {
+                    piece = merged(piece, json!({"id": calls.last(), "type": "function"}));
+                }
+                json!({"tool_calls": [merged(piece, json!({"function": {"arguments": text}}))]})
+            }
+        }
+    }
+
+    /// All choices open together and in order: OpenAI's client fails on one that opens early.
+    fn open_choices(&mut self, metadata: &ReplyMetadata) -> String {
+        self.calls.resize(metadata.choices, Vec::new());
+        let opening =
+            |index| self.piece(metadata, index, json!({"role": "assistant", "content": ""}), &[], None);
+        if self.writer.api == Api::Chat {
+            (0..metadata.choices).map(opening).collect()
+        } else {
+            String::new()
+        }
+    }
 }
 
 impl StreamEncoder for Chunks {
     fn event(&mut self, metadata: &ReplyMetadata, event: Event) -> String {
-        let index = event.choice().unwrap_or(0);
-        let earlier = self.calls.get(index).map_or(&[][..], Vec::as_slice);
-        let (delta, logprobs, reason) = match event {
-            Event::Text { text, logprobs, .. } if !text.is_empty() || !logprobs.is_empty() => {
-                (json!({"content": text}), logprobs, None)
-            }
-            Event::Reasoning { text, .. } if !text.is_empty() => {
-                (json!({"content": "", "reasoning_content": text}), vec![], None)
-            }
-            Event::Call { id, name, .. } => (
-                json!({"tool_calls": [merged(json!({"index": earlier.len()}), call(&id, &name, ""))]}),
-                vec![],
-                None,
-            ),
-            Event::Arguments { text, .. } => {
-                let mut piece =
-                    json!({"index": earlier.len().saturating_sub(1), "function": {"arguments": text}});
-                if self.writer.repeats_fields(metadata) {
-                    piece = merged(piece, json!({"id": earlier.last(), "type": "function"}));
-                }
-                (json!({"tool_calls": [piece]}), vec![], None)
-            }
-            Event::Finished { reason, .. } => (json!({}), vec![], Some(reason)),
-            Event::Done if self.writer.client == ClientKind::TextGeneration => return String::new(),
-            Event::Done if self.include_usage => {
-                return self.frame(metadata, &[], Some(metadata.usage)) + "data: [DONE]\n\n";
-            }
-            Event::Done => return "data: [DONE]\n\n".into(),
-            _ => return String::new(),
+        let is_silent = match &event {
+            Event::Text { text, logprobs, .. } => text.is_empty() && logprobs.is_empty(),
+            Event::Reasoning { text, .. } => text.is_empty(),
+            Event::Call { .. } | Event::Arguments { .. } | Event::Finished { .. } => false,
+            Event::Done => self.writer.client == ClientKind::TextGeneration,
+            _ => true,
         };
-        // All choices open together and in order: OpenAI's client fails on one that opens early.
-        let unopened =
-            if self.calls.is_empty() && self.writer.api == Api::Chat { metadata.choices } else { 0 };
-        let opening =
-            |index| self.piece(metadata, index, json!({"role": "assistant", "content": ""}), &[], None);
-        let text = (0..unopened).map(opening).collect::<String>();
-        self.calls.resize(metadata.choices, Vec::new());
-        let opened = &delta["tool_calls"][0];
-        if let Some(id) = opened["id"].as_str()
-            && opened["function"]["name"].is_string()
-        {
-            self.calls[index].push(id.to_owned());
+        if is_silent {
+            return String::new();
         }
-        text + &self.piece(metadata, index, delta, &logprobs, reason)
+        let opening = (self.calls.is_empty() && event != Event::Done).then(|| self.open_choices(metadata));
+        let chunk = match event {
+            Event::Text { choice, text, logprobs, .. } if logprobs.is_empty() => {
+                self.text_piece(metadata, choice, TextKind::Content, text)
+            }
+            Event::Text { choice, text, logprobs, .. } => {
+                self.piece(metadata, choice, json!({"content": text}), &logprobs, None)
+            }
+            // A completion has no place for reasoning or calls.
+            Event::Reasoning { choice, .. } | Event::Arguments { choice, .. }
+                if self.writer.api == Api::Completions =>
+            {
+                self.text_piece(metadata, choice, TextKind::Content, String::new())
+            }
+            Event::Reasoning { choice, text, .. } => {
+                self.text_piece(metadata, choice, TextKind::Reasoning, text)
+            }
+            Event::Arguments { choice, text } => self.text_piece(metadata, choice, TextKind::Arguments, text),
+            Event::Call { choice, id, name, .. } => {
+                let opened = merged(json!({"index": self.calls[choice].len()}), call(&id, &name, ""));
+                self.calls[choice].push(id);
+                self.stencils.remove(&(choice, TextKind::Arguments));
+                self.piece(metadata, choice, json!({"tool_calls": [opened]}), &[], None)
+            }
+            Event::Finished { choice, reason } => self.piece(metadata, choice, json!({}), &[], Some(reason)),
+            _ if self.include_usage => self.frame(metadata, &[], Some(metadata.usage)) + DONE,
+            _ => DONE.into(),
+        };
+        match opening {
+            Some(opening) => opening + &chunk,
+            None => chunk,
+        }
     }
 
     /// There is no `[DONE]` after it.

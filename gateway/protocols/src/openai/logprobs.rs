@@ -1,19 +1,34 @@
 //! Logprobs, as OpenAI writes them.
 
+use std::borrow::Cow;
 use std::fmt::Write;
 
 use roundhouse_api::TokenLogprobs;
+use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-pub(crate) fn token_entries(tokens: &[TokenLogprobs]) -> Value {
-    let entry = |bytes: &[u8], logprob: Option<f32>| json!({"token": spelling(bytes), "logprob": logprob, "bytes": bytes});
-    let content = tokens.iter().map(|token| {
-        let mut chosen = entry(&token.bytes, token.logprob);
-        chosen["top_logprobs"] =
-            token.top.iter().map(|other| entry(&other.bytes, Some(other.logprob))).collect();
-        chosen
+/// A token with its logprob. A reply can have a hundred thousand, so it is a struct and no `Value`.
+#[derive(Serialize)]
+pub(crate) struct Entry<'a> {
+    token: Cow<'a, str>,
+    logprob: Option<f64>,
+    bytes: &'a [u8],
+    #[serde(skip_serializing_if = "Option::is_none")]
+    top_logprobs: Option<Vec<Entry<'a>>>,
+}
+
+impl<'a> Entry<'a> {
+    fn new(bytes: &'a [u8], logprob: Option<f32>) -> Self {
+        Self { token: spelling(bytes), logprob: logprob.map(f64::from), bytes, top_logprobs: None }
+    }
+}
+
+pub(crate) fn token_entries(tokens: &[TokenLogprobs]) -> Vec<Entry<'_>> {
+    let entries = tokens.iter().map(|token| {
+        let top = token.top.iter().map(|other| Entry::new(&other.bytes, Some(other.logprob)));
+        Entry { top_logprobs: Some(top.collect()), ..Entry::new(&token.bytes, token.logprob) }
     });
-    content.collect()
+    entries.collect()
 }
 
 pub(super) fn columns(tokens: &[TokenLogprobs]) -> Value {
@@ -40,10 +55,10 @@ pub(super) fn columns(tokens: &[TokenLogprobs]) -> Value {
 }
 
 /// A token that is not whole characters is written as OpenAI writes it: `bytes:\xf0\x9f`.
-fn spelling(bytes: &[u8]) -> String {
+fn spelling(bytes: &[u8]) -> Cow<'_, str> {
     let escape = |mut text: String, byte: &u8| {
         let _ = write!(text, "\\x{byte:02x}");
         text
     };
-    str::from_utf8(bytes).map_or_else(|_| bytes.iter().fold("bytes:".to_owned(), escape), str::to_owned)
+    str::from_utf8(bytes).map_or_else(|_| bytes.iter().fold("bytes:".to_owned(), escape).into(), Cow::from)
 }

@@ -31,8 +31,11 @@ fn message(field: Field, context: &mut DecodeContext) -> Result<Message, Error> 
     message.name = fields.get("name", Field::string)?;
     let unknown = &mut context.unknown;
     if role == Role::Assistant {
-        let texts = [std::mem::take(&mut message.content), fields.text("refusal")?];
-        message.content = Vec::from_iter(texts.into_iter().filter(|text| !text.is_empty())).join("\n");
+        let refusal = fields.text("refusal")?;
+        if !message.content.is_empty() && !refusal.is_empty() {
+            message.content.push('\n');
+        }
+        message.content += &refusal;
         message.reasoning =
             fields.get("reasoning_content", Field::string)?.or(fields.get("reasoning", Field::string)?);
         let calls =

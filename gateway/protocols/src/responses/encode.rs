@@ -12,6 +12,7 @@ use crate::openai::token_entries;
 use crate::reply::{
     Block, BlockKind, ChoiceOutput, Encoder, ReplyMetadata, StreamEncoder, merged, named_event,
 };
+use crate::stencil::Stencil;
 
 /// Open Responses requires this after the last event. OpenAI does not send it, but its clients know it.
 const DONE: &str = "data: [DONE]\n\n";
@@ -24,11 +25,13 @@ pub(super) struct Writer {
     /// The events that have been sent, and the logprobs in them.
     sent: usize,
     scored: usize,
+    /// For the open item, with its text and its number left out.
+    delta: Option<Stencil<2>>,
 }
 
 impl Writer {
     pub(super) fn new(echo: Echo, tool_set: ToolSet) -> Self {
-        Self { echo, tool_set, output: ChoiceOutput::default(), sent: 0, scored: 0 }
+        Self { echo, tool_set, output: ChoiceOutput::default(), sent: 0, scored: 0, delta: None }
     }
 
     pub(super) fn whole(self) -> Encoder {
@@ -128,31 +131,45 @@ impl Writer {
             .collect()
     }
 
-    fn delta(&mut self, metadata: &ReplyMetadata, index: usize, start: usize) -> Option<Value> {
+    /// The event for the last block's text from `start` on, and for the logprobs that have not been sent.
+    fn delta(&mut self, metadata: &ReplyMetadata, start: usize) -> Option<String> {
+        let index = self.output.blocks.len() - 1;
         let Block { kind, text } = &self.output.blocks[index];
-        let (prefix, event) = match kind {
-            BlockKind::Reasoning => {
-                ("rs", json!({"type": "response.reasoning_text.delta", "content_index": 0}))
-            }
-            BlockKind::Text => {
-                let logprobs = token_entries(
-                    &self.output.logprobs[std::mem::replace(&mut self.scored, self.output.logprobs.len())..],
-                );
-                (
-                    "msg",
-                    json!({"type": "response.output_text.delta", "content_index": 0, "logprobs": logprobs}),
-                )
-            }
+        let (prefix, name) = match kind {
+            _ if start == text.len() => return None,
+            BlockKind::Reasoning => ("rs", "response.reasoning_text.delta"),
+            BlockKind::Text => ("msg", "response.output_text.delta"),
             // Its text is known only once its JSON is whole.
             BlockKind::Call { name, .. }
                 if self.tool_set.origins.get(name).is_some_and(|origin| origin.is_custom) =>
             {
                 return None;
             }
-            BlockKind::Call { .. } => ("fc", json!({"type": "response.function_call_arguments.delta"})),
+            BlockKind::Call { .. } => ("fc", "response.function_call_arguments.delta"),
         };
-        let place = json!({"item_id": format!("{prefix}_{}_{index}", metadata.id), "output_index": index, "delta": text[start..]});
-        (start < text.len()).then(|| merged(event, place))
+        let mut logprobs = &[][..];
+        if *kind == BlockKind::Text {
+            logprobs =
+                &self.output.logprobs[std::mem::replace(&mut self.scored, self.output.logprobs.len())..];
+        }
+        let write = |text: &str, number: Value| {
+            let details = match kind {
+                BlockKind::Reasoning => json!({"content_index": 0}),
+                BlockKind::Text => json!({"content_index": 0, "logprobs": token_entries(logprobs)}),
+                BlockKind::Call { .. } => json!({}),
+            };
+            let item_id = format!("{prefix}_{}_{index}", metadata.id);
+            let place =
+                json!({"item_id": item_id, "output_index": index, "delta": text, "sequence_number": number});
+            named_event(&merged(merged(json!({"type": name}), details), place))
+        };
+        let number = Value::from(self.sent);
+        self.sent += 1;
+        if !logprobs.is_empty() {
+            return Some(write(&text[start..], number));
+        }
+        let stencil = self.delta.get_or_insert_with(|| Stencil::new(|hole| write(hole, hole.into())));
+        Some(stencil.fill([text[start..].into(), number]))
     }
 
     fn closing(&self, metadata: &ReplyMetadata, index: usize) -> Vec<Value> {
@@ -222,13 +239,18 @@ impl StreamEncoder for Writer {
         }
         if after > before {
             events.extend(self.opening(metadata, before));
+            self.delta = None;
         }
-        events.extend(grown.and_then(|start| self.delta(metadata, after - 1, start)));
         if is_done {
             let kind = if self.cut().is_some() { "response.incomplete" } else { "response.completed" };
             events.push(json!({"type": kind, "response": self.ended(metadata)}));
         }
-        self.write(metadata, events) + if is_done { DONE } else { "" }
+        let written = self.write(metadata, events);
+        match grown.and_then(|start| self.delta(metadata, start)) {
+            Some(delta) => written + &delta,
+            None if is_done => written + DONE,
+            None => written,
+        }
     }
 
     fn failure(&mut self, metadata: &ReplyMetadata, error: &Error) -> String {

@@ -42,7 +42,7 @@ pub(super) fn decode(fields: &mut Fields, context: &mut DecodeContext) -> Decode
             .unwrap_or(ToolChoice::Auto),
         single_call: fields.get("parallel_tool_calls", Field::boolean)? == Some(false),
         template_variables: fields.get("chat_template_kwargs", Field::map)?.unwrap_or_default(),
-        tools,
+        tools: tools.into(),
         ..Conversation::default()
     };
     tools::check(&chat)?;

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use crate::ApiFamily;
 use crate::reply::{ChoiceOutput, Encoder, ReplyMetadata, StreamEncoder, merged};
 use crate::response::Response;
+use crate::stencil::Stencil;
 
 /// Writes a reply of TGI's `/generate`, with the details that its request asked for.
 pub(super) struct Writer {
@@ -73,6 +74,12 @@ impl Writer {
             text: String::new(),
             sent: 0,
             last: None,
+            stencil: Stencil::new(|hole| {
+                frame(
+                    hole.into(),
+                    json!({"token": {"id": hole, "text": hole, "logprob": hole, "special": false}}),
+                )
+            }),
             reason: None,
         }))
     }
@@ -148,15 +155,18 @@ struct Stream {
     /// The last token's event waits for the reason and the counts.
     last: Option<Value>,
     reason: Option<FinishReason>,
+    /// An ordinary token's event, but for its index, id, text and logprob.
+    stencil: Stencil<4>,
+}
+
+fn frame(index: Value, event: Value) -> String {
+    format!("data: {}\n\n", merged(json!({"index": index, "generated_text": null, "details": null}), event))
 }
 
 impl Stream {
     fn frame(&mut self, event: Value) -> String {
         self.sent += 1;
-        format!(
-            "data: {}\n\n",
-            merged(json!({"index": self.sent, "generated_text": null, "details": null}), event)
-        )
+        frame(self.sent.into(), event)
     }
 }
 
@@ -167,6 +177,18 @@ impl StreamEncoder for Stream {
 
     fn event(&mut self, metadata: &ReplyMetadata, event: Event) -> String {
         match event {
+            Event::Token { token, text, is_last: false, .. }
+                if !token.is_special && !self.writer.has_top && self.last.is_none() =>
+            {
+                self.text += &text;
+                self.sent += 1;
+                self.stencil.fill([
+                    self.sent.into(),
+                    token.id.unwrap_or(0).into(),
+                    text.into(),
+                    token.logprob.into(),
+                ])
+            }
             Event::Token { token, text, is_last, .. } => {
                 let mut event = json!({"token": chosen(&token, &text)});
                 if self.writer.has_top {

@@ -34,7 +34,7 @@ impl Parser {
     ) -> Result<(), Incomplete> {
         let text = self.input().text;
         let end = scanner.read(&text[scanned..]).map(|length| scanned + length);
-        let keys = self.format.calls[syntax].object_keys.as_ref();
+        let keys = self.syntax.format.calls[syntax].object_keys.as_ref();
         match (end, self.ending) {
             (Some(end), _) => match object::whole_call(text[lead..end].trim(), keys) {
                 Some(call) => self.give_whole_calls(vec![call], end),
@@ -66,7 +66,7 @@ impl Parser {
 
     /// Begins a call whose head takes up the next `length` bytes.
     pub(super) fn begin_call(&mut self, syntax: usize, name: String, length: usize) {
-        let reader = match self.format.description.calls.get(syntax).map(|syntax| &syntax.arguments) {
+        let reader = match self.syntax.format.description.calls.get(syntax).map(|syntax| &syntax.arguments) {
             Some(ArgumentStyle::Tagged(_)) => Reader::Tagged(Box::default()),
             Some(_) => Reader::Literal(LiteralReader::default()),
             None => return,
@@ -83,8 +83,8 @@ impl Parser {
         let State::Arguments { syntax, tool, reader } = &mut self.state else { return Ok(()) };
         self.part_start = None;
         let input = Input { text: &self.buffer[self.cursor..], is_final: self.ending == Ending::Whole };
-        let patterns = &self.format.calls[*syntax];
-        let style = &self.format.description.calls[*syntax].arguments;
+        let patterns = &self.syntax.format.calls[*syntax];
+        let style = &self.syntax.format.description.calls[*syntax].arguments;
         // Models that write tagged arguments were trained on JSON ones too.
         if let Reader::Tagged(tagged) = reader
             && tagged.is_untouched()

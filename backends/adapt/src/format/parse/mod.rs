@@ -94,7 +94,8 @@ enum Ending {
 /// A streaming parser for one choice.
 #[derive(Clone)]
 pub(crate) struct Parser {
-    format: Arc<CompiledFormat>,
+    /// Each step takes a reference. One to the format itself would be counted in memory that all threads write.
+    syntax: Arc<OutputSyntax>,
     /// Empty if the model may call none.
     tools: Arc<[ToolSchema]>,
     state: State,
@@ -126,7 +127,7 @@ impl Parser {
             ReplyStart::Free | ReplyStart::WillThink | ReplyStart::AnswerOpened => State::Lead,
         };
         Self {
-            format: syntax.format.clone(),
+            syntax: Arc::new(syntax.clone()),
             tools,
             state,
             ending: Ending::Open,
@@ -175,7 +176,7 @@ impl Parser {
 
     /// Whether the text may still open with reasoning, or is within that.
     pub(crate) fn may_reason(&self) -> bool {
-        self.format.description.reasoning.is_some() && self.is_before_answer()
+        self.syntax.format.description.reasoning.is_some() && self.is_before_answer()
     }
 
     pub(crate) fn is_before_answer(&self) -> bool {
@@ -266,7 +267,8 @@ impl Parser {
 
     /// Reads a little. An error means that nothing more can be read of the text so far.
     fn step(&mut self) -> Result<(), Incomplete> {
-        let format = self.format.clone();
+        let syntax = self.syntax.clone();
+        let format = &syntax.format;
         let rules = format.rules(!self.tools.is_empty());
         match self.state {
             State::Lead => self.lead(if self.has_called { &rules.after_call } else { &rules.lead }),

@@ -10,7 +10,8 @@ impl Parser {
             self.cursor = self.buffer.len() - self.input().text.trim_ascii_start().len();
             // The prompt may have opened the thought, and the model open it again.
             let input = Input { is_final: self.ending != Ending::Open, ..self.input() };
-            let open = self.format.description.reasoning.as_ref().map_or("", |markers| markers.open.trim());
+            let open =
+                self.syntax.format.description.reasoning.as_ref().map_or("", |markers| markers.open.trim());
             if input.text.is_empty() {
                 return Err(Incomplete);
             } else if !open.is_empty() && input.starts_with(open)? {
@@ -37,7 +38,8 @@ impl Parser {
     }
 
     pub(super) fn call_in_reasoning(&mut self, scanned: usize) -> Result<(), Incomplete> {
-        let format = self.format.clone();
+        let syntax = self.syntax.clone();
+        let format = &syntax.format;
         let close = format.description.reasoning.as_ref().map_or("", |markers| markers.close.trim());
         let input = self.input();
         let end = input.text[scanned..].find(close).map(|at| scanned + at);

@@ -34,7 +34,7 @@ impl Choice {
     }
 
     pub(super) fn detokenize(&self, id: u32) -> Vec<u8> {
-        self.model.tokenizer().map(|tokenizer| tokenizer.bytes(id)).unwrap_or_default()
+        self.model.tokenizer().map(|tokenizer| tokenizer.bytes(id).to_vec()).unwrap_or_default()
     }
 
     pub(super) fn entry(
@@ -57,7 +57,7 @@ impl Choice {
             id,
             is_special: is_special(id),
             bytes: match (id, tokenizer) {
-                (Some(id), Some(tokenizer)) => tokenizer.bytes(id),
+                (Some(id), Some(tokenizer)) => tokenizer.bytes(id).into(),
                 _ => bytes,
             },
             logprob: logprob.max(IMPOSSIBLE),

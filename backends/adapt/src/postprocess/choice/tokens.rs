@@ -16,8 +16,7 @@ impl Choice {
         let tokens = self.count(active, token.count, token.count);
         let place = events.len();
         let job = &active.job.generation;
-        let model = self.model.clone();
-        let tokenizer = model.tokenizer();
+        let tokenizer = self.model.tokenizer();
         let id = if token.count == 1 && tokenizer.is_some() { token.id } else { None };
         let is_special = id.zip(tokenizer).is_some_and(|(id, tokenizer)| tokenizer.is_special(id));
         let bytes = match (id, token.bytes) {

@@ -3,6 +3,7 @@
 //! Each message is changed where it stands, so that earlier turns render as they did and stay cached.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use roundhouse_api::{Conversation, Image, Message, Role, ToolCall};
 use serde_json::{Value, json};
@@ -25,7 +26,9 @@ impl HistoryRules {
         if chat.may_call() && (is_plain || !self.shows_tools) {
             describe_tools(&mut chat, prompt.syntax);
         }
-        for function in chat.tools.iter_mut().filter_map(|tool| tool.get_mut("function")?.as_object_mut()) {
+        let changes_tools = self.needs_descriptions || self.needs_text_defaults;
+        let tools = if changes_tools { Arc::make_mut(&mut chat.tools) } else { &mut [] };
+        for function in tools.iter_mut().filter_map(|tool| tool.get_mut("function")?.as_object_mut()) {
             if self.needs_descriptions {
                 function.retain(|_, value| !value.is_null());
                 function.entry("description").or_insert(json!(""));

@@ -55,7 +55,10 @@ impl Jinja {
             .add_test("iterable", |value: &minijinja::Value| !value.is_none() && value.try_iter().is_ok());
         environment
             .add_test("sequence", |value: &minijinja::Value| value.is_undefined() || value.len().is_some());
-        environment.set_formatter(|out, _, value| Ok(out.write_str(&printed(value))?));
+        environment.set_formatter(|out, _, value| match value.as_str() {
+            Some(text) => Ok(out.write_str(text)?),
+            None => Ok(out.write_str(&printed(value))?),
+        });
         environment.add_filter("string", |value: &minijinja::Value| printed(value));
         environment.add_filter("indent", indent);
         environment.add_filter("tojson", tojson::tojson);

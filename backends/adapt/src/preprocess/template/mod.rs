@@ -72,11 +72,11 @@ impl Template {
             self.findings.history.shape_content(value);
         }
         let mut variables = json!({
-            "messages": messages,
             "tools": (!tools.is_empty()).then_some(tools),
             "documents": null,
             "add_generation_prompt": *prompt_end == PromptEnd::NewTurn,
         });
+        variables["messages"] = messages.into();
         template_variables.iter().for_each(|(name, value)| variables[name] = value.clone());
         let mut text = self.render_variables(variables, escaper).map_err(|cause| {
             Error::invalid("messages", format!("cannot be rendered by the model's chat template: {cause}"))
@@ -97,10 +97,11 @@ impl Template {
     /// No string among the `variables` can spell a control token. The error is its cause.
     pub(crate) fn render_variables(
         &self,
-        variables: Value,
+        mut variables: Value,
         escaper: &SpecialTokenEscaper,
     ) -> Result<String, String> {
-        self.jinja.render(escaper.protect(variables, &self.deleted))
+        escaper.protect(&mut variables, &self.deleted);
+        self.jinja.render(variables)
     }
 
     fn message(&self, message: &Message) -> Value {

@@ -141,7 +141,7 @@ fn real_templates_render_as_in_transformers() {
             let given = &expected["conversations"][case];
             let messages = list(&given["messages"]).iter().map(message).collect();
             let conversation =
-                Conversation { messages, tools: list(&given["tools"]), ..Conversation::default() };
+                Conversation { messages, tools: list(&given["tools"]).into(), ..Conversation::default() };
             match render(&source, &conversation) {
                 Ok(rendered) => assert_eq!(Some(rendered), text(&outcome["text"]), "{file}, {case}"),
                 Err(error) => assert!(
