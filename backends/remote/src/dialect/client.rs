@@ -157,3 +157,17 @@ async fn collect(mut body: Body) -> Result<Bytes, Error> {
 pub(crate) fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T, Error> {
     sonic_rs::from_slice(json).map_err(|_| unexpected())
 }
+
+#[cfg(test)]
+mod tests {
+    use serde::de::IgnoredAny;
+
+    use super::*;
+
+    #[test]
+    fn a_reply_that_is_nested_without_end_does_not_overflow_the_stack() {
+        let endless = "[".repeat(1_000_000);
+        assert!(parse::<Value>(endless.as_bytes()).is_err());
+        assert!(parse::<IgnoredAny>(endless.as_bytes()).is_err());
+    }
+}
