@@ -93,7 +93,8 @@ impl Conversation {
         let images = self.messages.iter().flat_map(|message| &message.images).map(|image| image.url.len());
         // Even an empty string costs a template some work.
         let values = self.values().map(written_bytes);
-        self.texts().map(str::len).chain(values).chain(images).map(|size| 64 + size).sum()
+        let names = self.template_variables.keys().map(String::len);
+        self.texts().map(str::len).chain(names).chain(values).chain(images).map(|size| 64 + size).sum()
     }
 }
 

@@ -74,7 +74,8 @@ fn prompt_bytes(prompt: &Prompt) -> usize {
         Prompt::Chat(chat) => {
             let images =
                 chat.messages.iter().flat_map(|message| &message.images).map(|image| image.url.len());
-            let texts = chat.texts().map(str::len).chain(images).sum::<usize>();
+            let names = chat.template_variables.keys().map(String::len);
+            let texts = chat.texts().map(str::len).chain(names).chain(images).sum::<usize>();
             size_of_val(&chat.messages[..]) + texts + chat.values().map(value_bytes).sum::<usize>()
         }
     }

@@ -148,8 +148,10 @@ impl OutputConstraints {
 /// All that [`OutputConstraints::compile`] reads, as text. `None` for what is not worth keeping, and for what has a
 /// regex, whose memory grows as it is used.
 fn cache_key(format: Option<&Constraint>, with_tools: Option<&Conversation>) -> Option<String> {
-    let format = match format.map(|format| (format.param, &*format.grammar)) {
-        Some((param, Grammar::Schema(schema))) => Some((param, schema)),
+    let format = match format.map(|format| (format, &*format.grammar)) {
+        Some((Constraint { param, label, grammar: _, vocabulary: _ }, Grammar::Schema(schema))) => {
+            Some((param, label, schema))
+        }
         None if with_tools.is_some() => None,
         _ => return None,
     };
@@ -205,6 +207,13 @@ mod tests {
         assert!(!are_shared(&usual, &forced("b", json!({}))));
         assert!(!are_shared(&usual, &forced("a", json!({"required": ["path"]}))));
         assert!(!are_shared(&usual, &request("a", json!({}), ToolChoice::Auto)));
+        let labelled = |name: &str| {
+            let label = json!({"name": name}).as_object().cloned().unwrap();
+            let format =
+                Constraint { label, ..Constraint::new(Grammar::Schema(json!({})), "response_format") };
+            Request { format: Some(format), ..Request::default() }
+        };
+        assert!(are_shared(&labelled("a"), &labelled("a")) && !are_shared(&labelled("a"), &labelled("b")));
         let with_regex = forced("a", json!({"properties": {"path": {"pattern": "a"}}}));
         assert!(!are_shared(&with_regex, &with_regex));
         assert!(OutputConstraints::new(&Request { ignore_eos: true, ..usual }).is_err());

@@ -355,4 +355,44 @@ mod tests {
         assert!(cached > 50, "only {cached} first turns were cached");
         assert!(fast > 50, "only {fast} tokenizers used release 1");
     }
+
+    /// Each pair of the letters is merged, so that a word which is split in another place has other ids.
+    fn byte_level(pattern: &str, letters: &str) -> Tokenizer {
+        let mut tokens = Vec::from_iter((0..=255).map(|byte| char_of(byte).to_string()));
+        let used = std::collections::BTreeSet::from_iter(letters.bytes().map(char_of));
+        let merges =
+            Vec::from_iter(used.iter().flat_map(|first| used.iter().map(move |second| [*first, *second])));
+        tokens.extend(merges.iter().map(String::from_iter));
+        let words =
+            json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
+        let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
+        let vocabulary = Value::from_iter(tokens.into_iter().zip(0..).map(|(token, id)| (token, json!(id))));
+        let file = json!({"version": "1.0", "added_tokens": [], "normalizer": {"type": "NFC"}, "decoder": bytes,
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": [words, bytes]},
+            "model": {"type": "BPE", "vocab": vocabulary, "merges": merges}});
+        Tokenizer::parse(&file.to_string()).unwrap()
+    }
+
+    #[test]
+    fn both_releases_split_words_alike() {
+        let parts = [
+            "a", "B", "'s", "'S", " ", "  ", "\n", "\r\n", "\t", "1", "234", ".", "é", "e\u{301}", "火",
+            "🚂", "\u{a0}",
+        ];
+        let llama3 = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+        let gpt2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
+        let mut rng = fastrand::Rng::with_seed(1);
+        for pattern in [llama3, &llama3.replace("{1,3}", ""), gpt2, r"\p{L}+|\s"] {
+            let tokenizer = byte_level(pattern, &parts.concat());
+            assert!(tokenizer.fast.is_some());
+            for _ in 0..300 {
+                let text: String = (0..rng.usize(..60)).map(|_| parts[rng.usize(..parts.len())]).collect();
+                assert_eq!(
+                    tokenizer.encode_raw(&text).unwrap(),
+                    tokenizer.spans(&text, true).unwrap().ids,
+                    "{text:?}"
+                );
+            }
+        }
+    }
 }
