@@ -79,7 +79,7 @@ impl Bench {
     }
 
     fn matmul(&mut self, dtype: Dtype, outputs: usize, inputs: usize) -> Result<()> {
-        let cases = self.cases(&format!("{dtype:?}, {inputs} by {outputs}"), &[1, 16, 256]);
+        let cases = self.cases(&format!("{dtype:?}, {inputs} by {outputs}"), &[1, 4, 16, 256]);
         if cases.is_empty() {
             return Ok(());
         }

@@ -3,7 +3,6 @@
 use std::fs::{File, Metadata};
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -26,12 +25,11 @@ fn version(file: &Metadata) -> String {
     format!("{:?} {times:?}", [file.dev(), file.ino(), file.len()])
 }
 
-/// Stands for this build of the engine. Another may round differently, or lay its blocks out differently.
-pub(super) fn build() -> Result<String> {
+/// Another build of the engine may round differently, or lay its blocks out differently.
+pub(super) fn running_program() -> Result<Arc<File>> {
     // Unlike the program's path, the first still leads to it once an upgrade has put another in its place.
-    let program = Path::new("/proc/self/exe").metadata().or_else(|_| std::env::current_exe()?.metadata());
-    let program = program.context("cannot find the running program")?;
-    Ok(format!("{} {} {}", env!("CARGO_PKG_VERSION"), program.len(), program.mtime()))
+    let program = File::open("/proc/self/exe").or_else(|_| File::open(std::env::current_exe()?));
+    Ok(program.context("cannot read the running program")?.into())
 }
 
 impl<'a> Digests<'a> {

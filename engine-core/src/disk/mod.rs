@@ -55,12 +55,13 @@ impl DiskConfig {
     pub(crate) fn start(&self, model: &impl Model, settings: &str) -> Result<DiskCache> {
         let sizes =
             [CacheKind::Block, CacheKind::Window, CacheKind::State].map(|kind| model.entry_bytes(kind));
-        let settings = blake3::hash(format!("{} {sizes:?} {settings}", identity::build()?).as_bytes());
+        let settings = blake3::hash(format!("{sizes:?} {settings}").as_bytes());
+        let files = [&[identity::running_program()?], &self.model[..]].concat();
         let mut folder = self.folder()?;
         let mut digests = Digests::new(&mut folder);
         let mut digest =
             |key, files| digests.of(key, files).context("cannot read the model for `kv_cache_dir`");
-        let identity = digest(&settings, &self.model)?;
+        let identity = digest(&settings, &files)?;
         let adapters = self.adapters.iter().map(|files| digest(&identity, files)).collect::<Result<_>>()?;
         let new_digests = digests.new;
         let sizes = EntrySizes(sizes);

@@ -9,7 +9,7 @@ use crate::weights::{Entry, FilePlace, GGUF_NVFP4_BYTES, GgufNaming, Weights};
 
 impl Gguf {
     pub(crate) fn weights(&self, naming: GgufNaming) -> Result<Weights> {
-        let mut weights = Weights::of_gguf(naming);
+        let mut weights = Weights::of_gguf(naming, self.parts[0].file.clone());
         for part in &self.parts {
             part.add_to(&mut weights).with_context(|| format!("cannot load {}", part.path.display()))?;
         }

@@ -43,6 +43,8 @@ pub(crate) struct Weights {
     /// Those that have been asked for.
     taken: BTreeSet<String>,
     gguf: Option<GgufNaming>,
+    /// It has a GGUF model's settings, and may have no tensor.
+    first_part: Option<Arc<File>>,
     packing: Packing,
     /// Makes up whatever is asked for instead.
     random: Option<(Dtype, fastrand::Rng)>,
@@ -70,8 +72,8 @@ impl Entry {
 }
 
 impl Weights {
-    pub(crate) fn of_gguf(naming: GgufNaming) -> Self {
-        Self { gguf: Some(naming), ..Self::default() }
+    pub(crate) fn of_gguf(naming: GgufNaming, first_part: Arc<File>) -> Self {
+        Self { gguf: Some(naming), first_part: Some(first_part), ..Self::default() }
     }
 
     /// Seeded weights of any shape, which keep activations near one.
@@ -112,9 +114,9 @@ impl Weights {
         self.tensors.keys().filter(|name| !self.taken.contains(*name)).map(String::as_str)
     }
 
-    /// The files that hold the tensors, in an order that depends only on the tensors' names.
+    /// The files that hold the tensors and GGUF's settings, in an order that depends only on the tensors' names.
     pub(crate) fn files(&self) -> Vec<Arc<File>> {
-        let mut files = Vec::new();
+        let mut files = Vec::from_iter(self.first_part.clone());
         for Entry { place, .. } in self.tensors.values() {
             if !files.iter().any(|file| Arc::ptr_eq(file, &place.file)) {
                 files.push(place.file.clone());

@@ -18,6 +18,9 @@ const NEAR: usize = 3072;
 const FAR: usize = 8192;
 const SMALL_BYTES: usize = 2 << 20;
 
+/// Up to so many rows, a product is bound by memory.
+const FEW_ROWS: usize = 8;
+
 /// The range of weights that is still to be prefetched.
 pub(super) struct Prefetcher {
     /// Addresses of the weights in use. What is fetched for each lies ahead of it.
@@ -25,7 +28,7 @@ pub(super) struct Prefetcher {
     end: usize,
     /// How far ahead, if they are fetched in order.
     distance: Option<usize>,
-    /// On Zen 5 that is some percent faster for one row. More rows might push them out before their use.
+    /// On Zen 5 that is some percent faster for a few rows. More rows might push them out before their use.
     bypasses_caches: bool,
 }
 
@@ -38,7 +41,7 @@ impl Prefetcher {
             next: start.next_multiple_of(PIECE),
             end: start,
             distance: ON_AMD.or((matrix_bytes < SMALL_BYTES).then_some(NEAR)),
-            bypasses_caches: *ON_AMD == Some(FAR) && rows == 1,
+            bypasses_caches: *ON_AMD == Some(FAR) && rows <= FEW_ROWS,
         }
     }
 
@@ -48,8 +51,8 @@ impl Prefetcher {
         self.end += bytes;
     }
 
-    /// Reads a word of each line of `weights` in turn, with the prefetches that are due in between. For one row of a
-    /// format with small blocks, Zen 5 is up to a tenth faster so than with a block's loads and then its prefetches.
+    /// Reads a word of each line of `weights` in turn, with the prefetches that are due in between. For a few rows of a
+    /// format with small blocks, Zen 5 is up to a quarter faster so than with a block's loads and then its prefetches.
     #[inline(always)]
     pub(super) fn pace(&mut self, weights: &[u32]) {
         if !self.bypasses_caches {
