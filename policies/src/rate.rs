@@ -61,6 +61,7 @@ impl Policy for RateLimiter {
         let tenant = self.rules.current().tenant(caller)?.clone();
         let end_user = request.end_user.as_deref();
         let of_model = tenant.per_model.get(&request.model).copied().unwrap_or_default();
+        let stored_name = end_user.map(stored_end_user).unwrap_or_default();
         let scopes = [
             (tenant.rates, "tenant", "", ""),
             (tenant.quota_of_key(caller).rates(), "key", &*caller.key, " for this key"),
@@ -70,12 +71,7 @@ impl Policy for RateLimiter {
                 caller.owner().map_or("", |owner| owner),
                 " for this key's owner",
             ),
-            (
-                tenant.quota_of_end_user(end_user).rates(),
-                "end_user",
-                end_user.map_or("", stored_end_user),
-                " for this end user",
-            ),
+            (tenant.quota_of_end_user(end_user).rates(), "end_user", &stored_name, " for this end user"),
             (of_model, "model", &*request.model, " for this model"),
         ];
         let limits = |prefix: &str, size: fn(Rates) -> Option<NonZeroU32>| {

@@ -118,10 +118,16 @@ impl StoredTenants {
 
     /// Its usage stays. Its keys are revoked, so that a later tenant of the same name does not inherit them.
     pub async fn remove(&self, name: &str) -> Result<Tenant, Error> {
+        let keys = KeyFilter { tenant: Some(name.into()), ..KeyFilter::default() };
+        self.refuse_the_configs(name)?;
+        // Before too, since a removal that has been stored cannot be tried again.
+        if self.store.tenant(name).await.map_err(unavailable)?.is_some() {
+            self.store.revoke_keys(&keys).await?;
+        }
         let removed = self
             .update(name, true, |settings| Ok((self.read_stored(name, settings), settings.into())))
             .await?;
-        self.store.revoke_keys(&KeyFilter { tenant: Some(name.into()), ..KeyFilter::default() }).await?;
+        self.store.revoke_keys(&keys).await?;
         let suspension = Order { kind: OrderKind::Suspend, name: name.into() };
         self.store.set_order(&suspension, false).await.map_err(unavailable)?;
         Ok(removed)

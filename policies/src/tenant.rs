@@ -1,5 +1,6 @@
 //! A tenant's settings, as the policies read them.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::num::NonZeroU32;
 use std::sync::Arc;
@@ -259,9 +260,11 @@ fn first_above(amounts: [Option<i64>; 4], limits: [Option<i64>; 4]) -> Option<&'
     index.map(|index| BUDGETS[index].setting)
 }
 
-/// As much of an end user's name as the ledger and the limits keep.
-pub(crate) fn stored_end_user(name: &str) -> &str {
-    first_characters(name, 256)
+/// As much of an end user's name as the ledger and the limits keep. PostgreSQL takes no NUL, and names that differ
+/// only once they are stored would make it refuse a whole batch.
+pub(crate) fn stored_end_user(name: &str) -> Cow<'_, str> {
+    let name = first_characters(name, 256);
+    if name.contains('\0') { name.replace('\0', "\u{fffd}").into() } else { name.into() }
 }
 
 pub(crate) fn first_characters(text: &str, count: usize) -> &str {

@@ -145,10 +145,9 @@ fn call(function: impl FnOnce(&mut abi::Error) -> i32) -> Result<i32, Error> {
         _ => ErrorKind::BadBackend,
     };
     let said = error.message.split(|byte| *byte == 0).next().filter(|said| !said.is_empty());
-    Err(Error::new(
-        kind,
-        format!("the driver answered: {}", String::from_utf8_lossy(said.unwrap_or(b"no reason given"))),
-    ))
+    let message =
+        format!("the driver answered: {}", String::from_utf8_lossy(said.unwrap_or(b"no reason given")));
+    Err(Error { quotes: true, ..Error::new(kind, message) })
 }
 
 /// A pointer to this is also one to its first field.

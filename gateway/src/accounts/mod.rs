@@ -59,6 +59,11 @@ struct Opened {
 
 impl Source {
     async fn open(&self) -> Result<Opened> {
+        let (url, config) = self.find()?;
+        Ok(Opened { store: Store::open(&url).await?, config })
+    }
+
+    fn find(&self) -> Result<(StoreUrl, Option<Config>)> {
         let (url, config) = match &self.store {
             // Not by clap, whose error would repeat a password.
             Some(url) => (url.trim().parse().map_err(|problem: &str| anyhow!(problem))?, None),
@@ -73,7 +78,7 @@ impl Source {
             StoreUrl::Sqlite(path) => ensure!(self.store.is_none() || path.exists(), "{url} does not exist"),
             StoreUrl::Postgres(_) => {}
         }
-        Ok(Opened { store: Store::open(&url).await?, config })
+        Ok((url, config))
     }
 }
 

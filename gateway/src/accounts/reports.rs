@@ -24,7 +24,7 @@ pub struct Usage {
 impl Usage {
     pub async fn run(self) -> Result<()> {
         let opened = self.source.open().await?;
-        let viewer = Viewer { tenant: self.query.tenant.clone(), member: None };
+        let viewer = Viewer { tenant: self.query.tenant.clone(), member: None, hides_members: false };
         if self.requests {
             return self.output.print_list(&self.query.requests(&opened.store, viewer).await?);
         }

@@ -27,19 +27,32 @@ fn every_route_but_health_needs_a_key() {
         /api/chat /api/generate /api/embed /api/embeddings /api/show /api/tags /api/ps /api/version";
     for key in [None, Some("key-"), Some("key-a3"), Some("")] {
         server.key = key;
-        for method in ["GET", "POST", "OPTIONS"] {
-            for path in openai.split(' ').chain(others.split(' ')) {
-                let reply = server.request(method, path, &[], "{}");
-                assert_eq!((reply.status, reply.header("www-authenticate")), (401, Some("Bearer")), "{path}");
+        // All at once, since the refusal of each wrong key is slowed.
+        std::thread::scope(|scope| {
+            for method in ["GET", "POST", "OPTIONS"] {
+                let server = &server;
+                for path in openai.split(' ').chain(others.split(' ')) {
+                    scope.spawn(move || {
+                        let reply = server.request(method, path, &[], "{}");
+                        assert_eq!(
+                            (reply.status, reply.header("www-authenticate")),
+                            (401, Some("Bearer")),
+                            "{path}"
+                        );
+                    });
+                }
+                scope.spawn(move || {
+                    let refusal = server.request(method, "/v1/models", &[], "").error(401, "Bearer");
+                    assert_eq!(refusal["code"], "invalid_api_key");
+                });
             }
-            assert_eq!(
-                server.request(method, "/v1/models", &[], "").error(401, "Bearer")["code"],
-                "invalid_api_key"
-            );
-        }
-        assert_eq!(server.post("/generate", json!({})).text, "");
-        assert_eq!(server.post("/v1/messages", json!({})).json()["error"]["type"], "authentication_error");
-        assert!(server.post("/api/chat", json!({})).json()["error"].is_string());
+            let post = |path| server.post(path, json!({}));
+            scope.spawn(move || assert_eq!(post("/generate").text, ""));
+            scope.spawn(move || {
+                assert_eq!(post("/v1/messages").json()["error"]["type"], "authentication_error")
+            });
+            scope.spawn(move || assert!(post("/api/chat").json()["error"].is_string()));
+        });
         server.get("/health").ok();
         server.get("/ping").ok();
     }

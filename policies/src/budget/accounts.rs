@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use foldhash::{HashMap, HashSet};
-use roundhouse_api::{Error, ErrorKind};
+use roundhouse_api::{Caller, Error, ErrorKind};
 use serde_json::{Value, json};
 
 use super::Holder;
@@ -87,14 +87,19 @@ struct Books {
     version: i64,
     /// The latest day that a request began on.
     today: Option<Day>,
-    /// The end users that have had a budget, by tenant and month.
-    end_users: HashMap<(Arc<str>, Day), HashSet<Arc<str>>>,
+    /// The end users that have had a budget, by month.
+    end_users: HashMap<(Namer, Day), HashSet<Arc<str>>>,
 }
+
+/// Who has named end users: a tenant, and the member if a member's key was used. Members are counted apart, so that
+/// none can use up the names of the team's applications.
+type Namer = (Arc<str>, Option<Arc<str>>);
 
 /// A period's figures are kept for this many days after it, for the replies that outlast it.
 const GRACE_DAYS: i64 = 2;
 /// Callers name their end users, and each takes memory here and in the limits store until its month has ended.
 const MAX_END_USERS: usize = if cfg!(test) { 50 } else { 100_000 };
+const MAX_END_USERS_OF_A_MEMBER: usize = MAX_END_USERS / 10;
 
 impl Books {
     /// Returns the account's totals for the day and for the month.
@@ -112,14 +117,18 @@ impl Accounts {
         Self { store, on_outage, books: Mutex::default(), notices: Notices::new(alerts) }
     }
 
-    /// Refuses a new end user of a tenant that has too many.
-    pub(super) fn admit_end_user(&self, tenant: &Arc<str>, name: &Arc<str>, day: Day) -> Result<(), Error> {
+    /// Refuses a new end user of a tenant or a member that has too many.
+    pub(super) fn admit_end_user(&self, caller: &Caller, name: &Arc<str>, day: Day) -> Result<(), Error> {
         let mut books = locked(&self.books);
-        let known = books.end_users.entry((tenant.clone(), day.first_of_month())).or_default();
-        if known.len() >= MAX_END_USERS && !known.contains(name) {
-            let message = format!(
-                "the tenant has had {MAX_END_USERS} end users with budgets this month, which is the limit"
-            );
+        let namer = (caller.tenant.clone(), caller.owner().cloned());
+        let (who, most) = match caller.owner() {
+            Some(_) => ("this key's owner", MAX_END_USERS_OF_A_MEMBER),
+            None => ("the tenant", MAX_END_USERS),
+        };
+        let known = books.end_users.entry((namer, day.first_of_month())).or_default();
+        if known.len() >= most && !known.contains(name) {
+            let message =
+                format!("{who} has had {most} end users with budgets this month, which is the limit");
             return Err(Error::new(ErrorKind::BudgetSpent, message).about("user"));
         }
         known.insert(name.clone());

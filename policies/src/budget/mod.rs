@@ -51,8 +51,10 @@ impl Policy for Budgets {
         let mut budgets = Vec::from_iter(BudgetLimit::all(&tenant.name, Holder::Tenant, &tenant.budget, day));
         let mut key = None;
         for (holder, budget) in tenant.inner_budgets(&request.caller, request.end_user.as_deref()) {
-            if let Holder::EndUser(name) = &holder {
-                self.accounts.admit_end_user(&tenant.name, name, day)?;
+            if let Holder::EndUser(name) = &holder
+                && !tenant.end_users.contains_key(&**name)
+            {
+                self.accounts.admit_end_user(&request.caller, name, day)?;
             }
             budgets.extend(BudgetLimit::all(&tenant.name, holder, &budget, day));
             key = request.caller.profile.clone();

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 use roundhouse_api::KeyProfile;
 use serde_json::json;
 
@@ -12,6 +12,8 @@ use crate::{Alert, Alerts, Day, locked};
 
 /// The share of a budget at which the first alert comes.
 const NEARLY: f64 = 0.8;
+/// In a day, about their keys. A member can make keys that are spent at once.
+const MAX_ALERTS_OF_A_MEMBER: usize = 20;
 
 #[derive(Clone, Copy, Hash, PartialEq, Eq)]
 enum Stage {
@@ -32,6 +34,8 @@ struct Told {
     day: Option<Day>,
     /// By the budget's name and its limit, so that one which is raised is watched again.
     stages: HashSet<(Arc<str>, i64, Stage)>,
+    /// The alerts about each member's keys.
+    by_owner: HashMap<Arc<str>, usize>,
 }
 
 /// A budget, how much of it is spent, and who is spending it.
@@ -69,11 +73,18 @@ impl Notices {
         let mut told = locked(&self.told);
         let today = Some(Day::today());
         if told.day != today {
-            *told = Told { day: today, stages: HashSet::default() };
+            *told = Told { day: today, ..Told::default() };
         }
         let has_ended = told.stages.contains(&(budget.name.clone(), budget.limit, Stage::Ended));
         if has_ended || !told.stages.insert((budget.name.clone(), budget.limit, stage)) {
             return;
+        }
+        if let (Holder::Key(_), Some(owner)) = (&budget.holder, level.key.and_then(|key| key.owner.clone())) {
+            let count = told.by_owner.entry(owner).or_default();
+            *count += 1;
+            if *count > MAX_ALERTS_OF_A_MEMBER {
+                return;
+            }
         }
         drop(told);
         let is_end_users = matches!(budget.holder, Holder::EndUser(_));

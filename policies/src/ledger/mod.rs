@@ -16,7 +16,6 @@ use roundhouse_api::{Caller, Error, Event, Reply, Request, RequestContext, Reque
 
 use self::costs::CostMetrics;
 use self::open_record::{OpenRecord, SharedRecord, failure};
-use crate::rules::RulesSnapshot;
 use crate::store::{Batch, Failures, Record, Spending, Totals, TotalsKey};
 use crate::tenant::stored_end_user;
 use crate::tenant_metrics::{CANCELLED, outcome};
@@ -158,7 +157,7 @@ impl Policy for Ledger {
                 .map(|id| Record::stored_client_id(id).into()),
             tenant: caller.tenant.clone(),
             key: caller.key.clone(),
-            end_user: end_user.map(|name| stored_end_user(name).replace('\0', "\u{fffd}").into()),
+            end_user: end_user.map(|name| stored_end_user(name).into()),
             model: request.model.as_str().into(),
             outcome: UNFINISHED,
             ..Record::default()
@@ -166,8 +165,7 @@ impl Policy for Ledger {
         let rules = self.rules.current();
         let budgets = rules.tenant(caller)?.inner_budgets(caller, end_user);
         let accounts = budgets.iter().map(|(holder, _)| holder.account(&caller.tenant)).collect();
-        let price = rules.price(&request.model).unwrap_or_default();
-        let open = OpenRecord::new(record, price, accounts, context.route, self.settings.describe_error);
+        let open = OpenRecord::new(record, rules, accounts, context.route, self.settings.describe_error);
         let open = Arc::new(SharedRecord(Mutex::new(open)));
         let mut pending = locked(&self.pending);
         if !self.store.is_up() || pending.ended.len() >= MAX_WAITING {
@@ -183,7 +181,6 @@ impl Policy for Ledger {
             pending: self.pending.clone(),
             number,
             open,
-            rules,
             is_streamed,
             outcome: CANCELLED,
         })))
@@ -195,8 +192,6 @@ struct LedgerPermit {
     pending: Arc<Mutex<Pending>>,
     number: u64,
     open: Arc<SharedRecord>,
-    /// Those that admitted the request, for the price of its backend.
-    rules: Arc<RulesSnapshot>,
     is_streamed: bool,
     outcome: &'static str,
 }
@@ -204,8 +199,7 @@ struct LedgerPermit {
 #[async_trait]
 impl Permit for LedgerPermit {
     fn accepted(&mut self, reply: &Reply) {
-        let price = self.rules.backend_price(&reply.backend);
-        locked(&self.open.0).accepted(reply, price, self.is_streamed);
+        locked(&self.open.0).accepted(reply, self.is_streamed);
     }
 
     fn observe(&mut self, _: &Event, usage: Usage) {

@@ -6,6 +6,7 @@ use std::time::Instant;
 use roundhouse_api::{AttemptEnd, Delays, Error, Reply, StoryLog, Usage};
 
 use super::{DescribeError, MAX_WAITING, Sums};
+use crate::rules::RulesSnapshot;
 use crate::store::{Attempt, Failure, Record, Totals, TotalsKey};
 use crate::tenant::first_characters;
 use crate::{Price, locked};
@@ -19,7 +20,11 @@ pub(super) struct SharedRecord(pub(super) Mutex<OpenRecord>);
 pub(super) struct OpenRecord {
     record: Record,
     price: Price,
+    /// Those that admitted the request, for the prices of its backends.
+    rules: Arc<RulesSnapshot>,
     backend_price: Price,
+    /// Where another backend has gone on with the reply: the usage and the backends' cost up to there.
+    continued_from: Option<(Usage, i64)>,
     /// Those of the key, its owner and the end user, for each that has a budget.
     accounts: Vec<Arc<str>>,
     route: &'static str,
@@ -40,14 +45,16 @@ pub(super) fn failure(code: &str, error: &Error) -> Failure {
 impl OpenRecord {
     pub(super) fn new(
         record: Record,
-        price: Price,
+        rules: Arc<RulesSnapshot>,
         accounts: Vec<Arc<str>>,
         route: &'static str,
         describe_error: DescribeError,
     ) -> Self {
         Self {
+            price: rules.price(&record.model).unwrap_or_default(),
             record,
-            price,
+            rules,
+            continued_from: None,
             backend_price: Price::default(),
             accounts,
             route,
@@ -62,13 +69,25 @@ impl OpenRecord {
         self.began.elapsed().as_millis() as i64
     }
 
-    pub(super) fn accepted(&mut self, reply: &Reply, backend_price: Price, is_streamed: bool) {
+    pub(super) fn accepted(&mut self, reply: &Reply, is_streamed: bool) {
         self.record.backend = Some(reply.backend.clone());
         self.record.delays = reply.delays;
-        self.backend_price = backend_price;
+        self.backend_price = self.rules.backend_price(&reply.backend);
         if is_streamed {
             self.record.status = Some(200);
         }
+    }
+
+    /// A backend that goes on with a reply reads the prompt again, and all that has been written.
+    fn backend_cost(&self) -> i64 {
+        let usage = self.record.usage;
+        let Some((before, cost)) = self.continued_from else { return self.backend_price.of(usage) };
+        let rest = Usage {
+            prompt_tokens: usage.prompt_tokens + before.output_tokens,
+            output_tokens: usage.output_tokens.saturating_sub(before.output_tokens),
+            ..Usage::default()
+        };
+        cost.saturating_add(self.backend_price.of(rest))
     }
 
     pub(super) fn observe(&mut self, usage: Usage) {
@@ -110,13 +129,19 @@ impl OpenRecord {
     /// Brings the record up to date, and adds what is new in it to `sums`.
     fn post(&mut self, sums: &mut Sums) {
         self.record.cost = self.price.of(self.record.usage);
-        self.record.backend_cost = self.backend_price.of(self.record.usage);
+        self.record.backend_cost = self.backend_cost();
         self.record.duration_ms = self.elapsed_ms();
         let mut place = self.record.totals_key();
         // Tokens' subjects and end users come without end. Tenants, models and backends are the operator's.
         if sums.totals.len() >= MAX_WAITING && !sums.totals.contains_key(&place) {
             place.key = "".into();
             place.end_user = None;
+        }
+        // A refusal costs its caller nothing, so it must not add rows for each name that the caller makes up.
+        let is_only_refused = self.record.is_refused() && !self.has_been_posted();
+        if is_only_refused {
+            place.end_user = None;
+            self.accounts.clear();
         }
         let totals = self.record.totals();
         let mut more = totals - self.posted;
@@ -137,6 +162,10 @@ impl OpenRecord {
 impl StoryLog for SharedRecord {
     fn attempt(&self, backend: &Arc<str>, end: AttemptEnd) {
         let mut open = locked(&self.0);
+        if matches!(end, AttemptEnd::Accepted) && open.record.backend.is_some() {
+            open.continued_from = Some((open.record.usage, open.backend_cost()));
+            open.backend_price = open.rules.backend_price(backend);
+        }
         let (outcome, error) = match end {
             AttemptEnd::Accepted => ("accepted", None),
             AttemptEnd::Failed(error) => {

@@ -46,10 +46,10 @@ impl Store {
         self.transact(vec![Statement::each(&close, rows)]).await.map(drop)
     }
 
-    /// Oldest first.
+    /// Oldest first, but those of budgets, which callers can cause, come last.
     pub(crate) async fn due_alerts(&self) -> Result<Vec<DueAlert>> {
         let sql = format!(
-            "SELECT id, time, body, tries FROM roundhouse_alerts WHERE next_try <= $1 ORDER BY time, id LIMIT {DUE_AT_ONCE}"
+            "SELECT id, time, body, tries FROM roundhouse_alerts WHERE next_try <= $1 ORDER BY id LIKE 'budget:%', time, id LIMIT {DUE_AT_ONCE}"
         );
         let due = |row: &Row| DueAlert {
             id: row[0].text().into(),

@@ -57,7 +57,9 @@ impl Store {
         let mut conditions = Conditions::default();
         conditions.add(format!("time >= {} AND time < {}", filter.times.start, filter.times.end));
         conditions.with("tenant = ?", filter.tenant.as_deref());
-        conditions.with("actor = ?", filter.actor.as_deref());
+        // A person is found by their name alone too.
+        conditions
+            .with("(actor = ? OR substr(actor, 1, length(?) + 2) = ? || ' (')", filter.actor.as_deref());
         conditions.with("action = ?", filter.action.as_deref());
         let sql = format!(
             "SELECT {} FROM roundhouse_audit {} ORDER BY time DESC, line DESC LIMIT {limit}",

@@ -1,5 +1,7 @@
 //! Keys that are made, changed and revoked while the gateway runs. Only their digests are stored.
 
+use std::collections::BTreeSet;
+
 use std::num::NonZeroU32;
 use std::sync::Arc;
 
@@ -15,6 +17,8 @@ use crate::digest::digest;
 const MAX_NAME_BYTES: usize = 256;
 const MAX_MODELS: usize = 1000;
 const PAGE: usize = 2000;
+/// The place of `owner` among the columns.
+const OWNER: usize = 14;
 const COLUMNS: [(&str, ColumnType); 16] = [
     ("id", ColumnType::Text),
     ("tenant", ColumnType::Text),
@@ -212,10 +216,20 @@ impl Store {
     /// Revokes a person's keys in one tenant, and returns their rows. Without a tenant, it revokes those in all, and
     /// ends the person's sessions.
     pub async fn revoke_keys_of(&self, owner: &str, tenant: Option<String>) -> Result<Table, Error> {
-        if tenant.is_none() {
+        let filter = KeyFilter { owner: Some(owner.into()), tenant, ..KeyFilter::default() };
+        let keys = self.keys(&filter, None).await?;
+        let mut subjects = BTreeSet::from_iter(keys.rows.iter().map(|row| row[OWNER].text()));
+        // An admin may have made a key for the name itself.
+        subjects.retain(|subject| !subject.eq_ignore_ascii_case(owner));
+        if subjects.len() > 1 {
+            let subjects = Vec::from_iter(subjects).join(", ");
+            let message = format!("several people have that name; give one of their subjects: {subjects}");
+            return Err(Error::new(ErrorKind::Conflict, message).about("owner"));
+        }
+        if filter.tenant.is_none() {
             self.end_sessions_of(owner).await?;
         }
-        self.revoke_keys(&KeyFilter { owner: Some(owner.into()), tenant, ..KeyFilter::default() }).await
+        self.revoke_keys(&filter).await
     }
 
     /// Revokes all keys that match, and returns the rows of those that were not revoked before.

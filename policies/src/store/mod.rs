@@ -124,9 +124,16 @@ impl Store {
         registry.register("store_up", "Whether keys can be read and usage written", self.up.clone());
     }
 
-    /// Copies a SQLite store, while it is in use, to a file that is empty.
-    pub async fn back_up(&self, file: &str) -> Result<()> {
-        self.sql.back_up(file).await
+    /// Copies a SQLite store, while it is in use, to a file that is empty. Its schema is left as it is, so that
+    /// a copy from before an upgrade can be gone back to.
+    pub async fn back_up(url: &StoreUrl, file: &str) -> Result<()> {
+        let StoreUrl::Sqlite(path) = url else {
+            anyhow::bail!("this is for SQLite; back up PostgreSQL with `pg_dump`")
+        };
+        anyhow::ensure!(path.exists(), "{url} does not exist");
+        let path = path.clone();
+        let sqlite = tokio::task::spawn_blocking(move || Sqlite::open(&path)).await??;
+        sqlite.query(Lane::Report, "VACUUM INTO $1", vec![file.into()]).await.map(drop)
     }
 
     pub async fn close(&self) {

@@ -193,7 +193,7 @@ impl Store {
         let mut conditions = filter.viewer.conditions();
         conditions.add(format!("time >= {} AND time < {}", filter.times.start, filter.times.end));
         conditions.with("key = ?", filter.key.as_deref());
-        conditions.with("end_user = ?", filter.end_user.as_deref().map(stored_end_user));
+        conditions.with("end_user = ?", filter.end_user.as_deref().map(stored_end_user).as_deref());
         conditions.with("model = ?", filter.model.as_deref());
         conditions.with("backend = ?", filter.backend.as_deref());
         conditions.with("outcome = ?", outcome.as_deref());

@@ -77,6 +77,8 @@ pub struct Viewer {
     pub tenant: Option<String>,
     /// Only that of this person's keys and tokens.
     pub member: Option<Arc<str>>,
+    /// A key of the whole team may be in any member's hands, so its reports show members' keys as one.
+    pub hides_members: bool,
 }
 
 impl Viewer {
@@ -146,6 +148,14 @@ impl Store {
         }
         let [key_name, owner] = [sources.len(), sources.len() + 1];
         for (cells, _) in &mut rows {
+            if filter.viewer.hides_members
+                && sources.contains(&"key")
+                && cells[owner].optional_text().is_some()
+            {
+                for column in [place("key"), key_name, owner] {
+                    cells[column] = Cell::Null;
+                }
+            }
             let mut shown = Vec::with_capacity(by.len() + 1 + SUMS.len());
             for dimension in &by {
                 let source = &cells[place(dimension.source())];

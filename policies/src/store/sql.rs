@@ -15,10 +15,6 @@ pub(super) trait Sql: Send + Sync {
     async fn transact(&self, statements: Vec<Statement>) -> Result<bool>;
     /// Adapts a migration to the database, and has it wait for any other.
     fn migration(&self, script: &str) -> String;
-    /// Writes a consistent copy to a file that is empty.
-    async fn back_up(&self, _file: &str) -> Result<()> {
-        anyhow::bail!("this is for SQLite; back up PostgreSQL with `pg_dump`")
-    }
     async fn close(&self) {}
 }
 

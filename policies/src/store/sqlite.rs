@@ -151,10 +151,6 @@ impl Sql for Sqlite {
         script.replace("/* clustered */", "WITHOUT ROWID")
     }
 
-    async fn back_up(&self, file: &str) -> Result<()> {
-        self.query(Lane::Report, "VACUUM INTO $1", vec![file.into()]).await.map(drop)
-    }
-
     /// Leaves everything in the one file, unless another process is using it.
     async fn close(&self) {
         let checkpoint = "PRAGMA busy_timeout = 100; PRAGMA wal_checkpoint(TRUNCATE)";

@@ -119,7 +119,7 @@ async fn any_report_equals_the_sum_of_its_records(stores: Stores) {
         let selection = UsageFilter {
             from,
             to: Day(from.0 + rng.i64(0..90)),
-            viewer: Viewer { tenant: tenant.clone(), member: None },
+            viewer: Viewer { tenant: tenant.clone(), member: None, hides_members: false },
         };
         let mut expected = BTreeMap::<Vec<Cell>, i64>::new();
         let is_in = |record: &&Record| {

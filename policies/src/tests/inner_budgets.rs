@@ -8,6 +8,7 @@ use super::*;
 on_every_store!(
     random_crowds_overspend_no_budget_at_any_level,
     a_new_budget_counts_what_was_spent_without_one_and_by_other_processes,
+    names_that_are_stored_alike_are_one_end_user,
 );
 
 fn daily(tokens: u64) -> Quota {
@@ -110,9 +111,36 @@ async fn a_tenant_has_a_bounded_number_of_end_users_with_budgets() {
         Replica::new(&Stores::memory(), Tenant { per_end_user: daily(100), ..Tenant::default() }).await;
     let ask =
         async |name: usize| replica.ask(Request { end_user: Some(name.to_string()), ..request(1, 1) }).await;
+    for name in 0..60 {
+        let of_member = by("key", "ann", Quota::default(), Some(&format!("made up {name}")), request(1, 1));
+        assert_eq!(replica.ask(of_member).await.is_ok(), name < 5);
+    }
     for name in 0..50 {
         ask(name).await.unwrap();
     }
     assert!(ask(50).await.unwrap_err().message.contains("50 end users"));
     ask(0).await.unwrap();
+}
+
+async fn names_that_are_stored_alike_are_one_end_user(stores: Stores) {
+    let replica = Replica::new(&stores, Tenant { per_end_user: daily(10), ..Tenant::default() }).await;
+    let ask = async |name: &str| replica.ask(Request { end_user: Some(name.into()), ..request(9, 1) }).await;
+    ask("a\0").await.unwrap();
+    ask("a\u{fffd}").await.unwrap_err();
+    replica.ledger.flush().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_name_that_two_people_have_revokes_the_keys_of_neither() {
+    let store = Stores::memory().open().await;
+    for subject in ["1", "2"] {
+        let owner = Some(subject.into());
+        let key = NewKey { tenant: "a".into(), owner, owner_name: Some("Ann".into()), ..NewKey::default() };
+        store.create_key(key).await.unwrap();
+    }
+    assert_eq!(
+        store.revoke_keys_of("ann", None).await.err().map(|error| error.kind),
+        Some(ErrorKind::Conflict)
+    );
+    assert_eq!(store.revoke_keys_of("1", None).await.unwrap().rows.len(), 1);
 }

@@ -78,12 +78,16 @@ async fn a_flood_of_refusals_is_counted_whole_and_recorded_within_bounds(stores:
     let flood = 2 * REFUSALS_PER_MINUTE as usize + 100;
     for number in 0..flood {
         reject(&number.to_string(), None);
-        let mut refused = Request { stop: vec!["refuses".into()], ..request(1, 1) };
+        let end_user = Some(number.to_string());
+        let mut refused = Request { end_user, stop: vec!["refuses".into()], ..request(1, 1) };
         let permits = replica.chain.admit(&mut refused, &mut RequestContext::default()).await.unwrap();
         permits.end(Some(&error)).await;
     }
     let most = REFUSALS_PER_MINUTE as usize * (calendar::now() / 60_000 - first_minute + 1) as usize;
     assert_eq!(replica.totals().await[5], flood as i64);
+    let by_end_user =
+        replica.store.usage(&lately(), &[Dimension::EndUser], &Default::default()).await.unwrap();
+    assert!(by_end_user.rows.len() <= 10, "{} rows", by_end_user.rows.len());
     let count = async |outcome: &str| {
         let filter = RecordFilter { outcome: Some(outcome.into()), ..ever() };
         replica.store.requests(&filter, 10_000).await.unwrap().rows.len()

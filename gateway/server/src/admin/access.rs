@@ -53,7 +53,9 @@ pub(super) async fn access(
     }
     let mut all_budgets = Vec::new();
     for (holder, budget, member) in holders {
-        let spent = budgets::spent(&state.store, Viewer { tenant: Some(name.clone()), member }).await?;
+        let spent =
+            budgets::spent(&state.store, Viewer { tenant: Some(name.clone()), member, hides_members: false })
+                .await?;
         for (kind, limit, left) in
             budgets::left(&budget, spent.get(&name).copied().unwrap_or([0; BUDGETS.len()]))
         {

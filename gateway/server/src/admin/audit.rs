@@ -26,7 +26,7 @@ pub(super) struct AuditEntry<'a> {
 impl<'a> AuditEntry<'a> {
     pub(super) fn begin(app: &'a App, call: &Call, route: &AdminRoute) -> Self {
         let record = route.spec.audited_as.map(|action| AuditRecord {
-            actor: route.principal.name.clone(),
+            actor: route.principal.actor(),
             action,
             result: "cancelled",
             peer: call.peer.map(|peer| peer.ip().to_string()),

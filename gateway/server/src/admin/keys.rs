@@ -4,7 +4,7 @@ use roundhouse_api::{Error, ErrorKind};
 use roundhouse_policies::{KeyFilter, KeySettings, NewKey, Role, Table, Viewer};
 use roundhouse_protocols::Response;
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Map, Value, json};
 
 use super::audit::AuditEntry;
 use super::{AdminRoute, wire};
@@ -14,8 +14,20 @@ use crate::settings_json::{change_key_settings, optional_text};
 
 /// The live keys that a member may have in one tenant.
 const MAX_KEYS_OF_A_MEMBER: usize = 50;
+/// Each body is kept in the audit trail.
+const MAX_BODY_BYTES: usize = 4096;
 
-fn filter(Viewer { tenant, member }: Viewer) -> KeyFilter {
+fn key_fields(body: &[u8]) -> Result<Map<String, Value>, Error> {
+    if body.len() > MAX_BODY_BYTES {
+        return Err(Error::new(
+            ErrorKind::TooLarge,
+            format!("a key's settings may have {MAX_BODY_BYTES} bytes"),
+        ));
+    }
+    wire::fields(body)
+}
+
+fn filter(Viewer { tenant, member, .. }: Viewer) -> KeyFilter {
     KeyFilter { tenant, member, ..KeyFilter::default() }
 }
 
@@ -38,7 +50,7 @@ pub(super) async fn create(
     audit: &mut AuditEntry<'_>,
 ) -> Result<Response, Error> {
     let principal = &route.principal;
-    let given = wire::fields(body)?;
+    let given = key_fields(body)?;
     let mut fields = given.clone();
     let [tenant, owner] = ["tenant", "owner"].map(|name| fields.shift_remove(name).unwrap_or_default());
     let viewer = principal.viewer(optional_text("tenant", &tenant)?, Role::Member)?;
@@ -93,7 +105,7 @@ pub(super) async fn change(
     body: &[u8],
     audit: &mut AuditEntry<'_>,
 ) -> Result<Response, Error> {
-    let fields = wire::fields(body)?;
+    let fields = key_fields(body)?;
     let key = find(route, state, Role::Admin).await?;
     concern(audit, &key);
     let mut settings = KeySettings::of(&key.rows[0]);

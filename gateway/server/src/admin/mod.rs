@@ -16,7 +16,7 @@ use std::sync::{Arc, Mutex};
 
 use http::Method;
 use http::request::Parts;
-use roundhouse_api::{Caller, Error, ErrorKind, SharedPermit};
+use roundhouse_api::{Caller, Error, ErrorKind, SharedLimit, SharedPermit};
 use roundhouse_policies::PerMinute;
 use roundhouse_protocols::Response;
 
@@ -48,11 +48,16 @@ pub(crate) struct AdminRoute {
 }
 
 /// Keeps those who are no operators from crowding out the operators.
-#[derive(Default)]
 pub(crate) struct AdminLimits {
     changes: Mutex<PerMinute>,
-    /// Their calls run one at a time, so an operator's report waits for at most one of theirs.
-    turn: tokio::sync::Mutex<()>,
+    /// Their calls run one at a time, so an operator's report waits for at most one of theirs. Tenants take turns.
+    turns: SharedLimit,
+}
+
+impl Default for AdminLimits {
+    fn default() -> Self {
+        Self { changes: Mutex::default(), turns: SharedLimit::new(1, 1) }
+    }
 }
 
 impl AdminRoute {
@@ -97,7 +102,11 @@ impl AdminRoute {
                     format!("over the limit of {CHANGES_PER_MINUTE} changes a minute; try again in the next");
                 return Err(Error::new(ErrorKind::RateLimited, message));
             }
-            _turn = Some(app.admin_limits.turn.lock().await);
+            if !matches!(self.spec.action, Action::Me | Action::SignOut | Action::Expiry | Action::RevokeKey)
+            {
+                let tenant = self.principal.roles.tenants.keys().next().cloned().unwrap_or_default();
+                _turn = Some(app.admin_limits.turns.acquire(&tenant, 1).await);
+            }
         }
         let mut audit = AuditEntry::begin(app, &call, &self);
         let outcome = self.act(app, call, &mut audit).await;

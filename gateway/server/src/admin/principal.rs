@@ -11,7 +11,6 @@ use crate::{App, sign_in};
 /// A caller of the admin API.
 #[derive(Default)]
 pub(crate) struct Principal {
-    /// What the audit trail calls them.
     pub(super) name: String,
     /// The OIDC subject of a person.
     pub(super) subject: Option<Arc<str>>,
@@ -59,6 +58,13 @@ impl Principal {
         Self { subject, roles, ..Self::default() }
     }
 
+    /// People can often choose their own name, but never their subject.
+    pub(super) fn actor(&self) -> String {
+        self.subject
+            .as_ref()
+            .map_or_else(|| self.name.clone(), |subject| format!("{} ({subject})", self.name))
+    }
+
     pub(super) fn is_operator(&self) -> bool {
         self.roles.is_operator
     }
@@ -84,7 +90,7 @@ impl Principal {
     /// sees all, and anybody else their only one.
     pub(super) fn viewer(&self, tenant: Option<&str>, least: Role) -> Result<Viewer, Error> {
         if self.is_operator() {
-            return Ok(Viewer { tenant: tenant.map(Into::into), member: None });
+            return Ok(Viewer { tenant: tenant.map(Into::into), ..Viewer::default() });
         }
         let mut viewers = self.viewers(least);
         viewers.retain(|viewer| tenant.is_none() || viewer.tenant.as_deref() == tenant);
@@ -111,6 +117,7 @@ impl Principal {
         let viewer = |(tenant, role): (&Arc<str>, &Role)| Viewer {
             tenant: Some(tenant.to_string()),
             member: (*role == Role::Member).then(|| self.subject.clone().unwrap_or_default()),
+            hides_members: self.subject.is_none(),
         };
         self.roles.tenants.iter().filter(|(_, role)| **role >= least).map(viewer).collect()
     }

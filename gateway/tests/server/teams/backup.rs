@@ -55,3 +55,16 @@ pub(super) fn the_guide_is_followed(section: &str, stores: &str, url: &str) {
 fn a_sqlite_store_is_backed_up_while_in_use_and_restored() {
     the_guide_is_followed("SQLite", "", "");
 }
+
+#[test]
+fn a_backup_migrates_nothing_and_makes_up_no_store() {
+    let site = Site::new("tenants.a = {}");
+    assert_fails(&mut site.command("backup backup.db"), "does not exist");
+    let folder: &std::path::Path = site.folder.as_ref();
+    let released = include_bytes!("../../../../policies/src/store/migrations/written-at-1.sqlite");
+    std::fs::write(folder.join("roundhouse.db"), released).unwrap();
+    site.run("backup backup.db");
+    let copy = std::fs::read(folder.join("backup.db")).unwrap();
+    let has_table = |name: &str| String::from_utf8_lossy(&copy).contains(name);
+    assert!(has_table("roundhouse_keys") && !has_table("roundhouse_orders"));
+}

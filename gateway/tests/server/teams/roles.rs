@@ -192,6 +192,9 @@ fn a_member_has_one_budget_over_all_keys_and_sees_no_colleagues_usage_through_an
         server.with(token, "GET", "/admin/access", Value::Null).json()["budgets"][0]["left"].take()
     };
     assert_eq!([left(&ann), left(&bo)], [0.0, 985.0]);
+    let [_, of_team] = server.new_key(json!({"tenant": "a"}));
+    let seen_by_team = server.with(&of_team, "GET", "/v1/usage?by=owner,key", Value::Null).ok();
+    assert!(seen_by_team.json()["data"].as_array().unwrap().len() == 1 && !seen_by_team.text.contains('@'));
     for credential in [&of_bo, &bo] {
         let rows = server.with(credential, "GET", "/v1/usage?by=owner", Value::Null).json()["data"].take();
         assert_eq!(
@@ -226,7 +229,7 @@ fn somebody_in_several_tenants_names_one_and_loses_all_keys_together() {
     }
     server.ask(&of_the_team, 1, json!({})).ok();
     let lines = server.list("/admin/audit?action=revoke_keys");
-    assert_eq!([&lines[0]["actor"], &lines[1]["actor"]], ["admin_key", "lead@example.com"]);
+    assert_eq!([&lines[0]["actor"], &lines[1]["actor"]], ["admin_key", "lead@example.com (id of lead)"]);
 }
 
 #[test]

@@ -22,7 +22,8 @@ fn a_story_has_each_attempt_and_why_it_failed_but_no_text() {
         json!({"error": {"message": "choked on canary"}}).to_string(),
     ));
     let spare = Fake::agreeable();
-    let top = format!("admin_key = 'admin'\ntenants.a.keys = ['key-a']\n{}", spare.backend("spare"));
+    let price = "price = { input = 1_000_000, output = 0 }";
+    let top = format!("admin_key = 'admin'\ntenants.a.keys = ['key-a']\n{}\n{price}", spare.backend("spare"));
     let server = Server::over(&failing, &top, "fallbacks = ['spare']\nsame_model = ['spare']");
     let ask = |fields| {
         server.with(
@@ -52,6 +53,8 @@ fn a_story_has_each_attempt_and_why_it_failed_but_no_text() {
     failing.play(Script::Pieces(vec![token("a", 97, 1)]));
     let continued = story(&server, &ask(json!({"stream": true})));
     assert_eq!(attempts(&continued), ["old failed backend_error", "spare accepted null"]);
+    // The spare has read the prompt and the first token.
+    assert_eq!(continued["backend_cost"], continued["prompt_tokens"].as_f64().unwrap() + 1.0, "{continued}");
 
     server.with("admin", "POST", "/admin/backends/old/drain", Value::Null).ok();
     spare.play(Script::Pieces(vec![token("a", 97, 1)]));
