@@ -150,7 +150,7 @@ impl Store {
         for (cells, _) in &mut rows {
             if filter.viewer.hides_members
                 && sources.contains(&"key")
-                && cells[owner].optional_text().is_some()
+                && (cells[owner].optional_text().is_some() || cells[place("key")].text().starts_with("oidc:"))
             {
                 for column in [place("key"), key_name, owner] {
                     cells[column] = Cell::Null;

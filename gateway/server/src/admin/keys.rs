@@ -18,13 +18,14 @@ const MAX_KEYS_OF_A_MEMBER: usize = 50;
 const MAX_BODY_BYTES: usize = 4096;
 
 fn key_fields(body: &[u8]) -> Result<Map<String, Value>, Error> {
+    let fields = wire::fields(body)?;
     if body.len() > MAX_BODY_BYTES {
         return Err(Error::new(
             ErrorKind::TooLarge,
             format!("a key's settings may have {MAX_BODY_BYTES} bytes"),
         ));
     }
-    wire::fields(body)
+    Ok(fields)
 }
 
 fn filter(Viewer { tenant, member, .. }: Viewer) -> KeyFilter {

@@ -117,7 +117,7 @@ impl Principal {
         let viewer = |(tenant, role): (&Arc<str>, &Role)| Viewer {
             tenant: Some(tenant.to_string()),
             member: (*role == Role::Member).then(|| self.subject.clone().unwrap_or_default()),
-            hides_members: self.subject.is_none(),
+            hides_members: false,
         };
         self.roles.tenants.iter().filter(|(_, role)| **role >= least).map(viewer).collect()
     }

@@ -17,9 +17,11 @@ fn shown_to(route: &AdminRoute, table: Table) -> Table {
 pub(super) async fn usage(route: &AdminRoute, state: &PolicyState) -> Result<Response, Error> {
     let query: UsageQuery = wire::query(&route.query)?;
     let format = wire::format(&query.format)?;
-    let viewer = route.principal.viewer(query.tenant.as_deref(), Role::Member)?;
-    // A program may poll with its key, and is not to decide how often the ledger is written.
-    if route.spec.path != OWN_USAGE.path {
+    let mut viewer = route.principal.viewer(query.tenant.as_deref(), Role::Member)?;
+    if route.spec.path == OWN_USAGE.path {
+        viewer.hides_members = viewer.member.is_none() && state.identity.has_sign_in();
+    } else {
+        // A program may poll with its key, and is not to decide how often the ledger is written.
         state.catch_up_ledger().await;
     }
     let labels = if query.has_labels() { state.rules.labels() } else { Default::default() };
