@@ -63,7 +63,7 @@ fn request(options: u8) -> Request {
         json!({"name": "save", "description": "d", "parameters": parameters, "strict": options & 1 != 0});
     let chat = Conversation {
         messages: vec![Message::new(Role::User, "a")],
-        tools: vec![json!({"type": "function", "function": function})],
+        tools: vec![json!({"type": "function", "function": function})].into(),
         tool_choice: if options & 6 == 6 { ToolChoice::Required } else { ToolChoice::Auto },
         single_call: options & 8 != 0,
         ..Conversation::default()
