@@ -38,7 +38,7 @@ impl Backend for Deadlines {
             .map_err(|_| Error::silent(first_token))??;
         let mut limit = first_token;
         let mut left = first_token.saturating_sub(asked.elapsed());
-        // One timer serves all waits, since putting it off takes no lock.
+        // One timer serves all waits, since moving its deadline later takes no lock.
         let mut timer = Box::pin(sleep(left));
         let mut is_waiting = false;
         Ok(Box::pin(stream::poll_fn(move |context| {

@@ -21,7 +21,7 @@ const HEAVY_PROMPT_BYTES: usize = 64 << 10;
 const HEAVY_GRAMMAR_BYTES: usize = 1 << 20;
 /// A prompt up to this size is rendered and tokenized in less time than another thread would take to wake.
 pub(crate) const TINY_PROMPT_BYTES: usize = 4 << 10;
-/// The same for a prompt that is only measured, since the model has no tokenizer.
+/// Without a tokenizer a prompt's tokens are only estimated, which is done in place up to this size.
 pub(crate) const SMALL_PROMPT_BYTES: usize = 256 << 10;
 /// Bounds the tokenizing where nobody says what the context is.
 pub(crate) const LARGEST_CONTEXT: usize = 16 << 20;

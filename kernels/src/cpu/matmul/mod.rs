@@ -55,8 +55,8 @@ impl Tiles {
 /// The operands of one thread's part of a matrix product.
 #[derive(Clone, Copy)]
 struct Product<'a> {
-    /// Tile after tile; within one, for each pair of inputs, every row's pair. For AMX, read sixteen pairs for
-    /// a pair.
+    /// Tile after tile; within one, for each pair of inputs, every row's pair. For AMX, each row has sixteen
+    /// pairs side by side.
     x: &'a [f32],
     tiles: Tiles,
     shape: Shape,
@@ -175,7 +175,7 @@ fn is_rounded(isa: Supported, shape: Shape) -> bool {
     isa.get().rounds_to_bf16() && shape.dtype == Dtype::Bf16
 }
 
-/// It must not depend on the rows, since AMX adds up in another order.
+/// The choice ignores the batch's size: AMX sums in another order, and a row must have the same bits in any batch.
 fn uses_amx(isa: Supported, shape: Shape) -> bool {
     isa.get() == Isa::Amx && shape.dtype == Dtype::Bf16 && shape.inputs.is_multiple_of(2 * LANES)
 }
